@@ -1,0 +1,112 @@
+//! A grant: one claim's GPUs on one node, with every default and percentage already resolved.
+//!
+//! Grants are stored in ledgers, claims and checkpoints, so every later release must read them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, ClaimUid, GpuUuid, Interval, Percent};
+
+/// What one claim holds on a node.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Grant {
+    pub claim: ClaimRef,
+    pub requests: Vec<GrantedRequest>,
+    /// The claim has let go. The GPUs stay booked until the node has, too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub releasing: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct ClaimRef {
+    pub namespace: String,
+    pub name: String,
+    pub uid: ClaimUid,
+}
+
+impl fmt::Display for ClaimRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+/// What one of a claim's requests holds.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct GrantedRequest {
+    pub name: String,
+    /// No other request may use these GPUs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub whole: bool,
+    pub sharing: Sharing,
+    /// By UUID, which is also the order in which MPS clients number them.
+    pub gpus: BTreeMap<GpuUuid, Booking>,
+}
+
+/// What a request holds of one GPU.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Booking {
+    pub memory: Bytes,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compute: Option<Percent>,
+    /// Under MPS, the most that one process may allocate.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub process_memory_limit: Option<Bytes>,
+}
+
+/// How processes take turns on the request's GPUs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub enum Sharing {
+    TimeSlicing { interval: Interval },
+    Mps(MpsClient),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct MpsClient {
+    pub audience: Audience,
+    /// The most of a GPU's threads that one process may use.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub thread_percentage: Option<Percent>,
+    /// What this request adds to the size of the daemon's `/dev/shm`.
+    pub shm_size: Bytes,
+}
+
+/// Whom an MPS daemon serves. Its clients share `/dev/shm` and each other's faults.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Audience {
+    /// `cluster`, `namespace/<name>` or `claim/<uid>`.
+    pub scope: String,
+    /// The clients' UID. A multi-user daemon has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i64>")]
+    pub user: Option<u32>,
+}
+
+/// The state that a request needs its GPUs in. Requests share a GPU only if their modes are equal.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Mode {
+    Whole,
+    TimeSliced(Interval),
+    Mps {
+        audience: Audience,
+        gpus: BTreeSet<GpuUuid>,
+    },
+}
+
+impl GrantedRequest {
+    pub fn mode(&self) -> Mode {
+        match &self.sharing {
+            _ if self.whole => Mode::Whole,
+            Sharing::TimeSlicing { interval } => Mode::TimeSliced(*interval),
+            Sharing::Mps(client) => Mode::Mps {
+                audience: client.audience.clone(),
+                gpus: self.gpus.keys().cloned().collect(),
+            },
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! What a node has, as its plugin found it.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, GpuUuid};
+
+/// A node's NVIDIA driver and GPUs. Both are absent while the driver is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Inventory {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub driver: Option<Driver>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gpus: Vec<Gpu>,
+    /// Why the driver, or some GPU, is not listed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Driver {
+    pub version: Version,
+    pub cuda_version: Version,
+    /// Whether the MPS programs are installed.
+    pub mps: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Gpu {
+    pub uuid: GpuUuid,
+    #[schemars(with = "i32")]
+    pub index: u32,
+    pub product_name: String,
+    pub brand: String,
+    pub architecture: String,
+    pub cuda_compute_capability: Version,
+    pub pci_bus_id: String,
+    pub memory: Bytes,
+    /// The memory less what the driver and an MPS server keep for themselves.
+    pub bookable_memory: Bytes,
+    /// A GPU in MIG mode takes no claims.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub mig_enabled: bool,
+}
+
+impl Gpu {
+    /// The GPU's name in an allocation.
+    pub fn device_name(&self) -> String {
+        format!("gpu-{}", self.index)
+    }
+}
+
+/// A dotted version, spelled as NVIDIA spells it: `580.82.07`, `9.0`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct Version(String);
+
+impl Version {
+    pub fn new(version: impl Into<String>) -> Self {
+        Self(version.into())
+    }
+
+    /// Major, minor and patch. A part that is missing is 0.
+    pub fn parts(&self) -> [u64; 3] {
+        let mut parts = self.0.split('.').map(|part| part.parse().unwrap_or(0));
+        std::array::from_fn(|_| parts.next().unwrap_or(0))
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}

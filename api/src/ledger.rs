@@ -1,0 +1,42 @@
+//! `NodeAllocationState`, the ledger of one node.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Grant, GrantId, Inventory};
+
+/// Who holds what on the node. Only the controller writes this.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(
+    group = "aliquot.dev",
+    version = "v1alpha1",
+    kind = "NodeAllocationState",
+    shortname = "nas",
+    status = "LedgerStatus",
+    doc = "The ledger of one node: its GPUs, and the claims that hold them.",
+    printcolumn = r#"{"name": "Driver", "type": "string", "jsonPath": ".status.driver.version"}"#,
+    printcolumn = r#"{"name": "Problem", "type": "string", "jsonPath": ".status.problem"}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
+pub struct LedgerSpec {
+    #[serde(default)]
+    pub grants: BTreeMap<GrantId, Grant>,
+}
+
+/// What the node has and has done. Only its kubelet plugin writes this.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct LedgerStatus {
+    #[serde(flatten)]
+    pub inventory: Inventory,
+    /// The grants that are set up for containers.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<GrantId>")]
+    pub prepared: BTreeSet<GrantId>,
+    /// The releasing grants that the node does not hold, and will never prepare.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<GrantId>")]
+    pub released: BTreeSet<GrantId>,
+}

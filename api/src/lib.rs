@@ -1,0 +1,33 @@
+//! What users write ([`GpuConfig`]) and what Aliquot stores in the cluster (the ledger).
+//!
+//! Values are checked when they are built, so the other crates never see an invalid one.
+#![forbid(unsafe_code)]
+
+mod config;
+mod grant;
+mod ids;
+mod inventory;
+#[cfg(feature = "crd")]
+mod ledger;
+mod quantity;
+mod resolve;
+mod units;
+
+pub use config::{GpuConfig, Interval, InvalidConfig, Scope};
+pub use grant::{Audience, Booking, ClaimRef, Grant, GrantedRequest, Mode, MpsClient, Sharing};
+pub use ids::{ClaimUid, GpuUuid, GrantId};
+pub use inventory::{Driver, Gpu, Inventory, Version};
+#[cfg(feature = "crd")]
+pub use ledger::{LedgerSpec, LedgerStatus, NodeAllocationState};
+pub use quantity::{InvalidQuantity, Quantity};
+pub use resolve::{Demand, MpsSettings, Share, Strategy};
+pub use units::{Bytes, InvalidValue, Memory, Percent};
+
+/// The DRA driver's name, and the default DeviceClass's.
+pub const DRIVER: &str = "gpu.aliquot.dev";
+
+/// The group and version of every kind that Aliquot defines.
+pub const API_VERSION: &str = "aliquot.dev/v1alpha1";
+
+/// Aliquot serves the nodes on which this label is `"true"`, and no others.
+pub const ENABLED_LABEL: &str = "aliquot.dev/enabled";

@@ -1,0 +1,248 @@
+//! One rule each.
+
+use aliquot_allocator::{Conflict, NoFit, Node, Want};
+use aliquot_api::{Bytes, Sharing, Version};
+use serde_json::{Value, json};
+
+use crate::cluster::{gpus, inventory, node, run, want, wants};
+
+fn mps(memory: &str, config: Value) -> Value {
+    json!({"memory": memory, "sharing": {"strategy": "MPS", "mpsConfig": config}})
+}
+
+/// Whether `second` joins `first` on a lone GPU.
+fn share_a_gpu(first: Want, second: Want) -> bool {
+    let nodes = &mut [node(&[80])];
+    run(nodes, &[first]).expect("the GPU is idle");
+    run(nodes, &[second]).is_ok()
+}
+
+fn in_namespace_b(mut want: Want) -> Want {
+    want.claim.namespace = "b".into();
+    want
+}
+
+#[test]
+fn four_quarters_fill_a_gpu_and_a_fifth_is_told_why_it_waits() {
+    let nodes = &mut [node(&[79])];
+    let quarter = [want(json!({"memory": "25%"}))];
+    for _ in 0..4 {
+        run(nodes, &quarter).unwrap();
+    }
+    assert_eq!(
+        run(nodes, &quarter).unwrap_err().to_string(),
+        "request gpu of claim claim asks for memory 25%, which no node has free. \
+         GPUs ruled out: 1 short of memory. Nothing would fit until another claim lets go"
+    );
+}
+
+#[test]
+fn the_share_that_is_said_to_fit_does() {
+    let nodes = &mut [node(&[80, 16])];
+    run(nodes, &[want(json!({"memory": "50Gi", "compute": 40}))]).unwrap();
+    let error = run(nodes, &[want(json!({"memory": "40Gi"}))]).unwrap_err();
+    assert!(
+        error.to_string().ends_with(
+            "GPUs ruled out: 1 too small, 1 short of memory. \
+             The largest share that would fit now is memory 30Gi, compute 60"
+        ),
+        "{error}"
+    );
+    run(nodes, &[want(json!({"memory": "30Gi", "compute": 60}))]).unwrap();
+}
+
+#[test]
+fn too_high_a_count_is_told_the_count_that_fits() {
+    let error = run(
+        &mut [node(&[80; 2]), node(&[80; 3])],
+        &[wants(4, json!({}))],
+    )
+    .unwrap_err();
+    assert!(
+        error.to_string().ends_with("A count of 3 would fit now"),
+        "{error}"
+    );
+}
+
+#[test]
+fn a_percentage_is_of_the_gpu_that_is_picked() {
+    let placement = run(
+        &mut [node(&[80, 16])],
+        &[wants(2, json!({"memory": "25%"}))],
+    )
+    .unwrap();
+    let sizes: Vec<_> = placement.requests[0]
+        .gpus
+        .values()
+        .map(|b| b.memory)
+        .collect();
+    assert_eq!(sizes, [Bytes::gib(20), Bytes::gib(4)]);
+}
+
+#[test]
+fn a_share_joins_a_used_gpu_before_it_takes_an_idle_one() {
+    let nodes = &mut [node(&[80, 80]), node(&[80, 80])];
+    let quarter = [want(json!({"memory": "25%"}))];
+    let first = run(nodes, &quarter).unwrap();
+    let second = run(nodes, &quarter).unwrap();
+    assert_eq!((first.node, gpus(&first)), (second.node, gpus(&second)));
+}
+
+#[test]
+fn compute_rules_decide_who_joins() {
+    let memory = || want(json!({"memory": "1Gi"}));
+    let compute = |percent: u8| want(json!({"memory": "1Gi", "compute": percent}));
+    assert!(share_a_gpu(compute(60), compute(40)));
+    assert!(!share_a_gpu(compute(60), compute(41)));
+    assert!(share_a_gpu(compute(99), memory()));
+    assert!(!share_a_gpu(compute(100), memory()));
+    assert!(!share_a_gpu(memory(), compute(100)));
+}
+
+#[test]
+fn modes_do_not_mix() {
+    let sliced = |interval: &str| {
+        want(json!({"memory": "1Gi", "sharing": {"timeSlicingConfig": {"interval": interval}}}))
+    };
+    assert!(share_a_gpu(sliced("Long"), in_namespace_b(sliced("Long"))));
+    assert!(!share_a_gpu(sliced("Long"), sliced("Short")));
+    assert!(!share_a_gpu(sliced("Default"), want(mps("1Gi", json!({})))));
+    assert!(!share_a_gpu(sliced("Default"), want(json!({}))));
+    assert!(!share_a_gpu(want(json!({})), sliced("Default")));
+}
+
+#[test]
+fn an_mps_daemon_serves_one_scope() {
+    let scoped = |scope: &str| want(mps("1Gi", json!({"scope": scope})));
+    let mut other_claim = scoped("Claim");
+    other_claim.claim.uid = aliquot_api::ClaimUid::new("other");
+    assert!(share_a_gpu(scoped("Namespace"), scoped("Namespace")));
+    assert!(!share_a_gpu(
+        scoped("Namespace"),
+        in_namespace_b(scoped("Namespace"))
+    ));
+    assert!(share_a_gpu(
+        scoped("Cluster"),
+        in_namespace_b(scoped("Cluster"))
+    ));
+    assert!(!share_a_gpu(scoped("Claim"), other_claim));
+}
+
+#[test]
+fn an_mps_daemon_serves_one_user_unless_it_is_multi_user() {
+    let as_user = |user, multi_user: bool| Want {
+        user,
+        ..want(mps("1Gi", json!({"multiUser": multi_user})))
+    };
+    assert!(!share_a_gpu(as_user(1, false), as_user(2, false)));
+    assert!(share_a_gpu(as_user(1, true), as_user(2, true)));
+    assert!(!share_a_gpu(as_user(1, true), as_user(1, false)));
+}
+
+#[test]
+fn an_mps_daemon_serves_one_set_of_gpus() {
+    let nodes = &mut [node(&[80; 4])];
+    let mut place =
+        |count, memory| gpus(&run(nodes, &[wants(count, mps(memory, json!({})))]).unwrap());
+    assert_eq!(place(2, "50Gi"), "0,1");
+    assert_eq!(place(1, "1Gi"), "2");
+    assert_eq!(place(2, "30Gi"), "0,1");
+}
+
+#[test]
+fn mps_goes_only_where_the_driver_has_it() {
+    let mut old = inventory(&[80]);
+    old.driver.as_mut().unwrap().version = Version::new("550.163.01");
+    let mut pascal = inventory(&[80]);
+    pascal.gpus[0].cuda_compute_capability = Version::new("6.0");
+    let nodes = &mut [Node::new(&old, []), Node::new(&pascal, [])];
+    let error = run(nodes, &[want(mps("1Gi", json!({"multiUser": true})))]).unwrap_err();
+    let error = error.to_string();
+    assert!(
+        error.contains("1 without MPS") && error.contains("1 without multi-user"),
+        "{error}"
+    );
+}
+
+#[test]
+fn a_gpu_takes_48_claims() {
+    let nodes = &mut [node(&[80])];
+    let small = [want(mps("1Gi", json!({})))];
+    assert_eq!((0..60).filter(|_| run(nodes, &small).is_ok()).count(), 48);
+}
+
+#[test]
+fn a_share_limits_each_of_its_mps_processes() {
+    let config = json!({"compute": 25, "sharing": {"strategy": "MPS"}});
+    let request = run(&mut [node(&[80])], &[want(config)])
+        .unwrap()
+        .requests
+        .remove(0);
+    let Sharing::Mps(client) = &request.sharing else {
+        panic!("not MPS")
+    };
+    assert_eq!(client.thread_percentage.unwrap().get(), 25);
+    let booking = request.gpus.values().next().unwrap();
+    assert_eq!(booking.process_memory_limit, Some(Bytes::gib(20)));
+}
+
+#[test]
+fn a_limit_by_uuid_brings_that_gpu() {
+    let config = mps(
+        "8Gi",
+        json!({"defaultPerDevicePinnedMemoryLimit": {"GPU-2": "1Gi"}}),
+    );
+    assert_eq!(
+        gpus(&run(&mut [node(&[80; 4])], &[want(config)]).unwrap()),
+        "2"
+    );
+}
+
+#[test]
+fn a_limit_above_a_percentage_share_needs_a_larger_gpu() {
+    let config = mps("25%", json!({"defaultPinnedDeviceMemoryLimit": "10Gi"}));
+    assert_eq!(
+        gpus(&run(&mut [node(&[16, 80])], &[want(config)]).unwrap()),
+        "1"
+    );
+}
+
+#[test]
+fn one_container_never_holds_two_shares_of_a_gpu() {
+    let of = |container: &str| Want {
+        containers: [container.to_owned()].into(),
+        ..want(json!({"memory": "1Gi"}))
+    };
+    assert_eq!(
+        gpus(&run(&mut [node(&[80; 2])], &[of("a"), of("b")]).unwrap()),
+        "0 0"
+    );
+    assert_eq!(
+        gpus(&run(&mut [node(&[80; 2])], &[of("a"), of("a")]).unwrap()),
+        "0 1"
+    );
+    assert_eq!(
+        run(&mut [node(&[80])], &[of("a"), of("a")]),
+        Err(NoFit::Together(2))
+    );
+}
+
+#[test]
+fn an_early_request_gives_way_to_a_later_one() {
+    let pod = ["10Gi", "16Gi", "70Gi"].map(|memory| want(json!({"memory": memory})));
+    assert_eq!(gpus(&run(&mut [node(&[16, 80])], &pod).unwrap()), "1 0 1");
+}
+
+#[test]
+fn a_booking_that_fails_halfway_changes_nothing() {
+    let half = want(json!({"memory": "50%"}));
+    let placement = run(&mut [node(&[80])], &[half.clone(), half.clone()]).unwrap();
+    let nodes = &mut [node(&[80])];
+    run(nodes, &[half]).unwrap();
+    let before = nodes[0].clone();
+    assert!(matches!(
+        nodes[0].book(&placement.requests),
+        Err(Conflict::Memory { .. })
+    ));
+    assert_eq!(nodes[0], before);
+}

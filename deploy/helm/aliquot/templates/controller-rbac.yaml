@@ -1,0 +1,43 @@
+{{ include "aliquot.account" (dict "name" "aliquot-controller" "root" .) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: aliquot-controller
+rules:
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [list, watch]
+# An annotation wakes the kubelet for a pod that was bound before its claim was allocated.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list, watch, patch]
+- apiGroups: [""]
+  resources: [pods/status]
+  verbs: [patch]
+- apiGroups: [events.k8s.io]
+  resources: [events]
+  verbs: [create, patch]
+- apiGroups: [resource.k8s.io]
+  resources: [deviceclasses]
+  verbs: [list, watch]
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaims]
+  verbs: [get, list, watch, patch]
+# From Kubernetes 1.36, writing an allocation needs the second as well.
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaims/status, resourceclaims/binding]
+  verbs: [patch]
+- apiGroups: [aliquot.dev]
+  resources: [nodeallocationstates]
+  verbs: [list, watch, create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: aliquot-controller
+  namespace: {{ quote .Release.Namespace }}
+rules:
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [get, create, patch, update]

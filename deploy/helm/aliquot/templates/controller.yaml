@@ -1,0 +1,38 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: aliquot-controller
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{ include "aliquot.labels" "controller" }}
+spec:
+  replicas: {{ int .Values.controller.replicas }}
+  selector:
+    matchLabels: {{ include "aliquot.labels" "controller" }}
+  template:
+    metadata:
+      labels: {{ include "aliquot.labels" "controller" }}
+    spec:
+      serviceAccountName: aliquot-controller
+      priorityClassName: system-cluster-critical
+      nodeSelector: {{ toJson .Values.controller.nodeSelector }}
+      tolerations: {{ toJson .Values.controller.tolerations }}
+      containers:
+      - name: controller
+        image: {{ include "aliquot.image" . | quote }}
+        imagePullPolicy: {{ quote .Values.image.pullPolicy }}
+        command: [aliquot-controller]
+        args:
+        - {{ print "--namespace=" .Release.Namespace | quote }}
+        - {{ print "--log-level=" .Values.logLevel | quote }}
+        env:
+        - name: POD_NAME
+          valueFrom: {fieldRef: {fieldPath: metadata.name}}
+        resources: {{ toJson .Values.controller.resources }}
+        terminationMessagePolicy: FallbackToLogsOnError
+        securityContext:
+          runAsNonRoot: true
+          runAsUser: 65532
+          readOnlyRootFilesystem: true
+          allowPrivilegeEscalation: false
+          capabilities: {drop: [ALL]}
+          seccompProfile: {type: RuntimeDefault}

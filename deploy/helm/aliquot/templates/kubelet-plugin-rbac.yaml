@@ -1,0 +1,36 @@
+{{ include "aliquot.account" (dict "name" "aliquot-kubelet-plugin" "root" .) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: aliquot-kubelet-plugin
+rules:
+- apiGroups: [aliquot.dev]
+  resources: [nodeallocationstates]
+  verbs: [get, list, watch]
+- apiGroups: [aliquot.dev]
+  resources: [nodeallocationstates/status]
+  verbs: [patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: aliquot-kubelet-plugin
+  namespace: {{ quote .Release.Namespace }}
+rules:
+- apiGroups: [apps]
+  resources: [deployments]
+  verbs: [get, create, delete]
+# To say why a daemon's pod does not start.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list]
+---
+# The MPS daemons have no rights. Their account exists for pull secrets and for policy exemptions.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: aliquot-mps-daemon
+  namespace: {{ quote .Release.Namespace }}
+automountServiceAccountToken: false
+{{- include "aliquot.pullSecrets" . }}

@@ -1,0 +1,76 @@
+{{- $plugin := .Values.kubeletPlugin -}}
+{{- $pluginDir := print $plugin.kubeletRoot "/plugins/gpu.aliquot.dev" -}}
+{{- $registryDir := print $plugin.kubeletRoot "/plugins_registry" -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: aliquot-kubelet-plugin
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{ include "aliquot.labels" "kubelet-plugin" }}
+spec:
+  selector:
+    matchLabels: {{ include "aliquot.labels" "kubelet-plugin" }}
+  template:
+    metadata:
+      labels: {{ include "aliquot.labels" "kubelet-plugin" }}
+      {{- with .Values.mps.template }}
+      annotations:
+        aliquot.dev/mps-template-checksum: {{ sha256sum . | quote }}
+      {{- end }}
+    spec:
+      serviceAccountName: aliquot-kubelet-plugin
+      priorityClassName: system-node-critical
+      nodeSelector:
+        aliquot.dev/enabled: "true"
+      # Pods with claims cannot terminate without the plugin, whatever the node is tainted with.
+      tolerations:
+      - operator: Exists
+      containers:
+      - name: kubelet-plugin
+        image: {{ include "aliquot.image" . | quote }}
+        imagePullPolicy: {{ quote .Values.image.pullPolicy }}
+        command: [aliquot-kubelet-plugin]
+        args:
+        - {{ print "--namespace=" .Release.Namespace | quote }}
+        - {{ print "--image=" (include "aliquot.image" .) | quote }}
+        - {{ print "--driver-root=" .Values.driverRoot | quote }}
+        - {{ print "--kubelet-root=" $plugin.kubeletRoot | quote }}
+        - {{ print "--mps-linger-seconds=" (int .Values.mps.lingerSeconds) | quote }}
+        - {{ print "--log-level=" .Values.logLevel | quote }}
+        {{- if .Values.mps.template }}
+        - --mps-template=/etc/aliquot/mps-daemon.yaml.hbs
+        {{- end }}
+        env:
+        - name: NODE_NAME
+          valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+        resources: {{ toJson $plugin.resources }}
+        terminationMessagePolicy: FallbackToLogsOnError
+        securityContext:
+          privileged: true
+        volumeMounts:
+        # The whole host, because a driver root may be mounted, or replaced, after the plugin starts.
+        - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+        - {name: run, mountPath: /run/aliquot, mountPropagation: Bidirectional}
+        - {name: cdi, mountPath: /run/cdi}
+        - {name: plugin, mountPath: {{ quote $pluginDir }}}
+        - {name: registry, mountPath: {{ quote $registryDir }}}
+        {{- if .Values.mps.template }}
+        - {name: mps-template, mountPath: /etc/aliquot}
+        {{- end }}
+      volumes:
+      - {name: host, hostPath: {path: /}}
+      - {name: run, hostPath: {path: /run/aliquot, type: DirectoryOrCreate}}
+      - {name: cdi, hostPath: {path: {{ quote $plugin.cdiDir }}, type: DirectoryOrCreate}}
+      - {name: plugin, hostPath: {path: {{ quote $pluginDir }}, type: DirectoryOrCreate}}
+      - {name: registry, hostPath: {path: {{ quote $registryDir }}, type: Directory}}
+      {{- with .Values.mps.template }}
+      - {name: mps-template, configMap: {name: aliquot-mps-template}}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: aliquot-mps-template
+  namespace: {{ quote $.Release.Namespace }}
+data:
+  mps-daemon.yaml.hbs: {{ toJson . }}
+      {{- end }}

@@ -1,0 +1,40 @@
+image:
+  # Where you pushed the image that `make image` builds.
+  repository: localhost/aliquot
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets in the release's namespace.
+  pullSecrets: []
+
+# Where the NVIDIA driver is installed on the nodes:
+#   /                            host packages
+#   /run/nvidia/driver           the GPU Operator
+#   /home/kubernetes/bin/nvidia  GKE
+driverRoot: /
+
+# error, warn, info, debug or trace.
+logLevel: info
+
+controller:
+  # One leads; any others stand by.
+  replicas: 1
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+  nodeSelector: {}
+  tolerations: []
+
+kubeletPlugin:
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+  # The kubelet's --root-dir.
+  kubeletRoot: /var/lib/kubelet
+  # A directory from which the container runtime reads CDI specs.
+  cdiDir: /var/run/cdi
+
+mps:
+  # How long a daemon outlives its last claim, in case another follows.
+  lingerSeconds: 10
+  # A Handlebars template to use in place of templates/mps-daemon.yaml.hbs:
+  #   helm upgrade ... --set-file mps.template=my-daemon.yaml.hbs
+  template: ""
