@@ -1,0 +1,65 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ .Release.Name }}
+  namespace: {{ .Release.Namespace }}
+  labels:
+    app: nvidia-simulator
+spec:
+  selector:
+    matchLabels:
+      app: nvidia-simulator
+  template:
+    metadata:
+      labels:
+        app: nvidia-simulator
+    spec:
+      automountServiceAccountToken: false
+      hostNetwork: true
+      # Like a kernel module, it knows processes by the node's PIDs.
+      hostPID: true
+      priorityClassName: system-node-critical
+      {{- with .Values.nodeSelector }}
+      nodeSelector: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      tolerations:
+      - operator: Exists
+      containers:
+      - name: driver
+        image: {{ .Values.image }}
+        imagePullPolicy: IfNotPresent
+        command:
+        - nvidia-sim
+        - run
+        - --tmpfs
+        - --node=$(NODE_NAME)
+        - --gpus={{ .Values.gpus }}
+        - --driver-version={{ .Values.driverVersion }}
+        env:
+        - name: NODE_NAME
+          valueFrom:
+            fieldRef:
+              fieldPath: spec.nodeName
+        securityContext:
+          privileged: true
+        startupProbe:
+          exec:
+            command: [nvidia-sim, state]
+          periodSeconds: 1
+          timeoutSeconds: 10
+          failureThreshold: 60
+        # Seldom, because each probe starts a process that would disturb the benchmarks.
+        readinessProbe:
+          exec:
+            command: [nvidia-sim, state]
+          periodSeconds: 60
+          timeoutSeconds: 10
+        volumeMounts:
+        - name: run-nvidia
+          mountPath: /run/nvidia
+          mountPropagation: Bidirectional
+      volumes:
+      - name: run-nvidia
+        hostPath:
+          path: /run/nvidia
+          type: DirectoryOrCreate

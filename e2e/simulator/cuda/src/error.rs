@@ -1,0 +1,56 @@
+//! The values of `CUresult`, and their names.
+
+use std::ffi::{CStr, c_uint};
+
+use nvidia_sim_protocol::Refusal;
+
+pub type Status = c_uint;
+
+macro_rules! errors {
+    ($($variant:ident = $code:literal, $name:literal;)*) => {
+        #[derive(Clone, Copy)]
+        pub enum Error {
+            $($variant = $code,)*
+        }
+
+        pub fn name(status: Status) -> Option<&'static CStr> {
+            match status {
+                0 => Some(c"CUDA_SUCCESS"),
+                $($code => Some($name),)*
+                _ => None,
+            }
+        }
+    };
+}
+
+errors! {
+    InvalidValue = 1, c"CUDA_ERROR_INVALID_VALUE";
+    OutOfMemory = 2, c"CUDA_ERROR_OUT_OF_MEMORY";
+    NotInitialized = 3, c"CUDA_ERROR_NOT_INITIALIZED";
+    DeviceUnavailable = 46, c"CUDA_ERROR_DEVICE_UNAVAILABLE";
+    NoDevice = 100, c"CUDA_ERROR_NO_DEVICE";
+    InvalidDevice = 101, c"CUDA_ERROR_INVALID_DEVICE";
+    InvalidContext = 201, c"CUDA_ERROR_INVALID_CONTEXT";
+    JitCompilerNotFound = 221, c"CUDA_ERROR_JIT_COMPILER_NOT_FOUND";
+    MpsConnectionFailed = 805, c"CUDA_ERROR_MPS_CONNECTION_FAILED";
+    MpsRpcFailure = 806, c"CUDA_ERROR_MPS_RPC_FAILURE";
+    MpsMaxClientsReached = 808, c"CUDA_ERROR_MPS_MAX_CLIENTS_REACHED";
+    Unknown = 999, c"CUDA_ERROR_UNKNOWN";
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::OutOfMemory => Self::OutOfMemory,
+            Refusal::Unavailable => Self::DeviceUnavailable,
+            Refusal::NoContext => Self::InvalidContext,
+            Refusal::ServerGone => Self::MpsRpcFailure,
+            Refusal::TooManyClients => Self::MpsMaxClientsReached,
+            _ => Self::Unknown,
+        }
+    }
+}
+
+pub fn status(result: Result<(), Error>) -> Status {
+    result.map_or_else(|error| error as Status, |()| 0)
+}

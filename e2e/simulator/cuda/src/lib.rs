@@ -1,0 +1,204 @@
+//! A simulated `libcuda.so.1`: devices, primary contexts and linear memory. Each export has the
+//! contract that `cuda.h` gives it; a pointer to one value is declared as an optional reference,
+//! which has the same ABI. A `CUdevice` is an ordinal, and a `CUcontext` is an ordinal plus one.
+
+mod error;
+mod session;
+
+use std::cell::Cell;
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::mem::MaybeUninit;
+use std::ptr;
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use nvidia_sim_protocol::{Driver, MIB};
+
+use error::{Error, Status, status};
+use session::Session;
+
+type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+
+const MULTIPROCESSOR_COUNT: c_int = 16;
+const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
+const COMPUTE_CAPABILITY_MINOR: c_int = 76;
+const MPS_ENABLED: c_int = 133;
+
+/// As in the real library, a failed `cuInit` stays failed.
+static SESSION: OnceLock<Result<Mutex<Session>, Error>> = OnceLock::new();
+
+thread_local! {
+    /// The ordinal of this thread's current context.
+    static CURRENT: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
+fn put<T>(out: Out<T>, value: impl TryInto<T>) -> Result<(), Error> {
+    let value = value.try_into().map_err(|_| Error::Unknown)?;
+    out.ok_or(Error::InvalidValue)?.write(value);
+    Ok(())
+}
+
+fn with(call: impl FnOnce(&mut Session) -> Result<(), Error>) -> Status {
+    status(match SESSION.get() {
+        Some(Ok(session)) => call(&mut session.lock().unwrap_or_else(PoisonError::into_inner)),
+        _ => Err(Error::NotInitialized),
+    })
+}
+
+fn with_device(
+    device: c_int,
+    call: impl FnOnce(&mut Session, usize) -> Result<(), Error>,
+) -> Status {
+    with(|session| {
+        call(
+            session,
+            device.try_into().map_err(|_| Error::InvalidDevice)?,
+        )
+    })
+}
+
+fn with_context(call: impl FnOnce(&mut Session, usize) -> Result<(), Error>) -> Status {
+    with(|session| call(session, CURRENT.get().ok_or(Error::InvalidContext)?))
+}
+
+/// CUDA's total is the whole card less the driver's reserve, whatever the MPS limit.
+fn total_bytes(session: &Session, ordinal: usize) -> Result<u64, Error> {
+    Ok(session.gpu(ordinal)?.model.spec().usable_mib() * MIB)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuInit(_flags: c_uint) -> Status {
+    let session = SESSION.get_or_init(|| Session::open().map(Mutex::new));
+    status(session.as_ref().map(drop).map_err(|error| *error))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDriverGetVersion(out: Out<c_int>) -> Status {
+    let state = Driver::open().and_then(|mut driver| driver.state());
+    status(put(
+        out,
+        state.map_or(0, |state| state.driver_version.cuda()),
+    ))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGetErrorName(code: Status, out: Out<*const c_char>) -> Status {
+    status(match error::name(code) {
+        Some(name) => put(out, name.as_ptr()),
+        None => put(out, ptr::null()).and(Err(Error::InvalidValue)),
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetCount(out: Out<c_int>) -> Status {
+    with(|session| put(out, session.gpu_count()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGet(out: Out<c_int>, device: c_int) -> Status {
+    with_device(device, |session, ordinal| {
+        session.gpu(ordinal).and_then(|_| put(out, device))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuDeviceGetName(buffer: *mut c_char, length: c_int, device: c_int) -> Status {
+    with_device(device, |session, ordinal| {
+        let name = session.gpu(ordinal)?.model.spec().name;
+        if buffer.is_null() || length < 1 {
+            return Err(Error::InvalidValue);
+        }
+        let kept = name.len().min(length.unsigned_abs() as usize - 1);
+        // SAFETY: the caller's buffer has `length` bytes, and `kept` leaves one for the terminator.
+        unsafe {
+            ptr::copy_nonoverlapping(name.as_ptr().cast(), buffer, kept);
+            buffer.add(kept).write(0);
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetUuid_v2(out: Out<[u8; 16]>, device: c_int) -> Status {
+    with_device(device, |session, ordinal| {
+        let digits = session
+            .gpu(ordinal)?
+            .uuid
+            .trim_start_matches("GPU-")
+            .replace('-', "");
+        let uuid = u128::from_str_radix(&digits, 16).map_err(|_| Error::Unknown)?;
+        put(out, uuid.to_be_bytes())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetUuid(out: Out<[u8; 16]>, device: c_int) -> Status {
+    cuDeviceGetUuid_v2(out, device)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceTotalMem_v2(out: Out<usize>, device: c_int) -> Status {
+    with_device(device, |session, ordinal| {
+        put(out, total_bytes(session, ordinal)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetAttribute(out: Out<c_int>, attribute: c_int, device: c_int) -> Status {
+    with_device(device, |session, ordinal| {
+        let (major, minor) = session.gpu(ordinal)?.model.spec().compute_capability;
+        match attribute {
+            MULTIPROCESSOR_COUNT => put(out, session.multiprocessors(ordinal)?),
+            COMPUTE_CAPABILITY_MAJOR => put(out, major),
+            COMPUTE_CAPABILITY_MINOR => put(out, minor),
+            MPS_ENABLED => put(out, session.uses_mps()),
+            _ => Err(Error::InvalidValue),
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxRetain(out: Out<*mut c_void>, device: c_int) -> Status {
+    with_device(device, |session, ordinal| {
+        put(out, ptr::without_provenance_mut(ordinal + 1))?;
+        session.retain_context(ordinal)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxRelease_v2(device: c_int) -> Status {
+    with_device(device, Session::release_context)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxSetCurrent(context: *mut c_void) -> Status {
+    with(|session| {
+        let ordinal = context.addr().checked_sub(1);
+        if ordinal.is_some_and(|ordinal| !session.has_context(ordinal)) {
+            return Err(Error::InvalidContext);
+        }
+        CURRENT.set(ordinal);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemAlloc_v2(out: Out<u64>, bytes: usize) -> Status {
+    with_context(|session, ordinal| {
+        let out = out.ok_or(Error::InvalidValue)?;
+        out.write(session.allocate(ordinal, bytes as u64)?);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemFree_v2(address: u64) -> Status {
+    with(|session| session.free(address))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) -> Status {
+    with_context(|session, ordinal| {
+        put(free, session.available(ordinal)?)?;
+        put(total, total_bytes(session, ordinal)?)
+    })
+}

@@ -1,0 +1,142 @@
+//! The command line of `nvidia-sim` itself.
+
+use std::iter;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, Subcommand};
+use nvidia_sim_protocol::{
+    ComputeMode, Driver, DriverVersion, Fault, Model, Request, Timeslice, access,
+};
+use serde::de::DeserializeOwned;
+
+use crate::module;
+use crate::node::Node;
+use crate::root::{Layout, Root, Tmpfs};
+
+/// The real driver's limit.
+const MOST_GPUS: usize = 32;
+
+/// A simulated NVIDIA driver.
+#[derive(Parser)]
+pub struct Args {
+    /// The driver root
+    #[arg(long, global = true, default_value = "/run/nvidia/driver")]
+    root: PathBuf,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Install the driver root and serve it until SIGTERM
+    Run(Run),
+    /// Print the node's state as JSON
+    State,
+    /// Preset a GPU, as an admin might have
+    Set {
+        /// Index or UUID
+        gpu: String,
+        /// Default, ExclusiveProcess or Prohibited
+        #[arg(long, value_parser = by_name::<ComputeMode>)]
+        compute_mode: Option<ComputeMode>,
+        /// Default, Short, Medium or Long
+        #[arg(long, value_parser = by_name::<Timeslice>)]
+        timeslice: Option<Timeslice>,
+    },
+    /// Replace a GPU's faults
+    Fault {
+        /// Index or UUID
+        gpu: String,
+        /// Any of set-timeslice, set-compute-mode and mps-server; none clears them
+        #[arg(value_parser = by_name::<Fault>)]
+        faults: Vec<Fault>,
+    },
+    /// Remove the driver's files and fail its open handles
+    Unload,
+    /// Bring an unloaded driver back
+    Load,
+}
+
+#[derive(clap::Args)]
+struct Run {
+    /// Models and counts, such as H100:2,T4:1
+    #[arg(long, required = true, value_delimiter = ',', value_parser = model_and_count)]
+    gpus: Vec<(Model, u8)>,
+    #[arg(long, value_enum, default_value = "operator")]
+    layout: Layout,
+    /// Where to create device nodes [default: ROOT/dev]
+    #[arg(long, required_if_eq("layout", "gke"))]
+    dev: Option<PathBuf>,
+    #[arg(long, default_value = "580.95.05")]
+    driver_version: DriverVersion,
+    /// The node's name, from which the UUIDs are derived
+    #[arg(long, default_value = "node")]
+    node: String,
+    /// Mount a tmpfs on the root first, since /run often forbids programs and devices
+    #[arg(long)]
+    tmpfs: bool,
+}
+
+/// Parses a name as `nvidia-sim state` prints it.
+fn by_name<T: DeserializeOwned>(name: &str) -> serde_json::Result<T> {
+    serde_json::from_value(name.into())
+}
+
+fn model_and_count(text: &str) -> Result<(Model, u8)> {
+    let (model, count) = text.split_once(':').context("expected MODEL:COUNT")?;
+    Ok((by_name(model)?, count.parse()?))
+}
+
+pub fn run(Args { root, command }: Args) -> Result<()> {
+    let connect = || {
+        Driver::connect(&root).with_context(|| format!("no simulator serves {}", root.display()))
+    };
+    let index_of = |name: &str| -> Result<usize> {
+        let gpus = connect()?.state()?.gpus;
+        let gpu = access::find(&gpus, name).with_context(|| format!("there is no GPU {name}"))?;
+        Ok(gpu.index)
+    };
+    let request = match command {
+        Command::Run(run) => return serve(root, run),
+        Command::State => {
+            println!("{}", serde_json::to_string_pretty(&connect()?.state()?)?);
+            return Ok(());
+        }
+        Command::Set {
+            gpu,
+            compute_mode,
+            timeslice,
+        } => Request::Preset {
+            gpu: index_of(&gpu)?,
+            compute_mode,
+            timeslice,
+        },
+        Command::Fault { gpu, faults } => Request::SetFaults {
+            gpu: index_of(&gpu)?,
+            faults,
+        },
+        Command::Unload => Request::Unload,
+        Command::Load => Request::Load,
+    };
+    Ok(connect()?.call(&request)?)
+}
+
+fn serve(path: PathBuf, run: Run) -> Result<()> {
+    let cards = run.gpus.iter();
+    let models: Vec<_> = cards
+        .flat_map(|&(model, n)| iter::repeat_n(model, n.into()))
+        .collect();
+    ensure!(
+        models.len() <= MOST_GPUS,
+        "a node has at most {MOST_GPUS} GPUs"
+    );
+
+    let _tmpfs = run.tmpfs.then(|| Tmpfs::mount(&path)).transpose()?;
+    let root = Root {
+        dev: run.dev.unwrap_or_else(|| path.join("dev")),
+        layout: run.layout,
+        path,
+    };
+    module::run(root, Node::new(&run.node, &models, run.driver_version))
+}

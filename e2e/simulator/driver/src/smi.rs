@@ -1,0 +1,203 @@
+//! `nvidia-smi`: the summary, `-L` and `compute-policy`, with the real program's messages and exit
+//! statuses. Like the real one, it prints its errors on standard output.
+
+use std::ffi::c_uint;
+use std::process::ExitCode;
+
+use clap::{ArgGroup, Parser, Subcommand};
+use libloading::Library;
+use nvidia_sim_protocol::{ComputeMode, Driver, Gpu, Refusal, Request, Timeslice, access};
+
+pub const PROGRAM: &str = "nvidia-smi";
+
+/// In the order of the numbers that `--set-timeslice` takes.
+const TIMESLICES: [Timeslice; 4] = [
+    Timeslice::Default,
+    Timeslice::Short,
+    Timeslice::Medium,
+    Timeslice::Long,
+];
+
+/// A simulated NVIDIA System Management Interface.
+#[derive(Parser)]
+#[command(name = PROGRAM)]
+pub struct Args {
+    /// List the GPUs
+    #[arg(short = 'L', long)]
+    list_gpus: bool,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Control and list compute policies
+    #[command(group(ArgGroup::new("action").required(true)))]
+    ComputePolicy {
+        /// Indexes or UUIDs [default: every GPU]
+        #[arg(short, long, value_delimiter = ',')]
+        id: Vec<String>,
+        /// List all compute policies
+        #[arg(short, long, group = "action")]
+        list: bool,
+        /// 0=DEFAULT, 1=SHORT, 2=MEDIUM, 3=LONG
+        #[arg(long, group = "action", value_parser = clap::value_parser!(u8).range(0..4))]
+        set_timeslice: Option<u8>,
+    },
+}
+
+/// The exit statuses in `nvidia-smi(1)`.
+enum Failure {
+    NotSupported = 3,
+    NoPermission = 4,
+    NotFound = 6,
+    NotLoaded = 9,
+    NoLibrary = 12,
+}
+
+impl Failure {
+    fn message(&self) -> &'static str {
+        match self {
+            Self::NotSupported => "Not Supported",
+            Self::NoPermission => "Insufficient Permissions",
+            Self::NotFound => "No devices were found",
+            Self::NotLoaded => {
+                "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver."
+            }
+            Self::NoLibrary => "NVIDIA-SMI couldn't find libnvidia-ml.so library in your system.",
+        }
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::NotSupported => Self::NotSupported,
+            Refusal::NoPermission => Self::NoPermission,
+            _ => Self::NotLoaded,
+        }
+    }
+}
+
+pub fn run(args: Args) -> ExitCode {
+    let Err(failure) = execute(args) else {
+        return ExitCode::SUCCESS;
+    };
+    println!("{}", failure.message());
+    ExitCode::from(failure as u8)
+}
+
+fn execute(args: Args) -> Result<(), Failure> {
+    let _nvml = load_nvml()?;
+    // The time slice has no public NVML call, so everything is asked of the module itself.
+    let mut driver = Driver::open()?;
+    let gpus = driver.visible_gpus()?;
+    if gpus.is_empty() {
+        return Err(Failure::NotFound);
+    }
+    match args.command {
+        Some(Command::ComputePolicy {
+            id, set_timeslice, ..
+        }) => {
+            let chosen = choose(&gpus, &id)?;
+            match set_timeslice {
+                Some(number) => set(&mut driver, &chosen, TIMESLICES[usize::from(number)])?,
+                None => print_policies(&chosen),
+            }
+        }
+        None if args.list_gpus => {
+            for (index, gpu) in gpus.iter().enumerate() {
+                println!(
+                    "GPU {index}: {} (UUID: {})",
+                    gpu.model.spec().name,
+                    gpu.uuid
+                );
+            }
+        }
+        None => print_summary(&mut driver, &gpus)?,
+    }
+    Ok(())
+}
+
+fn load_nvml() -> Result<Library, Failure> {
+    // SAFETY: the simulated library runs no code when it is loaded.
+    let nvml = unsafe { Library::new("libnvidia-ml.so.1") }.map_err(|_| Failure::NoLibrary)?;
+    // SAFETY: this is the function's signature in `nvml.h`.
+    let init = unsafe { nvml.get::<extern "C" fn() -> c_uint>(b"nvmlInit_v2") };
+    match init.map_err(|_| Failure::NoLibrary)?() {
+        0 => Ok(nvml),
+        _ => Err(Failure::NotLoaded),
+    }
+}
+
+/// The named GPUs, or all, each with its index among the visible ones.
+fn choose<'a>(gpus: &'a [Gpu], ids: &[String]) -> Result<Vec<(usize, &'a Gpu)>, Failure> {
+    let named = ids
+        .iter()
+        .map(|id| access::find(gpus, id).map(|gpu| gpu.index));
+    let named = named.collect::<Option<Vec<_>>>().ok_or(Failure::NotFound)?;
+    let all = gpus.iter().enumerate();
+    Ok(all
+        .filter(|(_, gpu)| named.is_empty() || named.contains(&gpu.index))
+        .collect())
+}
+
+fn set(driver: &mut Driver, gpus: &[(usize, &Gpu)], timeslice: Timeslice) -> Result<(), Failure> {
+    for &(index, &Gpu { index: gpu, .. }) in gpus {
+        let what = format!("set timeslice policy with value {timeslice:?} for GPU {index}");
+        if let Err(refusal) = driver.call::<()>(&Request::SetTimeslice { gpu, timeslice }) {
+            let failure = Failure::from(refusal);
+            println!("Failed to {what} : {}", failure.message());
+            // `run` ends this line with the reason.
+            print!("Failed to set timeslice for requested devices : ");
+            return Err(failure);
+        }
+        println!("Successfully {what}");
+    }
+    Ok(())
+}
+
+fn print_policies(gpus: &[(usize, &Gpu)]) {
+    println!("+-------------------------------------+");
+    println!("| GPU compute policies:               |");
+    println!("| GPU     Name           Value        |");
+    println!("|=====================================|");
+    for (index, gpu) in gpus {
+        let value = format!("{:?}", gpu.timeslice);
+        println!("| {index:>3}   Timeslice    {value:>10}       |");
+        println!("+-------------------------------------+");
+    }
+}
+
+fn print_summary(driver: &mut Driver, gpus: &[Gpu]) -> Result<(), Failure> {
+    let version = driver.state()?.driver_version;
+    let (major, minor) = (version.cuda() / 1000, version.cuda() % 1000 / 10);
+    let title = format!(
+        "NVIDIA-SMI {version}    Driver Version: {version}    CUDA Version: {major}.{minor}"
+    );
+    let rule = format!("+{}+", "-".repeat(82));
+    let row = |index: &str, name: &str, bus: &str, memory: &str, mode: &str| {
+        println!("| {index:>3}  {name:<21} | {bus:<16} | {memory:>19} | {mode:>10} |");
+    };
+    println!("{rule}\n| {title:<80} |\n{rule}");
+    row("GPU", "Name", "Bus-Id", "Memory-Usage", "Compute M.");
+    println!("|{}|", "=".repeat(82));
+    for (index, gpu) in gpus.iter().enumerate() {
+        let spec = gpu.model.spec();
+        let memory = format!("{}MiB / {:>5}MiB", gpu.used_mib, spec.total_mib);
+        let mode = match gpu.compute_mode {
+            ComputeMode::Default => "Default",
+            ComputeMode::Prohibited => "Prohibited",
+            ComputeMode::ExclusiveProcess => "E. Process",
+        };
+        row(
+            &index.to_string(),
+            spec.name,
+            &gpu.pci_bus_id(),
+            &memory,
+            mode,
+        );
+    }
+    println!("{rule}");
+    Ok(())
+}

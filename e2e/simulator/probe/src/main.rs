@@ -1,0 +1,113 @@
+//! Prints, as one line of JSON, what CUDA lets this process see and allocate. It is an ordinary
+//! driver-API program, meant for real GPUs as much as for simulated ones.
+
+mod cuda;
+
+use std::process::{self, ExitCode};
+use std::thread;
+
+use anyhow::Result;
+use clap::Parser;
+use nix::sys::signal::{SigSet, Signal};
+use serde::Serialize;
+
+use cuda::{Attribute, Cuda, Device};
+
+const MIB: usize = 1 << 20;
+
+/// Reports what CUDA lets this process see and allocate.
+#[derive(Parser)]
+struct Args {
+    /// Allocate until each GPU is out of memory
+    #[arg(long)]
+    fill: bool,
+    /// Keep the contexts and memory until SIGTERM or SIGINT
+    #[arg(long)]
+    hold: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    gpus: Vec<Gpu>,
+}
+
+#[derive(Serialize)]
+struct Gpu {
+    uuid: String,
+    name: String,
+    mps: bool,
+    multiprocessors: i32,
+    #[serde(rename = "totalMiB")]
+    total_mib: usize,
+    /// Before any filling.
+    #[serde(rename = "freeMiB")]
+    free_mib: usize,
+    #[serde(rename = "allocatedMiB", skip_serializing_if = "Option::is_none")]
+    allocated_mib: Option<usize>,
+}
+
+fn main() -> ExitCode {
+    match run(&Args::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(args: &Args) -> Result<()> {
+    if args.hold {
+        exit_on_signal()?;
+    }
+    let cuda = Cuda::init()?;
+    let gpus = cuda
+        .devices()?
+        .into_iter()
+        .map(|device| probe(cuda, device, args.fill));
+    let gpus = gpus.collect::<Result<_>>()?;
+    println!("{}", serde_json::to_string(&Report { gpus })?);
+    if args.hold {
+        loop {
+            thread::park();
+        }
+    }
+    Ok(())
+}
+
+/// PID 1 ignores signals that it does not ask for, and `cuInit` can wait for an MPS server
+/// indefinitely, so a thread of its own takes them.
+fn exit_on_signal() -> Result<()> {
+    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+    signals.thread_block()?;
+    thread::spawn(move || process::exit(signals.wait().is_err().into()));
+    Ok(())
+}
+
+fn probe(cuda: &Cuda, device: Device, fill_it: bool) -> Result<Gpu> {
+    cuda.enter(device)?;
+    let (free, total) = cuda.memory()?;
+    Ok(Gpu {
+        uuid: cuda.uuid(device)?,
+        name: cuda.name(device)?,
+        // Older drivers do not know this attribute.
+        mps: cuda
+            .attribute(device, Attribute::MpsEnabled)
+            .is_ok_and(|on| on != 0),
+        multiprocessors: cuda.attribute(device, Attribute::MultiprocessorCount)?,
+        total_mib: total / MIB,
+        free_mib: free / MIB,
+        allocated_mib: fill_it.then(|| fill(cuda)).transpose()?,
+    })
+}
+
+/// Allocates in ever smaller steps until not even one MiB is left, and returns the MiB it got.
+fn fill(cuda: &Cuda) -> Result<usize> {
+    let mut allocated = 0;
+    for step in [4096, 256, 16, 1] {
+        while cuda.allocate(step * MIB)? {
+            allocated += step;
+        }
+    }
+    Ok(allocated)
+}

@@ -1,0 +1,18 @@
+//! What the simulated libraries and programs share: their messages to the kernel module and to the
+//! MPS daemon, and the rules for which GPUs a process may use.
+
+pub mod access;
+mod channel;
+mod driver;
+mod model;
+pub mod mps;
+mod state;
+
+pub use channel::Channel;
+pub use driver::{Driver, MpsClient, Refusal, Request, SOCKET};
+pub use model::{Model, Spec};
+pub use state::{
+    ComputeMode, DriverVersion, Fault, Gpu, MpsDefaults, MpsServer, Process, State, Timeslice,
+};
+
+pub const MIB: u64 = 1 << 20;

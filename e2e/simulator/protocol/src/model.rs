@@ -1,0 +1,62 @@
+//! The cards that can be simulated.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Model {
+    H100,
+    #[serde(rename = "A100-40")]
+    A100,
+    T4,
+}
+
+pub struct Spec {
+    pub name: &'static str,
+    pub total_mib: u64,
+    /// The part of the total that the driver keeps for itself.
+    pub reserved_mib: u64,
+    pub multiprocessors: u32,
+    pub compute_capability: (i32, i32),
+    pub pci_device_id: u32,
+    pub supports_mig: bool,
+}
+
+impl Model {
+    pub fn spec(self) -> Spec {
+        match self {
+            Self::H100 => Spec {
+                name: "NVIDIA H100 80GB HBM3",
+                total_mib: 81_559,
+                reserved_mib: 480,
+                multiprocessors: 132,
+                compute_capability: (9, 0),
+                pci_device_id: 0x2330_10de,
+                supports_mig: true,
+            },
+            Self::A100 => Spec {
+                name: "NVIDIA A100-SXM4-40GB",
+                total_mib: 40_960,
+                reserved_mib: 520,
+                multiprocessors: 108,
+                compute_capability: (8, 0),
+                pci_device_id: 0x20b0_10de,
+                supports_mig: true,
+            },
+            Self::T4 => Spec {
+                name: "Tesla T4",
+                total_mib: 15_360,
+                reserved_mib: 448,
+                multiprocessors: 40,
+                compute_capability: (7, 5),
+                pci_device_id: 0x1eb8_10de,
+                supports_mig: false,
+            },
+        }
+    }
+}
+
+impl Spec {
+    pub fn usable_mib(&self) -> u64 {
+        self.total_mib - self.reserved_mib
+    }
+}

@@ -1,0 +1,144 @@
+//! A snapshot of the node, as the libraries read it and `nvidia-sim state` prints it.
+
+use std::collections::BTreeMap;
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Model;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct State {
+    pub loaded: bool,
+    pub driver_version: DriverVersion,
+    pub gpus: Vec<Gpu>,
+    pub mps_servers: Vec<MpsServer>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Gpu {
+    pub index: usize,
+    pub minor: u32,
+    pub uuid: String,
+    pub model: Model,
+    pub compute_mode: ComputeMode,
+    pub timeslice: Timeslice,
+    pub setting_changes: u32,
+    pub faults: Vec<Fault>,
+    /// Held by processes and MPS servers; the driver's reserve is not included.
+    #[serde(rename = "usedMiB")]
+    pub used_mib: u64,
+    pub processes: Vec<Process>,
+}
+
+impl Gpu {
+    pub fn pci_bus(&self) -> u32 {
+        0x18 + u32::try_from(self.index).expect("a node has few GPUs") * 4
+    }
+
+    pub fn pci_bus_id(&self) -> String {
+        format!("00000000:{:02X}:00.0", self.pci_bus())
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub uid: u32,
+    #[serde(rename = "memoryMiB")]
+    pub memory_mib: u64,
+    pub mps: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MpsServer {
+    pub pid: u32,
+    pub uid: u32,
+    pub multi_user: bool,
+    pub gpus: Vec<String>,
+    pub defaults: MpsDefaults,
+    pub clients: Vec<u32>,
+}
+
+impl MpsServer {
+    /// What a server takes on each of its GPUs.
+    pub const MEMORY_MIB: u64 = 28;
+}
+
+/// The limits that a server gives to each of its clients.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MpsDefaults {
+    pub active_thread_percentage: f64,
+    /// By GPU UUID.
+    #[serde(rename = "pinnedMemoryLimitsMiB")]
+    pub pinned_memory_limits_mib: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ComputeMode {
+    Default,
+    Prohibited,
+    ExclusiveProcess,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Timeslice {
+    Default,
+    Short,
+    Medium,
+    Long,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Fault {
+    SetTimeslice,
+    SetComputeMode,
+    MpsServer,
+}
+
+/// A version such as `580.95.05`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DriverVersion(String);
+
+impl DriverVersion {
+    /// The newest CUDA that this driver runs, as 1000 × major + 10 × minor.
+    pub fn cuda(&self) -> i32 {
+        match self.branch() {
+            ..550 => 12_020,
+            550..570 => 12_040,
+            570..580 => 12_080,
+            580.. => 13_000,
+        }
+    }
+
+    /// r550 lacks it and r580 has it; r570 is a guess at the first branch that does.
+    pub fn has_multi_user_mps(&self) -> bool {
+        self.branch() >= 570
+    }
+
+    fn branch(&self) -> u32 {
+        let branch = self.0.split('.').next().and_then(|n| n.parse().ok());
+        branch.expect("a version is checked when it is parsed")
+    }
+}
+
+impl FromStr for DriverVersion {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let valid = text.contains('.') && text.split('.').all(|n| n.parse::<u32>().is_ok());
+        let version = valid.then(|| Self(text.to_owned()));
+        version.ok_or("expected a version such as 580.95.05")
+    }
+}
+
+impl fmt::Display for DriverVersion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
