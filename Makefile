@@ -1,0 +1,64 @@
+# The recipes are thin; the work is in e2e/cluster. docs/local-cluster.md lists the variables.
+
+MAKEFLAGS += --no-print-directory
+.DEFAULT_GOAL := help
+.PHONY: help demo test lint unit e2e e2e-kind cluster cluster-update cluster-down bench-start image tools
+
+export CACHE_DIR ?= $(CURDIR)/.cache
+export CLUSTER_DIR ?= $(CURDIR)/.cluster
+export ALIQUOT_REAL_MPS_CONTROL ?= $(abspath $(CACHE_DIR))/tools/debian/nvidia-cuda-mps/usr/bin/nvidia-cuda-mps-control
+
+IMAGE ?= localhost/aliquot:dev
+
+bin := $(abspath $(CACHE_DIR))/tools/bin
+release := $(or $(CARGO_TARGET_DIR),target)/release
+e2e_tests := cargo test --workspace --test e2e -- --ignored $(E2E_ARGS)
+scripts = $(shell grep -rIlE '^\#(!.*\b(ba)?sh$$| shellcheck shell=)' .ci deploy e2e)
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' Makefile
+
+demo: ## Show pods sharing simulated GPUs, on a temporary cluster
+	@e2e/cluster/with-cluster e2e/demo
+
+test: ## Run lint and unit, then e2e on a temporary cluster
+	@CLUSTER_DIR=/nonexistent e2e/cluster/preflight
+	@$(MAKE) lint
+	@$(MAKE) unit
+	PROFILE=dev FEATURE_GATES=DRADeviceBindingConditions=true,DRAResourceClaimDeviceStatus=true \
+		e2e/cluster/with-cluster $(e2e_tests)
+
+lint: tools ## Check formatting, Clippy, the scripts and the charts
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets -- -D warnings
+	@echo shellcheck; $(bin)/shellcheck --external-sources --source-path e2e/cluster $(scripts)
+	$(bin)/helm lint --quiet --strict deploy/helm/aliquot e2e/simulator/chart
+
+unit: tools ## Run the tests that need no cluster
+	cargo test --workspace
+
+e2e: ## Run the end-to-end tests against the cluster that KUBECONFIG names
+	@test -n "$$KUBECONFIG" || { echo "error: set KUBECONFIG, for instance to $(CLUSTER_DIR)/kubeconfig" >&2; exit 1; }
+	$(e2e_tests)
+
+e2e-kind: ## Run the end-to-end tests on kind (needs Docker)
+	PROFILE=dev e2e/cluster/with-kind $(e2e_tests)
+
+cluster: ## Start a cluster and leave it running [NODES=2 GPUS=8 MODEL=H100]
+	@e2e/cluster/up
+	@echo 'To use it: export KUBECONFIG="$(abspath $(CLUSTER_DIR))/kubeconfig" PATH="$(abspath $(CLUSTER_DIR))/bin:$$PATH"'
+
+cluster-update: ## Rebuild Aliquot and restart it on that cluster
+	@e2e/cluster/update
+
+cluster-down: ## Remove that cluster
+	@e2e/cluster/down
+
+bench-start: ## Compare the start of pods with and without a GPU claim
+	@PROFILE=release e2e/cluster/with-cluster $(release)/aliquot-bench-start
+
+image: ## Build the image for a real cluster [IMAGE=registry/name:tag]
+	@e2e/images/build-release $(IMAGE)
+
+tools: ## Fetch the pinned tools; the other targets do so as needed
+	@e2e/cluster/tools/fetch

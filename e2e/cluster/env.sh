@@ -1,0 +1,57 @@
+# shellcheck shell=bash
+# Sourced first by every script here: settings, paths and messages.
+# Messages go to stderr, so that stdout belongs to the command a cluster is booted for.
+set -euo pipefail
+
+REPO=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
+SCRIPTS=$REPO/e2e/cluster
+CACHE_DIR=$(realpath -m "${CACHE_DIR:-$REPO/.cache}")
+CLUSTER_DIR=$(realpath -m "${CLUSTER_DIR:-$REPO/.cluster}")
+TOOLS=$CACHE_DIR/tools
+# Marks a directory as a cluster's. The supervisor locks it while it lives, so a stale pid misleads nobody.
+LOCK=$CLUSTER_DIR/aliquot-cluster.lock
+
+: "${NODES:=2}" "${GPUS:=8}" "${MODEL:=H100}" "${PROFILE:=release}" "${FEATURE_GATES:=}"
+
+BINARIES=$(realpath -m "${CARGO_TARGET_DIR:-$REPO/target}")/$PROFILE
+[[ $PROFILE != dev ]] || BINARIES=${BINARIES%dev}debug
+IMAGES=$CACHE_DIR/images/$PROFILE
+
+[[ $PATH == "$TOOLS/bin:"* ]] || PATH=$TOOLS/bin:$PATH
+export REPO SCRIPTS CACHE_DIR CLUSTER_DIR TOOLS BINARIES IMAGES
+export NODES GPUS MODEL PROFILE FEATURE_GATES
+
+say() { echo "==> $*" >&2; }
+
+# die PROBLEM [FIX]
+die() {
+  echo "error: $1" >&2
+  [[ -z ${2:-} ]] || echo "  fix: $2" >&2
+  exit 1
+}
+
+need() { command -v "$1" >/dev/null || die "$1 is not installed" "$2"; }
+
+need_root() {
+  ((EUID == 0)) || die "the local cluster needs root, to create namespaces and cgroups" \
+    "sudo -E env \"PATH=\$PATH\" make ..."
+}
+
+node_names() { seq -f 'node-%g' "$NODES"; }
+
+is_running() { [[ -e $LOCK ]] && ! flock --shared --nonblock "$LOCK" true; }
+
+need_cluster() { is_running || die "no cluster is running in $CLUSTER_DIR" "make cluster"; }
+
+# Points kubectl and helm at a cluster, and keeps their cache out of the user's home.
+use_kubeconfig() {
+  KUBECONFIG=$(realpath -m "$1")
+  export KUBECONFIG KUBECACHEDIR=$KUBECONFIG.cache
+}
+
+# wait_all PID...: unlike `wait`, fails if any of them did.
+wait_all() {
+  local pid status=0
+  for pid; do wait "$pid" || status=$?; done
+  return "$status"
+}
