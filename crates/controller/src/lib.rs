@@ -1,0 +1,100 @@
+//! The controller: allocates GPUs to claims in kube-scheduler's place, and releases them again.
+//!
+//! [`watch`] turns API objects into [`objects`]. [`state`] decides from those, in memory and with no
+//! I/O. [`writes`] carries its decisions out, and reports back.
+#![forbid(unsafe_code)]
+
+mod leader;
+mod objects;
+mod state;
+mod wants;
+mod watch;
+mod writes;
+
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use futures::{FutureExt, StreamExt};
+use kube::Client;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
+use tracing::info;
+
+use crate::leader::Leader;
+use crate::state::State;
+use crate::writes::Writer;
+
+/// How often timers are looked at. Nothing on a pod's usual path waits for one.
+const TICK: Duration = Duration::from_millis(250);
+
+/// The most events taken in before deciding, so that a flood cannot hold decisions up.
+const BATCH: usize = 1024;
+
+/// Aliquot's controller.
+#[derive(Debug, clap::Parser)]
+#[command(version)]
+pub struct Args {
+    /// The namespace of the leader's Lease.
+    #[arg(long)]
+    namespace: String,
+
+    /// This replica's name, in the Lease and in events.
+    #[arg(long, env = "POD_NAME")]
+    identity: String,
+
+    #[arg(long, default_value = "info")]
+    log_level: tracing::Level,
+}
+
+/// Waits to lead, then allocates until SIGTERM or until the lease is in doubt.
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    tracing_subscriber::fmt()
+        .with_max_level(args.log_level)
+        .init();
+    let mut terminate = signal(SignalKind::terminate())?;
+    let client = Client::try_default()
+        .await
+        .context("cannot reach Kubernetes")?;
+    let leader = Leader::new(client.clone(), &args.namespace, &args.identity).await?;
+
+    let lead = async {
+        leader.acquire().await;
+        tokio::select! {
+            error = leader.lost() => error,
+            error = allocate(client, &args.identity) => error,
+        }
+    };
+    tokio::select! {
+        error = lead => return Err(error),
+        _ = terminate.recv() => info!("stopping"),
+    }
+    leader.resign().await;
+    Ok(())
+}
+
+/// Runs until a task dies. Dropping it ends every write under way.
+async fn allocate(client: Client, identity: &str) -> anyhow::Error {
+    let writer = Writer::new(client.clone(), identity);
+    let mut changes = watch::all(&client);
+    let mut state = State::default();
+    let mut writing = JoinSet::new();
+    let mut ticks = tokio::time::interval(TICK);
+    loop {
+        tokio::select! {
+            Some(change) = changes.next() => state.observe(change, Instant::now()),
+            Some(outcome) = writing.join_next() => match outcome {
+                Ok(outcome) => state.complete(outcome, Instant::now()),
+                Err(error) => return error.into(),
+            },
+            _ = ticks.tick() => state.tick(Instant::now()),
+        }
+        let waiting = std::iter::from_fn(|| changes.next().now_or_never().flatten());
+        waiting
+            .take(BATCH)
+            .for_each(|change| state.observe(change, Instant::now()));
+
+        for write in state.decide(Instant::now()) {
+            writing.spawn(writer.clone().write(write));
+        }
+    }
+}

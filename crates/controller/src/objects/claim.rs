@@ -1,0 +1,122 @@
+use aliquot_api::{API_VERSION, ClaimUid, DRIVER, Grant, GrantId};
+use k8s_openapi::api::resource::v1::{AllocationResult, DeviceClaim, ResourceClaim};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+/// While this is on a claim, Kubernetes deallocates it when its last pod is done.
+const FINALIZER: &str = "resource.kubernetes.io/delete-protection";
+
+#[derive(Clone, Debug)]
+pub struct Claim {
+    pub uid: ClaimUid,
+    pub version: u64,
+    pub deleting: bool,
+    /// What the finalizers must become before the claim is allocated, unless they are so already.
+    pub missing_finalizers: Option<Vec<String>>,
+    /// The UIDs of the pods that may use it.
+    pub reserved_for: Vec<String>,
+    pub state: ClaimState,
+}
+
+#[derive(Clone, Debug)]
+pub enum ClaimState {
+    Pending(Box<DeviceClaim>),
+    Allocated(Allocation),
+    /// Someone else allocated it.
+    Foreign,
+}
+
+/// One of our allocations. It carries its whole grant, from which a lost ledger is rebuilt.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Allocation {
+    pub node: String,
+    pub id: GrantId,
+    pub grant: Grant,
+}
+
+impl Claim {
+    pub fn allocation(&self) -> Option<&Allocation> {
+        match &self.state {
+            ClaimState::Allocated(allocation) => Some(allocation),
+            ClaimState::Pending(_) | ClaimState::Foreign => None,
+        }
+    }
+}
+
+impl From<ResourceClaim> for Claim {
+    fn from(claim: ResourceClaim) -> Self {
+        let status = claim.status.unwrap_or_default();
+        let version = super::version(&claim.metadata);
+        let mut finalizers = claim.metadata.finalizers.unwrap_or_default();
+        let protected = finalizers.iter().any(|finalizer| finalizer == FINALIZER);
+        finalizers.push(FINALIZER.into());
+        Self {
+            uid: ClaimUid::new(claim.metadata.uid.unwrap_or_default()),
+            version,
+            deleting: claim.metadata.deletion_timestamp.is_some(),
+            missing_finalizers: (!protected).then_some(finalizers),
+            reserved_for: status
+                .reserved_for
+                .into_iter()
+                .flatten()
+                .map(|pod| pod.uid)
+                .collect(),
+            state: match status.allocation {
+                None => ClaimState::Pending(Box::new(
+                    claim.spec.and_then(|spec| spec.devices).unwrap_or_default(),
+                )),
+                Some(result) => {
+                    Allocation::read(result).map_or(ClaimState::Foreign, ClaimState::Allocated)
+                }
+            },
+        }
+    }
+}
+
+impl Allocation {
+    /// As a claim's `status.allocation`. `devices` pairs a request's name with each GPU's.
+    pub fn to_json(&self, devices: &[(String, String)], timestamp: Value) -> Value {
+        let results = devices.iter().map(|(request, device)| {
+            json!({"request": request, "driver": DRIVER, "pool": self.node, "device": device})
+        });
+        let parameters =
+            json!({"apiVersion": API_VERSION, "kind": "Grant", "id": self.id, "grant": self.grant});
+        json!({
+            "devices": {
+                "results": results.collect::<Value>(),
+                "config": [{"source": "FromClass", "opaque": {"driver": DRIVER, "parameters": parameters}}],
+            },
+            "nodeSelector": {"nodeSelectorTerms": [
+                {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [self.node]}]},
+            ]},
+            // Where binding conditions are on, the scheduler cannot bind a pod without this.
+            "allocationTimestamp": timestamp,
+        })
+    }
+
+    fn read(result: AllocationResult) -> Option<Self> {
+        #[derive(Deserialize)]
+        struct Parameters {
+            id: GrantId,
+            grant: Grant,
+        }
+
+        let devices = result.devices?;
+        let first = devices
+            .results?
+            .into_iter()
+            .next()
+            .filter(|result| result.driver == DRIVER)?;
+        // A tenant can write a claim's config, but not one that comes from a class.
+        let config = devices
+            .config?
+            .into_iter()
+            .find(|config| config.source == "FromClass")?;
+        let Parameters { id, grant } = serde_json::from_value(config.opaque?.parameters.0).ok()?;
+        Some(Self {
+            node: first.pool,
+            id,
+            grant,
+        })
+    }
+}

@@ -1,0 +1,92 @@
+//! Tells a pod's owner why it has no GPUs. A pod that never had to wait costs no write.
+
+use super::State;
+use crate::objects::{Key, Verdict};
+use crate::writes::{Failure, PodRef, Write};
+
+/// One pod's condition. One write is under way at a time, so they cannot land out of order.
+#[derive(Debug)]
+pub struct Reports {
+    written: Option<Verdict>,
+    wanted: Option<Verdict>,
+    writing: bool,
+}
+
+impl Reports {
+    pub fn new(written: Option<Verdict>) -> Self {
+        Self {
+            wanted: written.clone(),
+            written,
+            writing: false,
+        }
+    }
+}
+
+impl State {
+    pub(super) fn report_waiting(&mut self, pod: &Key, reason: &str, message: String) {
+        self.report(
+            pod,
+            Verdict {
+                allocated: false,
+                reason: reason.into(),
+                message,
+            },
+        );
+    }
+
+    pub(super) fn report_allocated(&mut self, pod: &Key) {
+        if self
+            .pods
+            .get(pod)
+            .is_some_and(|entry| entry.reports.wanted.is_some())
+        {
+            let message = "the pod's claims have their GPUs".into();
+            self.report(
+                pod,
+                Verdict {
+                    allocated: true,
+                    reason: "Allocated".into(),
+                    message,
+                },
+            );
+        }
+    }
+
+    pub(super) fn reported(&mut self, pod: &PodRef, result: Result<Verdict, Failure>) {
+        let Some(entry) = self.pod_mut(pod) else {
+            return;
+        };
+        entry.reports.writing = false;
+        if let Ok(verdict) = result {
+            entry.reports.written = Some(verdict);
+        }
+        if let Some(wanted) = entry.reports.wanted.clone() {
+            self.report(&pod.key, wanted);
+        }
+    }
+
+    fn report(&mut self, key: &Key, verdict: Verdict) {
+        let Some(entry) = self.pods.get_mut(key) else {
+            return;
+        };
+        let reports = &mut entry.reports;
+        reports.wanted = Some(verdict.clone());
+        if reports.writing || reports.written == reports.wanted {
+            return;
+        }
+        reports.writing = true;
+        let new_reason = reports
+            .written
+            .as_ref()
+            .is_none_or(|old| old.reason != verdict.reason);
+        let pod = PodRef {
+            key: key.clone(),
+            uid: entry.pod.uid.clone(),
+        };
+        self.writes.push(Write::Report {
+            pod,
+            verdict,
+            new_reason,
+        });
+    }
+}

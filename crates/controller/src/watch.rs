@@ -1,0 +1,93 @@
+//! Watches of everything that allocation depends on, as one stream of changes.
+
+use std::collections::HashSet;
+use std::fmt::Debug;
+use std::future::ready;
+
+use aliquot_api::NodeAllocationState;
+use futures::StreamExt;
+use futures::stream::{BoxStream, select_all};
+use k8s_openapi::api::{core::v1 as core, resource::v1 as resource};
+use kube::core::DeserializeGuard;
+use kube::runtime::WatchStreamExt;
+use kube::runtime::watcher::{self, Event, watcher};
+use kube::{Api, Client, Resource};
+use serde::de::DeserializeOwned;
+use tracing::{error, warn};
+
+use crate::objects::{Claim, Class, Key, Ledger, Node, Pod};
+
+pub enum Change {
+    Pod(Delta<Pod>),
+    Claim(Delta<Claim>),
+    Class(Delta<Class>),
+    Node(Delta<Node>),
+    Ledger(Delta<Ledger>),
+}
+
+pub enum Delta<T> {
+    Put(Key, Box<T>),
+    /// With the object's last state, if that can be read.
+    Gone(Key, Option<Box<T>>),
+    /// A full list has ended. Whatever it did not name is gone.
+    Listed(HashSet<Key>),
+}
+
+pub fn all(client: &Client) -> impl futures::Stream<Item = Change> + Unpin + use<> {
+    select_all([
+        changes::<core::Pod, _>(client, Change::Pod),
+        changes::<resource::ResourceClaim, _>(client, Change::Claim),
+        changes::<resource::DeviceClass, _>(client, Change::Class),
+        changes::<core::Node, _>(client, Change::Node),
+        changes::<NodeAllocationState, _>(client, Change::Ledger),
+    ])
+}
+
+/// An object that cannot be read counts as gone, and harms no other.
+fn changes<K, T>(client: &Client, wrap: fn(Delta<T>) -> Change) -> BoxStream<'static, Change>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
+    T: From<K> + 'static,
+{
+    let convert = |object: DeserializeGuard<K>| {
+        let key = Key::of(object.meta());
+        let object = object.0.inspect_err(|error| {
+            error!(kind = %K::kind(&()), %key, %error, "cannot read object");
+        });
+        (key, object.ok().map(|object| Box::new(T::from(object))))
+    };
+    let put = move |object| match convert(object) {
+        (key, Some(object)) => Delta::Put(key, object),
+        (key, None) => Delta::Gone(key, None),
+    };
+
+    let mut listed = HashSet::new();
+    let events = watcher(
+        Api::<DeserializeGuard<K>>::all(client.clone()),
+        watcher::Config::default(),
+    );
+    let deltas = events.default_backoff().map(move |event| match event {
+        Ok(Event::Init) => {
+            listed.clear();
+            None
+        }
+        Ok(Event::InitApply(object)) => {
+            listed.insert(Key::of(object.meta()));
+            Some(put(object))
+        }
+        Ok(Event::InitDone) => Some(Delta::Listed(std::mem::take(&mut listed))),
+        Ok(Event::Apply(object)) => Some(put(object)),
+        Ok(Event::Delete(object)) => {
+            let (key, last) = convert(object);
+            Some(Delta::Gone(key, last))
+        }
+        Err(error) => {
+            warn!(kind = %K::kind(&()), %error, "watch failed");
+            None
+        }
+    });
+    deltas
+        .map(move |delta| delta.map(wrap))
+        .filter_map(ready)
+        .boxed()
+}

@@ -1,0 +1,57 @@
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::Api;
+use kube::api::{Patch, PatchParams};
+use serde_json::{Value, json};
+
+use super::{Allocate, Writer};
+use crate::objects::Key;
+
+impl Writer {
+    pub(super) async fn allocate(&self, write: &Allocate) -> kube::Result<ResourceClaim> {
+        let mut version = write.version.to_string();
+        // A write of its own, because the status subresource ignores metadata.
+        if let Some(finalizers) = &write.missing_finalizers {
+            let patch = json!({"metadata": {"resourceVersion": version, "finalizers": finalizers}});
+            let (claims, params) = (self.claims(&write.claim), PatchParams::default());
+            let claim = claims
+                .patch_metadata(&write.claim.name, &params, &Patch::Merge(patch))
+                .await?;
+            version = claim.metadata.resource_version.unwrap_or_default();
+        }
+        // Kubernetes deallocates only a claim that has been reserved, so both go in together.
+        let status = json!({
+            "allocation": write.allocation.to_json(&write.devices, json!(Time(Timestamp::now()))),
+            "reservedFor": [{"resource": "pods", "name": write.pod.key.name, "uid": write.pod.uid}],
+        });
+        self.set_claim_status(&write.claim, version, status).await
+    }
+
+    pub(super) async fn deallocate(
+        &self,
+        claim: &Key,
+        version: u64,
+    ) -> kube::Result<ResourceClaim> {
+        let status = json!({"allocation": null, "reservedFor": null, "devices": null});
+        self.set_claim_status(claim, version.to_string(), status)
+            .await
+    }
+
+    async fn set_claim_status(
+        &self,
+        claim: &Key,
+        version: String,
+        status: Value,
+    ) -> kube::Result<ResourceClaim> {
+        let patch =
+            Patch::Merge(json!({"metadata": {"resourceVersion": version}, "status": status}));
+        self.claims(claim)
+            .patch_status(&claim.name, &PatchParams::default(), &patch)
+            .await
+    }
+
+    fn claims(&self, claim: &Key) -> Api<ResourceClaim> {
+        Api::namespaced(self.client.clone(), &claim.namespace)
+    }
+}

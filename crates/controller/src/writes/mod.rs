@@ -1,0 +1,186 @@
+//! The controller's writes, each of which tests the version that it was decided on.
+
+mod claim;
+mod ledger;
+mod pod;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aliquot_api::{DRIVER, Grant, GrantId};
+use kube::Client;
+use kube::runtime::events::{Recorder, Reporter};
+use tokio::sync::Semaphore;
+use tracing::{debug, warn};
+
+use crate::objects::{Allocation, Claim, Key, Ledger, Verdict};
+
+/// Enough to keep an API server busy, and few enough to leave it to others too.
+const MAX_IN_FLIGHT: usize = 32;
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A failure is reported this late, so that the watch has shown what became of the write.
+const PAUSE_AFTER_CONFLICT: Duration = Duration::from_millis(50);
+const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug)]
+pub enum Write {
+    CreateLedger {
+        node: String,
+        node_uid: String,
+    },
+    EditLedger {
+        node: String,
+        uid: String,
+        generation: i64,
+        edits: Vec<Edit>,
+    },
+    Allocate(Box<Allocate>),
+    Deallocate {
+        claim: Key,
+        version: u64,
+    },
+    /// Sets the pod's condition. A new reason gets an event too.
+    Report {
+        pod: PodRef,
+        verdict: Verdict,
+        new_reason: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Edit {
+    Add(GrantId, Grant),
+    MarkReleasing(GrantId),
+    Remove(GrantId),
+}
+
+#[derive(Clone, Debug)]
+pub struct Allocate {
+    pub claim: Key,
+    pub version: u64,
+    pub missing_finalizers: Option<Vec<String>>,
+    pub allocation: Allocation,
+    /// A request's name and a GPU's, for each GPU.
+    pub devices: Vec<(String, String)>,
+    pub pod: PodRef,
+    /// The pod is bound already, so its kubelet has tried the claim and given up for a minute.
+    pub wake_kubelet: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PodRef {
+    pub key: Key,
+    pub uid: String,
+}
+
+pub enum Outcome {
+    Ledger(String, Result<Box<Ledger>, Failure>),
+    Claim(Key, Result<Box<Claim>, Failure>),
+    Report(PodRef, Result<Verdict, Failure>),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("the object has changed")]
+    Conflict,
+    /// The write may or may not have happened.
+    #[error("{0}")]
+    Error(String),
+}
+
+#[derive(Clone)]
+pub struct Writer {
+    client: Client,
+    recorder: Recorder,
+    slots: Arc<Semaphore>,
+}
+
+impl Writer {
+    pub fn new(client: Client, identity: &str) -> Self {
+        let reporter = Reporter {
+            controller: DRIVER.into(),
+            instance: Some(identity.into()),
+        };
+        let recorder = Recorder::new(client.clone(), reporter);
+        Self {
+            client,
+            recorder,
+            slots: Arc::new(Semaphore::new(MAX_IN_FLIGHT)),
+        }
+    }
+
+    pub async fn write(self, write: Write) -> Outcome {
+        match write {
+            Write::CreateLedger { node, node_uid } => {
+                let result = self
+                    .attempt(&node, self.create_ledger(&node, &node_uid))
+                    .await;
+                Outcome::Ledger(node, result.map(|ledger| Box::new(ledger.into())))
+            }
+            Write::EditLedger {
+                node,
+                uid,
+                generation,
+                edits,
+            } => {
+                let result = self
+                    .attempt(&node, self.edit_ledger(&node, &uid, generation, &edits))
+                    .await;
+                Outcome::Ledger(node, result.map(|ledger| Box::new(ledger.into())))
+            }
+            Write::Allocate(write) => {
+                let result = self.attempt(&write.claim, self.allocate(&write)).await;
+                if result.is_ok() && write.wake_kubelet {
+                    // Without this the pod is late, and no more.
+                    let wake = self.wake_kubelet(&write.pod, &write.allocation.id);
+                    let _ = self.attempt(&write.pod.key, wake).await;
+                }
+                Outcome::Claim(write.claim, result.map(|claim| Box::new(claim.into())))
+            }
+            Write::Deallocate { claim, version } => {
+                let result = self.attempt(&claim, self.deallocate(&claim, version)).await;
+                Outcome::Claim(claim, result.map(|claim| Box::new(claim.into())))
+            }
+            Write::Report {
+                pod,
+                verdict,
+                new_reason,
+            } => {
+                let result = self
+                    .attempt(&pod.key, self.report(&pod, &verdict, new_reason))
+                    .await;
+                Outcome::Report(pod, result.map(|()| verdict))
+            }
+        }
+    }
+
+    async fn attempt<T>(
+        &self,
+        object: &impl std::fmt::Display,
+        write: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, Failure> {
+        let slot = self.slots.acquire().await;
+        let result = tokio::time::timeout(TIMEOUT, write).await;
+        drop(slot);
+        let failure = match result {
+            Ok(Ok(written)) => return Ok(written),
+            Ok(Err(kube::Error::Api(status))) if matches!(status.code, 404 | 409) => {
+                Failure::Conflict
+            }
+            Ok(Err(kube::Error::Api(status))) => Failure::Error(status.message),
+            Ok(Err(error)) => Failure::Error(error.to_string()),
+            Err(elapsed) => Failure::Error(elapsed.to_string()),
+        };
+        let pause = if let Failure::Error(error) = &failure {
+            warn!(%object, error, "write failed");
+            PAUSE_AFTER_ERROR
+        } else {
+            debug!(%object, "write lost a race");
+            PAUSE_AFTER_CONFLICT
+        };
+        tokio::time::sleep(pause).await;
+        Err(failure)
+    }
+}

@@ -1,0 +1,81 @@
+use aliquot_api::GrantId;
+use k8s_openapi::api::core::v1::{ObjectReference, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::Api;
+use kube::api::{Patch, PatchParams};
+use kube::runtime::events::{Event, EventType};
+use serde_json::json;
+
+use super::{PodRef, Writer};
+use crate::objects::{CONDITION, Verdict};
+
+/// The longest note that an event may have, in bytes.
+const MAX_NOTE: usize = 1024;
+
+impl Writer {
+    /// An event is gone after an hour. The condition lasts for as long as the pod waits.
+    pub(super) async fn report(
+        &self,
+        pod: &PodRef,
+        verdict: &Verdict,
+        new_reason: bool,
+    ) -> kube::Result<()> {
+        let Verdict {
+            allocated,
+            reason,
+            message,
+        } = verdict;
+        let mut condition = json!({
+            "type": CONDITION,
+            "status": if *allocated { "True" } else { "False" },
+            "reason": reason,
+            "message": message,
+        });
+        if new_reason {
+            condition["lastTransitionTime"] = json!(Time(Timestamp::now()));
+        }
+        let patch = json!({"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}});
+        let (pods, params) = (self.pods(pod), PatchParams::default());
+        pods.patch_status(&pod.key.name, &params, &Patch::Strategic(patch))
+            .await?;
+        if !new_reason {
+            return Ok(());
+        }
+
+        let event = Event {
+            type_: if *allocated {
+                EventType::Normal
+            } else {
+                EventType::Warning
+            },
+            reason: reason.clone(),
+            note: Some(message[..message.floor_char_boundary(MAX_NOTE)].to_owned()),
+            action: "Allocate".into(),
+            secondary: None,
+        };
+        let regarding = ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Pod".into()),
+            namespace: Some(pod.key.namespace.clone()),
+            name: Some(pod.key.name.clone()),
+            uid: Some(pod.uid.clone()),
+            ..ObjectReference::default()
+        };
+        self.recorder.publish(&event, &regarding).await
+    }
+
+    /// Any change to a pod makes its kubelet try it again at once.
+    pub(super) async fn wake_kubelet(&self, pod: &PodRef, grant: &GrantId) -> kube::Result<()> {
+        let patch =
+            json!({"metadata": {"uid": pod.uid, "annotations": {"aliquot.dev/grant": grant}}});
+        let (pods, params) = (self.pods(pod), PatchParams::default());
+        pods.patch_metadata(&pod.key.name, &params, &Patch::Merge(patch))
+            .await?;
+        Ok(())
+    }
+
+    fn pods(&self, pod: &PodRef) -> Api<Pod> {
+        Api::namespaced(self.client.clone(), &pod.key.namespace)
+    }
+}

@@ -1,0 +1,148 @@
+//! What NVML knows of the GPUs, and their compute mode. Every call here blocks.
+
+use aliquot_api::{Bytes, Driver, Gpu, GpuUuid, Inventory, Version};
+use nvml_wrapper::enum_wrappers::device::ComputeMode as RawMode;
+use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::{Device, cuda_driver_version_major, cuda_driver_version_minor};
+use serde::{Deserialize, Serialize};
+
+use crate::installation::NVML;
+use crate::{Error, Installation};
+
+/// Kept back on every GPU for an MPS server, which takes about 30 MiB. A share then has the same
+/// size under every strategy.
+const MPS_SERVER_MEMORY: Bytes = Bytes::mib(64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ComputeMode {
+    Default,
+    Prohibited,
+    ExclusiveProcess,
+}
+
+/// An open NVML. While it is open the GPUs stay initialised, and so keep their settings.
+#[derive(Debug)]
+pub struct Nvml(nvml_wrapper::Nvml);
+
+impl Nvml {
+    pub fn open(driver: &Installation) -> Result<Self, Error> {
+        let library = driver.library(NVML)?.local().as_os_str();
+        let nvml = nvml_wrapper::Nvml::builder().lib_path(library).init();
+        nvml.map(Self).map_err(cannot("start"))
+    }
+
+    /// The driver and its GPUs. A GPU that does not answer is left out, and named as the problem.
+    pub fn inventory(&self, driver: &Installation) -> Result<Inventory, Error> {
+        let version = self
+            .0
+            .sys_driver_version()
+            .map_err(cannot("read the driver's version"))?;
+        let version = Version::new(version);
+        if version != driver.version {
+            return Err(Error::VersionMismatch {
+                files: driver.version.clone(),
+                loaded: version,
+            });
+        }
+        let cuda = self
+            .0
+            .sys_cuda_driver_version()
+            .map_err(cannot("read CUDA's version"))?;
+        let (major, minor) = (
+            cuda_driver_version_major(cuda),
+            cuda_driver_version_minor(cuda),
+        );
+
+        let mut inventory = Inventory {
+            driver: Some(Driver {
+                version,
+                cuda_version: Version::new(format!("{major}.{minor}")),
+                mps: driver.has_mps(),
+            }),
+            ..Inventory::default()
+        };
+        for index in 0..self.0.device_count().map_err(cannot("count the GPUs"))? {
+            match self.describe(index) {
+                Ok(gpu) => inventory.gpus.push(gpu),
+                Err(error) => inventory.problem = Some(format!("GPU {index}: {error}")),
+            }
+        }
+        Ok(inventory)
+    }
+
+    pub fn compute_mode(&self, gpu: &GpuUuid) -> Result<ComputeMode, Error> {
+        let mode = self.device(gpu)?.compute_mode();
+        Ok(
+            match mode.map_err(cannot(format!("read the compute mode of {gpu}")))? {
+                RawMode::Default => ComputeMode::Default,
+                RawMode::Prohibited => ComputeMode::Prohibited,
+                RawMode::ExclusiveProcess | RawMode::ExclusiveThread => {
+                    ComputeMode::ExclusiveProcess
+                }
+            },
+        )
+    }
+
+    /// Does nothing if the GPU is in `mode` already.
+    pub fn set_compute_mode(&self, gpu: &GpuUuid, mode: ComputeMode) -> Result<(), Error> {
+        if self.compute_mode(gpu)? == mode {
+            return Ok(());
+        }
+        let raw = match mode {
+            ComputeMode::Default => RawMode::Default,
+            ComputeMode::Prohibited => RawMode::Prohibited,
+            ComputeMode::ExclusiveProcess => RawMode::ExclusiveProcess,
+        };
+        let result = self.device(gpu)?.set_compute_mode(raw);
+        result.map_err(cannot(format!("set the compute mode of {gpu} to {mode:?}")))
+    }
+
+    pub(crate) fn minor_number(&self, gpu: &GpuUuid) -> Result<u32, Error> {
+        let minor = self.device(gpu)?.minor_number();
+        minor.map_err(cannot(format!("read the minor number of {gpu}")))
+    }
+
+    /// Whether the GPU runs GSP firmware. Older GPUs cannot say, and do not.
+    pub(crate) fn runs_firmware(&self, gpu: &GpuUuid) -> bool {
+        self.device(gpu)
+            .is_ok_and(|gpu| gpu.gsp_firmware_mode().is_ok_and(|mode| mode.enabled))
+    }
+
+    fn device(&self, gpu: &GpuUuid) -> Result<Device<'_>, Error> {
+        self.0
+            .device_by_uuid(gpu.as_str())
+            .map_err(cannot(format!("find {gpu}")))
+    }
+
+    fn describe(&self, index: u32) -> Result<Gpu, NvmlError> {
+        let device = self.0.device_by_index(index)?;
+        let memory = device.memory_info()?;
+        let capability = device.cuda_compute_capability()?;
+        let usable = Bytes::floor(memory.total.saturating_sub(memory.reserved));
+        let pci = device.pci_info()?;
+        // A card newer than the bindings has a brand and an architecture that they cannot name.
+        let name = |known: Result<String, _>| known.unwrap_or_else(|_: NvmlError| "Unknown".into());
+        Ok(Gpu {
+            uuid: GpuUuid::new(device.uuid()?),
+            index,
+            product_name: device.name()?,
+            brand: name(device.brand().map(|brand| format!("{brand:?}"))),
+            architecture: name(device.architecture().map(|arch| arch.to_string())),
+            cuda_compute_capability: Version::new(format!(
+                "{}.{}",
+                capability.major, capability.minor
+            )),
+            pci_bus_id: format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device),
+            memory: Bytes::floor(memory.total),
+            bookable_memory: usable.saturating_sub(MPS_SERVER_MEMORY),
+            mig_enabled: device.mig_mode().is_ok_and(|mode| mode.current != 0),
+        })
+    }
+}
+
+fn cannot(action: impl Into<String>) -> impl FnOnce(NvmlError) -> Error {
+    move |source| Error::Nvml {
+        action: action.into(),
+        source,
+    }
+}

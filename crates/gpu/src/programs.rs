@@ -1,0 +1,104 @@
+//! Running the driver's programs from a container, with no shell and no chroot: some driver roots
+//! have nothing to chroot into.
+
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+use std::{fs, io};
+
+use tempfile::TempDir;
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+
+use crate::installation::MPS_SERVER;
+use crate::{Error, Installation};
+
+/// `nvidia-smi` takes seconds on a busy node with eight GPUs.
+const TIMEOUT: Duration = Duration::from_secs(20);
+
+/// The driver's programs, ready to run.
+#[derive(Debug)]
+pub struct Programs {
+    driver: Installation,
+    /// Links to the driver's files alone. Their own directory may hold the host's libc too, which
+    /// would not match this container's loader.
+    links: TempDir,
+}
+
+impl Programs {
+    pub fn new(driver: Installation) -> Result<Self, Error> {
+        let link = || -> io::Result<TempDir> {
+            let links = tempfile::tempdir()?;
+            // An MPS server runs as its clients' user.
+            fs::set_permissions(&links, fs::Permissions::from_mode(0o755))?;
+            for (soname, library) in &driver.libraries {
+                symlink(library.local(), links.path().join(soname))?;
+            }
+            if let Ok(server) = driver.program(MPS_SERVER) {
+                symlink(server.local(), links.path().join(MPS_SERVER))?;
+            }
+            Ok(links)
+        };
+        let links = link().map_err(Error::io("link the driver into", std::env::temp_dir()))?;
+        Ok(Self { driver, links })
+    }
+
+    /// Links the driver root's device nodes into `dev`, where it lacks them. The GPU Operator keeps
+    /// them out of the host's `/dev`, and an MPS server that is not root cannot create them.
+    pub fn link_device_nodes(&self, dev: &Path) -> Result<(), Error> {
+        let root = &self.driver.root;
+        for name in root
+            .list("dev")
+            .iter()
+            .filter(|name| name.starts_with("nvidia"))
+        {
+            let link = dev.join(name);
+            if let Some(node) = root.resolve(Path::new("dev").join(name))
+                && link.symlink_metadata().is_err()
+            {
+                symlink(node.local(), &link).map_err(Error::io("create", link))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn command(&self, name: &str) -> Result<Command, Error> {
+        let mut command = Command::new(self.driver.program(name)?.local());
+        command
+            .arg0(name)
+            .env_clear()
+            .env("LD_LIBRARY_PATH", self.links.path())
+            .env("PATH", self.links.path())
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true);
+        Ok(command)
+    }
+}
+
+/// Runs `command` with `input`, and returns its standard output. Errors call it `label`.
+pub(crate) async fn run(mut command: Command, label: &str, input: &str) -> Result<String, Error> {
+    let failed = |output: String| Error::Command {
+        command: label.into(),
+        output,
+    };
+    let finish = async {
+        let mut child = command.stdin(Stdio::piped()).spawn()?;
+        if let Some(mut stdin) = child.stdin.take() {
+            // A program that exits without reading explains itself better than a broken pipe does.
+            let _ = stdin.write_all(input.as_bytes()).await;
+        }
+        child.wait_with_output().await
+    };
+    let output = tokio::time::timeout(TIMEOUT, finish).await;
+    let output = output.or(Err(failed(format!("no answer in {TIMEOUT:?}"))))?;
+    let output = output.map_err(|error| failed(error.to_string()))?;
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
+    if output.status.success() {
+        return Ok(text(&output.stdout));
+    }
+    let said = text(&[output.stdout, output.stderr].concat());
+    Err(failed(format!("{said} ({})", output.status)))
+}

@@ -1,0 +1,58 @@
+use std::path::PathBuf;
+
+use aliquot_api::DRIVER;
+
+/// Aliquot's kubelet plugin. It runs on each GPU node, as root.
+#[derive(Debug, clap::Parser)]
+#[command(version)]
+pub struct Args {
+    /// The node that this runs on.
+    #[arg(long, env = "NODE_NAME")]
+    pub node_name: String,
+
+    /// The namespace for the MPS daemons' Deployments.
+    #[arg(long)]
+    pub namespace: String,
+
+    /// The image for the MPS daemons: this one.
+    #[arg(long)]
+    pub image: String,
+
+    /// Where the NVIDIA driver is installed, as a path on the host.
+    #[arg(long, default_value = "/")]
+    pub driver_root: PathBuf,
+
+    /// Where the host's root directory is mounted.
+    #[arg(long, default_value = "/host")]
+    pub host_root: PathBuf,
+
+    /// The kubelet's root directory, at the same path here as on the host.
+    #[arg(long, default_value = "/var/lib/kubelet")]
+    pub kubelet_root: PathBuf,
+
+    /// Where the MPS daemons' files go, at the same path here as on the host.
+    #[arg(long, default_value = "/run/aliquot")]
+    pub run_dir: PathBuf,
+
+    /// Where the container runtime's CDI directory is mounted.
+    #[arg(long, default_value = "/run/cdi")]
+    pub cdi_dir: PathBuf,
+
+    /// A Handlebars template for the MPS daemons' Deployments, in place of the built-in one.
+    #[arg(long)]
+    pub mps_template: Option<PathBuf>,
+
+    /// How long an MPS daemon outlives its last claim, unless its GPUs are needed.
+    #[arg(long, default_value_t = 10)]
+    pub mps_linger_seconds: u64,
+
+    #[arg(long, default_value = "info")]
+    pub log_level: tracing::Level,
+}
+
+impl Args {
+    /// Holds the checkpoint and the DRA socket.
+    pub(crate) fn plugin_dir(&self) -> PathBuf {
+        self.kubelet_root.join("plugins").join(DRIVER)
+    }
+}

@@ -1,0 +1,63 @@
+//! CDI specs: one file for each claim, with one device for each of its requests.
+
+use std::path::{Path, PathBuf};
+
+use aliquot_api::{ClaimUid, DRIVER};
+use aliquot_gpu::ContainerFiles;
+use serde_json::{Value, json};
+
+/// The lowest version that has `hostPath`, and so the one that the most runtimes accept.
+const VERSION: &str = "0.5.0";
+
+/// The name by which the kubelet asks the runtime for a request's device.
+pub fn device_id(claim: &ClaimUid, request: &str) -> String {
+    format!("{DRIVER}/claim={}", device_name(claim, request))
+}
+
+fn device_name(claim: &ClaimUid, request: &str) -> String {
+    format!("{claim}-{request}")
+}
+
+pub fn spec_path(dir: &Path, claim: &ClaimUid) -> PathBuf {
+    dir.join(format!("{DRIVER}-claim_{claim}.json"))
+}
+
+/// The spec for a claim, from each request's name and files.
+pub fn spec(claim: &ClaimUid, requests: &[(&str, ContainerFiles)]) -> Value {
+    let devices = requests.iter().map(|(request, files)| {
+        json!({"name": device_name(claim, request), "containerEdits": edits(files)})
+    });
+    json!({
+        "cdiVersion": VERSION,
+        "kind": format!("{DRIVER}/claim"),
+        "devices": devices.collect::<Value>(),
+    })
+}
+
+fn edits(files: &ContainerFiles) -> Value {
+    let devices = files.devices.iter().map(|node| {
+        json!({
+            "path": node.path,
+            "hostPath": node.host_path,
+            "type": "c",
+            "major": node.major,
+            "minor": node.minor,
+            // For pods that do not run as root. The device cgroup is what keeps others out.
+            "fileMode": 0o666,
+            "permissions": "rw",
+        })
+    });
+    let mounts = files.mounts.iter().map(|mount| {
+        let access = if mount.writable { "rw" } else { "ro" };
+        json!({
+            "containerPath": mount.path,
+            "hostPath": mount.host_path,
+            "options": [access, "nosuid", "nodev", "bind"],
+        })
+    });
+    json!({
+        "env": files.env,
+        "deviceNodes": devices.collect::<Value>(),
+        "mounts": mounts.collect::<Value>(),
+    })
+}

@@ -1,0 +1,85 @@
+use std::io;
+use std::path::PathBuf;
+
+use aliquot_allocator::Conflict;
+
+/// Why a claim could not be prepared or unprepared. It ends up in an event on the pod.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("this node's NodeAllocationState has no live grant for the claim")]
+    NoGrant,
+    #[error("the node cannot honour the claim's grant")]
+    Conflict(#[from] Conflict),
+    #[error("the GPU is still set up for another claim")]
+    Occupied,
+    #[error("{0}")]
+    NoDriver(String),
+    #[error(transparent)]
+    Gpu(#[from] aliquot_gpu::Error),
+    #[error("MPS daemon {name} cannot run: {reason}")]
+    Daemon { name: String, reason: String },
+    #[error("the MPS daemon's template is invalid: {0}")]
+    Template(String),
+    #[error("cannot {action}")]
+    Kubernetes {
+        action: &'static str,
+        source: Box<dyn std::error::Error + Send + Sync>,
+    },
+    #[error("cannot {action} {path}")]
+    Io {
+        action: &'static str,
+        path: PathBuf,
+        source: io::Error,
+    },
+}
+
+impl Error {
+    pub fn io(action: &'static str, path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
+        let path = path.into();
+        move |source| Self::Io {
+            action,
+            path,
+            source,
+        }
+    }
+
+    /// Whether trying again in a moment may help. The kubelet itself waits over a minute.
+    pub fn is_transient(&self) -> bool {
+        matches!(
+            self,
+            Self::Conflict(_) | Self::Occupied | Self::NoDriver(_) | Self::Kubernetes { .. }
+        )
+    }
+}
+
+/// An error with all of its causes, on one line.
+pub fn chain(error: &dyn std::error::Error) -> String {
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    causes
+        .map(ToString::to_string)
+        .collect::<Vec<_>>()
+        .join(": ")
+}
+
+/// Makes removing what is already gone succeed.
+pub fn already_gone(error: io::Error) -> io::Result<()> {
+    if error.kind() == io::ErrorKind::NotFound {
+        Ok(())
+    } else {
+        Err(error)
+    }
+}
+
+/// Makes one call to the API server, with a deadline.
+pub async fn call_api<T>(
+    action: &'static str,
+    call: impl Future<Output = kube::Result<T>>,
+) -> Result<T, Error> {
+    let source = match tokio::time::timeout(std::time::Duration::from_secs(10), call).await {
+        Ok(Ok(value)) => return Ok(value),
+        Ok(Err(kube::Error::Api(status))) => status.message.into(),
+        Ok(Err(error)) => error.into(),
+        Err(elapsed) => elapsed.into(),
+    };
+    Err(Error::Kubernetes { action, source })
+}

@@ -1,0 +1,126 @@
+//! The node's side of its ledger: reading the grants, and writing the status.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use aliquot_api::{ClaimUid, Grant, GrantId, Inventory, LedgerStatus, NodeAllocationState};
+use futures::StreamExt;
+use kube::api::{Patch, PatchParams};
+use kube::runtime::WatchStreamExt;
+use kube::runtime::watcher::watch_object;
+use kube::{Api, Client};
+use serde_json::json;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until};
+use tracing::warn;
+
+use crate::error::{Error, call_api, chain};
+use crate::host::Host;
+use crate::node::Node;
+
+/// Nothing waits on the list of prepared grants, so a burst of pods costs one write, after it.
+const PREPARED_DELAY: Duration = Duration::from_secs(1);
+
+const RETRY_DELAY: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub struct Ledger {
+    api: Api<NodeAllocationState>,
+    name: String,
+    /// `None` until the controller has created it.
+    seen: watch::Sender<Option<NodeAllocationState>>,
+}
+
+impl Ledger {
+    pub fn new(client: Client, name: String) -> Self {
+        Self {
+            api: Api::all(client),
+            name,
+            seen: watch::Sender::default(),
+        }
+    }
+
+    /// The claim's live grant, read afresh: the watch may still show one that has been freed.
+    pub async fn live_grant(&self, claim: &ClaimUid) -> Result<(GrantId, Grant), Error> {
+        let ledger = call_api("read the NodeAllocationState", self.api.get(&self.name)).await?;
+        let mut grants = ledger.spec.grants.into_iter();
+        grants
+            .find(|(_, grant)| grant.claim.uid == *claim && !grant.releasing)
+            .ok_or(Error::NoGrant)
+    }
+
+    /// Passes each change of the grants on to `node`. Never returns.
+    pub async fn follow(&self, node: &Node<Host>) {
+        let mut changes = pin!(watch_object(self.api.clone(), &self.name).default_backoff());
+        while let Some(change) = changes.next().await {
+            match change {
+                Ok(ledger) => {
+                    node.set_grants(
+                        ledger
+                            .as_ref()
+                            .map(|l| l.spec.grants.clone())
+                            .unwrap_or_default(),
+                    );
+                    self.seen.send_replace(ledger);
+                }
+                Err(error) => warn!(%error, "cannot watch the NodeAllocationState"),
+            }
+        }
+    }
+
+    /// Keeps the status true, writing only when it is not. Never returns.
+    pub async fn report(&self, node: &Node<Host>, mut inventory: watch::Receiver<Inventory>) {
+        let (mut seen, mut changes) = (self.seen.subscribe(), node.changes());
+        let mut due = None;
+        loop {
+            let ledger = seen.borrow_and_update().clone();
+            let status = node.status(inventory.borrow_and_update().clone());
+            match ledger.filter(|ledger| ledger.status.as_ref() != Some(&status)) {
+                None => due = None,
+                Some(ledger) => {
+                    let deadline = *due.get_or_insert(Instant::now() + PREPARED_DELAY);
+                    let can_wait = ledger.status.as_ref().is_some_and(|old| {
+                        old.inventory == status.inventory
+                            && old.released.is_superset(&status.released)
+                    });
+                    if !can_wait || deadline <= Instant::now() {
+                        due = None;
+                        self.write(&ledger, &status).await;
+                        continue;
+                    }
+                }
+            }
+            tokio::select! {
+                _ = seen.changed() => {}
+                _ = inventory.changed() => {}
+                _ = changes.changed() => {}
+                () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
+            }
+        }
+    }
+
+    async fn write(&self, ledger: &NodeAllocationState, status: &LedgerStatus) {
+        let patch = json!([
+            {"op": "test", "path": "/metadata/uid", "value": ledger.metadata.uid},
+            {"op": "add", "path": "/status", "value": status},
+        ]);
+        let patch = Patch::Json::<()>(serde_json::from_value(patch).expect("a valid JSON patch"));
+        let params = PatchParams::default();
+        let write = self.api.patch_status(&self.name, &params, &patch);
+        match call_api("write the NodeAllocationState's status", write).await {
+            // What was sent, not what came back: a field that the server drops must not loop.
+            Ok(_) => self.seen.send_modify(|seen| {
+                if let Some(seen) = seen
+                    .as_mut()
+                    .filter(|s| s.metadata.uid == ledger.metadata.uid)
+                {
+                    seen.status = Some(status.clone());
+                }
+            }),
+            Err(error) => {
+                warn!(error = chain(&error), "will retry");
+                sleep(RETRY_DELAY).await;
+            }
+        }
+    }
+}

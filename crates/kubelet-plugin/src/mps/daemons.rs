@@ -1,0 +1,219 @@
+//! Starts and stops MPS daemons from the plugin's side. Each step can run twice.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use aliquot_api::Bytes;
+use aliquot_gpu::MpsPlan;
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams, PostParams};
+use kube::{Api, Client};
+use serde_json::Value;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::dir::DaemonDir;
+use super::protocol::{Command, State, ask};
+use super::template::{ID_LABEL, Template, deployment_name};
+use crate::error::{Error, already_gone, call_api};
+
+/// How often to try the socket of a supervisor whose pod is starting.
+const DIAL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// How often to ask Kubernetes whether that pod has failed. Most start before the first time.
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Daemons {
+    /// Untyped, so that nothing in an admin's template is dropped on the way.
+    deployments: Api<DynamicObject>,
+    pods: Api<Pod>,
+    dirs: PathBuf,
+    template: Template,
+}
+
+/// Why a daemon's pod is not running.
+enum Obstacle {
+    Lasting(String),
+    Passing(String),
+}
+
+impl Daemons {
+    pub fn new(client: Client, namespace: &str, run_dir: &Path, template: Template) -> Self {
+        let deployment = ApiResource::erase::<Deployment>(&());
+        Self {
+            deployments: Api::namespaced_with(client.clone(), namespace, &deployment),
+            pods: Api::namespaced(client, namespace),
+            dirs: run_dir.join("mps"),
+            template,
+        }
+    }
+
+    pub fn dir(&self, id: &str) -> DaemonDir {
+        DaemonDir(self.dirs.join(id))
+    }
+
+    /// Sets the daemon going if it is not, without waiting for it. A live one is never re-rendered.
+    pub async fn start(
+        &self,
+        id: &str,
+        scope: &str,
+        plan: &MpsPlan,
+        shm_size: Bytes,
+    ) -> Result<(), Error> {
+        let (dir, own_plan) = (self.dir(id), plan.clone());
+        let created = spawn_blocking(move || dir.create(&own_plan, shm_size));
+        created.await.expect("mounting does not panic")?;
+        if tokio::net::UnixStream::connect(self.dir(id).socket())
+            .await
+            .is_ok()
+        {
+            return Ok(());
+        }
+
+        let deployment = self.template.render(id, scope, plan, &self.dir(id))?;
+        let deployment =
+            serde_json::from_value(deployment).map_err(|e| Error::Template(e.to_string()))?;
+        let create = async {
+            match self
+                .deployments
+                .create(&PostParams::default(), &deployment)
+                .await
+            {
+                Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(None),
+                Err(kube::Error::Api(status)) if (400..429).contains(&status.code) => {
+                    Ok(Some(status.message))
+                }
+                other => other.map(|_| None),
+            }
+        };
+        let refusal = call_api("create the MPS daemon's Deployment", create).await?;
+        refusal.map_or(Ok(()), |reason| Err(failure(id, reason)))
+    }
+
+    /// Learns that the daemon is ready from its supervisor, which knows long before Kubernetes does.
+    pub async fn wait_until_ready(&self, id: &str, deadline: Instant) -> Result<(), Error> {
+        let socket = self.dir(id).socket();
+        let answer = async {
+            loop {
+                match ask(&socket, Command::Wait).await {
+                    Ok(State::Ready) => return Ok(()),
+                    Ok(State::Failed(reason)) => return Err(failure(id, reason)),
+                    _ => sleep(DIAL_INTERVAL).await,
+                }
+            }
+        };
+        let mut delay = "its pod has not started".to_owned();
+        let obstacle = async {
+            loop {
+                sleep(CHECK_INTERVAL).await;
+                match self.obstacle(id).await {
+                    Ok(Some(Obstacle::Lasting(reason))) => return failure(id, reason),
+                    Ok(Some(Obstacle::Passing(reason))) => delay = reason,
+                    Ok(None) | Err(_) => {}
+                }
+            }
+        };
+        tokio::select! {
+            ready = answer => return ready,
+            error = obstacle => return Err(error),
+            () = tokio::time::sleep_until(deadline) => {}
+        }
+        Err(failure(id, format!("it was not ready in time: {delay}")))
+    }
+
+    /// Gives back what departed claims added to the tmpfs, unless their files still fill it.
+    pub async fn shrink(&self, id: &str, shm_size: Bytes) {
+        let dir = self.dir(id);
+        let _ = spawn_blocking(move || dir.resize(shm_size)).await;
+    }
+
+    /// Returns once the daemon has let go of its GPUs and cannot start again.
+    pub async fn stop(&self, id: &str) -> Result<(), Error> {
+        let dir = self.dir(id);
+        let removed = tokio::fs::remove_file(dir.plan())
+            .await
+            .or_else(already_gone);
+        removed.map_err(Error::io("remove", dir.plan()))?;
+        // No answer means no supervisor, and so no daemon.
+        if timeout(STOP_TIMEOUT, ask(&dir.socket(), Command::Stop))
+            .await
+            .is_err()
+        {
+            self.delete_deployment(id).await?;
+            return Err(failure(id, "it does not stop".into()));
+        }
+        self.delete_deployment(id).await?;
+        spawn_blocking(move || dir.remove())
+            .await
+            .expect("unmounting does not panic")
+    }
+
+    async fn delete_deployment(&self, id: &str) -> Result<(), Error> {
+        let delete = async {
+            match self
+                .deployments
+                .delete(&deployment_name(id), &DeleteParams::background())
+                .await
+            {
+                Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
+                other => other.map(drop),
+            }
+        };
+        call_api("delete the MPS daemon's Deployment", delete).await
+    }
+
+    async fn obstacle(&self, id: &str) -> Result<Option<Obstacle>, Error> {
+        let name = deployment_name(id);
+        let get = self.deployments.get_opt(&name);
+        let Some(deployment) = call_api("read the MPS daemon's Deployment", get).await? else {
+            return Ok(Some(Obstacle::Lasting("its Deployment was deleted".into())));
+        };
+        let mut conditions = deployment.data["status"]["conditions"]
+            .as_array()
+            .into_iter()
+            .flatten();
+        let refused = conditions.find(|condition| condition["type"] == "ReplicaFailure");
+        if let Some(Value::String(message)) = refused.map(|condition| &condition["message"]) {
+            return Ok(Some(Obstacle::Lasting(message.clone())));
+        }
+
+        let params = ListParams::default()
+            .labels(&format!("{ID_LABEL}={id}"))
+            .limit(5);
+        let pods = call_api("list the MPS daemon's pods", self.pods.list(&params)).await?;
+        Ok(pods.into_iter().find_map(pod_obstacle))
+    }
+}
+
+fn pod_obstacle(pod: Pod) -> Option<Obstacle> {
+    let status = pod.status?;
+    // The ReplicaSet replaces a pod that the kubelet rejects at once, and without end.
+    if status.phase.as_deref() == Some("Failed") {
+        return Some(Obstacle::Lasting(status.message.or(status.reason)?));
+    }
+    let container = status.container_statuses?.into_iter().next()?;
+    if let Some(message) = container
+        .last_state
+        .and_then(|state| state.terminated?.message)
+    {
+        return Some(Obstacle::Passing(format!(
+            "its container exited: {message}"
+        )));
+    }
+    let waiting = container.state?.waiting?;
+    let reason = [waiting.reason, waiting.message]
+        .into_iter()
+        .flatten()
+        .collect::<Vec<_>>();
+    Some(Obstacle::Passing(reason.join(": ")))
+}
+
+fn failure(id: &str, reason: String) -> Error {
+    Error::Daemon {
+        name: deployment_name(id),
+        reason,
+    }
+}

@@ -1,0 +1,142 @@
+//! One daemon's directory on the host.
+//!
+//! ```text
+//! plan.json         what to run; without it the supervisor runs nothing
+//! supervisor.sock
+//! shared/           a tmpfs that holds all that clients can write: pipe/, log/ and shm/
+//! ```
+//!
+//! Clean-up unmounts the tmpfs and never walks it, so nothing that a client left there matters.
+
+use std::fs::{self, DirBuilder, Permissions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::PathBuf;
+
+use aliquot_api::Bytes;
+use aliquot_gpu::{ContainerFiles, FileMount, MpsPlan};
+use sys_mount::{Mount, MountFlags, UnmountFlags};
+
+use crate::checkpoint::write_json;
+use crate::error::{Error, already_gone};
+
+/// Short, because the daemon dies silently on a pipe directory longer than 87 bytes. Not NVIDIA's
+/// default, which other tools mount into every GPU container.
+const CLIENT_PIPE_DIR: &str = "/run/aliquot/mps/pipe";
+const CLIENT_LOG_DIR: &str = "/run/aliquot/mps/log";
+
+/// Room for the daemon's own files, beside what its claims ask for.
+const OVERHEAD: Bytes = Bytes::mib(16);
+
+#[derive(Clone, Debug)]
+pub struct DaemonDir(pub PathBuf);
+
+impl DaemonDir {
+    pub fn plan(&self) -> PathBuf {
+        self.0.join("plan.json")
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.0.join("supervisor.sock")
+    }
+
+    pub fn pipe(&self) -> PathBuf {
+        self.shared().join("pipe")
+    }
+
+    pub fn log(&self) -> PathBuf {
+        self.shared().join("log")
+    }
+
+    pub fn shm(&self) -> PathBuf {
+        self.shared().join("shm")
+    }
+
+    fn shared(&self) -> PathBuf {
+        self.0.join("shared")
+    }
+
+    /// Makes a container a client of this daemon, with the limits in `plan`.
+    pub fn add_client(&self, plan: &MpsPlan, files: &mut ContainerFiles) {
+        files
+            .env
+            .extend(plan.client_env(CLIENT_PIPE_DIR, CLIENT_LOG_DIR));
+        let mounts = [
+            (CLIENT_PIPE_DIR, self.pipe(), true),
+            (CLIENT_LOG_DIR, self.log(), false),
+            ("/dev/shm", self.shm(), true),
+        ];
+        files
+            .mounts
+            .extend(mounts.map(|(path, host_path, writable)| FileMount {
+                path: path.into(),
+                host_path,
+                writable,
+            }));
+    }
+
+    /// Creates whatever is missing, and sizes the tmpfs. This blocks.
+    pub fn create(&self, plan: &MpsPlan, shm_size: Bytes) -> Result<(), Error> {
+        let create = || {
+            // The sockets are open to every user, so the host's own are stopped above them.
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(self.shared())?;
+            fs::set_permissions(&self.0, Permissions::from_mode(0o755))?;
+            if self.is_mounted()? {
+                // Refused only below what is in use, and then the tmpfs is large enough.
+                let _ = self.resize(shm_size);
+            } else {
+                self.mount(shm_size, MountFlags::empty())?;
+            }
+            for (dir, mode) in [
+                (self.pipe(), 0o755),
+                (self.log(), 0o755),
+                (self.shm(), 0o1777),
+            ] {
+                fs::create_dir_all(&dir)?;
+                fs::set_permissions(dir, Permissions::from_mode(mode))?;
+            }
+            Ok(())
+        };
+        create().map_err(Error::io("set up", &self.0))?;
+        write_json(&self.plan(), plan)
+    }
+
+    /// Fails if more than `shm_size` is in use. This blocks.
+    pub fn resize(&self, shm_size: Bytes) -> io::Result<()> {
+        self.mount(shm_size, MountFlags::REMOUNT)
+    }
+
+    /// This blocks.
+    pub fn remove(&self) -> Result<(), Error> {
+        let remove = || {
+            if self.is_mounted()? {
+                // The daemon's container may hold it for a moment longer.
+                sys_mount::unmount(self.shared(), UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)?;
+            }
+            fs::remove_dir_all(&self.0).or_else(already_gone)
+        };
+        remove().map_err(Error::io("remove", &self.0))
+    }
+
+    fn mount(&self, shm_size: Bytes, flags: MountFlags) -> io::Result<()> {
+        Mount::builder()
+            .fstype("tmpfs")
+            .flags(flags | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC)
+            .data(&format!(
+                "size={}m,mode=0755",
+                (shm_size + OVERHEAD).as_mib()
+            ))
+            .mount("aliquot-mps", self.shared())?;
+        Ok(())
+    }
+
+    fn is_mounted(&self) -> io::Result<bool> {
+        match fs::metadata(self.shared()) {
+            Ok(shared) => Ok(shared.dev() != fs::metadata(&self.0)?.dev()),
+            Err(error) => already_gone(error).map(|()| false),
+        }
+    }
+}

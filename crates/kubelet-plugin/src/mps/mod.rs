@@ -1,0 +1,11 @@
+//! MPS daemons. Each is a Deployment whose pod runs the [`supervisor`], and a directory on the host
+//! through which the plugin instructs it.
+
+mod daemons;
+mod dir;
+mod protocol;
+pub mod supervisor;
+mod template;
+
+pub use daemons::Daemons;
+pub use template::Template;

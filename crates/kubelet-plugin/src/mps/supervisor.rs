@@ -1,0 +1,142 @@
+//! The program in an MPS daemon's container. It keeps the daemon running with its limits, and tells
+//! the plugin how that is going.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use aliquot_gpu::{Installation, MpsDaemon, MpsPlan, Programs, Root};
+use anyhow::Context;
+use futures::StreamExt;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{Notify, watch};
+use tokio_stream::wrappers::UnixListenerStream;
+use tracing::{info, warn};
+
+use super::dir::DaemonDir;
+use super::protocol::{Command, State, receive, send};
+use crate::error::{already_gone, chain};
+
+const RESTART_DELAY: Duration = Duration::from_secs(1);
+
+/// Runs one MPS control daemon for Aliquot's kubelet plugin.
+#[derive(Debug, clap::Parser)]
+#[command(version)]
+pub struct Args {
+    /// Where the daemon's directory is mounted.
+    #[arg(long)]
+    dir: PathBuf,
+
+    /// Where the NVIDIA driver's root is mounted.
+    #[arg(long)]
+    driver_root: PathBuf,
+}
+
+struct Supervisor {
+    dir: DaemonDir,
+    driver_root: Root,
+    state: watch::Sender<State>,
+    stop: Notify,
+}
+
+/// Runs until SIGTERM, even once the daemon is stopped: exiting would only restart the container.
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    tracing_subscriber::fmt().init();
+    let mut terminate = signal(SignalKind::terminate())?;
+    let supervisor = Supervisor {
+        dir: DaemonDir(args.dir),
+        driver_root: Root::new(&args.driver_root, &args.driver_root),
+        state: watch::Sender::new(State::Starting),
+        stop: Notify::new(),
+    };
+
+    // This listens before it reads the plan, and the plugin removes the plan before it calls. So
+    // a plugin that finds nobody listening knows that no daemon will start.
+    let calls = listen(&supervisor.dir).context("cannot listen for the plugin")?;
+    let answer = UnixListenerStream::new(calls).for_each_concurrent(None, |call| async {
+        if let Ok(call) = call {
+            // The plugin hangs up on a wait that takes too long.
+            let _ = supervisor.answer(call).await;
+        }
+    });
+    let terminated = async {
+        terminate.recv().await;
+        supervisor.stop.notify_one();
+    };
+    tokio::select! {
+        () = answer => {}
+        _ = async { tokio::join!(supervisor.supervise(), terminated) } => {}
+    }
+    Ok(())
+}
+
+fn listen(dir: &DaemonDir) -> io::Result<UnixListener> {
+    fs::remove_file(dir.socket()).or_else(already_gone)?;
+    let listener = UnixListener::bind(dir.socket())?;
+    fs::set_permissions(dir.socket(), Permissions::from_mode(0o600))?;
+    Ok(listener)
+}
+
+impl Supervisor {
+    async fn answer(&self, mut call: UnixStream) -> io::Result<()> {
+        let is_answer: fn(&State) -> bool = match receive(&mut call).await? {
+            Command::Wait => |state| *state != State::Starting,
+            Command::Stop => {
+                self.stop.notify_one();
+                |state| *state == State::Stopped
+            }
+        };
+        let mut states = self.state.subscribe();
+        let state = states
+            .wait_for(is_answer)
+            .await
+            .map_err(io::Error::other)?
+            .clone();
+        send(&mut call, &state).await
+    }
+
+    async fn supervise(&self) {
+        while self.dir.plan().exists() {
+            match self.start().await {
+                Ok(mut daemon) => {
+                    info!("the MPS daemon is ready");
+                    self.state.send_replace(State::Ready);
+                    tokio::select! {
+                        last_words = daemon.exited() => warn!(last_words, "the MPS daemon exited"),
+                        () = self.stop.notified() => {
+                            daemon.stop().await;
+                            break;
+                        }
+                    }
+                    self.state.send_replace(State::Starting);
+                }
+                Err(error) => {
+                    let error = chain(error.as_ref());
+                    warn!(error, "cannot start the MPS daemon");
+                    self.state.send_replace(State::Failed(error));
+                }
+            }
+            tokio::select! {
+                () = tokio::time::sleep(RESTART_DELAY) => {}
+                () = self.stop.notified() => break,
+            }
+        }
+        info!("the MPS daemon is stopped");
+        self.state.send_replace(State::Stopped);
+    }
+
+    async fn start(&self) -> anyhow::Result<MpsDaemon> {
+        let plan: MpsPlan = serde_json::from_slice(&fs::read(self.dir.plan())?)?;
+        let programs = Programs::new(Installation::find(&self.driver_root)?)?;
+        programs.link_device_nodes("/dev".as_ref())?;
+        // Clients can write here, and a daemon would follow a link that one of them left.
+        for entry in fs::read_dir(self.dir.pipe())? {
+            let path = entry?.path();
+            fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path))?;
+        }
+        Ok(MpsDaemon::start(programs, &plan, &self.dir.pipe(), &self.dir.log()).await?)
+    }
+}

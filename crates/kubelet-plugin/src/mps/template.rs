@@ -1,0 +1,175 @@
+//! Renders a daemon's Deployment from a template that admins can replace.
+
+use std::fs;
+use std::path::PathBuf;
+
+use aliquot_api::GpuUuid;
+use aliquot_gpu::MpsPlan;
+use handlebars::Handlebars;
+use k8s_openapi::api::apps::v1::Deployment;
+use serde_json::{Value, json};
+
+use super::dir::DaemonDir;
+use crate::Args;
+use crate::error::Error;
+
+const BUILT_IN: &str = include_str!("../../../../templates/mps-daemon.yaml.hbs");
+
+/// The label on a daemon's pod whose value is the daemon's ID.
+pub const ID_LABEL: &str = "aliquot.dev/mps-daemon";
+
+pub fn deployment_name(id: &str) -> String {
+    format!("aliquot-mps-{id}")
+}
+
+pub struct Template {
+    registry: Handlebars<'static>,
+    node: String,
+    image: String,
+    driver_root: PathBuf,
+}
+
+impl Template {
+    /// Loads the template and tries it, so that a mistake stops the plugin rather than a pod.
+    pub fn new(args: &Args) -> Result<Self, Error> {
+        let text = match &args.mps_template {
+            Some(path) => fs::read_to_string(path).map_err(Error::io("read", path))?,
+            None => BUILT_IN.to_owned(),
+        };
+        let mut registry = Handlebars::new();
+        registry.set_strict_mode(true);
+        // A JSON string is a YAML string, whatever is in it.
+        registry.register_escape_fn(|text| Value::from(text).to_string());
+        let text = text.trim_start_matches('\u{feff}');
+        registry
+            .register_template_string("daemon", text)
+            .map_err(invalid)?;
+        let template = Self {
+            registry,
+            node: args.node_name.clone(),
+            image: args.image.clone(),
+            driver_root: args.driver_root.clone(),
+        };
+        let plan = MpsPlan {
+            gpus: [].into(),
+            thread_percentage: None,
+            user: None,
+        };
+        template.render("trial", "cluster", &plan, &DaemonDir(args.run_dir.clone()))?;
+        Ok(template)
+    }
+
+    /// The Deployment as the template has it, with any fields that this release does not know.
+    pub fn render(
+        &self,
+        id: &str,
+        scope: &str,
+        plan: &MpsPlan,
+        dir: &DaemonDir,
+    ) -> Result<Value, Error> {
+        let name = deployment_name(id);
+        let gpus: Vec<_> = plan.gpus.keys().map(GpuUuid::as_str).collect();
+        let values = json!({
+            "id": id,
+            "name": name,
+            "node": self.node,
+            "image": self.image,
+            "scope": scope,
+            "gpus": gpus.join(","),
+            "driverRoot": self.driver_root,
+            "daemonDir": dir.0,
+            "shmDir": dir.shm(),
+        });
+        let yaml = self.registry.render("daemon", &values).map_err(invalid)?;
+        let deployment: Value = serde_saphyr::from_str(&yaml).map_err(invalid)?;
+
+        // The plugin finds the Deployment and its pod again by these.
+        let pod = &deployment["spec"]["template"];
+        for (found, expected, field) in [
+            (
+                &deployment["kind"],
+                <Deployment as k8s_openapi::Resource>::KIND,
+                "kind: Deployment",
+            ),
+            (
+                &deployment["metadata"]["name"],
+                &name,
+                "metadata.name: {{name}}",
+            ),
+            (
+                &pod["spec"]["nodeName"],
+                &self.node,
+                "the pod's nodeName: {{node}}",
+            ),
+            (
+                &pod["metadata"]["labels"][ID_LABEL],
+                id,
+                "the pod's label aliquot.dev/mps-daemon: {{id}}",
+            ),
+        ] {
+            if found != expected {
+                return Err(invalid(format!("it must have {field}")));
+            }
+        }
+        Ok(deployment)
+    }
+}
+
+fn invalid(error: impl ToString) -> Error {
+    Error::Template(error.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    fn template(text: &str, driver_root: &str) -> Result<Template, Error> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, text).unwrap();
+        let mut args = Args::parse_from(["", "--node-name=123", "--namespace=n", "--image=i"]);
+        args.mps_template = Some(file.path().into());
+        args.driver_root = driver_root.into();
+        Template::new(&args)
+    }
+
+    fn render(text: &str, driver_root: &str) -> Value {
+        let plan = MpsPlan {
+            gpus: [].into(),
+            thread_percentage: None,
+            user: None,
+        };
+        let template = template(text, driver_root).unwrap();
+        template
+            .render("1e3", "cluster", &plan, &DaemonDir("/run/d".into()))
+            .unwrap()
+    }
+
+    #[test]
+    fn values_stay_text() {
+        let root = "/a\"b\nhostIPC: true # {{node}} & \\";
+        let deployment = render(BUILT_IN, root);
+        let pod = &deployment["spec"]["template"];
+        assert_eq!(pod["spec"]["volumes"][0]["hostPath"]["path"], root);
+        assert_eq!(pod["spec"]["nodeName"], "123");
+        assert_eq!(pod["metadata"]["labels"][ID_LABEL], "1e3");
+    }
+
+    #[test]
+    fn a_template_saved_on_windows_means_the_same() {
+        let windows = format!("\u{feff}{}", BUILT_IN.replace('\n', "\r\n"));
+        assert_eq!(render(&windows, "/"), render(BUILT_IN, "/"));
+    }
+
+    #[test]
+    fn a_mistake_in_the_template_is_found_at_start() {
+        for (from, to, named) in [
+            ("{{image}}", "{{imgae}}", "imgae"),
+            ("{{node}}", "n", "nodeName"),
+        ] {
+            let error = template(&BUILT_IN.replace(from, to), "/").err().unwrap();
+            assert!(error.to_string().contains(named), "{error}");
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Prepare and unprepare.
+
+use std::time::Duration;
+
+use aliquot_allocator::Conflict;
+use aliquot_api::{ClaimUid, Grant, Inventory};
+use futures::future::join_all;
+use tokio::time::{Instant, sleep};
+use tracing::{info, warn};
+
+use super::{Machine, Node, PATIENCE};
+use crate::checkpoint::{Checkpoint, Claim, Phase};
+use crate::error::{Error, chain};
+use crate::need::Need;
+
+const RETRY_DELAY: Duration = Duration::from_millis(250);
+
+/// One GPU of one request.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Device {
+    pub request: String,
+    pub name: String,
+}
+
+impl<M: Machine> Node<M> {
+    /// Makes the claim usable by containers, or leaves nothing of it behind.
+    ///
+    /// A claim that is prepared already is set up again, since a reboot may have undone it. It is
+    /// never rolled back, since containers may be using it.
+    pub async fn prepare(&self, uid: &ClaimUid) -> Result<Vec<Device>, Error> {
+        let deadline = Instant::now() + PATIENCE;
+        let lock = self.claims.lock([uid]).await;
+        let result = loop {
+            match self.try_prepare(uid, deadline).await {
+                Err(error) if error.is_transient() && Instant::now() + RETRY_DELAY < deadline => {
+                    sleep(RETRY_DELAY).await;
+                }
+                result => break result,
+            }
+        };
+        if result.is_err()
+            && let Err(error) = self.roll_back(uid).await
+        {
+            warn!(claim = %uid, error = chain(&error), "cannot roll back yet");
+        }
+        drop(lock);
+        self.changes.send_replace(());
+        result
+    }
+
+    /// Lets go of the claim. This needs neither the driver nor the API server: the GPUs are put
+    /// back afterwards, so that no failure there keeps a pod from terminating.
+    pub async fn unprepare(&self, uid: &ClaimUid) -> Result<(), Error> {
+        let lock = self.claims.lock([uid]).await;
+        let result = self.forget(uid).await;
+        drop(lock);
+        self.changes.send_replace(());
+        result
+    }
+
+    async fn try_prepare(&self, uid: &ClaimUid, deadline: Instant) -> Result<Vec<Device>, Error> {
+        let inventory = self.machine.inventory()?;
+        let grant = match self.recorded(uid) {
+            Some(claim) => claim.grant,
+            None => self.record(uid, inventory.clone()).await?,
+        };
+        let devices = devices(&grant, &inventory)?;
+
+        // Every request runs to its end, so that none is cut off in the middle of a step.
+        let daemons = join_all(grant.requests.iter().map(|r| self.set_up(r, deadline))).await;
+        let daemons = daemons.into_iter().collect::<Result<Vec<_>, _>>()?;
+        self.machine.publish(&grant, &daemons).await?;
+
+        let key = uid.clone();
+        let finish = self.store.update(move |checkpoint| {
+            checkpoint
+                .claims
+                .entry(key)
+                .and_modify(|claim| claim.phase = Phase::Prepared);
+            Ok(())
+        });
+        finish.await?;
+        info!(claim = %grant.claim, %uid, "prepared claim");
+        Ok(devices)
+    }
+
+    /// Records the claim's live grant, if it fits beside what the node holds.
+    async fn record(&self, uid: &ClaimUid, inventory: Inventory) -> Result<Grant, Error> {
+        let (grant_id, grant) = self.machine.live_grant(uid).await?;
+        let record = self.store.update(move |checkpoint| {
+            admit(checkpoint, &inventory, &grant)?;
+            let claim = Claim {
+                grant_id,
+                grant: grant.clone(),
+                phase: Phase::Preparing,
+            };
+            checkpoint.claims.insert(grant.claim.uid.clone(), claim);
+            Ok(grant)
+        });
+        record.await
+    }
+
+    async fn roll_back(&self, uid: &ClaimUid) -> Result<(), Error> {
+        let Some(claim) = self
+            .recorded(uid)
+            .filter(|claim| claim.phase == Phase::Preparing)
+        else {
+            return Ok(());
+        };
+        self.forget(uid).await?;
+        for need in claim.grant.requests.iter().flat_map(Need::of) {
+            self.abandon(&need).await?;
+        }
+        Ok(())
+    }
+
+    async fn forget(&self, uid: &ClaimUid) -> Result<(), Error> {
+        let Some(claim) = self.recorded(uid) else {
+            return Ok(());
+        };
+        self.machine.unpublish(uid).await?;
+        let key = uid.clone();
+        self.store
+            .update(move |checkpoint| Ok(checkpoint.claims.remove(&key)))
+            .await?;
+        info!(claim = %claim.grant.claim, %uid, "unprepared claim");
+        Ok(())
+    }
+
+    fn recorded(&self, uid: &ClaimUid) -> Option<Claim> {
+        self.store
+            .read(|checkpoint| checkpoint.claims.get(uid).cloned())
+    }
+}
+
+/// Checks the grant against the node's own record, which is the last guard against overbooking.
+fn admit(checkpoint: &Checkpoint, inventory: &Inventory, grant: &Grant) -> Result<(), Conflict> {
+    aliquot_allocator::Node::new(inventory, checkpoint.requests()).book(&grant.requests)
+}
+
+fn devices(grant: &Grant, inventory: &Inventory) -> Result<Vec<Device>, Conflict> {
+    let mut devices = Vec::new();
+    for request in &grant.requests {
+        for uuid in request.gpus.keys() {
+            let gpu = inventory.gpus.iter().find(|gpu| gpu.uuid == *uuid);
+            let name = gpu
+                .ok_or_else(|| Conflict::NoSuchGpu(uuid.clone()))?
+                .device_name();
+            devices.push(Device {
+                request: request.name.clone(),
+                name,
+            });
+        }
+    }
+    Ok(devices)
+}

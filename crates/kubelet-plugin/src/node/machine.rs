@@ -1,0 +1,36 @@
+use std::collections::BTreeMap;
+
+use aliquot_api::{Bytes, ClaimUid, GpuUuid, Grant, GrantId, Inventory};
+use tokio::time::Instant;
+
+use crate::checkpoint::{Found, Setup};
+use crate::error::Error;
+use crate::need::Need;
+
+/// Everything outside the checkpoint that a [`Node`](super::Node) reads or changes.
+///
+/// Each change looks at the real state first, so it can run twice, or again after a reboot.
+pub trait Machine {
+    async fn live_grant(&self, claim: &ClaimUid) -> Result<(GrantId, Grant), Error>;
+
+    /// Fails while the NVIDIA driver is absent.
+    fn inventory(&self) -> Result<Inventory, Error>;
+
+    /// The settings that `need` would change, as they are now.
+    async fn observe(&self, need: &Need) -> Result<BTreeMap<GpuUuid, Found>, Error>;
+
+    /// Changes the settings and sets a daemon going, without waiting for it.
+    async fn apply(&self, id: &str, need: &Need, shm_size: Bytes) -> Result<(), Error>;
+
+    async fn wait_until_ready(&self, id: &str, deadline: Instant) -> Result<(), Error>;
+
+    /// Makes a daemon's `/dev/shm` smaller, if it can.
+    async fn shrink(&self, id: &str, shm_size: Bytes);
+
+    async fn undo(&self, id: &str, setup: &Setup) -> Result<(), Error>;
+
+    /// Offers the grant to the container runtime. `daemons` is in step with its requests.
+    async fn publish(&self, grant: &Grant, daemons: &[Option<String>]) -> Result<(), Error>;
+
+    async fn unpublish(&self, claim: &ClaimUid) -> Result<(), Error>;
+}

@@ -1,0 +1,104 @@
+//! What the node holds, and the order in which that changes.
+//!
+//! A claim is recorded before its GPUs are touched, and a setup before it is made. A setup lives
+//! while some claim needs it: [`claims`] adds and removes claims, [`setups`] makes and undoes one
+//! setup, and [`tend`] starts daemons early and undoes what is left unused.
+
+mod claims;
+mod locks;
+mod machine;
+mod setups;
+mod tend;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use aliquot_api::{ClaimUid, GpuUuid, Grant, GrantId, Inventory, LedgerStatus};
+use tokio::sync::watch;
+
+use self::locks::Locks;
+pub use self::machine::Machine;
+use crate::checkpoint::{Phase, Store};
+use crate::error::Error;
+
+/// The kubelet gives up on a call after 45 s. This leaves time to roll back and say why.
+const PATIENCE: Duration = Duration::from_secs(38);
+
+pub struct Node<M> {
+    machine: M,
+    store: Store,
+    /// The ledger's grants, as last seen.
+    grants: watch::Sender<BTreeMap<GrantId, Grant>>,
+    /// Sent when the grants change, and after each call from the kubelet.
+    changes: watch::Sender<()>,
+    claims: Locks<ClaimUid>,
+    gpus: Locks<GpuUuid>,
+    linger: Duration,
+}
+
+impl<M: Machine> Node<M> {
+    /// Takes over from the last run. A claim that it left half prepared is rolled back.
+    pub async fn recover(machine: M, store: Store, linger: Duration) -> Result<Self, Error> {
+        let node = Self {
+            machine,
+            store,
+            grants: watch::Sender::default(),
+            changes: watch::Sender::default(),
+            claims: Locks::new(),
+            gpus: Locks::new(),
+            linger,
+        };
+        for (uid, claim) in node.store.read(|checkpoint| checkpoint.claims.clone()) {
+            if claim.phase == Phase::Preparing {
+                node.unprepare(&uid).await?;
+            }
+        }
+        Ok(node)
+    }
+
+    pub fn set_grants(&self, grants: BTreeMap<GrantId, Grant>) {
+        self.grants.send_replace(grants);
+        self.changes.send_replace(());
+    }
+
+    /// Signals that [`status`](Self::status) may have changed.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
+    pub fn status(&self, inventory: Inventory) -> LedgerStatus {
+        let mut status = LedgerStatus {
+            inventory,
+            ..LedgerStatus::default()
+        };
+        for (id, grant) in self
+            .grants
+            .borrow()
+            .iter()
+            .filter(|(_, grant)| grant.releasing)
+        {
+            // A prepare that holds the lock may have read the grant while it was live. One that
+            // takes the lock later reads the ledger afresh.
+            let uid = &grant.claim.uid;
+            let held = || {
+                self.store
+                    .read(|c| c.claims.get(uid).is_some_and(|c| c.grant_id == *id))
+            };
+            if !self.claims.is_locked(uid) && !held() {
+                status.released.insert(id.clone());
+            }
+        }
+        self.store.read(|checkpoint| {
+            let prepared = checkpoint
+                .claims
+                .values()
+                .filter(|claim| claim.phase == Phase::Prepared);
+            status
+                .prepared
+                .extend(prepared.map(|claim| claim.grant_id.clone()));
+        });
+        status
+    }
+}

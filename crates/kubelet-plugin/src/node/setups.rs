@@ -1,0 +1,163 @@
+//! Making and undoing one setup, under the locks of its GPUs.
+
+use std::collections::BTreeMap;
+
+use aliquot_api::{GpuUuid, GrantedRequest};
+use aliquot_gpu::ComputeMode;
+use tokio::time::Instant;
+use tracing::info;
+
+use super::{Machine, Node};
+use crate::checkpoint::{Checkpoint, Found, Setup};
+use crate::error::Error;
+use crate::need::Need;
+
+impl<M: Machine> Node<M> {
+    /// Puts the request's GPUs in the state that it needs. Returns the ID of its daemon, if it has
+    /// one, once that is ready. No GPU is locked during that wait.
+    pub(super) async fn set_up(
+        &self,
+        request: &GrantedRequest,
+        deadline: Instant,
+    ) -> Result<Option<String>, Error> {
+        let mut daemon = None;
+        for need in Need::of(request) {
+            let id = self.enter(&need).await?;
+            daemon = id.filter(|_| matches!(need, Need::Mps { .. }));
+        }
+        if let Some(id) = &daemon {
+            self.machine.wait_until_ready(id, deadline).await?;
+        }
+        Ok(daemon)
+    }
+
+    /// Undoes the setup for `need` now, unless a claim uses it.
+    pub(super) async fn abandon(&self, need: &Need) -> Result<(), Error> {
+        if let Some(id) = self.store.read(|checkpoint| matching(checkpoint, need)) {
+            self.undo(&id).await?;
+        }
+        Ok(())
+    }
+
+    /// Undoes a setup, unless a claim uses it. Returns whether it is gone.
+    pub(super) async fn undo(&self, id: &str) -> Result<bool, Error> {
+        let Some(setup) = self
+            .store
+            .read(|checkpoint| checkpoint.setups.get(id).cloned())
+        else {
+            return Ok(true);
+        };
+        let _gpus = self.gpus.lock(setup.need.gpus()).await;
+        let key = id.to_owned();
+        let begin = self.store.update(move |checkpoint| {
+            let unused = !checkpoint.is_used(&setup.need);
+            Ok(checkpoint.setups.get_mut(&key).map(|setup| {
+                setup.undoing |= unused;
+                setup.clone()
+            }))
+        });
+        match begin.await? {
+            None => return Ok(true),
+            Some(setup) if setup.undoing => self.machine.undo(id, &setup).await?,
+            Some(_) => return Ok(false),
+        }
+        let key = id.to_owned();
+        self.store
+            .update(move |checkpoint| Ok(checkpoint.setups.remove(&key)))
+            .await?;
+        info!(setup = id, "put the GPUs back as they were");
+        Ok(true)
+    }
+
+    /// Makes the setup for `need`, clearing unused ones out of its way. Returns its ID, or `None`
+    /// if the GPU is in that state already.
+    async fn enter(&self, need: &Need) -> Result<Option<String>, Error> {
+        loop {
+            let lock = self.gpus.lock(need.gpus()).await;
+            let Some(obstacle) = self.store.read(|checkpoint| obstacle(checkpoint, need)) else {
+                return self.make(need).await;
+            };
+            // It may span other GPUs, whose locks cannot be added to these.
+            drop(lock);
+            if !self.undo(&obstacle).await? {
+                return Err(Error::Occupied);
+            }
+        }
+    }
+
+    async fn make(&self, need: &Need) -> Result<Option<String>, Error> {
+        let id = match self.store.read(|checkpoint| matching(checkpoint, need)) {
+            Some(id) => id,
+            None => {
+                let found = self.machine.observe(need).await?;
+                if changes_nothing(need, &found) {
+                    return Ok(None);
+                }
+                self.record_setup(need.clone(), found).await?
+            }
+        };
+        let shm_size = self.store.read(|checkpoint| checkpoint.shm_size(need));
+        self.machine.apply(&id, need, shm_size).await?;
+        Ok(Some(id))
+    }
+
+    async fn record_setup(
+        &self,
+        need: Need,
+        found: BTreeMap<GpuUuid, Found>,
+    ) -> Result<String, Error> {
+        // Never reused, so that a Deployment that is going away is not taken for a new one.
+        let id = uuid::Uuid::new_v4().simple().to_string()[..12].to_owned();
+        let record = self.store.update(move |checkpoint| {
+            // A daemon that starts early has no claim yet, and so has not been checked against the
+            // claims that needed no setup.
+            let needs = checkpoint.requests().flat_map(Need::of);
+            if needs
+                .into_iter()
+                .any(|other| other != need && overlap(&other, &need))
+            {
+                return Err(Error::Occupied);
+            }
+            info!(setup = id, ?need, "setting GPUs up");
+            checkpoint.setups.insert(
+                id.clone(),
+                Setup {
+                    need,
+                    found,
+                    undoing: false,
+                },
+            );
+            Ok(id)
+        });
+        record.await
+    }
+}
+
+fn matching(checkpoint: &Checkpoint, need: &Need) -> Option<String> {
+    let mut setups = checkpoint.setups.iter();
+    setups
+        .find(|(_, setup)| setup.need == *need && !setup.undoing)
+        .map(|(id, _)| id.clone())
+}
+
+fn obstacle(checkpoint: &Checkpoint, need: &Need) -> Option<String> {
+    let mut overlapping = checkpoint
+        .setups
+        .iter()
+        .filter(|(_, setup)| overlap(&setup.need, need));
+    overlapping
+        .find(|(_, setup)| setup.need != *need || setup.undoing)
+        .map(|(id, _)| id.clone())
+}
+
+fn overlap(a: &Need, b: &Need) -> bool {
+    !a.gpus().is_disjoint(&b.gpus())
+}
+
+fn changes_nothing(need: &Need, found: &BTreeMap<GpuUuid, Found>) -> bool {
+    const UNTOUCHED: Found = Found {
+        compute_mode: ComputeMode::Default,
+        interval: None,
+    };
+    matches!(need, Need::TimeSlicing { .. }) && found.values().all(|found| *found == UNTOUCHED)
+}
