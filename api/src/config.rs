@@ -35,6 +35,21 @@ pub struct GpuConfig {
     pub(crate) memory: Option<Memory>,
     pub(crate) compute: Option<Percent>,
     pub(crate) sharing: Option<SharingConfig>,
+    pub(crate) placement: Option<Policies>,
+}
+
+/// How to choose among the places where a request fits. One that is unset is the cluster's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(
+    default,
+    deny_unknown_fields,
+    expecting = "a map, such as {gpu: Spread}"
+)]
+pub struct Policies {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<Policy>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<Policy>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -128,6 +143,16 @@ keywords! {
         #[default]
         Namespace = "Namespace",
         Cluster = "Cluster",
+    }
+}
+
+keywords! {
+    #[derive(JsonSchema)]
+    pub enum Policy {
+        #[default]
+        LeastFragmented = "LeastFragmented",
+        Binpack = "Binpack",
+        Spread = "Spread",
     }
 }
 

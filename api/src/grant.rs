@@ -36,7 +36,14 @@ impl fmt::Display for ClaimRef {
 /// What one of a claim's requests holds.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct GrantedRequest {
+    /// `request`, or `request/alternative` for one of a `firstAvailable` list.
     pub name: String,
+    /// It sees its GPUs as they are, whoever else uses them, and books nothing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub admin: bool,
+    /// The UID of the pod's controller. Its replicas prefer different GPUs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
     /// No other request may use these GPUs.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub whole: bool,
@@ -99,6 +106,13 @@ pub enum Mode {
 }
 
 impl GrantedRequest {
+    /// The name by which containers ask for it.
+    pub fn request_name(&self) -> &str {
+        self.name
+            .split_once('/')
+            .map_or(&self.name, |(request, _)| request)
+    }
+
     pub fn mode(&self) -> Mode {
         match &self.sharing {
             _ if self.whole => Mode::Whole,

@@ -39,6 +39,16 @@ pub struct Gpu {
     pub architecture: String,
     pub cuda_compute_capability: Version,
     pub pci_bus_id: String,
+    /// The PCIe root complex above it, such as `pci0000:00`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pcie_root: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i32>")]
+    pub numa_node: Option<u32>,
+    /// The indexes of the GPUs that it reaches over NVLink, directly or through a switch.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Vec<i32>")]
+    pub nvlink_peers: Vec<u32>,
     pub memory: Bytes,
     /// The memory less what the driver and an MPS server keep for themselves.
     pub bookable_memory: Bytes,

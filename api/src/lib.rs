@@ -3,6 +3,7 @@
 //! Values are checked when they are built, so the other crates never see an invalid one.
 #![forbid(unsafe_code)]
 
+mod attribute;
 mod config;
 mod grant;
 mod ids;
@@ -13,7 +14,8 @@ mod quantity;
 mod resolve;
 mod units;
 
-pub use config::{GpuConfig, Interval, InvalidConfig, Scope};
+pub use attribute::{Attribute, AttributeValue};
+pub use config::{GpuConfig, Interval, InvalidConfig, Policies, Policy, Scope};
 pub use grant::{Audience, Booking, ClaimRef, Grant, GrantedRequest, Mode, MpsClient, Sharing};
 pub use ids::{ClaimUid, GpuUuid, GrantId};
 pub use inventory::{Driver, Gpu, Inventory, Version};

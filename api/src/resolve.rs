@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use crate::config::{MpsConfig, StrategyName};
-use crate::{Bytes, GpuConfig, GpuUuid, Interval, InvalidConfig, Memory, Percent, Scope};
+use crate::{Bytes, GpuConfig, GpuUuid, Interval, InvalidConfig, Memory, Percent, Policies, Scope};
 
 /// What one request asks of each of its GPUs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -12,6 +12,7 @@ pub struct Demand {
     /// `None` is the whole GPU.
     pub share: Option<Share>,
     pub strategy: Strategy,
+    pub placement: Policies,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -77,7 +78,12 @@ impl GpuConfig {
                 Strategy::Mps(resolve_mps(config, share, count)?)
             }
         };
-        Ok(Demand { share, strategy })
+        let placement = self.placement.unwrap_or_default();
+        Ok(Demand {
+            share,
+            strategy,
+            placement,
+        })
     }
 }
 
@@ -159,6 +165,7 @@ mod tests {
         let whole = Demand {
             share: None,
             strategy: Strategy::TimeSlicing(Interval::Default),
+            placement: Policies::default(),
         };
         assert_eq!(config("").resolve(1).unwrap(), whole);
         let empty_blocks = config("sharing: {timeSlicingConfig: {}}");

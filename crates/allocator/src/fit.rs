@@ -110,6 +110,8 @@ impl<'a> Fitting<'a> {
             .map(|(index, gpu)| Some((gpu.uuid.clone(), self.booking(index, gpu)?)));
         Some(GrantedRequest {
             name: self.want.name.clone(),
+            admin: false,
+            owner: None,
             whole: self.want.demand.share.is_none(),
             sharing: self.sharing.clone(),
             gpus: bookings.collect::<Option<_>>()?,

@@ -133,6 +133,9 @@ impl Nvml {
                 capability.major, capability.minor
             )),
             pci_bus_id: format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device),
+            pcie_root: None,
+            numa_node: None,
+            nvlink_peers: Vec::new(),
             memory: Bytes::floor(memory.total),
             bookable_memory: usable.saturating_sub(MPS_SERVER_MEMORY),
             mig_enabled: device.mig_mode().is_ok_and(|mode| mode.current != 0),

@@ -58,6 +58,9 @@ spec:
                       items:
                         description: What one of a claim's requests holds.
                         properties:
+                          admin:
+                            description: It sees its GPUs as they are, whoever else uses them, and books nothing.
+                            type: boolean
                           gpus:
                             additionalProperties:
                               description: What a request holds of one GPU.
@@ -82,6 +85,11 @@ spec:
                             description: By UUID, which is also the order in which MPS clients number them.
                             type: object
                           name:
+                            description: "`request`, or `request/alternative` for one of a `firstAvailable` list."
+                            type: string
+                          owner:
+                            description: The UID of the pod's controller. Its replicas prefer different GPUs.
+                            nullable: true
                             type: string
                           sharing:
                             description: How processes take turns on the request's GPUs.
@@ -194,7 +202,23 @@ spec:
                     migEnabled:
                       description: A GPU in MIG mode takes no claims.
                       type: boolean
+                    numaNode:
+                      format: int32
+                      nullable: true
+                      type: integer
+                    nvlinkPeers:
+                      description: >-
+                        The indexes of the GPUs that it reaches over NVLink, directly or through a
+                        switch.
+                      items:
+                        format: int32
+                        type: integer
+                      type: array
                     pciBusId:
+                      type: string
+                    pcieRoot:
+                      description: The PCIe root complex above it, such as `pci0000:00`.
+                      nullable: true
                       type: string
                     productName:
                       type: string
