@@ -54,14 +54,14 @@ join_cgroups() {
   done <"$CLUSTER_DIR/cgroups"
 }
 
+# Reads the list from stdin.
 remove_cgroups() {
   local dir deadline=$((SECONDS + 30))
-  [[ -e $CLUSTER_DIR/cgroups ]] || return 0
   while read -r _ dir; do
     # A cgroup stays busy until its last process has finished dying.
     until [[ ! -d $dir ]] || find "$dir" -depth -type d -delete 2>/dev/null; do
       ((SECONDS < deadline)) || die "the cgroup $dir still holds processes"
       sleep 0.1
     done
-  done <"$CLUSTER_DIR/cgroups"
+  done
 }

@@ -15,11 +15,8 @@ gpus_by_model() {
 
 # apply_chart RELEASE NAMESPACE CHART OPTION...: keeps the values of an earlier call.
 apply_chart() {
-  local chart=$REPO/$3
-  helm upgrade --install "$1" "$chart" --namespace "$2" --create-namespace \
+  helm upgrade --install "$1" "$REPO/$3" --namespace "$2" --create-namespace \
     --reset-then-reuse-values --force-conflicts "${@:4}" >/dev/null
-  # Helm installs these once and never upgrades them.
-  [[ ! -d $chart/crds ]] || kubectl apply --server-side --force-conflicts --filename "$chart/crds" >/dev/null
 }
 
 apply_simulator() { apply_chart nvidia-simulator nvidia-simulator e2e/simulator/chart "$@"; }

@@ -2,6 +2,8 @@
 # Sourced first by every script here: settings, paths and messages.
 # Messages go to stderr, so that stdout belongs to the command a cluster is booted for.
 set -euo pipefail
+# kubectl and helm catch Ctrl-C, and bash would take that for an ordinary failure and carry on.
+trap 'exit 130' INT
 
 REPO=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
 SCRIPTS=$REPO/e2e/cluster
