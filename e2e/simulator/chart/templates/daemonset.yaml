@@ -48,12 +48,6 @@ spec:
           periodSeconds: 1
           timeoutSeconds: 10
           failureThreshold: 60
-        # Seldom, because each probe starts a process that would disturb the benchmarks.
-        readinessProbe:
-          exec:
-            command: [nvidia-sim, state]
-          periodSeconds: 60
-          timeoutSeconds: 10
         volumeMounts:
         - name: run-nvidia
           mountPath: /run/nvidia
