@@ -113,8 +113,9 @@ impl DaemonDir {
     pub fn remove(&self) -> Result<(), Error> {
         let remove = || {
             if self.is_mounted()? {
-                // The daemon's container may hold it for a moment longer.
-                sys_mount::unmount(self.shared(), UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)?;
+                // The daemon's container may hold it for a moment longer. sys-mount's NOFOLLOW has
+                // a value that the kernel refuses, and no client could put a link here anyway.
+                sys_mount::unmount(self.shared(), UnmountFlags::DETACH)?;
             }
             fs::remove_dir_all(&self.0).or_else(already_gone)
         };
