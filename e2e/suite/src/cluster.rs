@@ -1,0 +1,74 @@
+//! The connection to the cluster, shared by every test in the process.
+
+use std::fmt::Debug;
+use std::sync::LazyLock;
+
+use kube::api::{ListParams, PostParams};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Api, Client, Config};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::runtime::Runtime;
+
+/// Where the chart is installed.
+pub const SYSTEM_NAMESPACE: &str = "aliquot-system";
+
+static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().expect("a runtime starts"));
+
+/// There is no falling back on `~/.kube/config`, which may name a cluster that matters.
+static CLIENT: LazyLock<Client> = LazyLock::new(|| {
+    let kubeconfig = Kubeconfig::from_env().expect("KUBECONFIG is readable");
+    let kubeconfig = kubeconfig.expect("KUBECONFIG is set");
+    block_on(async {
+        let options = KubeConfigOptions::default();
+        let config = Config::from_custom_kubeconfig(kubeconfig, &options).await;
+        Client::try_from(config.expect("KUBECONFIG is valid")).expect("a client starts")
+    })
+});
+
+/// Call this outside [`block_on`], and move the client in.
+pub fn client() -> Client {
+    CLIENT.clone()
+}
+
+/// Runs `future` on the runtime that serves the client.
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    RUNTIME.block_on(future)
+}
+
+/// Parses a fragment of a manifest, such as `{memory: 25%}`.
+#[track_caller]
+pub fn yaml(text: &str) -> Value {
+    match serde_saphyr::from_str(text) {
+        Ok(value) => value,
+        Err(error) => panic!("{text} is not YAML: {error}"),
+    }
+}
+
+#[track_caller]
+pub(crate) fn call<T>(request: impl Future<Output = kube::Result<T>>) -> T {
+    match block_on(request) {
+        Ok(reply) => reply,
+        Err(error) => panic!("a call to the API server failed: {error}"),
+    }
+}
+
+#[track_caller]
+pub(crate) fn create<K>(api: &Api<K>, object: Value) -> K
+where
+    K: Clone + Debug + DeserializeOwned + Serialize,
+{
+    let object = serde_json::from_value(object).expect("the manifest is of the API's kind");
+    call(api.create(&PostParams::default(), &object))
+}
+
+#[track_caller]
+pub(crate) fn list<K: Clone + Debug + DeserializeOwned>(api: &Api<K>, labels: &str) -> Vec<K> {
+    call(api.list(&ListParams::default().labels(labels))).items
+}
+
+/// A name that no other test, and no earlier run, has used.
+pub(crate) fn unique_name(prefix: &str) -> String {
+    format!("{prefix}-{}", &uuid::Uuid::new_v4().to_string()[..8])
+}

@@ -1,0 +1,41 @@
+//! A harness for tests and benchmarks on the cluster that `KUBECONFIG` names. It needs Aliquot and
+//! the simulated driver installed, two or more idle nodes, and `kubectl` on the `PATH`.
+//!
+//! ```no_run
+//! use aliquot_e2e::Node;
+//!
+//! let node = Node::lease();
+//! let namespace = node.namespace();
+//! let pod = namespace.pod("a").gpu("{memory: 1Gi, sharing: {strategy: MPS}}").start();
+//! assert_eq!(pod.fill()[0].limit_mib(), 1024);
+//! ```
+//!
+//! Calls block, and panic on failure, so that `Drop` can clean up however a test ends. A
+//! [`Namespace`] deletes its pods, after printing their events if the test failed. A [`Node`]
+//! then checks that it is as it was found. Async code runs through [`block_on`].
+#![forbid(unsafe_code)]
+
+mod claim;
+mod cluster;
+pub mod controller;
+mod kubectl;
+mod lease;
+mod namespace;
+mod node;
+mod pod;
+mod pod_builder;
+mod probe;
+mod traces;
+mod undo;
+mod wait;
+
+pub use claim::{Claim, DeviceClass, Request, gpu};
+pub use cluster::{SYSTEM_NAMESPACE, block_on, client, yaml};
+pub use kubectl::kubectl;
+pub use namespace::Namespace;
+pub use node::{Daemon, Node};
+pub use pod::Pod;
+pub use pod_builder::{IMAGE, PodBuilder};
+pub use probe::CudaGpu;
+pub use undo::Undo;
+pub use wait::{eventually, until};

@@ -1,0 +1,259 @@
+//! A node that one test has to itself: its ledger, its plugin and its simulated driver.
+
+use std::collections::BTreeSet;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::time::Duration;
+use std::{slice, thread};
+
+use aliquot_api::{Gpu, Grant, Inventory, NodeAllocationState};
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1 as core;
+use kube::api::ListParams;
+use kube::{Api, ResourceExt};
+use nvidia_sim_protocol as sim;
+
+use crate::cluster::{call, list};
+use crate::lease::Lease;
+use crate::pod::is_running;
+use crate::traces::{InCluster, Traces};
+use crate::undo::clean_up;
+use crate::wait::within;
+use crate::{Namespace, Pod, SYSTEM_NAMESPACE, Undo, client, eventually, gpu, until};
+
+/// How soon after its last claim a node is promised to be as it was found.
+const RESTORED_WITHIN: Duration = Duration::from_secs(30);
+
+/// When dropped, it fails the test unless the node returns to how it was found.
+pub struct Node {
+    simulator: Pod,
+    gpus: Vec<Gpu>,
+    found: Option<Traces>,
+    lease: Lease,
+}
+
+/// An MPS daemon's Deployment.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Daemon {
+    pub name: String,
+    /// UUIDs, with commas between them.
+    pub gpus: String,
+    pub scope: String,
+}
+
+impl Node {
+    /// Waits for any node to be free.
+    pub fn lease() -> Self {
+        Self::new(Lease::one())
+    }
+
+    /// Waits until no other test runs.
+    pub fn lease_all() -> Vec<Self> {
+        Lease::all().into_iter().map(Self::new).collect()
+    }
+
+    fn new(lease: Lease) -> Self {
+        assert!(
+            !lease.is_spoiled(),
+            "an earlier test left {} changed",
+            lease.node
+        );
+        let simulators = pods_on(&lease.node, &Api::all(client()), "app=nvidia-simulator");
+        let mut node = Self {
+            simulator: Pod::new(simulators.first().expect("the simulator is on each node")),
+            gpus: Vec::new(),
+            found: None,
+            lease,
+        };
+        until(&format!("{} to be idle, with GPUs", node.name()), || {
+            node.gpus = node.inventory().gpus;
+            !node.gpus.is_empty() && InCluster::of(&node) == InCluster::default()
+        });
+        node.found = Some(Traces::on(&node));
+        node
+    }
+
+    /// Fails the test, with the reason, on a node that is too small for it.
+    #[track_caller]
+    pub fn with_gpus(self, count: usize) -> Self {
+        assert!(self.gpus.len() >= count, "this needs {count} GPUs a node");
+        self
+    }
+
+    pub fn name(&self) -> &str {
+        &self.lease.node
+    }
+
+    /// A new namespace, whose pods run on this node.
+    pub fn namespace(&self) -> Namespace<'_> {
+        Namespace::on(slice::from_ref(self))
+    }
+
+    pub fn gpus(&self) -> &[Gpu] {
+        &self.gpus
+    }
+
+    #[track_caller]
+    pub fn gpu(&self, uuid: &str) -> &Gpu {
+        let gpu = self.gpus.iter().find(|gpu| gpu.uuid.as_str() == uuid);
+        gpu.expect("the GPU is one of this node's")
+    }
+
+    /// Takes every GPU but one, with a pod that lasts as long as `namespace`. Returns the UUID of
+    /// the one that is left.
+    pub fn leave_one_gpu(&self, namespace: &Namespace<'_>) -> String {
+        if let others @ 1.. = self.gpus.len() - 1 {
+            let holder = namespace.pod("holder").gpu(gpu("{}").count(others));
+            holder.create();
+            until("the holder's grant", || !self.grants().is_empty());
+        }
+        let held = self.granted_gpus();
+        let mut uuids = self.gpus.iter().map(|gpu| gpu.uuid.to_string());
+        uuids
+            .find(|uuid| !held.contains(uuid))
+            .expect("one is left")
+    }
+
+    pub fn ledger(&self) -> NodeAllocationState {
+        call(Api::all(client()).get(self.name()))
+    }
+
+    pub fn inventory(&self) -> Inventory {
+        self.ledger().status.unwrap_or_default().inventory
+    }
+
+    pub fn grants(&self) -> Vec<Grant> {
+        self.ledger().spec.grants.into_values().collect()
+    }
+
+    /// The UUIDs of the GPUs that some grant holds.
+    pub fn granted_gpus(&self) -> BTreeSet<String> {
+        let requests = self.grants().into_iter().flat_map(|grant| grant.requests);
+        let gpus = requests.flat_map(|request| request.gpus.into_keys());
+        gpus.map(|uuid| uuid.to_string()).collect()
+    }
+
+    pub fn daemons(&self) -> Vec<Daemon> {
+        let deployments = Api::<Deployment>::namespaced(client(), SYSTEM_NAMESPACE);
+        let deployments = list(&deployments, "app.kubernetes.io/component=mps-daemon");
+        let daemons = deployments.into_iter().filter_map(|deployment| {
+            let daemon = Daemon {
+                name: deployment.name_any(),
+                gpus: deployment.annotations()["aliquot.dev/gpus"].clone(),
+                scope: deployment.annotations()["aliquot.dev/scope"].clone(),
+            };
+            (deployment.spec.template.spec?.node_name? == self.name()).then_some(daemon)
+        });
+        daemons.collect()
+    }
+
+    /// The node's pods of one of Aliquot's components, in whatever state.
+    pub fn system_pods(&self, component: &str) -> Vec<core::Pod> {
+        let pods = Api::namespaced(client(), SYSTEM_NAMESPACE);
+        let label = format!("app.kubernetes.io/component={component}");
+        pods_on(self.name(), &pods, &label)
+    }
+
+    /// Waits for the kubelet plugin to run.
+    pub fn plugin(&self) -> Pod {
+        eventually("the plugin to run", || {
+            let pods = self.system_pods("kubelet-plugin");
+            pods.iter().find(|pod| is_running(pod)).map(Pod::new)
+        })
+    }
+
+    /// Replaces the plugin's pod, and waits until the kubelet knows the new one.
+    pub fn restart_plugin(&self) {
+        self.plugin().delete();
+        self.wait_until_registered();
+    }
+
+    pub fn wait_until_registered(&self) {
+        let plugin = self.plugin();
+        until("the plugin to register", || {
+            plugin.log().contains("registered with the kubelet")
+        });
+    }
+
+    /// Runs a script in the simulator's pod, which has `nvidia-sim` and the node's PIDs.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        self.simulator.sh(script)
+    }
+
+    /// Runs `change` as [`sh`](Self::sh) does, and `undo` when the result is dropped.
+    pub fn change(&self, change: &str, undo: &str) -> Undo<'_> {
+        let undo = undo.to_owned();
+        let undo = Undo::new(move || drop(self.sh(&undo)));
+        self.sh(change);
+        undo
+    }
+
+    /// Gives a GPU one of the simulator's faults.
+    pub fn fault(&self, uuid: &str, fault: &str) -> Undo<'_> {
+        let clear = format!("nvidia-sim fault {uuid}");
+        self.change(&format!("{clear} {fault}"), &clear)
+    }
+
+    /// Sets a GPU up as an admin might have, with options of `nvidia-sim set`.
+    pub fn preset(&self, uuid: &str, options: &str) -> Undo<'_> {
+        let set = format!("nvidia-sim set {uuid}");
+        let defaults = format!("{set} --compute-mode Default --timeslice Default");
+        self.change(&format!("{set} {options}"), &defaults)
+    }
+
+    /// The truth about the node's GPUs.
+    pub fn driver(&self) -> sim::State {
+        serde_json::from_str(&self.sh("nvidia-sim state")).expect("the simulator prints its state")
+    }
+
+    #[track_caller]
+    pub fn driver_gpu(&self, uuid: &str) -> sim::Gpu {
+        let gpu = self.driver().gpus.into_iter().find(|gpu| gpu.uuid == uuid);
+        gpu.expect("the GPU is one of this node's")
+    }
+
+    /// Waits until modes, mounts, CDI specs, daemons and grants are as they were when leased.
+    #[track_caller]
+    pub fn wait_until_as_found(&self) {
+        let Some(found) = &self.found else { return };
+        within(RESTORED_WITHIN, || {
+            let in_cluster = InCluster::of(self);
+            if in_cluster != found.in_cluster {
+                return Err(format!("{} still has {in_cluster:#?}", self.name()));
+            }
+            match Traces::on(self) {
+                now if now == *found => Ok(()),
+                now => Err(format!("{} has {now:#?}, not {found:#?}", self.name())),
+            }
+        });
+    }
+
+    fn print_plugin_log(&self) {
+        for plugin in self.system_pods("kubelet-plugin") {
+            let log = Pod::new(&plugin).log();
+            let lines: Vec<_> = log.lines().collect();
+            let latest = lines[lines.len().saturating_sub(20)..].join("\n");
+            eprintln!("The log of {} ends with:\n{latest}", plugin.name_any());
+        }
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        let restored = catch_unwind(AssertUnwindSafe(|| self.wait_until_as_found()));
+        if restored.is_err() || self.found.is_none() {
+            self.lease.spoil();
+        }
+        if restored.is_err() || thread::panicking() {
+            clean_up(|| self.print_plugin_log());
+        }
+        if let Err(failure) = restored {
+            clean_up(|| resume_unwind(failure));
+        }
+    }
+}
+
+fn pods_on(node: &str, pods: &Api<core::Pod>, label: &str) -> Vec<core::Pod> {
+    let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
+    call(pods.list(&on_node.labels(label))).items
+}

@@ -1,0 +1,127 @@
+//! Pod manifests.
+
+use serde_json::{Value, json};
+
+use crate::{Claim, Namespace, Pod, Request, yaml};
+
+/// Has a shell, BusyBox and `cuda-probe`.
+pub const IMAGE: &str = "localhost/aliquot-demo:dev";
+
+/// As PID 1, a plain `sleep` would ignore SIGTERM.
+const IDLE: &str = "trap exit TERM; echo started; sleep infinity & wait";
+
+/// A pod on the namespace's nodes. Its first container, `main`, prints one line and then idles.
+#[must_use]
+pub struct PodBuilder<'a> {
+    namespace: &'a Namespace<'a>,
+    name: String,
+    spec: Value,
+}
+
+impl<'a> PodBuilder<'a> {
+    pub(crate) fn new(namespace: &'a Namespace<'a>, name: &str) -> Self {
+        let spec = json!({
+            "nodeSelector": namespace.node_selector(),
+            "restartPolicy": "Never",
+            "terminationGracePeriodSeconds": 1,
+            "resourceClaims": [],
+            "containers": [container("main", &[])],
+        });
+        let name = name.into();
+        Self {
+            namespace,
+            name,
+            spec,
+        }
+    }
+
+    /// Gives `main` a claim of its own, from a new template.
+    pub fn gpu(self, request: impl Into<Request>) -> Self {
+        let template = self.namespace.template(&[request.into()]);
+        self.claim(&template)
+    }
+
+    /// Gives `main` all of a claim.
+    pub fn claim(mut self, claim: &Claim) -> Self {
+        let claims = &mut self.spec["containers"][0]["resources"]["claims"];
+        push(claims, claim.all());
+        self.declare(claim)
+    }
+
+    /// Adds a claim to the pod, for [other containers](Self::container) to list.
+    pub fn declare(mut self, claim: &Claim) -> Self {
+        let entry = json!({"name": claim.name, claim.field: claim.name});
+        push(&mut self.spec["resourceClaims"], entry);
+        self
+    }
+
+    pub fn container(mut self, name: &str, claims: &[Value]) -> Self {
+        push(&mut self.spec["containers"], container(name, claims));
+        self
+    }
+
+    /// Makes `main` a CUDA process that keeps its contexts. [`Pod::report`] reads what it saw.
+    pub fn holding(self) -> Self {
+        self.main("command: [cuda-probe, --hold]")
+    }
+
+    /// Like [`holding`](Self::holding), and it keeps all the memory that it can get.
+    pub fn filling(self) -> Self {
+        self.main("command: [cuda-probe, --fill, --hold]")
+    }
+
+    pub fn user(self, uid: u32) -> Self {
+        self.spec(&format!("securityContext: {{runAsUser: {uid}}}"))
+    }
+
+    /// Merges YAML into the pod's `spec`.
+    pub fn spec(mut self, fields: &str) -> Self {
+        merge(&mut self.spec, yaml(fields));
+        self
+    }
+
+    /// Merges YAML into the container `main`.
+    pub fn main(mut self, fields: &str) -> Self {
+        merge(&mut self.spec["containers"][0], yaml(fields));
+        self
+    }
+
+    #[track_caller]
+    pub fn create(self) -> Pod {
+        let manifest = json!({"metadata": {"name": self.name}, "spec": self.spec});
+        Pod::new(&self.namespace.create(manifest))
+    }
+
+    /// Creates the pod, and waits until it runs.
+    #[track_caller]
+    pub fn start(self) -> Pod {
+        let pod = self.create();
+        pod.wait_until_running();
+        pod
+    }
+}
+
+fn container(name: &str, claims: &[Value]) -> Value {
+    json!({
+        "name": name,
+        "image": IMAGE,
+        "command": ["sh", "-c", IDLE],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "resources": {"claims": claims},
+    })
+}
+
+fn push(list: &mut Value, item: Value) {
+    list.as_array_mut().expect("a list").push(item);
+}
+
+fn merge(into: &mut Value, from: Value) {
+    match from {
+        Value::Object(fields) => {
+            for (name, value) in fields {
+                merge(&mut into[name], value);
+            }
+        }
+        other => *into = other,
+    }
+}

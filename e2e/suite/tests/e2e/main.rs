@@ -1,0 +1,23 @@
+//! Real pods, started by real kubelets, on simulated GPUs. `make e2e` runs these.
+//!
+//! Every test also ends by checking that its nodes are as it found them. No test assumes which of
+//! several suitable GPUs is picked.
+
+mod claims;
+mod driver;
+mod examples;
+mod modes;
+mod mps;
+mod refusals;
+mod restarts;
+mod scheduling;
+mod shm;
+mod time_slicing;
+
+/// Fails, showing `text`, unless it has all the `parts`.
+#[track_caller]
+fn assert_mentions(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in {text:?}");
+    }
+}
