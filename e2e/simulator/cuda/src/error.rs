@@ -17,6 +17,10 @@ macro_rules! errors {
             match status {
                 0 => Some(c"CUDA_SUCCESS"),
                 $($code => Some($name),)*
+                // Only libraries in front of this one return these.
+                304 => Some(c"CUDA_ERROR_OPERATING_SYSTEM"),
+                800 => Some(c"CUDA_ERROR_NOT_PERMITTED"),
+                801 => Some(c"CUDA_ERROR_NOT_SUPPORTED"),
                 _ => None,
             }
         }
@@ -32,9 +36,14 @@ errors! {
     InvalidDevice = 101, c"CUDA_ERROR_INVALID_DEVICE";
     InvalidContext = 201, c"CUDA_ERROR_INVALID_CONTEXT";
     JitCompilerNotFound = 221, c"CUDA_ERROR_JIT_COMPILER_NOT_FOUND";
+    InvalidHandle = 400, c"CUDA_ERROR_INVALID_HANDLE";
+    IllegalState = 401, c"CUDA_ERROR_ILLEGAL_STATE";
+    NotReady = 600, c"CUDA_ERROR_NOT_READY";
     MpsConnectionFailed = 805, c"CUDA_ERROR_MPS_CONNECTION_FAILED";
     MpsRpcFailure = 806, c"CUDA_ERROR_MPS_RPC_FAILURE";
     MpsMaxClientsReached = 808, c"CUDA_ERROR_MPS_MAX_CLIENTS_REACHED";
+    CaptureUnsupported = 900, c"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED";
+    CaptureInvalidated = 901, c"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED";
     Unknown = 999, c"CUDA_ERROR_UNKNOWN";
 }
 

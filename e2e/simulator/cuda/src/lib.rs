@@ -1,14 +1,24 @@
-//! A simulated `libcuda.so.1`: devices, primary contexts and linear memory. Each export has the
-//! contract that `cuda.h` gives it; a pointer to one value is declared as an optional reference,
-//! which has the same ABI. A `CUdevice` is an ordinal, and a `CUcontext` is an ordinal plus one.
+//! A simulated `libcuda.so.1`. Each export has the contract that `cuda.h` gives it; a pointer to
+//! one value is declared as an optional reference, which has the same ABI. A `CUdevice` is an
+//! ordinal, and every other handle is a number.
 
+mod arrays;
+mod capture;
+mod contexts;
 mod error;
+mod graphs;
+mod lookup;
+mod memory;
+mod pools;
 mod session;
+mod streams;
+mod virtual_memory;
 
-use std::cell::Cell;
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_uint};
 use std::mem::MaybeUninit;
 use std::ptr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use nvidia_sim_protocol::{Driver, MIB};
@@ -16,9 +26,11 @@ use nvidia_sim_protocol::{Driver, MIB};
 use error::{Error, Status, status};
 use session::Session;
 
+type Handle = u64;
 type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
 const MULTIPROCESSOR_COUNT: c_int = 16;
+const THREADS_PER_MULTIPROCESSOR: c_int = 39;
 const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
 const COMPUTE_CAPABILITY_MINOR: c_int = 76;
 const MPS_ENABLED: c_int = 133;
@@ -26,9 +38,15 @@ const MPS_ENABLED: c_int = 133;
 /// As in the real library, a failed `cuInit` stays failed.
 static SESSION: OnceLock<Result<Mutex<Session>, Error>> = OnceLock::new();
 
-thread_local! {
-    /// The ordinal of this thread's current context.
-    static CURRENT: Cell<Option<usize>> = const { Cell::new(None) };
+/// A child cannot use its parent's CUDA.
+static IS_FORKED: AtomicBool = AtomicBool::new(false);
+
+unsafe extern "C" {
+    safe fn pthread_atfork(before: usize, parent: usize, child: extern "C" fn()) -> c_int;
+}
+
+extern "C" fn forked() {
+    IS_FORKED.store(true, Relaxed);
 }
 
 fn put<T>(out: Out<T>, value: impl TryInto<T>) -> Result<(), Error> {
@@ -39,7 +57,9 @@ fn put<T>(out: Out<T>, value: impl TryInto<T>) -> Result<(), Error> {
 
 fn with(call: impl FnOnce(&mut Session) -> Result<(), Error>) -> Status {
     status(match SESSION.get() {
-        Some(Ok(session)) => call(&mut session.lock().unwrap_or_else(PoisonError::into_inner)),
+        Some(Ok(session)) if !IS_FORKED.load(Relaxed) => {
+            call(&mut session.lock().unwrap_or_else(PoisonError::into_inner))
+        }
         _ => Err(Error::NotInitialized),
     })
 }
@@ -57,7 +77,7 @@ fn with_device(
 }
 
 fn with_context(call: impl FnOnce(&mut Session, usize) -> Result<(), Error>) -> Status {
-    with(|session| call(session, CURRENT.get().ok_or(Error::InvalidContext)?))
+    with(|session| call(session, session.ordinal_of(contexts::current())?))
 }
 
 /// CUDA's total is the whole card less the driver's reserve, whatever the MPS limit.
@@ -67,7 +87,10 @@ fn total_bytes(session: &Session, ordinal: usize) -> Result<u64, Error> {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuInit(_flags: c_uint) -> Status {
-    let session = SESSION.get_or_init(|| Session::open().map(Mutex::new));
+    let session = SESSION.get_or_init(|| {
+        pthread_atfork(0, 0, forked);
+        Session::open().map(Mutex::new)
+    });
     status(session.as_ref().map(drop).map_err(|error| *error))
 }
 
@@ -148,57 +171,13 @@ extern "C" fn cuDeviceGetAttribute(out: Out<c_int>, attribute: c_int, device: c_
         let (major, minor) = session.gpu(ordinal)?.model.spec().compute_capability;
         match attribute {
             MULTIPROCESSOR_COUNT => put(out, session.multiprocessors(ordinal)?),
+            THREADS_PER_MULTIPROCESSOR => {
+                put(out, if (major, minor) == (7, 5) { 1024 } else { 2048 })
+            }
             COMPUTE_CAPABILITY_MAJOR => put(out, major),
             COMPUTE_CAPABILITY_MINOR => put(out, minor),
             MPS_ENABLED => put(out, session.uses_mps()),
             _ => Err(Error::InvalidValue),
         }
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuDevicePrimaryCtxRetain(out: Out<*mut c_void>, device: c_int) -> Status {
-    with_device(device, |session, ordinal| {
-        put(out, ptr::without_provenance_mut(ordinal + 1))?;
-        session.retain_context(ordinal)
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuDevicePrimaryCtxRelease_v2(device: c_int) -> Status {
-    with_device(device, Session::release_context)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuCtxSetCurrent(context: *mut c_void) -> Status {
-    with(|session| {
-        let ordinal = context.addr().checked_sub(1);
-        if ordinal.is_some_and(|ordinal| !session.has_context(ordinal)) {
-            return Err(Error::InvalidContext);
-        }
-        CURRENT.set(ordinal);
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemAlloc_v2(out: Out<u64>, bytes: usize) -> Status {
-    with_context(|session, ordinal| {
-        let out = out.ok_or(Error::InvalidValue)?;
-        out.write(session.allocate(ordinal, bytes as u64)?);
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemFree_v2(address: u64) -> Status {
-    with(|session| session.free(address))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) -> Status {
-    with_context(|session, ordinal| {
-        put(free, session.available(ordinal)?)?;
-        put(total, total_bytes(session, ordinal)?)
     })
 }

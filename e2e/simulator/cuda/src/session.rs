@@ -1,27 +1,31 @@
-//! What `cuInit` sets up: the GPUs this process sees, its MPS server if it has one, and its
-//! contexts and allocations.
+//! What `cuInit` sets up: the GPUs this process sees, its MPS server if it has one, and a
+//! place for what each family of calls keeps.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 
 use nvidia_sim_protocol::mps::{self, Admission, Role};
 use nvidia_sim_protocol::{Channel, Driver, Gpu, MpsClient, Request, access};
+use serde::de::DeserializeOwned;
 
 use crate::error::Error;
+use crate::{Handle, capture, contexts, graphs, memory, pools, streams, virtual_memory};
 
 /// Device pointers start here, so that none is null or looks like a small number.
 const FIRST_ADDRESS: u64 = 0x7f00_0000_0000;
-const ALIGNMENT: u64 = 256;
+const ALIGNMENT: u64 = 512;
 
 pub struct Session {
     driver: Driver,
     /// By ordinal.
     gpus: Vec<Gpu>,
     mps: Option<Mps>,
-    /// How often each ordinal's primary context is retained.
-    retained: BTreeMap<usize, usize>,
-    /// The ordinal and size behind each device pointer.
-    allocations: BTreeMap<u64, (usize, u64)>,
+    pub contexts: contexts::State,
+    pub memory: memory::State,
+    pub pools: pools::State,
+    pub virtual_memory: virtual_memory::State,
+    pub streams: streams::State,
+    pub capture: capture::State,
+    pub graphs: graphs::State,
     next_address: u64,
 }
 
@@ -79,8 +83,13 @@ impl Session {
             driver,
             gpus,
             mps,
-            retained: BTreeMap::new(),
-            allocations: BTreeMap::new(),
+            contexts: Default::default(),
+            memory: Default::default(),
+            pools: Default::default(),
+            virtual_memory: Default::default(),
+            streams: Default::default(),
+            capture: Default::default(),
+            graphs: Default::default(),
             next_address: FIRST_ADDRESS,
         })
     }
@@ -106,66 +115,33 @@ impl Session {
         Ok(pairs.unwrap_or(1) * 2)
     }
 
-    pub fn has_context(&self, ordinal: usize) -> bool {
-        self.retained.contains_key(&ordinal)
+    /// A number that is no other handle.
+    pub fn new_handle(&mut self) -> Handle {
+        self.new_address(1)
     }
 
-    pub fn retain_context(&mut self, ordinal: usize) -> Result<(), Error> {
-        if !self.has_context(ordinal) {
-            let gpu = self.gpu(ordinal)?;
-            let mps = self.mps.as_ref().map(|Mps { admission, .. }| MpsClient {
-                server: admission.server.pid,
-                memory_limit_mib: admission
-                    .limits
-                    .pinned_memory_limits_mib
-                    .get(&gpu.uuid)
-                    .copied(),
-            });
-            let gpu = gpu.index;
-            self.driver.call::<()>(&Request::OpenContext { gpu, mps })?;
-        }
-        *self.retained.entry(ordinal).or_default() += 1;
-        Ok(())
-    }
-
-    pub fn release_context(&mut self, ordinal: usize) -> Result<(), Error> {
-        let gpu = self.gpu(ordinal)?.index;
-        let count = self
-            .retained
-            .get_mut(&ordinal)
-            .ok_or(Error::InvalidContext)?;
-        *count -= 1;
-        if *count == 0 {
-            self.retained.remove(&ordinal);
-            self.allocations.retain(|_, (owner, _)| *owner != ordinal);
-            self.driver.call::<()>(&Request::CloseContext { gpu })?;
-        }
-        Ok(())
-    }
-
-    pub fn allocate(&mut self, ordinal: usize, bytes: u64) -> Result<u64, Error> {
-        if bytes == 0 {
-            return Err(Error::InvalidValue);
-        }
-        let gpu = self.gpu(ordinal)?.index;
-        self.driver.call::<()>(&Request::Allocate { gpu, bytes })?;
+    pub fn new_address(&mut self, bytes: u64) -> u64 {
         let address = self.next_address;
         self.next_address += bytes.next_multiple_of(ALIGNMENT);
-        self.allocations.insert(address, (ordinal, bytes));
-        Ok(address)
+        address
     }
 
-    pub fn free(&mut self, address: u64) -> Result<(), Error> {
-        let (ordinal, bytes) = self
-            .allocations
-            .remove(&address)
-            .ok_or(Error::InvalidValue)?;
-        let gpu = self.gpu(ordinal)?.index;
-        Ok(self.driver.call(&Request::Free { gpu, bytes })?)
+    /// Sends the module a request about the GPU with this ordinal.
+    pub fn call<T: DeserializeOwned>(
+        &mut self,
+        ordinal: usize,
+        request: impl FnOnce(usize) -> Request,
+    ) -> Result<T, Error> {
+        let request = request(self.gpu(ordinal)?.index);
+        Ok(self.driver.call(&request)?)
     }
 
-    pub fn available(&mut self, ordinal: usize) -> Result<u64, Error> {
-        let gpu = self.gpu(ordinal)?.index;
-        Ok(self.driver.call(&Request::Available { gpu })?)
+    pub fn mps_client(&self, ordinal: usize) -> Option<MpsClient> {
+        let Admission { server, limits } = &self.mps.as_ref()?.admission;
+        let limit = (limits.pinned_memory_limits_mib).get(&self.gpus.get(ordinal)?.uuid);
+        Some(MpsClient {
+            server: server.pid,
+            memory_limit_mib: limit.copied(),
+        })
     }
 }

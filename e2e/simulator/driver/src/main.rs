@@ -2,6 +2,7 @@
 
 mod cli;
 mod elf;
+mod engine;
 mod module;
 mod mps;
 mod node;

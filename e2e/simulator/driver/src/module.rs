@@ -8,7 +8,8 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::{io, thread};
+use std::time::{Duration, Instant};
+use std::{io, mem, thread};
 
 use anyhow::Result;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -22,6 +23,8 @@ use crate::root::{Files, Root};
 struct Module {
     root: Root,
     node: Node,
+    /// Kernels run only when someone asks, for the time since this.
+    last_request: Instant,
     /// Present while the driver is loaded.
     installed: Option<Files>,
     /// The connections of NVIDIA's libraries and programs, as opposed to `nvidia-sim`'s own.
@@ -43,6 +46,7 @@ pub fn run(root: Root, node: Node) -> Result<()> {
     let module = Arc::new(Mutex::new(Module {
         root,
         node,
+        last_request: Instant::now(),
         installed,
         attached: BTreeMap::new(),
     }));
@@ -95,6 +99,8 @@ impl Module {
     ) -> Result<Value, Refusal> {
         self.detach_the_dead();
         let node = &mut self.node;
+        let now = Instant::now();
+        node.run(now - mem::replace(&mut self.last_request, now));
         match request {
             Request::State => return Ok(json!(node.state(self.installed.is_some()))),
             Request::Load => self.load()?,
@@ -125,6 +131,13 @@ impl Module {
             Request::CloseContext { gpu } => node.close_context(caller, gpu),
             Request::Allocate { gpu, bytes } => node.allocate(caller, gpu, bytes)?,
             Request::Free { gpu, bytes } => node.free(caller, gpu, bytes)?,
+            Request::SetManaged { gpu, bytes } => node.queue(caller, gpu)?.managed_bytes = bytes,
+            Request::Launch { gpu, nanoseconds } => {
+                node.queue(caller, gpu)?.backlog += Duration::from_nanos(nanoseconds);
+            }
+            Request::Backlog { gpu } => {
+                return Ok(json!(node.queue(caller, gpu)?.backlog.as_nanos()));
+            }
             Request::Available { gpu } => return Ok(node.available(caller, gpu)?.into()),
             Request::StartMpsServer { pid, .. } if pid != caller.pid => {
                 return Err(Refusal::ForeignPidNamespace);
@@ -153,7 +166,7 @@ impl Module {
     fn unload(&mut self) {
         self.installed = None;
         self.node.reset();
-        for socket in std::mem::take(&mut self.attached).into_values() {
+        for socket in mem::take(&mut self.attached).into_values() {
             // This fails only if the other end has closed it already.
             let _ = socket.shutdown(Shutdown::Both);
         }

@@ -3,14 +3,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
 
 use nvidia_sim_protocol::{
-    ComputeMode, DriverVersion, Fault, Gpu, MIB, Model, MpsClient, MpsDefaults, MpsServer, Process,
-    Refusal, State, Timeslice,
+    CONTEXT_BYTES, ComputeMode, DriverVersion, Fault, Gpu, MIB, Model, MpsClient, MpsDefaults,
+    MpsServer, Process, Refusal, State, Timeslice,
 };
 
-/// What a context takes before its first allocation. Real ones take a few hundred MiB.
-const CONTEXT_BYTES: u64 = 256 * MIB;
+use crate::engine::{self, Queue};
+
 /// For each GPU of a server, on Volta and later.
 const MOST_MPS_CLIENTS: usize = 48;
 
@@ -27,6 +28,7 @@ pub struct Caller {
 struct Context {
     bytes: u64,
     mps: Option<MpsClient>,
+    queue: Queue,
 }
 
 pub struct Node {
@@ -36,6 +38,8 @@ pub struct Node {
     /// By GPU and owner.
     contexts: BTreeMap<(usize, Caller), Context>,
     servers: BTreeMap<Caller, MpsServer>,
+    /// By GPU.
+    thrashed: Vec<Duration>,
 }
 
 impl Node {
@@ -53,6 +57,7 @@ impl Node {
             setting_changes: 0,
             faults: Vec::new(),
             used_mib: 0,
+            thrashed_ms: 0,
             processes: Vec::new(),
         };
         Self {
@@ -60,6 +65,7 @@ impl Node {
             gpus: models.iter().zip(minors).enumerate().map(gpu).collect(),
             contexts: BTreeMap::new(),
             servers: BTreeMap::new(),
+            thrashed: vec![Duration::ZERO; models.len()],
         }
     }
 
@@ -68,10 +74,13 @@ impl Node {
             pid: owner.pid,
             uid: owner.uid,
             memory_mib: context.bytes.div_ceil(MIB),
+            managed_mib: context.queue.managed_bytes.div_ceil(MIB),
+            busy_ms: milliseconds(context.queue.done),
             mps: context.mps.is_some(),
         };
         let gpu = |gpu: &Gpu| Gpu {
             used_mib: self.used_bytes(gpu).div_ceil(MIB),
+            thrashed_ms: milliseconds(self.thrashed[gpu.index]),
             processes: self.contexts_on(gpu).map(process).collect(),
             ..gpu.clone()
         };
@@ -159,7 +168,11 @@ impl Node {
             Some(client) => self.admit_client(gpu, client.server)?,
             None => self.admit_holder(gpu)?,
         }
-        let mut context = Context { bytes: 0, mps };
+        let mut context = Context {
+            bytes: 0,
+            mps,
+            queue: Queue::default(),
+        };
         if self.free_bytes(gpu).min(context.headroom()) < CONTEXT_BYTES {
             return Err(Refusal::OutOfMemory);
         }
@@ -189,6 +202,20 @@ impl Node {
         let context = self.context(caller, gpu)?;
         context.bytes = context.bytes.saturating_sub(bytes);
         Ok(())
+    }
+
+    pub fn queue(&mut self, caller: Caller, gpu: usize) -> Result<&mut Queue> {
+        Ok(&mut self.context(caller, gpu)?.queue)
+    }
+
+    /// Lets every GPU work for that long.
+    pub fn run(&mut self, time: Duration) {
+        for gpu in &self.gpus {
+            let room = self.free_bytes(gpu);
+            let on_gpu = (self.contexts.iter_mut()).filter(|((index, _), _)| *index == gpu.index);
+            let queues = on_gpu.map(|(_, context)| &mut context.queue);
+            self.thrashed[gpu.index] += engine::run(queues.collect(), room, time);
+        }
     }
 
     /// Frees everything that the caller holds.
@@ -277,6 +304,10 @@ impl Context {
         let limit = self.mps.and_then(|client| client.memory_limit_mib);
         limit.map_or(u64::MAX, |mib| mib.saturating_mul(MIB) - self.bytes)
     }
+}
+
+fn milliseconds(time: Duration) -> u64 {
+    time.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
 fn uuid(node: &str, index: usize) -> String {

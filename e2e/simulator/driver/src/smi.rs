@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use clap::{ArgGroup, Parser, Subcommand};
 use libloading::Library;
-use nvidia_sim_protocol::{ComputeMode, Driver, Gpu, Refusal, Request, Timeslice, access};
+use nvidia_sim_protocol::{ComputeMode, Driver, Gpu, MIB, Refusal, Request, Timeslice, access};
 
 pub const PROGRAM: &str = "nvidia-smi";
 
@@ -88,8 +88,8 @@ pub fn run(args: Args) -> ExitCode {
 }
 
 fn execute(args: Args) -> Result<(), Failure> {
-    let _nvml = load_nvml()?;
-    // The time slice has no public NVML call, so everything is asked of the module itself.
+    let nvml = load_nvml()?;
+    // The time slice has no public NVML call, so most things are asked of the module itself.
     let mut driver = Driver::open()?;
     let gpus = driver.visible_gpus()?;
     if gpus.is_empty() {
@@ -114,7 +114,7 @@ fn execute(args: Args) -> Result<(), Failure> {
                 );
             }
         }
-        None => print_summary(&mut driver, &gpus)?,
+        None => print_summary(&nvml, &mut driver, &gpus)?,
     }
     Ok(())
 }
@@ -169,7 +169,26 @@ fn print_policies(gpus: &[(usize, &Gpu)]) {
     }
 }
 
-fn print_summary(driver: &mut Driver, gpus: &[Gpu]) -> Result<(), Failure> {
+/// The used and total MiB, which the real program also gets from NVML by way of `dlsym`.
+fn memory(nvml: &Library, index: usize) -> Option<(u64, u64)> {
+    type GetHandle = extern "C" fn(c_uint, &mut usize) -> c_uint;
+    /// `nvmlMemory_v2_t` is a version, then total, reserved, free and used.
+    type GetMemory = extern "C" fn(usize, &mut [u64; 5]) -> c_uint;
+    // SAFETY: these are the functions' signatures in `nvml.h`.
+    let (get_handle, get_memory) = unsafe {
+        (
+            nvml.get::<GetHandle>(b"nvmlDeviceGetHandleByIndex_v2")
+                .ok()?,
+            nvml.get::<GetMemory>(b"nvmlDeviceGetMemoryInfo_v2").ok()?,
+        )
+    };
+    let (mut handle, mut memory) = (0, [40 | 2 << 24, 0, 0, 0, 0]);
+    let is_known = get_handle(index.try_into().ok()?, &mut handle) == 0
+        && get_memory(handle, &mut memory) == 0;
+    is_known.then_some((memory[4] / MIB, memory[1] / MIB))
+}
+
+fn print_summary(nvml: &Library, driver: &mut Driver, gpus: &[Gpu]) -> Result<(), Failure> {
     let version = driver.state()?.driver_version;
     let (major, minor) = (version.cuda() / 1000, version.cuda() % 1000 / 10);
     let title = format!(
@@ -184,7 +203,9 @@ fn print_summary(driver: &mut Driver, gpus: &[Gpu]) -> Result<(), Failure> {
     println!("|{}|", "=".repeat(82));
     for (index, gpu) in gpus.iter().enumerate() {
         let spec = gpu.model.spec();
-        let memory = format!("{}MiB / {:>5}MiB", gpu.used_mib, spec.total_mib);
+        let memory = memory(nvml, index).map_or("ERR!".into(), |(used, total)| {
+            format!("{used}MiB / {total:>5}MiB")
+        });
         let mode = match gpu.compute_mode {
             ComputeMode::Default => "Default",
             ComputeMode::Prohibited => "Prohibited",

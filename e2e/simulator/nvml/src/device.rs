@@ -220,14 +220,50 @@ unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
     count: Option<&mut c_uint>,
     infos: *mut nvmlProcessInfo_t,
 ) -> Status {
+    // SAFETY: the caller makes the same promise.
+    unsafe { list_processes(device, count, infos, false) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v2(
+    device: Device,
+    count: Option<&mut c_uint>,
+    infos: *mut nvmlProcessInfo_t,
+) -> Status {
+    // SAFETY: the caller makes the same promise.
+    unsafe { list_processes(device, count, infos, false) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvmlDeviceGetMPSComputeRunningProcesses_v2(
+    device: Device,
+    count: Option<&mut c_uint>,
+    infos: *mut nvmlProcessInfo_t,
+) -> Status {
+    // SAFETY: the caller makes the same promise.
+    unsafe { list_processes(device, count, infos, true) }
+}
+
+/// # Safety
+///
+/// `infos` is null or has room for `count` entries.
+unsafe fn list_processes(
+    device: Device,
+    count: Option<&mut c_uint>,
+    infos: *mut nvmlProcessInfo_t,
+    mps_clients: bool,
+) -> Status {
     with(|session| {
         let gpu = session.gpu(device)?;
         let servers = session.driver.state()?.mps_servers;
         let servers = servers
             .iter()
-            .filter(|server| server.gpus.contains(&gpu.uuid));
-        let ordinary = gpu.processes.iter().filter(|process| !process.mps);
-        let running: Vec<_> = ordinary
+            .filter(|server| !mps_clients && server.gpus.contains(&gpu.uuid));
+        let processes = gpu
+            .processes
+            .iter()
+            .filter(|process| process.mps == mps_clients);
+        let running: Vec<_> = processes
             .map(|process| (process.pid, process.memory_mib))
             .chain(servers.map(|server| (server.pid, MpsServer::MEMORY_MIB)))
             .collect();

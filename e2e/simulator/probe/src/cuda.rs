@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail};
 use libloading::Library;
 
 const OUT_OF_MEMORY: c_uint = 2;
+const KERNEL: &str = concat!(include_str!("../pause.ptx"), "\0");
 
 #[derive(Clone, Copy)]
 pub enum Attribute {
@@ -101,6 +102,25 @@ impl Cuda {
             OUT_OF_MEMORY => Ok(false),
             status => self.check("cuMemAlloc_v2", status).map(|()| true),
         }
+    }
+
+    /// Queues kernels in the current context as fast as it takes them, and waits for the last.
+    pub fn run_kernels(&self, count: u64, mut microseconds: u32) -> Result<()> {
+        let (mut module, mut kernel) = (0, 0);
+        call!(self, cuModuleLoadData(&mut module => *mut usize, KERNEL.as_ptr() => *const u8));
+        let name = c"pause".as_ptr();
+        call!(self, cuModuleGetFunction(&mut kernel => *mut usize, module => usize, name => *const c_char));
+        let mut arguments = [&raw mut microseconds];
+        for _ in 0..count {
+            call!(self, cuLaunchKernel(
+                kernel => usize,
+                1 => c_uint, 1 => c_uint, 1 => c_uint,
+                1 => c_uint, 1 => c_uint, 1 => c_uint,
+                0 => c_uint, 0 => usize, arguments.as_mut_ptr() => *mut *mut u32, 0 => usize
+            ));
+        }
+        call!(self, cuCtxSynchronize());
+        Ok(())
     }
 
     fn check(&self, function: &str, status: c_uint) -> Result<()> {

@@ -6,7 +6,7 @@ mod cuda;
 use std::process::{self, ExitCode};
 use std::thread;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Parser;
 use nix::sys::signal::{SigSet, Signal};
 use serde::Serialize;
@@ -14,6 +14,7 @@ use serde::Serialize;
 use cuda::{Attribute, Cuda, Device};
 
 const MIB: usize = 1 << 20;
+const KERNEL_MICROSECONDS: u32 = 1000;
 
 /// Reports what CUDA lets this process see and allocate.
 #[derive(Parser)]
@@ -21,6 +22,12 @@ struct Args {
     /// Allocate until each GPU is out of memory
     #[arg(long)]
     fill: bool,
+    /// Allocate this much on each GPU, or fail
+    #[arg(long, value_name = "MIB", conflicts_with = "fill")]
+    allocate: Option<usize>,
+    /// After reporting, run this many kernels of about a millisecond on the last GPU
+    #[arg(long, default_value_t = 0)]
+    kernels: u64,
     /// Keep the contexts and memory until SIGTERM or SIGINT
     #[arg(long)]
     hold: bool,
@@ -57,16 +64,19 @@ fn main() -> ExitCode {
 }
 
 fn run(args: &Args) -> Result<()> {
-    if args.hold {
+    if args.hold || args.kernels > 0 {
         exit_on_signal()?;
     }
     let cuda = Cuda::init()?;
     let gpus = cuda
         .devices()?
         .into_iter()
-        .map(|device| probe(cuda, device, args.fill));
+        .map(|device| probe(cuda, device, args));
     let gpus = gpus.collect::<Result<_>>()?;
     println!("{}", serde_json::to_string(&Report { gpus })?);
+    if args.kernels > 0 {
+        cuda.run_kernels(args.kernels, KERNEL_MICROSECONDS)?;
+    }
     if args.hold {
         loop {
             thread::park();
@@ -84,9 +94,15 @@ fn exit_on_signal() -> Result<()> {
     Ok(())
 }
 
-fn probe(cuda: &Cuda, device: Device, fill_it: bool) -> Result<Gpu> {
+fn probe(cuda: &Cuda, device: Device, args: &Args) -> Result<Gpu> {
     cuda.enter(device)?;
     let (free, total) = cuda.memory()?;
+    if let Some(mib) = args.allocate {
+        ensure!(
+            cuda.allocate(mib * MIB)?,
+            "cannot allocate {mib} MiB: out of memory"
+        );
+    }
     Ok(Gpu {
         uuid: cuda.uuid(device)?,
         name: cuda.name(device)?,
@@ -97,7 +113,7 @@ fn probe(cuda: &Cuda, device: Device, fill_it: bool) -> Result<Gpu> {
         multiprocessors: cuda.attribute(device, Attribute::MultiprocessorCount)?,
         total_mib: total / MIB,
         free_mib: free / MIB,
-        allocated_mib: fill_it.then(|| fill(cuda)).transpose()?,
+        allocated_mib: args.fill.then(|| fill(cuda)).transpose()?.or(args.allocate),
     })
 }
 

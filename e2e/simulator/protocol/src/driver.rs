@@ -54,6 +54,20 @@ pub enum Request {
         gpu: usize,
         bytes: u64,
     },
+    /// Managed memory takes none of the GPU's until kernels run.
+    SetManaged {
+        gpu: usize,
+        bytes: u64,
+    },
+    /// Queues work, which runs while the caller goes on.
+    Launch {
+        gpu: usize,
+        nanoseconds: u64,
+    },
+    /// Replies with the nanoseconds of the caller's work that have yet to run.
+    Backlog {
+        gpu: usize,
+    },
     /// Replies with the bytes that the caller's context could still allocate.
     Available {
         gpu: usize,

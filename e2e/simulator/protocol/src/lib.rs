@@ -16,3 +16,5 @@ pub use state::{
 };
 
 pub const MIB: u64 = 1 << 20;
+/// What a context takes before its first allocation. Real ones take a few hundred MiB.
+pub const CONTEXT_BYTES: u64 = 256 * MIB;

@@ -30,6 +30,8 @@ pub struct Gpu {
     /// Held by processes and MPS servers; the driver's reserve is not included.
     #[serde(rename = "usedMiB")]
     pub used_mib: u64,
+    /// How long it has spent paging, because the memory of its busy processes did not fit.
+    pub thrashed_ms: u64,
     pub processes: Vec<Process>,
 }
 
@@ -49,6 +51,10 @@ pub struct Process {
     pub uid: u32,
     #[serde(rename = "memoryMiB")]
     pub memory_mib: u64,
+    #[serde(rename = "managedMiB")]
+    pub managed_mib: u64,
+    /// The GPU time that its kernels have had.
+    pub busy_ms: u64,
     pub mps: bool,
 }
 
