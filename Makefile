@@ -2,7 +2,7 @@
 
 MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := help
-.PHONY: help demo test lint unit e2e e2e-kind cluster cluster-update cluster-down bench-start image tools
+.PHONY: help demo test lint unit e2e e2e-kind cluster cluster-update cluster-down test-gpu bench-start bench-shim image tools
 
 export CACHE_DIR ?= $(CURDIR)/.cache
 export CLUSTER_DIR ?= $(CURDIR)/.cluster
@@ -35,6 +35,7 @@ lint: tools ## Check formatting, Clippy, the scripts and the charts
 	$(bin)/helm lint --quiet --strict deploy/helm/aliquot e2e/simulator/chart
 
 unit: tools ## Run the tests that need no cluster
+	cargo build --workspace
 	cargo test --workspace
 
 e2e: ## Run the end-to-end tests against the cluster that KUBECONFIG names
@@ -43,6 +44,9 @@ e2e: ## Run the end-to-end tests against the cluster that KUBECONFIG names
 
 e2e-kind: ## Run the end-to-end tests on kind (needs Docker)
 	PROFILE=dev e2e/cluster/with-kind $(e2e_tests)
+
+test-gpu: ## Check the shim on this machine's first GPU, with CUDA and PyTorch [PYTHON=...]
+	@e2e/test-gpu
 
 cluster: ## Start a cluster and leave it running [NODES=2 GPUS=8 MODEL=H100]
 	@e2e/cluster/up
@@ -56,6 +60,9 @@ cluster-down: ## Remove that cluster
 
 bench-start: ## Compare the start of pods with and without a GPU claim
 	@PROFILE=release e2e/cluster/with-cluster $(release)/aliquot-bench-start
+
+bench-shim: tools ## Measure what the shim adds to a launch, an allocation and a start
+	cargo test -p aliquot-shim --test shim -- --ignored --nocapture --test-threads 1 bench::
 
 image: ## Build the image for a real cluster [IMAGE=registry/name:tag]
 	@e2e/images/build-release $(IMAGE)

@@ -1,0 +1,167 @@
+//! What one process has charged to a share.
+//!
+//! Memory is charged before the driver is asked for it and refunded after the driver has freed it,
+//! so the ledger never shows less than the process holds.
+
+use crate::contract::Limits;
+use crate::cuda::OUT_OF_MEMORY;
+use crate::ffi::Result;
+use crate::ledger::{Ledger, Usage};
+use crate::mutex::Mutex;
+use crate::sys;
+
+/// How often two processes that want the last of the memory may get in each other's way.
+const ATTEMPTS: u64 = 8;
+/// Times the slot's index, so that they do not collide again.
+const BACKOFF_NANOSECONDS: u64 = 2000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Resident,
+    /// Managed memory.
+    Pageable,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Balance {
+    pub usage: Usage,
+    /// Tells a balance that has stood still from one that has come back to the same figures.
+    changes: u64,
+}
+
+pub struct Account {
+    pub ledger: Ledger,
+    share_limit: Usage,
+    process_limit: u64,
+    balance: Mutex<Balance>,
+}
+
+impl Account {
+    pub fn new(ledger: Ledger, limits: &Limits) -> Self {
+        let process_limit = limits.mps.and_then(|mps| mps.process_memory);
+        Self {
+            ledger,
+            share_limit: Usage {
+                total: limits.memory,
+                resident: (limits.managed).map_or(limits.memory, |m| m.resident_memory),
+            },
+            process_limit: process_limit.unwrap_or(u64::MAX),
+            balance: Mutex::default(),
+        }
+    }
+
+    pub fn balance(&self) -> Balance {
+        *self.balance.lock()
+    }
+
+    /// The bytes that this process could still be charged.
+    pub fn available(&self) -> u64 {
+        self.ledger.reap();
+        let used = self.ledger.page.usage().total;
+        let own = self.balance().usage.total;
+        (self.share_limit.total.saturating_sub(used)).min(self.process_limit.saturating_sub(own))
+    }
+
+    /// Writes the balance again, in case something has overwritten it.
+    pub fn republish(&self) {
+        let balance = self.balance.lock();
+        self.ledger.publish(balance.usage);
+    }
+
+    pub fn empty_charge(&'static self, kind: Kind) -> Charge {
+        Charge {
+            account: self,
+            kind,
+            bytes: 0,
+        }
+    }
+
+    pub fn charge(&'static self, kind: Kind, bytes: u64) -> Result<Charge> {
+        let mut charge = self.empty_charge(kind);
+        charge.resize(bytes).map(|()| charge)
+    }
+
+    /// Publishes first and sums afterwards, so of two processes at least one sees the other.
+    fn admit(&self, now: Usage, more: Usage) -> Result {
+        let page = self.ledger.page;
+        let wanted = now.plus(more);
+        let has_room = || page.usage().plus(more).is_within(self.share_limit);
+        if wanted.total > self.process_limit {
+            return Err(OUT_OF_MEMORY);
+        }
+        for _ in 0..ATTEMPTS {
+            if !has_room() {
+                self.ledger.reap();
+                if !has_room() {
+                    break;
+                }
+            }
+            self.ledger.publish(wanted);
+            if page.usage().is_within(self.share_limit) {
+                return Ok(());
+            }
+            self.ledger.publish(now);
+            sys::sleep(self.ledger.index() as u64 * BACKOFF_NANOSECONDS);
+        }
+        Err(OUT_OF_MEMORY)
+    }
+}
+
+/// Bytes that count against the share until this is dropped.
+pub struct Charge {
+    account: &'static Account,
+    kind: Kind,
+    bytes: u64,
+}
+
+impl Charge {
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Fails, changing nothing, if the share has no room to grow by that much.
+    pub fn resize(&mut self, bytes: u64) -> Result {
+        let mut balance = self.account.balance.lock();
+        if bytes > self.bytes {
+            let more = self.as_usage(bytes - self.bytes);
+            self.account.admit(balance.usage, more)?;
+        }
+        self.record(&mut balance, bytes);
+        Ok(())
+    }
+
+    /// For memory that the driver has taken already, room or no room.
+    pub fn set(&mut self, bytes: u64) {
+        self.record(&mut self.account.balance.lock(), bytes);
+    }
+
+    fn record(&mut self, balance: &mut Balance, bytes: u64) {
+        if bytes == self.bytes {
+            return;
+        }
+        let old = self.as_usage(self.bytes);
+        let others = Usage {
+            total: balance.usage.total.saturating_sub(old.total),
+            resident: balance.usage.resident.saturating_sub(old.resident),
+        };
+        balance.usage = others.plus(self.as_usage(bytes));
+        balance.changes += 1;
+        self.bytes = bytes;
+        self.account.ledger.publish(balance.usage);
+    }
+
+    fn as_usage(&self, total: u64) -> Usage {
+        let resident = if self.kind == Kind::Resident {
+            total
+        } else {
+            0
+        };
+        Usage { total, resident }
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}

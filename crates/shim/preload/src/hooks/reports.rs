@@ -1,0 +1,87 @@
+//! CUDA and NVML report the share as the card's memory, and its neighbours' use as nobody's.
+
+use alloc::format;
+use core::ffi::c_uint;
+
+use crate::contract::{GPUS_DIR, LEDGER};
+use crate::cuda::{self, CUDA, Device};
+use crate::ffi::{Pointer, Result, hook};
+use crate::ledger::Ledger;
+use crate::nvml::{self, NVML};
+use crate::process;
+use crate::share::Access;
+
+/// `nvmlMemory_t`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Memory {
+    total: u64,
+    free: u64,
+    used: u64,
+}
+
+/// `nvmlMemory_v2_t`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct MemoryV2 {
+    version: c_uint,
+    total: u64,
+    reserved: u64,
+    free: u64,
+    used: u64,
+}
+
+hook!(CUDA: cuMemGetInfo_v2, (free: Pointer<u64>, total: Pointer<u64>),
+    |real| real().and_then(|()| report_current(free, total)));
+
+hook!(CUDA: cuDeviceTotalMem_v2, (out: Pointer<u64>, device: Device),
+    |real| real().and_then(|()| report_total(out, device)));
+
+hook!(NVML: nvmlDeviceGetMemoryInfo, (device: nvml::Device, out: Pointer<Memory>),
+    |real| real().and_then(|()| report_to_nvml(device, |memory| out.set(memory))));
+
+hook!(NVML: nvmlDeviceGetMemoryInfo_v2, (device: nvml::Device, out: Pointer<MemoryV2>),
+    |real| real().and_then(|()| report_to_nvml(device, |memory| set_v2(out, memory))));
+
+fn report_current(free: Pointer<u64>, total: Pointer<u64>) -> Result {
+    if let Some((share, _)) = process::current()? {
+        cuda::despite_capture(|| share.pools.lock().audit());
+        free.set(share.account.available());
+        total.set(share.limits.memory);
+    }
+    Ok(())
+}
+
+fn report_total(out: Pointer<u64>, device: Device) -> Result {
+    if let Access::Share(share) = process::access(device)? {
+        out.set(share.limits.memory);
+    }
+    Ok(())
+}
+
+/// This needs no `cuInit`, and keeps nothing open.
+fn report_to_nvml(device: nvml::Device, report: impl FnOnce(Memory)) -> Result {
+    let uuid = device.uuid()?;
+    if let Access::Share(limits) = Access::read(&uuid).map_err(|_| nvml::UNKNOWN)? {
+        let used = Ledger::total_of(&format!("{GPUS_DIR}/{uuid}/{LEDGER}"));
+        let used = used.ok_or(nvml::UNKNOWN)?.min(limits.memory);
+        report(Memory {
+            total: limits.memory,
+            free: limits.memory - used,
+            used,
+        });
+    }
+    Ok(())
+}
+
+fn set_v2(out: Pointer<MemoryV2>, Memory { total, free, used }: Memory) {
+    if let Some(MemoryV2 { version, .. }) = out.get() {
+        out.set(MemoryV2 {
+            version,
+            total,
+            reserved: 0,
+            free,
+            used,
+        });
+    }
+}

@@ -1,0 +1,185 @@
+//! The file in which a share's processes, in whichever containers, keep their figures.
+//!
+//! Each process writes only its own slot, and totals are sums, so there is no lock to die holding
+//! and no tally to drift. A process proves that it is alive by a lock on the byte whose offset is
+//! its slot's index, which the kernel drops at the same moment as its GPU memory.
+
+use alloc::boxed::Box;
+use alloc::string::String;
+use core::mem::offset_of;
+use core::slice;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::{AtomicU64, AtomicUsize};
+
+use crate::contract::LEDGER_BYTES;
+use crate::sys::File;
+
+pub const SLOTS: usize = 1000;
+
+/// Releases read each other's, so only the spare words can take on a meaning.
+#[repr(C)]
+pub struct Page {
+    /// No slot from this one on has been used.
+    high_water: AtomicUsize,
+    /// The share's standing among its neighbours.
+    pub standing: [AtomicU64; 5],
+    spare: [AtomicU64; 10],
+    slots: [Slot; SLOTS],
+}
+
+const _: () = assert!(size_of::<Page>() <= LEDGER_BYTES);
+
+#[repr(C)]
+pub struct Slot {
+    total: AtomicU64,
+    resident: AtomicU64,
+    /// What the process is doing on the GPU, and when it last said so.
+    pub pulse: AtomicU64,
+    spare: AtomicU64,
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Usage {
+    pub total: u64,
+    /// The part that cannot page to host memory.
+    pub resident: u64,
+}
+
+impl Usage {
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            total: self.total.saturating_add(other.total),
+            resident: self.resident.saturating_add(other.resident),
+        }
+    }
+
+    pub fn is_within(self, limit: Self) -> bool {
+        self.total <= limit.total && self.resident <= limit.resident
+    }
+}
+
+impl Slot {
+    pub fn usage(&self) -> Usage {
+        Usage {
+            total: self.total.load(SeqCst),
+            resident: self.resident.load(SeqCst),
+        }
+    }
+
+    fn set_usage(&self, usage: Usage) {
+        self.resident.store(usage.resident, SeqCst);
+        self.total.store(usage.total, SeqCst);
+    }
+
+    fn clear(&self) {
+        self.set_usage(Usage::default());
+        self.pulse.store(0, Relaxed);
+    }
+}
+
+impl Page {
+    pub fn blank() -> Box<Self> {
+        // SAFETY: a page holds only integers.
+        unsafe { Box::new_zeroed().assume_init() }
+    }
+
+    /// Becomes a copy of a neighbour's. It is read rather than mapped, because a mapping would
+    /// crash this process if the neighbour cut its file short.
+    pub fn copy_from(&mut self, file: &File) {
+        let header = offset_of!(Self, slots);
+        let is_whole = self.read(file, header)
+            && self.read(file, header + size_of_val(self.slots()) + size_of::<Slot>());
+        if !is_whole {
+            *self.high_water.get_mut() = 0;
+        }
+    }
+
+    fn read(&mut self, file: &File, length: usize) -> bool {
+        let length = length.min(size_of::<Self>());
+        // SAFETY: the range is within `self`, which is borrowed exclusively and holds only integers.
+        file.read(unsafe { slice::from_raw_parts_mut((&raw mut *self).cast(), length) }) == length
+    }
+
+    pub fn slots(&self) -> &[Slot] {
+        &self.slots[..self.high_water.load(SeqCst).min(SLOTS)]
+    }
+
+    /// This counts dead processes until they are reaped.
+    pub fn usage(&self) -> Usage {
+        let usages = self.slots().iter().map(Slot::usage);
+        usages.fold(Usage::default(), Usage::plus)
+    }
+
+    /// Clears the slots whose locks `file` can take, which are those of dead processes.
+    fn reap(&self, file: &File) {
+        for (index, slot) in self.slots().iter().enumerate() {
+            if slot.usage() != Usage::default() && file.try_lock(index) {
+                slot.clear();
+                file.unlock(index);
+            }
+        }
+    }
+}
+
+/// One process's place in its share's ledger.
+pub struct Ledger {
+    pub page: &'static Page,
+    index: usize,
+    path: String,
+    /// Holds the lock. A forked child inherits it, as it does the driver's hold on the memory.
+    _file: File,
+}
+
+impl Ledger {
+    /// Takes a free slot. Fails if there is none, or if the file is missing or too short.
+    pub fn join(path: String) -> Option<Self> {
+        let file = File::open_writable(&path)?;
+        // SAFETY: the mapping is large enough, aligned and never removed, and a page holds only
+        // atomics, so other processes may write it.
+        let page = unsafe { file.map(size_of::<Page>())?.cast::<Page>().as_ref() };
+        let index = (0..SLOTS).find(|index| file.try_lock(*index))?;
+        page.slots[index].clear();
+        let ledger = Self {
+            page,
+            index,
+            path,
+            _file: file,
+        };
+        ledger.publish(Usage::default());
+        Some(ledger)
+    }
+
+    /// The bytes that a share's live processes hold, for a process that has no slot.
+    pub fn total_of(path: &str) -> Option<u64> {
+        let file = File::open_writable(path)?;
+        let mut page = Page::blank();
+        page.copy_from(&file);
+        page.reap(&file);
+        Some(page.usage().total)
+    }
+
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    pub fn slot(&self) -> &Slot {
+        &self.page.slots[self.index]
+    }
+
+    /// Writes whole figures rather than changes, so that this also mends a damaged file.
+    pub fn publish(&self, usage: Usage) {
+        if self.page.high_water.load(SeqCst) <= self.index {
+            self.page.high_water.fetch_max(self.index + 1, SeqCst);
+        }
+        self.slot().set_usage(usage);
+    }
+
+    /// Takes back what dead processes held.
+    pub fn reap(&self) {
+        // Opened anew, so that this process's own lock keeps it out too.
+        if let Some(file) = File::open_writable(&self.path) {
+            self.page.reap(&file);
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! Steers a program to the hooks when it asks `dlsym` or `cuGetProcAddress` for a function. One
+//! that links against the driver finds them anyway, because this library is loaded first.
+//!
+//! There is no list of names: a function is hooked if this library exports it.
+
+use alloc::ffi::CString;
+use core::ffi::{CStr, c_char, c_int, c_void};
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::Relaxed;
+use core::{mem, ptr};
+
+use crate::cuda::{CUDA, Opaque};
+use crate::elf::{Address, Library};
+use crate::ffi::{Pointer, Result, Text, glibc, hook};
+use crate::nvml::NVML;
+use crate::sys::say;
+
+const RTLD_DEFAULT: usize = 0;
+const RTLD_NEXT: usize = usize::MAX;
+
+/// Oldest first.
+const VERSIONS: [&str; 6] = ["", "_v2", "_v3", "_v4", "_v5", "_v6"];
+const STREAM_VARIANTS: [&str; 3] = ["", "_ptsz", "_ptds"];
+
+/// Defines a function that asks `route` where to go, and jumps there with its arguments and return
+/// address intact. glibc finds the caller by that address, and `RTLD_NEXT` and `RTLD_DEFAULT`
+/// depend on who is calling.
+macro_rules! trampoline {
+    ($name:ident, $route:ident) => {
+        #[unsafe(naked)]
+        #[cfg_attr(not(test), unsafe(no_mangle))]
+        unsafe extern "C" fn $name() {
+            #[cfg(target_arch = "x86_64")]
+            core::arch::naked_asm!(
+                "push rdi", "push rsi", "push rdx",
+                "call {}",
+                "pop rdx", "pop rsi", "pop rdi",
+                "jmp rax",
+                sym $route,
+            );
+            #[cfg(target_arch = "aarch64")]
+            core::arch::naked_asm!(
+                "stp x0, x1, [sp, -32]!", "stp x2, x30, [sp, 16]",
+                "bl {}",
+                "mov x16, x0",
+                "ldp x2, x30, [sp, 16]", "ldp x0, x1, [sp], 32",
+                "br x16",
+                sym $route,
+            );
+        }
+    };
+}
+
+trampoline!(dlsym, route_dlsym);
+trampoline!(dlvsym, route_dlvsym);
+
+extern "C" fn route_dlsym(_handle: usize, name: Text) -> *const c_void {
+    match hook_for(name.get()) {
+        Some(_) => substitute as _,
+        None => real_dlsym(),
+    }
+}
+
+extern "C" fn route_dlvsym(_handle: usize, name: Text) -> *const c_void {
+    static REAL: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+    /// Profilers wrap `dlsym` too, and ask for the real one in this way. They have to get ours, or
+    /// the program would run without limits.
+    extern "C" fn own_dlsym() -> *const c_void {
+        dlsym as _
+    }
+    match name.get() {
+        name if name == c"dlsym" => own_dlsym as _,
+        name if hook_for(name).is_some() => substitute as _,
+        _ => cached(&REAL, c"dlvsym"),
+    }
+}
+
+fn real_dlsym() -> *const c_void {
+    static REAL: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+    cached(&REAL, c"dlsym")
+}
+
+fn cached(cache: &AtomicPtr<c_void>, name: &CStr) -> *const c_void {
+    /// For a program that calls `dlsym` without having loaded `libdl`.
+    extern "C" fn not_found() -> Option<Address> {
+        None
+    }
+    if cache.load(Relaxed).is_null() {
+        let Some(address) = glibc(name) else {
+            return not_found as _;
+        };
+        cache.store(address.as_ptr(), Relaxed);
+    }
+    cache.load(Relaxed)
+}
+
+fn hook_for(name: &CStr) -> Option<Address> {
+    let bytes = name.to_bytes();
+    if !bytes.starts_with(b"cu") && !bytes.starts_with(b"nvml") {
+        return None;
+    }
+    Library::own()?.function(name)
+}
+
+/// `dlsym`, for a name that has a hook. The hook stands in only for NVIDIA's own function, so a
+/// program that probes for CUDA gets a true answer, and another wrapper is not called in a circle.
+extern "C" fn substitute(handle: usize, name: Text) -> Option<Address> {
+    type Dlsym = unsafe extern "C" fn(usize, *const c_char) -> Option<Address>;
+    // SAFETY: that is `dlsym`'s signature. The handle is the program's own, or a pseudo-handle.
+    let real = |handle, name: &CStr| unsafe {
+        mem::transmute::<*const c_void, Dlsym>(real_dlsym())(handle, name.as_ptr())
+    };
+    let name = name.get();
+    let hook = hook_for(name);
+    let found = match handle {
+        RTLD_DEFAULT | RTLD_NEXT => hook,
+        _ => real(handle, name),
+    };
+    if found != hook {
+        let is_nvidias = found.is_some_and(|found| CUDA.choose(found) || NVML.choose(found));
+        return if is_nvidias { hook } else { found };
+    }
+    let mut loaded = [&CUDA, &NVML].into_iter().filter_map(|d| d.library());
+    match loaded.any(|library| library.function(name).is_some()) {
+        true => hook,
+        // A failure has to leave a message for `dlerror`, and on old glibc, `RTLD_NEXT` does not.
+        false => real(RTLD_NEXT, name).or_else(|| real(RTLD_DEFAULT, c"of NVIDIA's driver")),
+    }
+}
+
+hook!(CUDA: cuGetProcAddress,
+    (name: Text, out: Pointer<Option<Address>>, version: c_int, flags: u64),
+    |real| get_proc_address(name, out, real));
+
+hook!(CUDA: cuGetProcAddress_v2,
+    (name: Text, out: Pointer<Option<Address>>, version: c_int, flags: u64, status: Opaque),
+    |real| get_proc_address(name, out, real));
+
+/// The driver chooses the ABI, and its answer is matched against its exports, so a hook is never
+/// called with another's arguments.
+fn get_proc_address(
+    name: Text,
+    out: Pointer<Option<Address>>,
+    real: impl Fn() -> Result,
+) -> Result {
+    real()?;
+    if let Some(function) = out.get().flatten() {
+        out.set(stand_in(name.get(), function));
+    }
+    Ok(())
+}
+
+fn stand_in(base: &CStr, function: Address) -> Option<Address> {
+    let (driver, own) = (CUDA.library()?, Library::own()?);
+    let (mut is_exported, mut is_hooked) = (false, false);
+    for version in VERSIONS {
+        for variant in STREAM_VARIANTS {
+            let name = [base.to_bytes(), version.as_bytes(), variant.as_bytes()].concat();
+            let name = CString::new(name).ok()?;
+            let is_it = driver.function(&name) == Some(function);
+            match own.function(&name) {
+                Some(hook) if is_it => return Some(hook),
+                // It predates the hooked version, and was left out on purpose.
+                Some(_) if is_exported => return Some(function),
+                Some(_) => is_hooked = true,
+                None => is_exported |= is_it,
+            }
+        }
+    }
+    if is_hooked {
+        say(format_args!(
+            "cannot limit this driver's version of {base:?}, so it is unavailable; upgrade Aliquot"
+        ));
+    }
+    (!is_hooked).then_some(function)
+}

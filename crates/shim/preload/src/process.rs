@@ -1,0 +1,167 @@
+//! What `cuInit` sets up: the process's access to each GPU that it sees.
+//!
+//! Whatever goes wrong here fails the call, and later ones too, so nothing runs without its limits.
+
+use alloc::boxed::Box;
+use alloc::vec::Vec;
+use core::ffi::{c_int, c_uint, c_void};
+use core::ptr;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicPtr};
+
+use crate::contract::GPUS_DIR;
+use crate::cuda::{self, CUDA, Context, Device, INVALID_DEVICE, NOT_INITIALIZED, NOT_PERMITTED};
+use crate::ffi::{Result, hook, output};
+use crate::mutex::Mutex;
+use crate::share::{Access, Share};
+use crate::sys::{self, SECOND};
+use crate::{mps, thread, turns};
+
+/// How long memory that no hook sees can go uncharged, or a pool's stay charged after it is freed.
+const AUDIT_PERIOD: u64 = 2 * SECOND;
+
+type Handler = Option<extern "C" fn()>;
+
+unsafe extern "C" {
+    /// `pthread_atfork`, which is not in `libc.so.6` itself.
+    safe fn __register_atfork(
+        before: Handler,
+        parent: Handler,
+        child: Handler,
+        dso: usize,
+    ) -> c_int;
+}
+
+static PROCESS: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
+/// As with the driver, a start that got this far is not tried again.
+static STARTED: Mutex<Option<Result>> = Mutex::new(None);
+/// CUDA does not work in the child of a process that has used it, and the slot is the parent's.
+static FORKED: AtomicBool = AtomicBool::new(false);
+
+pub struct Process {
+    /// By ordinal.
+    gpus: Vec<Access<Share>>,
+}
+
+hook!(CUDA: cuInit, (flags: c_uint), |real| init(real));
+
+fn init(real: impl Fn() -> Result) -> Result {
+    if is_forked() || started().is_some() {
+        return real();
+    }
+    for uuid in sys::list(GPUS_DIR) {
+        if let Access::Share(limits) = Access::read(&uuid)? {
+            limits.mps.map_or(Ok(()), mps::prepare)?;
+        }
+    }
+    real()?;
+    start()
+}
+
+fn start() -> Result {
+    *STARTED.lock().get_or_insert_with(|| {
+        CUDA.pin();
+        let devices = 0..output(cuda::cuDeviceGetCount)?;
+        let gpus = devices.map(open).collect::<Result<Vec<_>>>()?;
+        if gpus.iter().all(|gpu| matches!(gpu, Access::Unclaimed)) {
+            return Err(NOT_PERMITTED.because(format_args!(
+                "{GPUS_DIR} has no limits for any GPU that this process sees; \
+                 check CUDA_VISIBLE_DEVICES, and that nothing is mounted over that directory"
+            )));
+        }
+        let process = Box::leak(Box::new(Process { gpus }));
+        __register_atfork(None, None, Some(forked), 0);
+        thread::spawn(audit)?;
+        if process.shares().any(|share| share.gate.is_some()) {
+            turns::start()?;
+        }
+        PROCESS.store(process, Release);
+        Ok(())
+    })
+}
+
+fn open(device: Device) -> Result<Access<Share>> {
+    let uuid = cuda::uuid(device)?;
+    Ok(match Access::read(&uuid)? {
+        Access::Unclaimed => Access::Unclaimed,
+        Access::Whole => Access::Whole,
+        Access::Share(limits) => {
+            if limits.mps.is_some() {
+                mps::verify(device)?;
+            }
+            Access::Share(Share::join(device, &uuid, limits)?)
+        }
+    })
+}
+
+extern "C" fn forked() {
+    FORKED.store(true, Relaxed);
+    PROCESS.store(ptr::null_mut(), Release);
+    thread::forget_after_fork();
+    turns::stop();
+}
+
+extern "C" fn audit(_: *mut c_void) -> ! {
+    let audit = || shares().for_each(Share::audit);
+    thread::repeat(c"aliquot-audit", audit, |()| sys::sleep(AUDIT_PERIOD))
+}
+
+fn started() -> Option<&'static Process> {
+    // SAFETY: the pointer is null, or to a `Process` that was leaked and is never changed.
+    unsafe { PROCESS.load(Acquire).as_ref() }
+}
+
+fn process() -> Result<&'static Process> {
+    if started().is_none() && !is_forked() {
+        // The driver may have been initialised by a route that has no hook.
+        output(cuda::cuDeviceGetCount)?;
+        start()?;
+    }
+    started().ok_or(NOT_INITIALIZED)
+}
+
+impl Process {
+    fn shares(&self) -> impl Iterator<Item = &Share> {
+        self.gpus.iter().filter_map(|gpu| match gpu {
+            Access::Share(share) => Some(share),
+            _ => None,
+        })
+    }
+}
+
+pub fn shares() -> impl Iterator<Item = &'static Share> {
+    started().into_iter().flat_map(Process::shares)
+}
+
+pub fn access(device: Device) -> Result<&'static Access<Share>> {
+    let gpus = &process()?.gpus;
+    let index = usize::try_from(device).ok();
+    index.and_then(|i| gpus.get(i)).ok_or(INVALID_DEVICE)
+}
+
+/// The share to charge for using `device`, or `None` if the container has all of it.
+pub fn share(device: Device) -> Result<Option<&'static Share>> {
+    match access(device)? {
+        Access::Share(share) => Ok(Some(share)),
+        Access::Whole => Ok(None),
+        Access::Unclaimed => Err(NOT_PERMITTED.because(format_args!(
+            "CUDA device {device} belongs to none of this container's claims; \
+             set CUDA_VISIBLE_DEVICES to the UUIDs in {GPUS_DIR}"
+        ))),
+    }
+}
+
+/// The calling thread's context with its share, or `None` if the container has all of that GPU.
+pub fn current() -> Result<Option<(&'static Share, Context)>> {
+    let Some(share) = share(output(cuda::cuCtxGetDevice)?)? else {
+        return Ok(None);
+    };
+    let context = output(cuda::cuCtxGetCurrent)?;
+    share.notice(context);
+    Ok(Some((share, context)))
+}
+
+/// If so, any of the shim's locks may be held by a thread that no longer exists.
+pub fn is_forked() -> bool {
+    FORKED.load(Relaxed)
+}

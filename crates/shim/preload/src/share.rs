@@ -1,0 +1,124 @@
+//! One process's use of its share of one GPU.
+
+use alloc::boxed::Box;
+use alloc::format;
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
+
+use crate::account::{Account, Charge, Kind};
+use crate::contexts::Contexts;
+use crate::contract::{GPUS_DIR, LEDGER, LIMITS, Limits, NEIGHBOURS, WHOLE};
+use crate::cuda::{self, Context, Device, NOT_PERMITTED, OPERATING_SYSTEM, OUT_OF_MEMORY};
+use crate::ffi::{Result, output};
+use crate::ledger::{Ledger, SLOTS};
+use crate::mutex::Mutex;
+use crate::pools::Pools;
+use crate::sys::File;
+use crate::turns::Gate;
+
+/// What the container's claims allow on a GPU.
+#[derive(Clone, Copy)]
+pub enum Access<T> {
+    /// A privileged container sees such GPUs too.
+    Unclaimed,
+    Whole,
+    Share(T),
+}
+
+impl Access<Limits> {
+    pub fn read(uuid: &str) -> Result<Self> {
+        let path = format!("{GPUS_DIR}/{uuid}/{LIMITS}");
+        match File::open(&path) {
+            Some(file) => (file.text().and_then(|text| Limits::parse(&text)))
+                .map(Self::Share)
+                .ok_or_else(|| NOT_PERMITTED.because(format_args!("{path} is not valid"))),
+            None if File::open(&format!("{GPUS_DIR}/{uuid}/{WHOLE}")).is_some() => Ok(Self::Whole),
+            None => Ok(Self::Unclaimed),
+        }
+    }
+}
+
+pub struct Share {
+    pub device: Device,
+    pub limits: Limits,
+    pub account: &'static Account,
+    /// Taken before `pools`.
+    contexts: Mutex<Contexts>,
+    pub pools: Mutex<Pools>,
+    /// Under MPS, processes run side by side instead.
+    pub gate: Option<Gate>,
+    /// Spares allocations the lock on `contexts`.
+    has_context: AtomicBool,
+}
+
+impl Share {
+    pub fn join(device: Device, uuid: &str, limits: Limits) -> Result<Self> {
+        let path = format!("{GPUS_DIR}/{uuid}/{LEDGER}");
+        let ledger = Ledger::join(path.clone()).ok_or_else(|| {
+            OPERATING_SYSTEM.because(format_args!(
+                "cannot use {path}: it is damaged, or {SLOTS} processes use this claim already"
+            ))
+        })?;
+        let account = &*Box::leak(Box::new(Account::new(ledger, &limits)));
+        let card_memory = output(|out| cuda::cuDeviceTotalMem_v2(out, device))?;
+        let neighbours = format!("{GPUS_DIR}/{uuid}/{NEIGHBOURS}");
+        let gate = || Gate::new(&account.ledger, limits, card_memory, neighbours);
+        Ok(Self {
+            device,
+            limits,
+            account,
+            contexts: Mutex::new(Contexts::new(account, device, limits.mps.is_some())),
+            pools: Mutex::new(Pools::new(account, device)),
+            gate: limits.mps.is_none().then(gate),
+            has_context: AtomicBool::new(false),
+        })
+    }
+
+    /// Makes sure that a context that is being used has been charged for.
+    pub fn notice(&self, context: Context) {
+        if !self.has_context.load(Relaxed) {
+            self.with_contexts(|contexts| {
+                if contexts.is_empty() {
+                    contexts.adopt(context);
+                }
+            });
+        }
+    }
+
+    pub fn with_contexts<T>(&self, change: impl FnOnce(&mut Contexts) -> T) -> T {
+        let mut contexts = self.contexts.lock();
+        let value = change(&mut contexts);
+        self.has_context.store(!contexts.is_empty(), Relaxed);
+        value
+    }
+
+    pub fn has_context(&self) -> bool {
+        self.has_context.load(Relaxed)
+    }
+
+    pub fn charge(&self, kind: Kind, bytes: u64) -> Result<Charge> {
+        self.with_room(|| self.account.charge(kind, bytes))
+    }
+
+    /// If `attempt` runs out of memory, frees what can be freed and lets it try once more.
+    pub fn with_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
+        attempt().or_else(|error| {
+            if error != OUT_OF_MEMORY {
+                return Err(error);
+            }
+            self.pools.lock().trim();
+            self.audit();
+            attempt()
+        })
+    }
+
+    /// Catches up with what the driver has taken or freed on its own.
+    pub fn audit(&self) {
+        self.account.republish();
+        let mut contexts = self.contexts.lock();
+        if !contexts.is_empty() {
+            cuda::despite_capture(|| self.pools.lock().audit());
+            contexts.audit();
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! What the shares of one GPU tell each other, through their ledgers.
+//!
+//! A share's weight and size come from its limits, which only the plugin writes. Its ledger counts
+//! only while a process keeps its pulse fresh, so one that is killed or stopped soon drops out.
+
+use alloc::boxed::Box;
+use alloc::format;
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::mem;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use super::policy::{Contender, Regime, Standing};
+use crate::contract::{LEDGER, LIMITS, Limits};
+use crate::ledger::{Ledger, Page};
+use crate::sys::{self, File, MILLISECOND};
+
+/// Several times as long as a CPU limit can pause a container.
+const PULSE_LIFE: u64 = 500 * MILLISECOND;
+/// Less than a new neighbour's container takes to start.
+const RESCAN_PERIOD: u64 = 250 * MILLISECOND;
+
+/// What a process is doing. It travels in the low bits of the time at which it was true.
+#[derive(Clone, Copy)]
+pub struct Pulse {
+    pub busy: bool,
+    pub waiting: bool,
+    /// It has used the GPU lately, and so is likely to again.
+    pub active: bool,
+}
+
+impl Pulse {
+    fn encode(self, now: u64) -> u64 {
+        now & !7 | u64::from(self.busy) | u64::from(self.waiting) << 1 | u64::from(self.active) << 2
+    }
+
+    fn decode(word: u64, now: u64) -> Option<Self> {
+        (now.abs_diff(word) < PULSE_LIFE).then_some(Self {
+            busy: word & 1 != 0,
+            waiting: word & 2 != 0,
+            active: word & 4 != 0,
+        })
+    }
+}
+
+/// One share, as its ledger shows it.
+struct Sighting {
+    contender: Contender,
+    is_active: bool,
+    /// The bytes that it needs on the GPU. An idle process's managed memory can make way.
+    working_set: u64,
+}
+
+impl Sighting {
+    fn of(page: &Page, limits: &Limits, now: u64) -> Self {
+        let [updated, credit, last_busy, waiting_since, holding_since] =
+            page.standing.each_ref().map(|word| word.load(SeqCst));
+        let mut contender = Contender {
+            id: limits.id,
+            compute: limits.compute,
+            busy: 0,
+            waiting: false,
+            standing: Standing {
+                updated,
+                credit: credit.cast_signed(),
+                last_busy,
+                waiting_since,
+                holding_since,
+            },
+        };
+        let (mut is_active, mut bytes) = (false, 0_u64);
+        for slot in page.slots() {
+            if let Some(pulse) = Pulse::decode(slot.pulse.load(Relaxed), now) {
+                contender.busy += u64::from(pulse.busy);
+                contender.waiting |= pulse.waiting;
+                is_active |= pulse.active;
+                let usage = slot.usage();
+                bytes = bytes.saturating_add(if pulse.active {
+                    usage.total
+                } else {
+                    usage.resident
+                });
+            }
+        }
+        Self {
+            contender,
+            is_active,
+            working_set: bytes.min(limits.memory),
+        }
+    }
+}
+
+pub struct Board {
+    ledger: &'static Ledger,
+    limits: Limits,
+    card_memory: u64,
+    dir: String,
+    neighbours: Vec<(Limits, File)>,
+    scanned: u64,
+    own_bytes: u64,
+    copy: Box<Page>,
+}
+
+impl Board {
+    pub fn new(ledger: &'static Ledger, limits: Limits, card_memory: u64, dir: String) -> Self {
+        Self {
+            ledger,
+            limits,
+            card_memory,
+            dir,
+            neighbours: Vec::new(),
+            scanned: 0,
+            own_bytes: 0,
+            copy: Page::blank(),
+        }
+    }
+
+    /// Whether this process holds more than when this was last asked.
+    pub fn has_allocated(&mut self) -> bool {
+        let bytes = self.ledger.slot().usage().total;
+        bytes > mem::replace(&mut self.own_bytes, bytes)
+    }
+
+    pub fn publish_pulse(&self, pulse: Pulse, now: u64) {
+        self.ledger.slot().pulse.store(pulse.encode(now), Relaxed);
+    }
+
+    /// Any of the share's processes may write this. Each writes a whole standing that was true a
+    /// moment ago, so it matters little which of them does so last.
+    pub fn publish_standing(&self, standing: Standing) {
+        let words = [
+            standing.updated,
+            standing.credit.cast_unsigned(),
+            standing.last_busy,
+            standing.waiting_since,
+            standing.holding_since,
+        ];
+        for (place, word) in self.ledger.page.standing.iter().zip(words) {
+            place.store(word, SeqCst);
+        }
+    }
+
+    /// The regime, this share and its active neighbours.
+    pub fn read(&mut self, now: u64) -> (Regime, Contender, Vec<Contender>) {
+        if now - self.scanned > RESCAN_PERIOD {
+            self.scanned = now;
+            self.neighbours.clear();
+            self.neighbours = self.scan();
+        }
+        let me = Sighting::of(self.ledger.page, &self.limits, now);
+        // Counted as if it were active, since that is what a launch would make it.
+        let mut bytes = match me.is_active {
+            true => me.working_set,
+            false => self.ledger.page.usage().total.min(self.limits.memory),
+        };
+        let mut others = Vec::new();
+        for (limits, file) in &self.neighbours {
+            self.copy.copy_from(file);
+            let other = Sighting::of(&self.copy, limits, now);
+            bytes = bytes.saturating_add(other.working_set);
+            others.extend(other.is_active.then_some(other.contender));
+        }
+        let is_booked = (others.iter().chain([&me.contender])).any(|c| c.compute.is_some());
+        let regime = match self.limits.managed {
+            _ if others.is_empty() => Regime::Free,
+            Some(managed) if bytes > self.card_memory => Regime::Turns {
+                quantum: managed.quantum_ms.saturating_mul(MILLISECOND),
+            },
+            _ if is_booked => Regime::Shares,
+            _ => Regime::Free,
+        };
+        (regime, me.contender, others)
+    }
+
+    fn scan(&self) -> Vec<(Limits, File)> {
+        let open = |name: &String| {
+            let stem = format!("{}/{}", self.dir, name.strip_suffix(LIMITS)?);
+            let limits = Limits::parse(&File::open(&format!("{stem}{LIMITS}"))?.text()?)?;
+            let ledger = File::open(&format!("{stem}{LEDGER}"))?;
+            (limits.id != self.limits.id).then_some((limits, ledger))
+        };
+        sys::list(&self.dir).iter().filter_map(open).collect()
+    }
+}

@@ -1,0 +1,125 @@
+//! Divides a time-sliced GPU's time between its shares.
+//!
+//! One mechanism serves compute shares and managed memory's turns: work waits at a [`gate`], which
+//! a thread opens and closes by the [`policy`], from what the shares post on the [`board`].
+//! [`markers`] tell it whether this process has work on the GPU. With no neighbour to make way for,
+//! a launch goes straight through.
+
+mod board;
+mod gate;
+mod markers;
+mod policy;
+
+use alloc::vec::Vec;
+use core::ffi::c_void;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicU32};
+
+pub use self::gate::Gate;
+use self::gate::Tick;
+use crate::cuda::Stream;
+use crate::ffi::Result;
+use crate::sys::{self, MILLISECOND};
+use crate::{process, thread};
+
+/// About one of the driver's own time slices.
+const TICK: u64 = 2 * MILLISECOND;
+/// For a process that is idle or alone. It bounds how long a newcomer goes unnoticed.
+const SLOW_TICK: u64 = 50 * MILLISECOND;
+
+/// Whether any of the process's gates has neighbours to mind.
+static CONTENDED: AtomicBool = AtomicBool::new(false);
+/// A launch went straight through since the last tick, to whichever GPU.
+static LAUNCHED: AtomicBool = AtomicBool::new(false);
+/// Nonzero while the thread is in a slow tick.
+static DOZING: AtomicU32 = AtomicU32::new(0);
+
+pub fn start() -> Result {
+    // Until the first tick has looked.
+    CONTENDED.store(true, Relaxed);
+    thread::spawn(run)
+}
+
+pub fn stop() {
+    CONTENDED.store(false, Relaxed);
+}
+
+#[inline]
+pub fn launch(stream: Stream, real: impl Fn() -> Result) -> Result {
+    if CONTENDED.load(Relaxed) {
+        return launch_contended(stream, &real);
+    }
+    // Read first, so that threads do not fight over the cache line.
+    if !LAUNCHED.load(Relaxed) {
+        LAUNCHED.store(true, Relaxed);
+    }
+    real()
+}
+
+#[inline(never)]
+fn launch_contended(stream: Stream, real: &dyn Fn() -> Result) -> Result {
+    // A captured launch runs, and counts, when its graph is launched.
+    if stream.is_capturing() {
+        return real();
+    }
+    match process::current() {
+        Ok(Some((share, context))) if let Some(gate) = &share.gate => {
+            gate.launch(context, stream, real)
+        }
+        _ => real(),
+    }
+}
+
+#[inline]
+pub fn transfer(real: impl Fn() -> Result) -> Result {
+    if CONTENDED.load(Relaxed)
+        && let Ok(Some((share, _))) = process::current()
+        && let Some(gate) = &share.gate
+    {
+        gate.transfer();
+    }
+    real()
+}
+
+/// Runs a call that may end a context, and with it the markers' events.
+pub fn without_markers(real: impl Fn() -> Result) -> Result {
+    let gates = process::shares().filter_map(|share| share.gate.as_ref());
+    let mut held: Vec<_> = gates.map(|gate| gate.markers.lock()).collect();
+    held.iter_mut().for_each(|markers| markers.clear());
+    real()
+}
+
+/// Cuts a slow tick short.
+fn hurry() {
+    if DOZING.load(SeqCst) != 0 && DOZING.swap(0, SeqCst) != 0 {
+        sys::wake(&DOZING, 1);
+    }
+}
+
+extern "C" fn run(_: *mut c_void) -> ! {
+    thread::repeat(c"aliquot-turns", tick, |is_engaged| match is_engaged {
+        true => {
+            DOZING.store(0, SeqCst);
+            sys::sleep(TICK);
+        }
+        false => sys::wait(&DOZING, 1, SLOW_TICK),
+    })
+}
+
+/// Returns whether the next tick should come soon.
+fn tick() -> bool {
+    // Before looking, so that work that arrives meanwhile is not slept through.
+    DOZING.store(1, SeqCst);
+    let launched = LAUNCHED.swap(false, Relaxed);
+    let ticks = process::shares()
+        .filter_map(|share| Some(share.gate.as_ref()?.tick(launched && share.has_context())));
+    let all = ticks.reduce(|a, b| Tick {
+        is_contended: a.is_contended || b.is_contended,
+        is_engaged: a.is_engaged || b.is_engaged,
+    });
+    // There are no gates until `cuInit` has finished.
+    all.is_none_or(|all| {
+        CONTENDED.store(all.is_contended, Relaxed);
+        all.is_engaged
+    })
+}

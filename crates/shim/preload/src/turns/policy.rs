@@ -1,0 +1,176 @@
+//! Whether a share may launch work now, given what its neighbours are doing. No I/O, and no clock.
+//!
+//! Nothing is handed from one share to another. Each decides for itself from what the others
+//! publish, so the most that a broken one can do is look busy, and so take its own part.
+
+use crate::sys::{MILLISECOND, SECOND};
+
+/// How long a share that has paid its debt goes on waiting. Work is seen only at each look, so
+/// shorter runs would be measured badly.
+const PAUSE: u64 = 60 * MILLISECOND;
+/// GPU time that a share can save up by using less than its part.
+const MOST_CREDIT: i64 = PAUSE.cast_signed();
+/// GPU time that a share has to make up for, after kernels that could not be interrupted.
+const MOST_DEBT: i64 = (10 * SECOND).cast_signed();
+/// A longer gap between two looks says nothing of what happened in it.
+const LONGEST_STEP: u64 = SECOND;
+/// A turn ends once its holder has been idle for this part of a quantum.
+const IDLE_DIVISOR: u64 = 10;
+
+/// What a share carries from one look to the next. An instant of zero is none.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Standing {
+    pub updated: u64,
+    /// GPU time that the share is owed, or owes.
+    pub credit: i64,
+    pub last_busy: u64,
+    pub waiting_since: u64,
+    pub holding_since: u64,
+}
+
+/// A share that has used the GPU lately.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Contender {
+    pub id: u64,
+    pub compute: Option<u64>,
+    /// How many of its processes have work on the GPU, which gives each of them equal time.
+    pub busy: u64,
+    /// Whether any has work that is being held back.
+    pub waiting: bool,
+    pub standing: Standing,
+}
+
+impl Contender {
+    fn wants(&self) -> bool {
+        self.busy > 0 || self.waiting
+    }
+}
+
+/// How the contenders divide the GPU's time.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Regime {
+    /// As the driver sees fit, because nobody was promised anything.
+    Free,
+    /// Side by side, with each pausing when it is ahead of its part.
+    Shares,
+    /// One at a time, because their memory does not fit on the GPU together.
+    Turns { quantum: u64 },
+}
+
+/// The share's new standing, and whether it may launch.
+pub fn decide(regime: Regime, me: Contender, others: &[Contender], now: u64) -> (Standing, bool) {
+    let last_busy = if me.busy > 0 {
+        now
+    } else {
+        me.standing.last_busy
+    };
+    let fresh = Standing {
+        updated: now,
+        last_busy,
+        ..Standing::default()
+    };
+    match regime {
+        Regime::Free => (fresh, true),
+        Regime::Shares => {
+            let credit = credit(&me, others, now);
+            let (weight, total) = part(&me, others);
+            let needed = u64::from(me.waiting) * PAUSE * weight / total;
+            let is_idle = others.iter().all(|other| other.busy == 0);
+            (
+                Standing { credit, ..fresh },
+                credit >= needed.cast_signed() || is_idle,
+            )
+        }
+        Regime::Turns { quantum } => {
+            let standing = take_turns(&me, others, quantum, fresh);
+            (standing, standing.holding_since != 0)
+        }
+    }
+}
+
+/// The share's part of the GPU among those that want it now, as a fraction. Those that booked no
+/// compute divide what the others did not book.
+fn part(me: &Contender, others: &[Contender]) -> (u64, u64) {
+    let all = || others.iter().filter(|other| other.wants()).chain([me]);
+    let booked: u64 = all().filter_map(|share| share.compute).sum();
+    let unbooked = all().filter(|share| share.compute.is_none()).count() as u64;
+    let rest = 100_u64.saturating_sub(booked) / unbooked.max(1);
+    let weight = |share: &Contender| share.compute.unwrap_or(rest).max(1);
+    (weight(me), all().map(weight).sum())
+}
+
+/// Adds the time that the share was due since the last look, less the time that it got.
+fn credit(me: &Contender, others: &[Contender], now: u64) -> i64 {
+    let step = now.saturating_sub(me.standing.updated).min(LONGEST_STEP);
+    let (weight, total) = part(me, others);
+    let all_busy = me.busy + others.iter().map(|other| other.busy).sum::<u64>();
+    // When everyone is in debt, nobody is owed. Unless it is written off, such debt never clears.
+    let rivals = || others.iter().filter(|other| other.wants());
+    let is_forgiven = rivals().next().is_some() && rivals().chain([me]).all(is_in_debt);
+    let got = match is_forgiven {
+        true => 0,
+        false => step * me.busy / all_busy.max(1),
+    };
+    let change = (step * weight / total).cast_signed() - got.cast_signed();
+    (me.standing.credit.saturating_add(change)).clamp(-MOST_DEBT, MOST_CREDIT)
+}
+
+fn is_in_debt(share: &Contender) -> bool {
+    share.standing.credit < 0
+}
+
+/// First come, first served, for a time in proportion to the share's part.
+fn take_turns(me: &Contender, others: &[Contender], quantum: u64, fresh: Standing) -> Standing {
+    let now = fresh.updated;
+    let since = |instant: u64| now.saturating_sub(instant);
+    let round = quantum.saturating_mul(1 + others.iter().filter(|o| o.wants()).count() as u64);
+    let mut waiters = others.iter().filter(|other| other.waiting);
+    let Standing {
+        waiting_since,
+        holding_since,
+        ..
+    } = me.standing;
+
+    if (1..=now).contains(&holding_since) {
+        let (weight, total) = part(me, others);
+        let is_idle = since(fresh.last_busy.max(holding_since)) > quantum / IDLE_DIVISOR;
+        let is_over = since(holding_since) > round / total * weight && waiters.next().is_some();
+        if is_idle || is_over {
+            return fresh;
+        }
+        return Standing {
+            holding_since,
+            ..fresh
+        };
+    }
+    if !me.waiting {
+        return fresh;
+    }
+    // A share says that it waits before it looks at who else does, so two cannot both go first.
+    if !(1..=now).contains(&waiting_since) {
+        return Standing {
+            waiting_since: now,
+            ..fresh
+        };
+    }
+    let is_taken = (others.iter()).any(|other| other.busy > 0 || other.standing.holding_since != 0);
+    let is_first = !waiters.any(|other| {
+        let since = other.standing.waiting_since;
+        since != 0 && (since, other.id) < (waiting_since, me.id)
+    });
+    // Paging is slow, but less so than waiting for a kernel that never ends.
+    let is_overdue = since(waiting_since) > round.saturating_mul(2);
+    if (is_first && !is_taken) || is_overdue {
+        return Standing {
+            holding_since: now,
+            ..fresh
+        };
+    }
+    Standing {
+        waiting_since,
+        ..fresh
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,194 @@
+//! The node's side of the shim: installs the library, keeps each share's files, and says what to
+//! mount into a container. The library itself is in `preload/`.
+//!
+//! Containers can write one file, their share's ledger, and no directory. So nothing here can be
+//! led astray by a link, and a share's processes can spoil no figures but their own.
+#![forbid(unsafe_code)]
+
+mod contract;
+
+use std::fs::{self, DirBuilder, Permissions};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use atomic_write_file::AtomicWriteFile;
+
+use contract::{GPUS_DIR, LEDGER, LEDGER_BYTES, LIMITS, NEIGHBOURS, WHOLE};
+pub use contract::{Limits, MPS_PIPE_DIR, Managed, Mps};
+
+const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libaliquot_shim.so"));
+const LIBRARY_NAME: &str = "libaliquot_shim.so";
+const LIBRARY_PATH: &str = "/run/aliquot/libaliquot_shim.so";
+
+const PRELOAD_NAME: &str = "ld.so.preload";
+/// Unlike `LD_PRELOAD`, these survive a cleared environment, and musl ignores them. Nix builds its
+/// glibc to read the second.
+const PRELOAD_PATHS: [&str; 2] = ["/etc/ld.so.preload", "/etc/ld-nix.so.preload"];
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action} {path}")]
+pub struct Error {
+    action: &'static str,
+    path: PathBuf,
+    source: io::Error,
+}
+
+impl Error {
+    fn at(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |source| Self {
+            action,
+            path: path.into(),
+            source,
+        }
+    }
+}
+
+/// A bind mount to add to a container.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mount {
+    pub path: PathBuf,
+    pub host_path: PathBuf,
+    pub writable: bool,
+}
+
+impl Mount {
+    fn read_only(path: impl Into<PathBuf>, host_path: PathBuf) -> Self {
+        Self {
+            path: path.into(),
+            host_path,
+            writable: false,
+        }
+    }
+}
+
+/// Every method blocks, and can run twice.
+#[derive(Debug)]
+pub struct Shim {
+    library_dir: PathBuf,
+    /// Locked so that a GPU's directory is not removed as empty while a share is being added.
+    shares_dir: Mutex<PathBuf>,
+}
+
+impl Shim {
+    /// Puts this release's library in `library_dir`. Running containers keep the one that they
+    /// have. `shares_dir` belongs on a tmpfs.
+    pub fn install(library_dir: PathBuf, shares_dir: PathBuf) -> Result<Self, Error> {
+        fs::create_dir_all(&library_dir).map_err(Error::at("create", &library_dir))?;
+        let preload = format!("{LIBRARY_PATH}\n");
+        for (name, content) in [
+            (LIBRARY_NAME, LIBRARY),
+            (PRELOAD_NAME, preload.as_bytes()),
+            (WHOLE, &[]),
+        ] {
+            let path = library_dir.join(name);
+            if !fs::read(&path).is_ok_and(|present| present == content) {
+                write(&path, content, 0o444)?;
+            }
+        }
+        Ok(Self {
+            library_dir,
+            shares_dir: Mutex::new(shares_dir),
+        })
+    }
+
+    /// What loads the library into each of a container's processes.
+    pub fn preload(&self) -> Vec<Mount> {
+        let mount = |path, name| Mount::read_only(path, self.library_dir.join(name));
+        let lists = PRELOAD_PATHS.map(|path| mount(path, PRELOAD_NAME));
+        [&[mount(LIBRARY_PATH, LIBRARY_NAME)], &lists[..]].concat()
+    }
+
+    /// Lets a container use all of `gpu` even if another claim gives it the library, which refuses
+    /// GPUs that it has not been told of.
+    pub fn whole(&self, gpu: &str) -> Mount {
+        let path = Path::new(GPUS_DIR).join(gpu).join(WHOLE);
+        Mount::read_only(path, self.library_dir.join(WHOLE))
+    }
+
+    /// Creates the files of one request's share of `gpu`, and chooses its `id`. Files that exist
+    /// are kept, since containers may be using them.
+    pub fn add_share(
+        &self,
+        claim: &str,
+        request: usize,
+        gpu: &str,
+        limits: Limits,
+    ) -> Result<Vec<Mount>, Error> {
+        let shares_dir = (self.shares_dir.lock()).unwrap_or_else(PoisonError::into_inner);
+        let dir = shares_dir.join(gpu);
+        // Ledgers are open to every user, so the host's own are stopped above them.
+        (DirBuilder::new().recursive(true).mode(0o700).create(&dir))
+            .and_then(|()| fs::set_permissions(&dir, Permissions::from_mode(0o755)))
+            .map_err(Error::at("create", &dir))?;
+
+        let mut hasher = DefaultHasher::new();
+        (claim, request).hash(&mut hasher);
+        let id = hasher.finish();
+        let limits = Limits { id, ..limits }.to_string();
+
+        let inside = Path::new(GPUS_DIR).join(gpu);
+        let mut mounts = vec![Mount::read_only(inside.join(NEIGHBOURS), dir.clone())];
+        // Neighbours look for the limits, so the ledger comes first.
+        for (kind, content, writable) in [
+            (LEDGER, &[0; LEDGER_BYTES][..], true),
+            (LIMITS, limits.as_bytes(), false),
+        ] {
+            let host_path = dir.join(format!("{claim}.{request}.{kind}"));
+            if !host_path.exists() {
+                write(&host_path, content, if writable { 0o666 } else { 0o444 })?;
+            }
+            mounts.push(Mount {
+                path: inside.join(kind),
+                host_path,
+                writable,
+            });
+        }
+        Ok(mounts)
+    }
+
+    /// Removes the files of all of a claim's shares, and the directories that this empties.
+    pub fn remove_claim(&self, claim: &str) -> Result<(), Error> {
+        let shares_dir = (self.shares_dir.lock()).unwrap_or_else(PoisonError::into_inner);
+        let prefix = format!("{claim}.");
+        let remove = || {
+            for gpu in fs::read_dir(&*shares_dir)? {
+                let dir = gpu?.path();
+                for file in fs::read_dir(&dir)? {
+                    let file = file?;
+                    // A write that was cut off leaves its name behind a dot.
+                    let name = file.file_name().to_string_lossy().into_owned();
+                    if name.trim_start_matches('.').starts_with(&prefix) {
+                        fs::remove_file(file.path())?;
+                    }
+                }
+                remove_if_empty(&dir)?;
+            }
+            remove_if_empty(&shares_dir)
+        };
+        match remove() {
+            Err(error) if error.kind() == ErrorKind::NotFound && !shares_dir.exists() => Ok(()),
+            result => result.map_err(Error::at("clean up", &shares_dir)),
+        }
+    }
+}
+
+fn remove_if_empty(dir: &Path) -> io::Result<()> {
+    match fs::remove_dir(dir) {
+        Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => Ok(()),
+        result => result,
+    }
+}
+
+/// The file appears whole, as a new inode.
+fn write(path: &Path, content: &[u8], mode: u32) -> Result<(), Error> {
+    let write = || {
+        let mut file = AtomicWriteFile::open(path)?;
+        file.write_all(content)?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+        file.commit()
+    };
+    write().map_err(Error::at("write", path))
+}

@@ -1,0 +1,18 @@
+//! Loads the shim into C programs as the plugin would, in a mount namespace of their own. The tests
+//! need root, a C compiler, `make tools` and `cargo build --workspace`.
+//!
+//! Those in [`any_gpu`] use the machine's first GPU if `ALIQUOT_REAL_GPU` is set.
+
+#![cfg(test)]
+
+mod any_gpu;
+mod bench;
+mod container;
+mod failing_closed;
+mod files;
+mod gpu;
+mod loading;
+mod programs;
+mod pytorch;
+mod sharing;
+mod turns;
