@@ -30,7 +30,7 @@ pub struct Args {
     #[arg(long, default_value = "/var/lib/kubelet")]
     pub kubelet_root: PathBuf,
 
-    /// Where the MPS daemons' files go, at the same path here as on the host.
+    /// Where the files of shares and MPS daemons go, at the same path here as on the host.
     #[arg(long, default_value = "/run/aliquot")]
     pub run_dir: PathBuf,
 
@@ -51,7 +51,7 @@ pub struct Args {
 }
 
 impl Args {
-    /// Holds the checkpoint and the DRA socket.
+    /// Holds the checkpoint, the DRA socket and the shim, which `/run` may not allow to execute.
     pub(crate) fn plugin_dir(&self) -> PathBuf {
         self.kubelet_root.join("plugins").join(DRIVER)
     }

@@ -16,6 +16,8 @@ pub enum Error {
     NoDriver(String),
     #[error(transparent)]
     Gpu(#[from] aliquot_gpu::Error),
+    #[error(transparent)]
+    Shim(#[from] aliquot_shim::Error),
     #[error("MPS daemon {name} cannot run: {reason}")]
     Daemon { name: String, reason: String },
     #[error("the MPS daemon's template is invalid: {0}")]

@@ -1,15 +1,16 @@
-//! The real [`Machine`]: the driver, the MPS daemons, the CDI directory and the ledger.
+//! The real [`Machine`]: the driver, the MPS daemons, the shim, the CDI directory and the ledger.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use aliquot_api::{
     Bytes, ClaimUid, GpuUuid, Grant, GrantId, GrantedRequest, Interval, Inventory, Sharing,
 };
 use aliquot_gpu::{ComputeMode, ContainerFiles, Programs};
+use aliquot_shim::Shim;
 use tokio::time::Instant;
 
-use crate::cdi;
 use crate::checkpoint::{Found, Setup, write_json};
 use crate::driver::Driver;
 use crate::error::{Error, already_gone};
@@ -17,11 +18,13 @@ use crate::ledger::Ledger;
 use crate::mps::Daemons;
 use crate::need::{Need, client_plan};
 use crate::node::Machine;
+use crate::{cdi, limits};
 
 pub struct Host {
     pub driver: Driver,
     pub daemons: Daemons,
     pub ledger: Ledger,
+    pub shim: Arc<Shim>,
     pub cdi_dir: PathBuf,
 }
 
@@ -109,9 +112,14 @@ impl Machine for Host {
     }
 
     async fn publish(&self, grant: &Grant, daemons: &[Option<String>]) -> Result<(), Error> {
+        let owned = grant.clone();
+        let mounts = self
+            .with_shim(move |shim| limits::mounts(shim, &owned))
+            .await?;
         let mut requests = Vec::new();
-        for (request, daemon) in grant.requests.iter().zip(daemons) {
+        for ((request, daemon), mounts) in grant.requests.iter().zip(daemons).zip(mounts) {
             let mut files = self.driver_files(request).await?;
+            files.mounts.extend(mounts);
             if let (Sharing::Mps(client), Some(id)) = (&request.sharing, daemon) {
                 self.daemons
                     .dir(id)
@@ -128,11 +136,23 @@ impl Machine for Host {
     async fn unpublish(&self, claim: &ClaimUid) -> Result<(), Error> {
         let path = cdi::spec_path(&self.cdi_dir, claim);
         let removed = tokio::fs::remove_file(&path).await.or_else(already_gone);
-        removed.map_err(Error::io("remove", path))
+        removed.map_err(Error::io("remove", path))?;
+        let claim = claim.clone();
+        self.with_shim(move |shim| shim.remove_claim(claim.as_str()))
+            .await
     }
 }
 
 impl Host {
+    async fn with_shim<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&Shim) -> Result<T, aliquot_shim::Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let shim = self.shim.clone();
+        let call = tokio::task::spawn_blocking(move || call(&shim));
+        Ok(call.await.expect("the shim's calls do not panic")?)
+    }
+
     async fn programs(&self) -> Result<Programs, Error> {
         self.driver
             .call(|driver, _| Programs::new(driver.installation()?))

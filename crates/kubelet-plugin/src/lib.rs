@@ -10,6 +10,7 @@ mod error;
 mod host;
 mod kubelet;
 mod ledger;
+mod limits;
 mod mps;
 mod need;
 mod node;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aliquot_gpu::Root;
+use aliquot_shim::Shim;
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
@@ -47,10 +49,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let template = Template::new(&args)?;
     let daemons = Daemons::new(client.clone(), &args.namespace, &args.run_dir, template);
     let ledger = Ledger::new(client, args.node_name.clone());
+    let shim = Shim::install(args.plugin_dir().join("shim"), args.run_dir.join("shares"))?;
     let host = Host {
         driver: driver.clone(),
         daemons,
         ledger: ledger.clone(),
+        shim: Arc::new(shim),
         cdi_dir: args.cdi_dir.clone(),
     };
     let linger = Duration::from_secs(args.mps_linger_seconds);

@@ -1,10 +1,7 @@
 //! What `cuda-probe` prints.
 
-use nvidia_sim_protocol::Model;
+use nvidia_sim_protocol::{CONTEXT_BYTES, MIB, Model};
 use serde::Deserialize;
-
-/// What the simulator charges for a context.
-const CONTEXT_MIB: u64 = 256;
 
 /// One GPU, as CUDA shows it to a process.
 #[derive(Clone, Debug, Deserialize)]
@@ -12,6 +9,10 @@ pub struct CudaGpu {
     pub uuid: String,
     pub mps: bool,
     pub multiprocessors: u32,
+    #[serde(rename = "totalMiB")]
+    pub total_mib: u64,
+    #[serde(rename = "freeMiB")]
+    pub free_mib: u64,
     #[serde(rename = "allocatedMiB")]
     allocated_mib: Option<u64>,
 }
@@ -31,7 +32,7 @@ impl CudaGpu {
 
     /// All that the process held, its context included, when CUDA refused it more.
     pub fn limit_mib(&self) -> u64 {
-        self.allocated_mib.expect("the probe ran with --fill") + CONTEXT_MIB
+        self.allocated_mib.expect("the probe ran with --fill") + CONTEXT_BYTES / MIB
     }
 
     /// Whether it sees `percent` of a `model`'s multiprocessors, which come in pairs.

@@ -7,14 +7,14 @@ use nvidia_sim_protocol::{ComputeMode, State, Timeslice};
 
 use crate::Node;
 
-/// The simulator's state, then a line for each mount, CDI spec and daemon directory. The
+/// The simulator's state, then a line for each mount, CDI spec, daemon and shared GPU. The
 /// simulator's pod shares the node's PIDs, so PID 1's root is the node's.
 const SURVEY: &str = r"
     nvidia-sim state
     echo ---
     awk '$5 ~ /^\/run\/aliquot\// { print $5 }' /proc/1/mountinfo
     cd /proc/1/root/run
-    find cdi aliquot/mps -mindepth 1 -maxdepth 1 2>/dev/null | sort
+    find cdi aliquot/mps aliquot/shares -mindepth 1 -maxdepth 1 2>/dev/null | sort
 ";
 
 #[derive(Debug, PartialEq)]

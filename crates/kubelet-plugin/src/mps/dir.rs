@@ -15,14 +15,12 @@ use std::path::PathBuf;
 
 use aliquot_api::Bytes;
 use aliquot_gpu::{ContainerFiles, FileMount, MpsPlan};
+use aliquot_shim::MPS_PIPE_DIR;
 use sys_mount::{Mount, MountFlags, UnmountFlags};
 
 use crate::checkpoint::write_json;
 use crate::error::{Error, already_gone};
 
-/// Short, because the daemon dies silently on a pipe directory longer than 87 bytes. Not NVIDIA's
-/// default, which other tools mount into every GPU container.
-const CLIENT_PIPE_DIR: &str = "/run/aliquot/mps/pipe";
 const CLIENT_LOG_DIR: &str = "/run/aliquot/mps/log";
 
 /// Room for the daemon's own files, beside what its claims ask for.
@@ -60,9 +58,9 @@ impl DaemonDir {
     pub fn add_client(&self, plan: &MpsPlan, files: &mut ContainerFiles) {
         files
             .env
-            .extend(plan.client_env(CLIENT_PIPE_DIR, CLIENT_LOG_DIR));
+            .extend(plan.client_env(MPS_PIPE_DIR, CLIENT_LOG_DIR));
         let mounts = [
-            (CLIENT_PIPE_DIR, self.pipe(), true),
+            (MPS_PIPE_DIR, self.pipe(), true),
             (CLIENT_LOG_DIR, self.log(), false),
             ("/dev/shm", self.shm(), true),
         ];

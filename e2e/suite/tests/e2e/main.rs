@@ -6,6 +6,7 @@
 mod claims;
 mod driver;
 mod examples;
+mod limits;
 mod modes;
 mod mps;
 mod refusals;
