@@ -10,7 +10,7 @@ use crate::programs::Glibc;
 
 #[track_caller]
 fn assert_refused(container: &Container, reason: &str, code: u32) {
-    let error = container.error("memory hold 0");
+    let error = container.error("memory mps");
     let is_explained = error.starts_with("aliquot: ") && error.contains(reason);
     assert!(
         is_explained && error.ends_with(&format!("returned {code}\n")),

@@ -18,7 +18,7 @@ fn processes_that_race_for_a_share_get_exactly_that_between_them() {
     assert_eq!(got.sum::<u64>(), 4096 - 3 * CONTEXT_MIB);
     assert_eq!(gpu.state()[0].used_mib, 4096);
 
-    assert!(container.error("memory hold 0").contains("returned 2"));
+    assert!(container.error("memory mps").contains("returned 2"));
     assert_eq!(neighbour.hold(0).1, [1024, 1024 - CONTEXT_MIB]);
 }
 

@@ -163,9 +163,13 @@ fn claims_that_fit_together_run_together() {
 #[test]
 fn a_turn_ends_when_its_holder_is_killed() {
     let gpu = Gpu::simulated("H100:1");
-    let holder = work(&managed(&gpu, 600_000), "work kernels 60000 -1");
-    let_work(&gpu, &[&holder], 100);
-    let mut next = work(&managed(&gpu, 600_000), "work kernels 60000 10");
+    let [holder, mut next] =
+        [(); 2].map(|()| managed(&gpu, 600_000).prepare("work kernels 60000 -1"));
+    let holder = race(vec![holder]);
+    let_work(&gpu, &[&holder[0]], 100);
+    next.go();
+    let_work(&gpu, &[&holder[0]], 300);
+    assert_eq!(busy_ms(&gpu, &[&next]).0, 0);
     drop(holder);
-    assert_eq!(next.line(), "done");
+    let_work(&gpu, &[&next], 100);
 }

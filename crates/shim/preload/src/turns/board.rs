@@ -154,17 +154,22 @@ impl Board {
             false => self.ledger.page.usage().total.min(self.limits.memory),
         };
         let mut others = Vec::new();
+        // Shares that were granted under different settings have to agree on one.
+        let mut quantum_ms = self.limits.managed.map(|managed| managed.quantum_ms);
         for (limits, file) in &self.neighbours {
             self.copy.copy_from(file);
             let other = Sighting::of(&self.copy, limits, now);
             bytes = bytes.saturating_add(other.working_set);
-            others.extend(other.is_active.then_some(other.contender));
+            if other.is_active {
+                others.push(other.contender);
+                quantum_ms = quantum_ms.max(limits.managed.map(|managed| managed.quantum_ms));
+            }
         }
         let is_booked = (others.iter().chain([&me.contender])).any(|c| c.compute.is_some());
-        let regime = match self.limits.managed {
+        let regime = match quantum_ms {
             _ if others.is_empty() => Regime::Free,
-            Some(managed) if bytes > self.card_memory => Regime::Turns {
-                quantum: managed.quantum_ms.saturating_mul(MILLISECOND),
+            Some(quantum_ms) if bytes > self.card_memory => Regime::Turns {
+                quantum: quantum_ms.saturating_mul(MILLISECOND),
             },
             _ if is_booked => Regime::Shares,
             _ => Regime::Free,
