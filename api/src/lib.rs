@@ -4,6 +4,8 @@
 #![forbid(unsafe_code)]
 
 mod attribute;
+#[cfg(feature = "crd")]
+mod cluster_config;
 mod config;
 mod grant;
 mod ids;
@@ -15,6 +17,8 @@ mod resolve;
 mod units;
 
 pub use attribute::{Attribute, AttributeValue};
+#[cfg(feature = "crd")]
+pub use cluster_config::{AliquotConfig, ClusterDefaults};
 pub use config::{GpuConfig, Interval, InvalidConfig, Policies, Policy, Scope};
 pub use grant::{Audience, Booking, ClaimRef, Grant, GrantedRequest, Mode, MpsClient, Sharing};
 pub use ids::{ClaimUid, GpuUuid, GrantId};

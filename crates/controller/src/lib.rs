@@ -7,6 +7,7 @@
 mod leader;
 mod objects;
 mod state;
+mod suit;
 mod wants;
 mod watch;
 mod writes;

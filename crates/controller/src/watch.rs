@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt::Debug;
 use std::future::ready;
 
-use aliquot_api::NodeAllocationState;
+use aliquot_api::{AliquotConfig, NodeAllocationState};
 use futures::StreamExt;
 use futures::stream::{BoxStream, select_all};
 use k8s_openapi::api::{core::v1 as core, resource::v1 as resource};
@@ -15,7 +15,7 @@ use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
 use tracing::{error, warn};
 
-use crate::objects::{Claim, Class, Key, Ledger, Node, Pod};
+use crate::objects::{Claim, Class, Key, Ledger, Node, Pod, Volume, VolumeClaim};
 
 pub enum Change {
     Pod(Delta<Pod>),
@@ -23,7 +23,14 @@ pub enum Change {
     Class(Delta<Class>),
     Node(Delta<Node>),
     Ledger(Delta<Ledger>),
+    Config(Delta<AliquotConfig>),
+    Namespace(Delta<core::Namespace>),
+    Volume(Delta<Volume>),
+    VolumeClaim(Delta<VolumeClaim>),
 }
+
+/// How many kinds of object are watched.
+pub const KINDS: usize = 9;
 
 pub enum Delta<T> {
     Put(Key, Box<T>),
@@ -34,13 +41,18 @@ pub enum Delta<T> {
 }
 
 pub fn all(client: &Client) -> impl futures::Stream<Item = Change> + Unpin + use<> {
-    select_all([
+    let streams: [_; KINDS] = [
         changes::<core::Pod, _>(client, Change::Pod),
         changes::<resource::ResourceClaim, _>(client, Change::Claim),
         changes::<resource::DeviceClass, _>(client, Change::Class),
         changes::<core::Node, _>(client, Change::Node),
         changes::<NodeAllocationState, _>(client, Change::Ledger),
-    ])
+        changes::<AliquotConfig, _>(client, Change::Config),
+        changes::<core::Namespace, _>(client, Change::Namespace),
+        changes::<core::PersistentVolume, _>(client, Change::Volume),
+        changes::<core::PersistentVolumeClaim, _>(client, Change::VolumeClaim),
+    ];
+    select_all(streams)
 }
 
 /// An object that cannot be read counts as gone, and harms no other.

@@ -117,7 +117,7 @@ impl Machine for Host {
                     .dir(id)
                     .add_client(&client_plan(request, client), &mut files);
             }
-            requests.push((request.name.as_str(), files));
+            requests.push((request.request_name(), files));
         }
         let path = cdi::spec_path(&self.cdi_dir, &grant.claim.uid);
         let spec = cdi::spec(&grant.claim.uid, &requests);

@@ -19,6 +19,7 @@ pub enum Need {
 impl Need {
     pub fn of(request: &GrantedRequest) -> Vec<Self> {
         match &request.sharing {
+            _ if request.admin => Vec::new(),
             Sharing::TimeSlicing { interval } => (request.gpus.keys().cloned())
                 .map(|gpu| Self::TimeSlicing {
                     gpu,

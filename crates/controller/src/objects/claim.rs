@@ -1,7 +1,9 @@
 use aliquot_api::{API_VERSION, ClaimUid, DRIVER, Grant, GrantId};
-use k8s_openapi::api::resource::v1::{AllocationResult, DeviceClaim, ResourceClaim};
+use k8s_openapi::api::resource::v1::{DeviceAllocationResult, DeviceClaim, ResourceClaim};
 use serde::Deserialize;
 use serde_json::{Value, json};
+
+use crate::suit::NodeTerms;
 
 /// While this is on a claim, Kubernetes deallocates it when its last pod is done.
 const FINALIZER: &str = "resource.kubernetes.io/delete-protection";
@@ -22,8 +24,8 @@ pub struct Claim {
 pub enum ClaimState {
     Pending(Box<DeviceClaim>),
     Allocated(Allocation),
-    /// Someone else allocated it.
-    Foreign,
+    /// Someone else allocated it, for these nodes or for all.
+    Foreign(Option<NodeTerms>),
 }
 
 /// One of our allocations. It carries its whole grant, from which a lost ledger is rebuilt.
@@ -34,11 +36,19 @@ pub struct Allocation {
     pub grant: Grant,
 }
 
+/// One GPU of one request, as Kubernetes names it.
+#[derive(Clone, Debug)]
+pub struct Device {
+    pub request: String,
+    pub name: String,
+    pub admin: bool,
+}
+
 impl Claim {
     pub fn allocation(&self) -> Option<&Allocation> {
         match &self.state {
             ClaimState::Allocated(allocation) => Some(allocation),
-            ClaimState::Pending(_) | ClaimState::Foreign => None,
+            ClaimState::Pending(_) | ClaimState::Foreign(_) => None,
         }
     }
 }
@@ -65,19 +75,21 @@ impl From<ResourceClaim> for Claim {
                 None => ClaimState::Pending(Box::new(
                     claim.spec.and_then(|spec| spec.devices).unwrap_or_default(),
                 )),
-                Some(result) => {
-                    Allocation::read(result).map_or(ClaimState::Foreign, ClaimState::Allocated)
-                }
+                Some(result) => match result.devices.and_then(Allocation::read) {
+                    Some(allocation) => ClaimState::Allocated(allocation),
+                    None => ClaimState::Foreign(result.node_selector.map(NodeTerms::from)),
+                },
             },
         }
     }
 }
 
 impl Allocation {
-    /// As a claim's `status.allocation`. `devices` pairs a request's name with each GPU's.
-    pub fn to_json(&self, devices: &[(String, String)], timestamp: Value) -> Value {
-        let results = devices.iter().map(|(request, device)| {
-            json!({"request": request, "driver": DRIVER, "pool": self.node, "device": device})
+    /// As a claim's `status.allocation`.
+    pub fn to_json(&self, devices: &[Device], timestamp: Value) -> Value {
+        let results = devices.iter().map(|Device { request, name, admin }| {
+            let admin = admin.then_some(true);
+            json!({"request": request, "driver": DRIVER, "pool": self.node, "device": name, "adminAccess": admin})
         });
         let parameters =
             json!({"apiVersion": API_VERSION, "kind": "Grant", "id": self.id, "grant": self.grant});
@@ -94,14 +106,13 @@ impl Allocation {
         })
     }
 
-    fn read(result: AllocationResult) -> Option<Self> {
+    fn read(devices: DeviceAllocationResult) -> Option<Self> {
         #[derive(Deserialize)]
         struct Parameters {
             id: GrantId,
             grant: Grant,
         }
 
-        let devices = result.devices?;
         let first = devices
             .results?
             .into_iter()

@@ -1,48 +1,43 @@
 use aliquot_api::{DRIVER, GpuConfig};
+use aliquot_selector::Selector;
 use k8s_openapi::api::resource::v1::DeviceClass;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Class {
-    /// With the fields that it fixes, or why it cannot be used.
-    Ours(Result<GpuConfig, String>),
+    /// Or why it cannot be used.
+    Ours(Result<Box<Terms>, String>),
     Foreign,
+}
+
+/// What a class fixes for the requests that name it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Terms {
+    pub selectors: Vec<Selector>,
+    pub config: GpuConfig,
 }
 
 impl From<DeviceClass> for Class {
     fn from(class: DeviceClass) -> Self {
         let spec = class.spec.unwrap_or_default();
-        let selectors = spec.selectors.into_iter().flatten();
-        let selectors: Vec<String> = (selectors.filter_map(|selector| selector.cel))
-            .map(|cel| {
-                cel.expression
-                    .replace('\'', "\"")
-                    .split_whitespace()
-                    .collect()
-            })
-            .collect();
-        let our_driver = format!("device.driver==\"{DRIVER}\"");
-        if !selectors
-            .iter()
-            .any(|selector| selector.contains(&our_driver))
-        {
+        let expressions: Vec<_> = spec.selectors.into_iter().flatten().filter_map(|s| s.cel).collect();
+        let selectors: Vec<_> = expressions.iter().map(|cel| Selector::compile(&cel.expression)).collect();
+        let is_ours = selectors.iter().zip(&expressions).any(|(selector, cel)| match selector {
+            Ok(selector) => selector.targets_aliquot(),
+            Err(_) => cel.expression.contains(DRIVER),
+        });
+        if !is_ours {
             return Self::Foreign;
         }
-        if selectors.iter().any(|selector| *selector != our_driver) {
-            let problem = format!("the only selector that Aliquot supports is {our_driver}");
-            return Self::Ours(Err(problem));
-        }
 
-        let configs = spec
-            .config
-            .into_iter()
-            .flatten()
-            .filter_map(|config| config.opaque);
-        let config = (configs.filter(|opaque| opaque.driver == DRIVER)).try_fold(
-            GpuConfig::default(),
-            |earlier, opaque| {
+        let configs = spec.config.into_iter().flatten().filter_map(|config| config.opaque);
+        let config = (configs.filter(|opaque| opaque.driver == DRIVER))
+            .try_fold(GpuConfig::default(), |earlier, opaque| {
                 GpuConfig::parse(&opaque.parameters.0).map(|later| earlier.overridden_by(&later))
-            },
-        );
-        Self::Ours(config.map_err(|error| error.to_string()))
+            });
+        Self::Ours(match (selectors.into_iter().collect(), config) {
+            (Ok(selectors), Ok(config)) => Ok(Box::new(Terms { selectors, config })),
+            (Err(error), _) => Err(format!("selector: {error}")),
+            (_, Err(error)) => Err(error.to_string()),
+        })
     }
 }

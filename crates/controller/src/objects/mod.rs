@@ -5,16 +5,19 @@ mod class;
 mod ledger;
 mod node;
 mod pod;
+mod resources;
+mod volume;
 
 use std::fmt;
 
 use kube::api::ObjectMeta;
 
-pub use claim::{Allocation, Claim, ClaimState};
-pub use class::Class;
+pub use claim::{Allocation, Claim, ClaimState, Device};
+pub use class::{Class, Terms};
 pub use ledger::Ledger;
 pub use node::Node;
 pub use pod::{CONDITION, Container, Pod, Verdict};
+pub use volume::{Volume, VolumeClaim};
 
 /// An object's name. The namespace is empty for a cluster-scoped one.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

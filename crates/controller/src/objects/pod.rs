@@ -1,7 +1,10 @@
-use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use aliquot_api::Bytes;
-use k8s_openapi::api::core::v1::{self as core, PodSpec, PodStatus, Toleration};
+use k8s_openapi::api::core::v1::{self as core, PodSpec, PodStatus};
+
+use super::resources::pod_requests;
+use crate::suit::{PodTerm, Profile, Rules};
 
 /// The type of the pod condition that says why a pod has no GPUs.
 pub const CONDITION: &str = "aliquot.dev/GPUsAllocated";
@@ -18,8 +21,13 @@ pub struct Pod {
     pub dormant: bool,
     /// The scheduler has found no node for it, and is not making room on one.
     pub unschedulable: bool,
-    pub node_selector: BTreeMap<String, String>,
-    pub tolerations: Vec<Toleration>,
+    /// It has run to its end, and takes nothing of its node any more.
+    pub finished: bool,
+    /// The UID of its controller.
+    pub owner: Option<String>,
+    pub profile: Arc<Profile>,
+    /// Kept only while it has claims and is not bound.
+    pub rules: Option<Box<Rules>>,
     pub claims: Vec<PodClaim>,
     /// The UID of a container that sets none.
     pub user: u32,
@@ -68,29 +76,35 @@ impl Container {
 
 impl From<core::Pod> for Pod {
     fn from(pod: core::Pod) -> Self {
+        let metadata = pod.metadata;
         let (spec, status) = (pod.spec.unwrap_or_default(), pod.status.unwrap_or_default());
         let condition = |name: &str| status.conditions.iter().flatten().find(|c| c.type_ == name);
-        let user = uid(spec
-            .security_context
-            .as_ref()
-            .and_then(|context| context.run_as_user))
-        .unwrap_or(0);
+        let user = uid(spec.security_context.as_ref().and_then(|context| context.run_as_user)).unwrap_or(0);
+        let finished = matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));
+        let gated = spec.scheduling_gates.as_ref().is_some_and(|gates| !gates.is_empty());
+        let mut owners = metadata.owner_references.into_iter().flatten();
+        let node = spec.node_name.clone().filter(|name| !name.is_empty());
+        let claims = claims(&spec, &status);
+
+        let namespace = metadata.namespace.unwrap_or_default();
+        let [cpu_millis, memory_bytes] = pod_requests(&spec);
+        let profile = Arc::new(Profile {
+            anti_affinity: anti_affinity(&namespace, &spec),
+            namespace,
+            labels: metadata.labels.unwrap_or_default(),
+            cpu_millis,
+            memory_bytes,
+            terminating: metadata.deletion_timestamp.is_some(),
+        });
         Self {
-            uid: pod.metadata.uid.unwrap_or_default(),
+            uid: metadata.uid.unwrap_or_default(),
             priority: spec.priority.unwrap_or(0),
-            created: pod
-                .metadata
-                .creation_timestamp
-                .map_or(0, |time| time.0.as_second()),
-            dormant: pod.metadata.deletion_timestamp.is_some()
-                || matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"))
-                || spec
-                    .scheduling_gates
-                    .as_ref()
-                    .is_some_and(|gates| !gates.is_empty()),
+            created: metadata.creation_timestamp.map_or(0, |time| time.0.as_second()),
+            dormant: profile.terminating || finished || gated,
             unschedulable: condition("PodScheduled").is_some_and(|c| c.status == "False")
                 && status.nominated_node_name.is_none(),
-            claims: claims(&spec, &status),
+            finished,
+            owner: owners.find(|owner| owner.controller == Some(true)).map(|owner| owner.uid),
             user,
             containers: containers(&spec, user),
             verdict: condition(CONDITION).cloned().map(|condition| Verdict {
@@ -98,11 +112,21 @@ impl From<core::Pod> for Pod {
                 reason: condition.reason.unwrap_or_default(),
                 message: condition.message.unwrap_or_default(),
             }),
-            node: spec.node_name.filter(|name| !name.is_empty()),
-            node_selector: spec.node_selector.unwrap_or_default(),
-            tolerations: spec.tolerations.unwrap_or_default(),
+            rules: (node.is_none() && !claims.is_empty()).then(|| {
+                let name = metadata.name.unwrap_or_default();
+                Box::new(Rules::new(&profile.namespace, &name, &profile.labels, spec))
+            }),
+            node,
+            claims,
+            profile,
         }
     }
+}
+
+fn anti_affinity(namespace: &str, spec: &PodSpec) -> Vec<PodTerm> {
+    let anti_affinity = spec.affinity.as_ref().and_then(|affinity| affinity.pod_anti_affinity.clone());
+    let terms = anti_affinity.and_then(|terms| terms.required_during_scheduling_ignored_during_execution);
+    terms.into_iter().flatten().map(|term| PodTerm::new(namespace, term)).collect()
 }
 
 fn claims(spec: &PodSpec, status: &PodStatus) -> Vec<PodClaim> {

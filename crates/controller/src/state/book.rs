@@ -3,7 +3,7 @@
 //! A grant counts from the moment it is queued until its removal is stored. One write is under way
 //! at a time, and takes every edit that was queued during the one before.
 
-use aliquot_allocator::{Conflict, Node};
+use aliquot_allocator::Node;
 use aliquot_api::{Grant, GrantId};
 
 use crate::objects::Ledger;
@@ -16,7 +16,6 @@ pub struct Book {
     base: (String, i64),
     queued: Vec<Edit>,
     writing: Option<Vec<Edit>>,
-    view: Node,
 }
 
 impl Book {
@@ -24,9 +23,20 @@ impl Book {
         self.stored.as_ref()
     }
 
-    /// The GPUs, with every grant that counts.
-    pub fn view(&self) -> &Node {
-        &self.view
+    /// Every grant that counts.
+    pub fn grants(&self) -> impl Iterator<Item = &Grant> {
+        let stored = self.stored.iter().flat_map(|stored| stored.grants.values());
+        let is_stored = |id| self.stored.as_ref().is_some_and(|stored| stored.grants.contains_key(id));
+        stored.chain(self.edits().filter_map(move |edit| match edit {
+            Edit::Add(id, grant) if !is_stored(id) => Some(grant),
+            _ => None,
+        }))
+    }
+
+    /// The GPUs, with those grants on them.
+    pub fn gpus(&self) -> Node {
+        let requests = self.grants().flat_map(|grant| &grant.requests);
+        self.stored.as_ref().map(|stored| Node::new(&stored.status.inventory, requests)).unwrap_or_default()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -55,23 +65,12 @@ impl Book {
             (_, new) => new.is_some(),
         };
         self.stored = ledger;
-        self.refresh();
+        self.rebase();
         grew
     }
 
-    /// Queues a grant, if it fits.
-    pub fn add(&mut self, id: GrantId, grant: Grant) -> Result<(), Conflict> {
-        self.view.book(&grant.requests)?;
-        self.queued.push(Edit::Add(id, grant));
-        Ok(())
-    }
-
-    pub fn mark_releasing(&mut self, id: GrantId) {
-        self.queued.push(Edit::MarkReleasing(id));
-    }
-
-    pub fn remove(&mut self, id: GrantId) {
-        self.queued.push(Edit::Remove(id));
+    pub fn queue(&mut self, edit: Edit) {
+        self.queued.push(edit);
     }
 
     /// The write that creates the ledger, if there is none and none is under way.
@@ -112,7 +111,7 @@ impl Book {
             .as_ref()
             .map_or(edits.is_empty(), |stored| stored.uid == ledger.uid);
         let grew = current && self.store(Some(ledger));
-        self.refresh();
+        self.rebase();
         (edits, grew)
     }
 
@@ -120,7 +119,7 @@ impl Book {
     pub fn failed(&mut self) -> Vec<Edit> {
         let mut edits = self.writing.take().unwrap_or_default();
         edits.append(&mut self.queued);
-        self.refresh();
+        self.rebase();
         edits
     }
 
@@ -128,24 +127,10 @@ impl Book {
         self.writing.iter().flatten().chain(&self.queued)
     }
 
-    fn refresh(&mut self) {
-        let Some(stored) = &self.stored else {
-            self.view = Node::default();
-            return;
-        };
-        // With edits on their way the base stays, so that another's write in between fails them.
-        if self.is_idle() {
+    /// With edits on their way the base stays, so that another's write in between fails them.
+    fn rebase(&mut self) {
+        if let Some(stored) = self.stored.as_ref().filter(|_| self.is_idle()) {
             self.base = (stored.uid.clone(), stored.generation);
         }
-        let added = self.edits().filter_map(|edit| match edit {
-            Edit::Add(id, grant) if !stored.grants.contains_key(id) => Some(grant),
-            _ => None,
-        });
-        let requests = stored
-            .grants
-            .values()
-            .chain(added)
-            .flat_map(|grant| &grant.requests);
-        self.view = Node::new(&stored.status.inventory, requests);
     }
 }

@@ -1,17 +1,21 @@
 //! Takes in the watches' changes, and marks what each makes stale.
 
+use std::collections::HashMap;
+use std::hash::Hash;
 use std::mem::discriminant;
 use std::time::Instant;
 
+use aliquot_api::{AliquotConfig, Policies};
+use k8s_openapi::api::core::v1::Namespace;
+
+use super::report::Reports;
 use super::{PodEntry, State, claim_keys};
-use crate::objects::{Claim, Class, Key, Ledger, Node, Pod};
-use crate::state::report::Reports;
+use crate::objects::{Claim, Class, Key, Ledger, Node, Pod, Volume, VolumeClaim};
 use crate::watch::{Change, Delta};
 
 impl State {
     pub fn observe(&mut self, change: Change, now: Instant) {
         let kind = discriminant(&change);
-        let cluster_scoped = |name: &String| Key::new("", name);
         let listed = match change {
             Change::Pod(delta) => {
                 match &delta {
@@ -20,22 +24,16 @@ impl State {
                     Delta::Listed(_) => self.never_bound.clear(),
                     _ => {}
                 }
-                self.apply(delta, now, Self::put_pod, |state| {
-                    state.pods.keys().cloned().collect()
-                })
+                self.apply(delta, now, Self::put_pod, |s| s.pods.keys().chain(s.around.residents.pods()).cloned().collect())
             }
-            Change::Claim(delta) => self.apply(delta, now, Self::put_claim, |state| {
-                state.claims.keys().cloned().collect()
-            }),
-            Change::Class(delta) => self.apply(delta, now, Self::put_class, |state| {
-                state.classes.keys().map(cluster_scoped).collect()
-            }),
-            Change::Node(delta) => self.apply(delta, now, Self::put_node, |state| {
-                state.nodes.keys().map(cluster_scoped).collect()
-            }),
-            Change::Ledger(delta) => self.apply(delta, now, Self::put_ledger, |state| {
-                state.nodes.keys().map(cluster_scoped).collect()
-            }),
+            Change::Claim(delta) => self.apply(delta, now, Self::put_claim, |s| s.claims.keys().cloned().collect()),
+            Change::Class(delta) => self.apply(delta, now, Self::put_class, |s| names(&s.offer.classes)),
+            Change::Node(delta) => self.apply(delta, now, Self::put_node, |s| names(&s.around.nodes)),
+            Change::Ledger(delta) => self.apply(delta, now, Self::put_ledger, |s| names(&s.fleet.sites)),
+            Change::Config(delta) => self.apply(delta, now, Self::put_config, |_| vec![Key::new("", AliquotConfig::NAME)]),
+            Change::Namespace(delta) => self.apply(delta, now, Self::put_namespace, |s| names(&s.around.namespaces)),
+            Change::Volume(delta) => self.apply(delta, now, Self::put_volume, |s| names(&s.volumes)),
+            Change::VolumeClaim(delta) => self.apply(delta, now, Self::put_volume_claim, |s| s.volume_claims.keys().cloned().collect()),
         };
         if listed {
             self.listed.insert(kind);
@@ -63,77 +61,75 @@ impl State {
         false
     }
 
-    fn put_pod(&mut self, key: Key, pod: Option<Pod>, now: Instant) {
-        let pod = pod.filter(|pod| !pod.claims.is_empty());
+    fn put_pod(&mut self, key: Key, mut pod: Option<Pod>, now: Instant) {
         let old = self.pods.remove(&key);
         for claim in old.iter().flat_map(|old| claim_keys(&key, &old.pod)) {
-            if self
-                .consumers
-                .get_mut(&claim)
-                .is_some_and(|pods| pods.remove(&key) && pods.is_empty())
-            {
+            let consumers = self.consumers.entry(claim.clone()).or_default();
+            consumers.retain(|consumer| *consumer != key);
+            if consumers.is_empty() {
                 self.consumers.remove(&claim);
             }
         }
+        self.with_volumes.remove(&key);
         let old = old.filter(|old| pod.as_ref().is_some_and(|pod| pod.uid == old.pod.uid));
         if old.is_none() {
-            self.waiting.remove(&key);
+            self.dequeue(&key);
+        }
+
+        if let Some(pod) = &mut pod {
+            pod.profile = self.around.residents.intern(pod.profile.clone());
+            self.note_binding(&key, pod, now);
+        }
+        match pod.as_ref().map(|pod| (pod, &pod.node)) {
+            Some((pod, Some(node))) if !pod.finished => self.set_home(&key, Some((node, &pod.profile))),
+            // Where its claims are, if anywhere, is looked at when it is served.
+            Some((_, None)) if old.is_some() => {}
+            _ => self.set_home(&key, None),
+        }
+        if old.is_none() {
             self.unbound.remove(&key);
         }
-        let Some(pod) = pod else { return };
-
-        self.note_binding(&key, &pod, now);
-        for claim in claim_keys(&key, &pod) {
-            self.consumers.entry(claim).or_default().insert(key.clone());
+        if let Some(pod) = pod.filter(|pod| !pod.claims.is_empty()) {
+            self.track_pod(key, pod, old);
         }
-        let entry = match old {
-            Some(old) => {
-                // What the scheduler and we say of a pod changes nothing that it needs.
-                let Pod {
-                    unschedulable,
-                    verdict,
-                    ..
-                } = pod.clone();
-                if pod
-                    != (Pod {
-                        unschedulable,
-                        verdict,
-                        ..old.pod
-                    })
-                {
-                    self.stale_pods.insert(key.clone());
-                }
-                PodEntry {
-                    pod,
-                    refusals: old.refusals,
-                    reports: old.reports,
-                }
-            }
-            None => {
+    }
+
+    fn track_pod(&mut self, key: Key, pod: Pod, old: Option<Box<PodEntry>>) {
+        for claim in claim_keys(&key, &pod) {
+            self.consumers.entry(claim).or_default().push(key.clone());
+        }
+        if pod.rules.as_ref().is_some_and(|rules| !rules.volumes.is_empty()) {
+            self.with_volumes.insert(key.clone());
+        }
+        let entry = if let Some(mut entry) = old {
+            // What the scheduler and we say of a pod changes nothing that it needs.
+            entry.pod.unschedulable = pod.unschedulable;
+            entry.pod.verdict.clone_from(&pod.verdict);
+            if entry.pod != pod {
                 self.stale_pods.insert(key.clone());
-                let reports = Reports::new(pod.verdict.clone());
-                PodEntry {
-                    pod,
-                    refusals: Default::default(),
-                    reports,
-                }
             }
+            entry.pod = pod;
+            entry
+        } else {
+            self.stale_pods.insert(key.clone());
+            self.arrivals += 1;
+            Box::new(PodEntry {
+                arrival: self.arrivals,
+                learned: false,
+                refusals: Default::default(),
+                reports: Reports::new(pod.verdict.clone()),
+                pod,
+            })
         };
         self.pods.insert(key, entry);
     }
 
     fn note_binding(&mut self, key: &Key, pod: &Pod, now: Instant) {
-        if pod.node.is_none() {
-            return;
-        }
-        for claim in claim_keys(key, pod) {
-            self.never_bound.remove(&claim);
-        }
-        if let Some(since) = self.unbound.remove(key) {
-            let latest = self
-                .last_binding
-                .map_or(since, |(_, latest)| latest.max(since));
-            self.last_binding = Some((now, latest));
+        if pod.node.is_some() {
+            for claim in claim_keys(key, pod) {
+                self.never_bound.remove(&claim);
+            }
+            self.unbound.bound(key, now);
         }
     }
 
@@ -151,68 +147,77 @@ impl State {
         self.stale_pods.extend(consumers.clone().cloned());
 
         if let Some((old, lost)) = old.as_ref().zip(before).filter(|_| before != after) {
-            self.nodes
-                .entry(lost.node.clone())
-                .or_default()
-                .claims
-                .remove(&key);
+            self.fleet.site(&lost.node).claims.remove(&key);
             self.stale_nodes.insert(lost.node.clone());
             // A claim loses its allocation under a waiting pod only if the node did not suit it.
             for consumer in consumers {
-                let entry = self.pods.get_mut(consumer);
-                if let Some(entry) = entry.filter(|entry| old.reserved_for.contains(&entry.pod.uid))
-                {
-                    entry.refusals.add(
-                        &lost.node,
-                        "the scheduler did not accept the node".into(),
-                        now,
-                    );
+                let entry = self.pods.get_mut(consumer).filter(|entry| !entry.pod.dormant);
+                if let Some(entry) = entry.filter(|entry| old.reserved_for.contains(&entry.pod.uid)) {
+                    entry.refusals.add(&lost.node, "the scheduler did not accept the node".into(), now);
                 }
             }
         }
         if let Some(gained) = after.filter(|_| before != after) {
-            self.nodes
-                .entry(gained.node.clone())
-                .or_default()
-                .claims
-                .insert(key.clone());
+            self.fleet.site(&gained.node).claims.insert(key.clone());
             self.stale_nodes.insert(gained.node.clone());
         }
-        if let Some(claim) = claim {
-            // Only a second pod's binding can go unseen, since the first is known to be watched.
-            if claim.reserved_for.len() > 1 {
-                self.never_bound.remove(&key);
-            }
-            self.claims.insert(key, claim);
+        self.claims.extend(claim.map(|claim| (key, claim)));
+    }
+
+    fn put_node(&mut self, Key { name, .. }: Key, node: Option<Node>, _: Instant) {
+        if replace(&mut self.around.nodes, name.clone(), node) {
+            self.fleet.sync_resources(&name, &self.around);
+            self.fleet.open(&name);
+            self.queue.neighbours_changed();
+            self.stale_nodes.insert(name);
         }
+    }
+
+    fn put_ledger(&mut self, Key { name, .. }: Key, ledger: Option<Ledger>, _: Instant) {
+        if self.fleet.site(&name).book.store(ledger) {
+            self.fleet.open(&name);
+        }
+        self.stale_nodes.insert(name);
     }
 
     fn put_class(&mut self, key: Key, class: Option<Class>, _: Instant) {
-        if self.classes.get(&key.name) != class.as_ref() {
+        if replace(&mut self.offer.classes, key.name, class) {
             self.stale_pods.extend(self.pods.keys().cloned());
         }
-        match class {
-            Some(class) => self.classes.insert(key.name, class),
-            None => self.classes.remove(&key.name),
-        };
     }
 
-    fn put_node(&mut self, key: Key, node: Option<Node>, _: Instant) {
-        let entry = self.nodes.entry(key.name.clone()).or_default();
-        if entry.node != node {
-            self.room_opened |= node.as_ref().is_some_and(Node::is_served);
-            entry.node = node;
-            self.stale_nodes.insert(key.name);
+    fn put_config(&mut self, _: Key, config: Option<AliquotConfig>, _: Instant) {
+        self.offer.policies = config.map_or_else(Policies::default, |config| config.spec.placement);
+    }
+
+    fn put_namespace(&mut self, key: Key, namespace: Option<Namespace>, _: Instant) {
+        let labels = namespace.map(|namespace| namespace.metadata.labels.unwrap_or_default());
+        if replace(&mut self.around.namespaces, key.name, labels) {
+            self.queue.neighbours_changed();
         }
     }
 
-    fn put_ledger(&mut self, key: Key, ledger: Option<Ledger>, _: Instant) {
-        self.room_opened |= self
-            .nodes
-            .entry(key.name.clone())
-            .or_default()
-            .book
-            .store(ledger);
-        self.stale_nodes.insert(key.name);
+    fn put_volume(&mut self, key: Key, volume: Option<Volume>, _: Instant) {
+        if replace(&mut self.volumes, key.name, volume) {
+            self.stale_pods.extend(self.with_volumes.iter().cloned());
+        }
     }
+
+    fn put_volume_claim(&mut self, key: Key, claim: Option<VolumeClaim>, _: Instant) {
+        if replace(&mut self.volume_claims, key.clone(), claim) {
+            let nearby = self.with_volumes.iter().filter(|pod| pod.namespace == key.namespace);
+            self.stale_pods.extend(nearby.cloned());
+        }
+    }
+}
+
+fn names<T>(cluster_scoped: &HashMap<String, T>) -> Vec<Key> {
+    cluster_scoped.keys().map(|name| Key::new("", name)).collect()
+}
+
+/// Returns whether that changed anything.
+fn replace<K: Eq + Hash, V: PartialEq>(map: &mut HashMap<K, V>, key: K, value: Option<V>) -> bool {
+    let changed = map.remove(&key) != value;
+    map.extend(value.map(|value| (key, value)));
+    changed
 }

@@ -9,30 +9,52 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
 pub struct Refusals {
-    /// Each node's latest pause, and its end.
-    nodes: BTreeMap<String, (Duration, Instant)>,
+    nodes: BTreeMap<String, Pause>,
+    everywhere: Option<Pause>,
     last_cause: String,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Pause {
+    length: Duration,
+    until: Instant,
+}
+
+impl Pause {
+    fn after(last: Option<Self>, now: Instant) -> Self {
+        let length = match last {
+            // The pod's other claims are leaving the node, for the same refusal.
+            Some(last) if last.until > now => return last,
+            Some(last) => (last.length * 2).min(LONGEST_PAUSE),
+            None => FIRST_PAUSE,
+        };
+        Self { length, until: now + length }
+    }
 }
 
 impl Refusals {
     pub fn add(&mut self, node: &str, cause: String, now: Instant) {
-        let pause = match self.nodes.get(node) {
-            // The pod's other claims are leaving the node, for the same refusal.
-            Some((_, until)) if *until > now => return,
-            Some((pause, _)) => (*pause * 2).min(LONGEST_PAUSE),
-            None => FIRST_PAUSE,
-        };
-        self.nodes.insert(node.into(), (pause, now + pause));
+        self.nodes.insert(node.into(), Pause::after(self.nodes.get(node).copied(), now));
         self.last_cause = cause;
+    }
+
+    /// The scheduler has no other node for the pod either, so moving on would only hold other GPUs.
+    pub fn add_everywhere(&mut self, now: Instant) {
+        self.everywhere = Some(Pause::after(self.everywhere, now));
     }
 
     pub fn is_empty(&self) -> bool {
         self.nodes.is_empty()
     }
 
-    /// When a node that has refused may be tried again.
-    pub fn until(&self, node: &str) -> Option<Instant> {
-        self.nodes.get(node).map(|(_, until)| *until)
+    pub fn has_refused(&self, node: &str) -> bool {
+        self.nodes.contains_key(node)
+    }
+
+    /// When the pod may be tried on `node` again, if that is still to come.
+    pub fn paused_until(&self, node: &str, now: Instant) -> Option<Instant> {
+        let pauses = self.nodes.get(node).into_iter().chain(&self.everywhere);
+        pauses.map(|pause| pause.until).max().filter(|until| *until > now)
     }
 
     pub fn last_cause(&self) -> &str {

@@ -1,210 +1,119 @@
-//! Gets one pod its GPUs, and takes them back if the scheduler will not put it on their node.
+//! Gets one pod its GPUs, or a place in the queue.
 
-use std::time::{Duration, Instant};
+use std::collections::HashMap;
+use std::time::Instant;
 
-use aliquot_allocator::{NoFit, Placement, Want, place};
-use aliquot_api::{Grant, GrantId, GrantedRequest};
-use tracing::info;
+use aliquot_allocator::NodeId;
 
-use super::{NodeEntry, PodEntry, State, claim_keys};
-use crate::objects::{Allocation, Key, Pod};
-use crate::wants::{Named, Needs, Refusal, is_ours, needs};
-use crate::writes::{Allocate, PodRef};
-
-/// How long a scheduler that is keeping up gets to bind a pod whose claims are allocated.
-const BIND_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// Why a pod has to wait.
-enum Wait {
-    NoFit(NoFit),
-    /// Only a node that refused it not long ago has room.
-    Refused {
-        until: Instant,
-    },
-}
+use super::queue::{Hold, Waiting};
+use super::search::Wait;
+use super::{State, claim_keys};
+use crate::objects::{Claim, Key, Pod};
+use crate::wants::{Named, Needs};
 
 impl State {
     pub(super) fn serve(&mut self, key: &Key, now: Instant) {
-        self.waiting.remove(key);
-        let unbound_since = self.unbound.remove(key);
-        let Some(entry) = self.pods.get(key).filter(|entry| !entry.pod.dormant) else {
-            return;
-        };
-        let Some(claims) = self.our_claims(key, &entry.pod) else {
-            return;
-        };
-        let needs = needs(&entry.pod, &claims, &self.classes).and_then(|needs| {
-            match (&needs.node, &entry.pod.node) {
-                (Some(held), Some(bound)) if held != bound => Err(Refusal::TwoNodes),
-                _ => Ok(needs),
-            }
-        });
+        let held = self.leave_queue(key);
+        self.serve_afresh(key, now);
+        let holds = self.queue.waiting.get(key).and_then(|waiting| waiting.hold.as_ref());
+        if let Some(held) = held.filter(|held| holds != Some(held)) {
+            self.fleet.open(&held.node);
+        }
+    }
 
+    pub(super) fn dequeue(&mut self, key: &Key) {
+        if let Some(held) = self.leave_queue(key) {
+            self.fleet.open(&held.node);
+        }
+    }
+
+    /// The waiting pods whose GPUs, CPU and memory would fit one of `nodes`.
+    pub(super) fn hopeful(&mut self, nodes: &[NodeId]) -> Vec<Key> {
+        if nodes.is_empty() {
+            return Vec::new();
+        }
+        let mut fits = |ask| self.fleet.cluster.place_among(ask, nodes, |_| true).is_some();
+        let hopeful = self.queue.waiting.iter().filter(|(_, waiting)| fits(&waiting.needs.ask));
+        hopeful.map(|(pod, _)| pod.clone()).collect()
+    }
+
+    pub(super) fn might_fit(&mut self, key: &Key, nodes: &[NodeId]) -> bool {
+        let Some((key, waiting)) = self.queue.waiting.remove_entry(key) else { return false };
+        let fits = self.search(&key, &waiting.needs).is_some_and(|mut search| search.might_fit(nodes));
+        self.queue.waiting.insert(key, waiting);
+        fits
+    }
+
+    fn leave_queue(&mut self, key: &Key) -> Option<Hold> {
+        let hold = self.queue.waiting.remove(key)?.hold?;
+        self.fleet.let_go(&hold.node, key);
+        Some(hold)
+    }
+
+    fn serve_afresh(&mut self, key: &Key, now: Instant) {
+        let pod = &self.pods[key].pod;
+        let unbound_since = self.unbound.remove(key);
+        if claim_keys(key, pod).iter().any(|claim| self.busy.contains_key(claim)) {
+            return;
+        }
+        let mut claims = named_claims(key, pod, &self.claims).filter(|_| !pod.dormant).unwrap_or_default();
+        claims.retain(|named| self.offer.covers(named.claim));
+        let needs = (!claims.is_empty()).then(|| self.offer.needs(pod, &claims));
+
+        if pod.node.is_none() {
+            let is_reserved = claims.iter().any(|named| named.claim.reserved_for.contains(&pod.uid));
+            let complete = needs.iter().flatten().find(|needs| needs.ask.claims.is_empty());
+            let home = complete.and_then(|needs| needs.node.as_deref()).filter(|_| is_reserved);
+            if complete.is_some() {
+                self.unbound.insert(key.clone(), unbound_since.unwrap_or(now));
+            }
+            self.set_home(key, home.zip(Some(&pod.profile.clone())));
+        }
         match needs {
-            Err(refusal) => {
+            None => {}
+            Some(Ok(needs)) if needs.ask.claims.is_empty() => self.report_allocated(key),
+            Some(Ok(needs)) => self.place(key, needs, now),
+            Some(Err(refusal)) => {
                 self.report_waiting(key, "InvalidClaim", refusal.to_string());
                 self.take_back_own_claims(key);
             }
-            Ok(needs) if needs.wants.is_empty() => {
-                if entry.pod.node.is_none() {
-                    self.unbound
-                        .insert(key.clone(), unbound_since.unwrap_or(now));
-                }
-                self.report_allocated(key);
-            }
-            Ok(Needs { wants, node }) => {
-                let wants = aliquot_allocator::Pod { wants };
-                match self.find_room(entry, &wants, node.as_ref(), now) {
-                    Ok(placement) => {
-                        let node = placement.node.clone();
-                        self.grant(
-                            key,
-                            &node,
-                            wants.wants.into_iter().zip(placement.requests).collect(),
-                        );
-                    }
-                    Err(wait) => self.wait(key, wait),
-                }
-            }
         }
     }
 
-    /// The scheduler clears an allocation only if some other node would take the pod. Otherwise
-    /// the pod would hold its GPUs for as long as it cannot run.
-    pub(super) fn give_up_on_unbound(&mut self, now: Instant) {
-        // A scheduler that is still binding pods from before this one has yet to get to it.
-        let had_its_turn = |since: Instant| {
-            self.last_binding
-                .is_none_or(|(at, latest)| latest > since || at + BIND_TIMEOUT <= now)
+    fn place(&mut self, key: &Key, needs: Needs, now: Instant) {
+        if let Some(entry) = self.pods.get_mut(key).filter(|entry| !entry.learned) {
+            entry.learned = true;
+            self.fleet.cluster.learn(&needs.ask);
+            // They hold their GPUs before this pod, the first that they outrank, can take one.
+            for outranking in self.queue.note_priority(needs.ask.priority) {
+                self.serve(&outranking, now);
+            }
+        }
+        let may_hold = self.queue.outranks_some(needs.ask.priority);
+        // The scheduler tells the pod's owner of a missing volume.
+        let Some(mut search) = self.search(key, &needs) else { return };
+        let (reason, message, until, hold) = match search.place(now) {
+            Ok(placement) => return self.allocate(key, needs.ask, placement),
+            Err(Wait::NoRoom) => ("NoRoom", search.explain(), None, may_hold.then(|| search.nearest()).flatten()),
+            Err(Wait::Refused { until }) => ("NodeRejected", search.explain_refusal(), Some(until), None),
         };
-        let overdue = (self.unbound.iter())
-            .filter(|(_, since)| **since + BIND_TIMEOUT <= now && had_its_turn(**since))
-            .filter_map(|(key, _)| Some((key, &self.pods.get(key)?.pod)))
-            .filter(|(_, pod)| pod.unschedulable);
-        let claims: Vec<_> = overdue
-            .flat_map(|(key, pod)| claim_keys(key, pod))
-            .collect();
-        claims.iter().for_each(|claim| self.deallocate(claim));
-    }
+        let on_neighbours = search.depends_on_neighbours();
 
-    /// `None` if the pod has no claim of ours, or if its claims are not all there and at rest.
-    fn our_claims<'a>(&'a self, key: &Key, pod: &'a Pod) -> Option<Vec<Named<'a>>> {
-        let mut claims: Vec<Named<'a>> = Vec::new();
-        for entry in &pod.claims {
-            let key = Key::new(&key.namespace, entry.name.as_deref()?);
-            let claim = self
-                .claims
-                .get(&key)
-                .filter(|_| !self.busy.contains_key(&key))?;
-            if claim.deleting && !claim.reserved_for.contains(&pod.uid) {
-                return None;
-            }
-            match claims.iter_mut().find(|named| named.key == key) {
-                Some(named) => named.aliases.push(&entry.alias),
-                None => claims.push(Named {
-                    key,
-                    claim,
-                    aliases: vec![&entry.alias],
-                }),
-            }
+        let hold = hold.filter(|hold| self.is_occupied(hold));
+        if let Some(hold) = &hold {
+            self.fleet.hold(&hold.node, key.clone(), &hold.gpus, needs.ask.priority);
         }
-        claims.retain(|named| is_ours(named.claim, &self.classes));
-        (!claims.is_empty()).then_some(claims)
-    }
-
-    /// A node that has refused the pod comes last, or two such could hide a third for ever.
-    fn find_room(
-        &self,
-        PodEntry { pod, refusals, .. }: &PodEntry,
-        wants: &aliquot_allocator::Pod,
-        pinned: Option<&String>,
-        now: Instant,
-    ) -> Result<Placement<&String>, Wait> {
-        let open = self.nodes.iter().filter(|(name, entry)| {
-            entry.takes(name, pod) && pinned.is_none_or(|pinned| pinned == *name)
-        });
-        let among = |allowed: &dyn Fn(Option<Instant>) -> bool| {
-            let nodes = open
-                .clone()
-                .filter(|(name, _)| allowed(refusals.until(name)));
-            place(nodes.map(|(name, entry)| (name, entry.book.view())), wants)
-        };
-        let untried = among(&|until| until.is_none());
-        if untried.is_ok() || refusals.is_empty() {
-            return untried.map_err(Wait::NoFit);
-        }
-        among(&|until| until.is_some_and(|until| until <= now)).or_else(|_| {
-            let refused = among(&|_| true).map_err(Wait::NoFit)?;
-            Err(Wait::Refused {
-                until: refusals.until(refused.node).unwrap_or(now),
-            })
-        })
-    }
-
-    /// Queues all of a pod's grants for one ledger write. The claims follow once that is stored.
-    fn grant(&mut self, key: &Key, node: &str, placed: Vec<(Want, GrantedRequest)>) {
-        let (Some(entry), Some(PodEntry { pod, .. })) =
-            (self.nodes.get_mut(node), self.pods.get(key))
-        else {
-            return;
-        };
-        for requests in placed.chunk_by(|(a, _), (b, _)| a.claim == b.claim) {
-            let grant = Grant {
-                claim: requests[0].0.claim.clone(),
-                requests: requests
-                    .iter()
-                    .map(|(_, request)| request.clone())
-                    .collect(),
-                releasing: false,
-            };
-            let id = GrantId::new(uuid::Uuid::new_v4().to_string());
-            entry
-                .book
-                .add(id.clone(), grant.clone())
-                .expect("a placement fits the view it was made on");
-
-            let claim_key = Key::new(&key.namespace, &grant.claim.name);
-            let claim = &self.claims[&claim_key];
-            info!(claim = %claim_key, node, grant = %id, "allocating");
-            match pod.node {
-                None => self.never_bound.insert(claim_key.clone(), id.clone()),
-                Some(_) => self.never_bound.remove(&claim_key),
-            };
-            let allocate = Allocate {
-                claim: claim_key.clone(),
-                version: claim.version,
-                missing_finalizers: claim.missing_finalizers.clone(),
-                devices: entry.device_names(&grant),
-                allocation: Allocation {
-                    node: node.into(),
-                    id,
-                    grant,
-                },
-                pod: PodRef {
-                    key: key.clone(),
-                    uid: pod.uid.clone(),
-                },
-                wake_kubelet: pod.node.is_some(),
-            };
-            self.busy.insert(claim_key, Some(Box::new(allocate)));
-        }
-        self.stale_nodes.insert(node.into());
-    }
-
-    fn wait(&mut self, key: &Key, wait: Wait) {
-        self.waiting.insert(key.clone());
+        let waiting = Waiting { needs, on_neighbours, until, explained_at: self.fleet.version, hold };
+        self.queue.waiting.insert(key.clone(), waiting);
+        self.report_waiting(key, reason, message);
         self.take_back_own_claims(key);
-        match wait {
-            Wait::NoFit(no_fit) => self.report_waiting(key, "NoRoom", no_fit.to_string()),
-            Wait::Refused { until } => {
-                self.timers.insert((until, key.clone()));
-                let cause = self.pods[key].refusals.last_cause();
-                let message = format!(
-                    "every node with GPUs to spare has been tried, and will be again: {cause}"
-                );
-                self.report_waiting(key, "NodeRejected", message);
-            }
-        }
+    }
+
+    /// If the GPUs are idle, the pod waits for something else, and holding them would not help it.
+    fn is_occupied(&self, hold: &Hold) -> bool {
+        let requests = self.fleet.sites[&hold.node].book.grants().flat_map(|grant| &grant.requests);
+        let mut used = requests.filter(|request| !request.admin).flat_map(|request| request.gpus.keys());
+        used.any(|gpu| hold.gpus.contains(gpu))
     }
 
     /// A pod holds all its claims or none. One that only it has would tie it to a node for nothing.
@@ -212,32 +121,22 @@ impl State {
         let pod = &self.pods[key].pod;
         let mut own = claim_keys(key, pod);
         own.retain(|claim| self.claims[claim].reserved_for == [pod.uid.as_str()]);
-        own.iter().for_each(|claim| self.deallocate(claim));
+        for claim in own {
+            self.deallocate(&claim);
+        }
     }
 }
 
-impl NodeEntry {
-    fn takes(&self, name: &str, pod: &Pod) -> bool {
-        let Some((node, ledger)) = self.node.as_ref().zip(self.book.stored()) else {
-            return false;
-        };
-        // A ledger that belongs to an earlier node of this name is about to be collected.
-        node.is_served()
-            && ledger.owner.as_ref() == Some(&node.uid)
-            && pod
-                .node
-                .as_ref()
-                .map_or_else(|| node.suits(pod), |bound| bound == name)
+/// A pod's claims, each once. `None` unless all of them are there for it to use.
+fn named_claims<'a>(key: &Key, pod: &'a Pod, all: &'a HashMap<Key, Claim>) -> Option<Vec<Named<'a>>> {
+    let mut claims: Vec<Named<'a>> = Vec::new();
+    for entry in &pod.claims {
+        let key = Key::new(&key.namespace, entry.name.as_deref()?);
+        let claim = all.get(&key).filter(|claim| !claim.deleting || claim.reserved_for.contains(&pod.uid))?;
+        match claims.iter_mut().find(|named| named.key == key) {
+            Some(named) => named.aliases.push(&entry.alias),
+            None => claims.push(Named { key, claim, aliases: vec![&entry.alias] }),
+        }
     }
-
-    fn device_names(&self, grant: &Grant) -> Vec<(String, String)> {
-        let devices = grant.requests.iter().flat_map(|request| {
-            let gpus = request
-                .gpus
-                .keys()
-                .filter_map(|uuid| self.book.view().gpu(uuid));
-            gpus.map(|gpu| (request.name.clone(), gpu.device_name()))
-        });
-        devices.collect()
-    }
+    Some(claims)
 }

@@ -6,91 +6,76 @@ use tracing::{info, warn};
 
 use super::State;
 use crate::objects::{Claim, Key};
+use crate::writes::Edit;
 
 impl State {
     pub(super) fn settle(&mut self, node: &str) {
-        let Some(entry) = self.nodes.get_mut(node) else {
-            return;
-        };
-        if let Some(served) = entry.node.as_ref().filter(|node| node.is_served()) {
-            self.writes.extend(entry.book.create(node, &served.uid));
-        }
-        if entry.book.stored().is_some() {
-            self.free_unclaimed_grants(node);
-            self.restore_lost_grants(node);
-        } else if entry.node.is_none() && entry.claims.is_empty() && entry.book.is_idle() {
-            self.nodes.remove(node);
-            self.never_bound
-                .retain(|claim, _| self.claims.contains_key(claim));
+        let served = self.around.nodes.get(node).filter(|node| node.is_served());
+        let site = self.fleet.site(node);
+        self.writes.extend(served.and_then(|served| site.book.create(node, &served.uid)));
+        let is_vacant = site.book.stored().is_none() && site.book.is_idle() && site.claims.is_empty();
+
+        self.free_unclaimed_grants(node);
+        self.restore_lost_grants(node);
+        self.fleet.sync_gpus(node, &self.around);
+        if is_vacant {
+            self.fleet.sites.remove(node);
         }
     }
 
     fn free_unclaimed_grants(&mut self, node: &str) {
-        let Some(book) = self.nodes.get_mut(node).map(|entry| &mut entry.book) else {
-            return;
-        };
+        let book = &mut self.fleet.site(node).book;
         let Some(ledger) = book.stored() else { return };
-        let (mut free, mut release) = (Vec::new(), Vec::new());
+        let mut edits = Vec::new();
         for (id, grant) in ledger.grants.iter().filter(|(id, _)| !book.is_editing(id)) {
             if grant.releasing {
-                free.extend(ledger.status.released.get(id).cloned());
+                edits.extend(ledger.status.released.get(id).cloned().map(Edit::Remove));
                 continue;
             }
             let claim = Key::new(&grant.claim.namespace, &grant.claim.name);
-            let writing = self
-                .busy
-                .get(&claim)
-                .and_then(Option::as_ref)
-                .map(|w| &w.allocation);
+            let writing = self.busy.get(&claim).and_then(Option::as_ref).map(|w| &w.allocation);
             let written = self.claims.get(&claim).and_then(Claim::allocation);
-            if writing
-                .into_iter()
-                .chain(written)
-                .any(|allocation| allocation.id == *id)
-            {
+            if writing.into_iter().chain(written).any(|allocation| allocation.id == *id) {
                 continue;
             }
             info!(%claim, node, grant = %id, "releasing");
-            if self.never_bound.get(&claim) == Some(id) && !ledger.status.prepared.contains(id) {
-                self.never_bound.remove(&claim);
-                free.push(id.clone());
+            let never_bound = self.never_bound.get(&claim) == Some(id);
+            edits.push(if never_bound && !ledger.status.prepared.contains(id) {
+                Edit::Remove(id.clone())
             } else {
-                release.push(id.clone());
+                Edit::MarkReleasing(id.clone())
+            });
+            if never_bound {
+                self.never_bound.remove(&claim);
             }
         }
-        free.into_iter().for_each(|id| book.remove(id));
-        release.into_iter().for_each(|id| book.mark_releasing(id));
+        edits.into_iter().for_each(|edit| book.queue(edit));
     }
 
     /// A claim has no grant if the ledger was deleted, or if its write landed after we gave up on it.
     fn restore_lost_grants(&mut self, node: &str) {
-        let Some(entry) = self.nodes.get_mut(node) else {
-            return;
-        };
+        let site = self.fleet.site(node);
         let mut displaced = Vec::new();
-        for claim in &entry.claims {
-            let Some(allocation) = self.claims.get(claim).and_then(Claim::allocation) else {
-                continue;
-            };
-            let Some(ledger) = entry.book.stored() else {
-                return;
-            };
-            let known =
-                ledger.grants.contains_key(&allocation.id) || entry.book.is_editing(&allocation.id);
+        for claim in &site.claims {
+            let Some(ledger) = site.book.stored() else { return };
+            let Some(held) = self.claims.get(claim).and_then(Claim::allocation) else { continue };
+            let known = ledger.grants.contains_key(&held.id) || site.book.is_editing(&held.id);
             if known || ledger.status.inventory.gpus.is_empty() {
                 continue;
             }
-            match entry
-                .book
-                .add(allocation.id.clone(), allocation.grant.clone())
-            {
-                Ok(()) => info!(%claim, node, "restoring a lost grant"),
+            match site.book.gpus().book(&held.grant.requests) {
+                Ok(()) => {
+                    info!(%claim, node, "restoring a lost grant");
+                    site.book.queue(Edit::Add(held.id.clone(), held.grant.clone()));
+                }
                 Err(error) => {
                     warn!(%claim, node, %error, "cannot restore a lost grant");
                     displaced.push(claim.clone());
                 }
             }
         }
-        displaced.iter().for_each(|claim| self.deallocate(claim));
+        for claim in displaced {
+            self.deallocate(&claim);
+        }
     }
 }

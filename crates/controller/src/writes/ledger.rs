@@ -33,9 +33,11 @@ impl Writer {
         generation: i64,
         edits: &[Edit],
     ) -> kube::Result<NodeAllocationState> {
-        let tests = [
+        let preamble = [
             json!({"op": "test", "path": "/metadata/uid", "value": uid}),
             json!({"op": "test", "path": "/metadata/generation", "value": generation}),
+            // Nobody applies to a ledger, and tracking who owns each field doubles a write's cost.
+            json!({"op": "add", "path": "/metadata/managedFields", "value": [{}]}),
         ];
         let edits = edits.iter().map(|edit| match edit {
             Edit::Add(id, grant) => {
@@ -46,7 +48,7 @@ impl Writer {
             }
             Edit::Remove(id) => json!({"op": "remove", "path": format!("/spec/grants/{id}")}),
         });
-        let patch = serde_json::from_value(tests.into_iter().chain(edits).collect());
+        let patch = serde_json::from_value(preamble.into_iter().chain(edits).collect());
         let patch = Patch::Json::<()>(patch.map_err(kube::Error::SerdeError)?);
         Api::all(self.client.clone())
             .patch(node, &PatchParams::default(), &patch)

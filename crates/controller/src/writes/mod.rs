@@ -13,7 +13,7 @@ use kube::runtime::events::{Recorder, Reporter};
 use tokio::sync::Semaphore;
 use tracing::{debug, warn};
 
-use crate::objects::{Allocation, Claim, Key, Ledger, Verdict};
+use crate::objects::{Allocation, Claim, Device, Key, Ledger, Verdict};
 
 /// Enough to keep an API server busy, and few enough to leave it to others too.
 const MAX_IN_FLIGHT: usize = 32;
@@ -62,8 +62,7 @@ pub struct Allocate {
     pub version: u64,
     pub missing_finalizers: Option<Vec<String>>,
     pub allocation: Allocation,
-    /// A request's name and a GPU's, for each GPU.
-    pub devices: Vec<(String, String)>,
+    pub devices: Vec<Device>,
     pub pod: PodRef,
     /// The pod is bound already, so its kubelet has tried the claim and given up for a minute.
     pub wake_kubelet: bool,

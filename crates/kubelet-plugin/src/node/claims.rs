@@ -147,7 +147,7 @@ fn devices(grant: &Grant, inventory: &Inventory) -> Result<Vec<Device>, Conflict
                 .ok_or_else(|| Conflict::NoSuchGpu(uuid.clone()))?
                 .device_name();
             devices.push(Device {
-                request: request.name.clone(),
+                request: request.request_name().into(),
                 name,
             });
         }

@@ -6,7 +6,7 @@ metadata:
   name: aliquot-controller
 rules:
 - apiGroups: [""]
-  resources: [nodes]
+  resources: [namespaces, nodes, persistentvolumeclaims, persistentvolumes]
   verbs: [list, watch]
 # An annotation wakes the kubelet for a pod that was bound before its claim was allocated.
 - apiGroups: [""]
@@ -28,6 +28,9 @@ rules:
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaims/status, resourceclaims/binding]
   verbs: [patch]
+- apiGroups: [aliquot.dev]
+  resources: [aliquotconfigs]
+  verbs: [list, watch]
 - apiGroups: [aliquot.dev]
   resources: [nodeallocationstates]
   verbs: [list, watch, create, patch]

@@ -1,0 +1,25 @@
+//! `AliquotConfig`, the cluster's defaults.
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::Policies;
+
+/// What applies to a claim that does not say. A grant keeps the defaults that it was made under.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
+#[kube(
+    group = "aliquot.dev",
+    version = "v1alpha1",
+    kind = "AliquotConfig",
+    doc = "Aliquot's defaults. A cluster has at most one, named default."
+)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClusterDefaults {
+    pub placement: Policies,
+}
+
+impl AliquotConfig {
+    /// The only name that the API server accepts for one.
+    pub const NAME: &str = "default";
+}

@@ -1,0 +1,128 @@
+//! The writes of an allocation, in their order: the ledger first, and then each claim.
+
+use std::time::Instant;
+
+use aliquot_allocator::Placement;
+use aliquot_api::{Grant, GrantId};
+use tracing::info;
+
+use super::State;
+use crate::objects::{Allocation, Claim, Device, Key};
+use crate::writes::{Allocate, Edit, Failure, Outcome, PodRef, Write};
+
+impl State {
+    /// Queues all of a pod's grants for one ledger write.
+    pub(super) fn allocate(&mut self, key: &Key, ask: aliquot_allocator::Pod, placement: Placement) {
+        let node = self.fleet.names[placement.node.index()].clone();
+        let pod = &self.pods[key].pod;
+        for (wanted, requests) in ask.claims.into_iter().zip(placement.claims) {
+            let gpus = self.fleet.cluster.gpus(placement.node);
+            let devices = requests.iter().flat_map(|request| {
+                request.gpus.keys().filter_map(|uuid| gpus.gpu(uuid)).map(|gpu| Device {
+                    request: request.name.clone(),
+                    name: gpu.device_name(),
+                    admin: request.admin,
+                })
+            });
+            let devices = devices.collect();
+
+            let id = GrantId::new(uuid::Uuid::new_v4().to_string());
+            let claim = Key::new(&key.namespace, &wanted.claim.name);
+            info!(%claim, node, grant = %id, "allocating");
+            match pod.node {
+                None => self.never_bound.insert(claim.clone(), id.clone()),
+                Some(_) => self.never_bound.remove(&claim),
+            };
+            let grant = Grant { claim: wanted.claim, requests, releasing: false };
+            self.fleet.site(&node).book.queue(Edit::Add(id.clone(), grant.clone()));
+
+            let Claim { version, missing_finalizers, .. } = &self.claims[&claim];
+            let allocate = Allocate {
+                claim: claim.clone(),
+                version: *version,
+                missing_finalizers: missing_finalizers.clone(),
+                allocation: Allocation { node: node.clone(), id, grant },
+                devices,
+                pod: PodRef { key: key.clone(), uid: pod.uid.clone() },
+                wake_kubelet: pod.node.is_some(),
+            };
+            self.busy.insert(claim, Some(Box::new(allocate)));
+        }
+        self.fleet.sync_gpus(&node, &self.around);
+        self.set_home(key, Some((&node, &pod.profile.clone())));
+        self.stale_nodes.insert(node);
+    }
+
+    /// Takes a claim's allocation back, unless a pod that is bound may be using it. Returns whether
+    /// it does.
+    pub(super) fn deallocate(&mut self, key: &Key) -> bool {
+        let Some(claim) = self.claims.get(key).filter(|claim| claim.allocation().is_some()) else {
+            return false;
+        };
+        let consumers = self.consumers.get(key).into_iter().flatten().filter_map(|key| self.pods.get(key));
+        let is_unbound = |uid: &String| consumers.clone().any(|e| e.pod.uid == *uid && e.pod.node.is_none());
+        let is_free = claim.reserved_for.iter().all(is_unbound) && !self.busy.contains_key(key);
+        if is_free {
+            self.writes.push(Write::Deallocate { claim: key.clone(), version: claim.version });
+            self.busy.insert(key.clone(), None);
+        }
+        is_free
+    }
+
+    pub fn complete(&mut self, outcome: Outcome, now: Instant) {
+        match outcome {
+            Outcome::Ledger(node, result) => {
+                let book = &mut self.fleet.site(&node).book;
+                let (failure, (edits, opened)) = match result {
+                    Ok(ledger) => (None, book.written(*ledger)),
+                    Err(failure) => (Some(failure), (book.failed(), true)),
+                };
+                if opened {
+                    self.fleet.open(&node);
+                }
+                self.stale_nodes.insert(node);
+                for edit in edits {
+                    if let Edit::Add(id, Grant { claim, .. }) = edit {
+                        self.grant_written(&Key::new(&claim.namespace, &claim.name), &id, failure.as_ref(), now);
+                    }
+                }
+            }
+            Outcome::Claim(key, result) => {
+                self.claim_written(&key, result.as_ref().err(), now);
+                // The watch may have shown since that the claim is gone.
+                if let Ok(claim) = result
+                    && self.claims.get(&key).is_some_and(|known| known.uid == claim.uid)
+                {
+                    self.put_claim(key, Some(*claim), now);
+                }
+            }
+            Outcome::Report(pod, result) => self.reported(&pod, result),
+        }
+    }
+
+    fn grant_written(&mut self, claim: &Key, id: &GrantId, failure: Option<&Failure>, now: Instant) {
+        let allocate = self.busy.get(claim).and_then(Option::as_ref);
+        // A grant that was put back into a ledger is in its claim already.
+        let Some(allocate) = allocate.filter(|allocate| allocate.allocation.id == *id) else {
+            return;
+        };
+        if failure.is_none() {
+            return self.writes.push(Write::Allocate(allocate.clone()));
+        }
+        self.never_bound.remove(claim);
+        self.claim_written(claim, failure, now);
+    }
+
+    fn claim_written(&mut self, claim: &Key, failure: Option<&Failure>, now: Instant) {
+        self.stale_pods.extend(self.consumers.get(claim).into_iter().flatten().cloned());
+        let Some(allocate) = self.busy.remove(claim).flatten() else {
+            let held = self.claims.get(claim).and_then(Claim::allocation);
+            return self.stale_nodes.extend(held.map(|held| held.node.clone()));
+        };
+        let Allocate { allocation, pod, .. } = *allocate;
+        if let (Some(Failure::Error(error)), Some(entry)) = (failure, self.pod_mut(&pod)) {
+            entry.refusals.add(&allocation.node, format!("the allocation could not be written: {error}"), now);
+        }
+        self.stale_nodes.insert(allocation.node);
+    }
+}

@@ -1,0 +1,145 @@
+//! Asks the allocator about one pod, among the nodes that suit it.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use aliquot_allocator::{Cluster, NodeId, Placement};
+
+use super::queue::Hold;
+use super::refusals::Refusals;
+use super::{State, claim_keys};
+use crate::objects::{ClaimState, Key};
+use crate::suit::{Filter, Surroundings, Unsuited};
+use crate::wants::Needs;
+
+pub struct Search<'a> {
+    cluster: &'a mut Cluster,
+    ask: &'a aliquot_allocator::Pod,
+    refusals: &'a Refusals,
+    nodes: Nodes<'a>,
+}
+
+/// Decides which nodes the pod may go to.
+struct Nodes<'a> {
+    names: &'a [String],
+    around: &'a Surroundings,
+    /// The only nodes that it can go to, if its place is settled: one, or none.
+    pinned: Option<Vec<NodeId>>,
+    /// `None` for a pod that is bound.
+    filter: Option<Filter<'a>>,
+    unsuited: RefCell<BTreeMap<NodeId, Unsuited>>,
+}
+
+/// Why a pod has to wait.
+pub enum Wait {
+    NoRoom,
+    /// Only a node that refused it not long ago has room.
+    Refused { until: Instant },
+}
+
+impl State {
+    /// `None` if one of the pod's volumes does not exist, so that it cannot run anywhere.
+    pub(super) fn search<'a>(&'a mut self, key: &Key, needs: &'a Needs) -> Option<Search<'a>> {
+        let entry = self.pods.get(key)?;
+        let mut reach = Vec::new();
+        for name in entry.pod.rules.iter().flat_map(|rules| &rules.volumes) {
+            let claim = self.volume_claims.get(&Key::new(&key.namespace, name))?;
+            reach.extend(claim.volume.as_ref().and_then(|name| self.volumes.get(name)?.reach.as_ref()));
+        }
+        for claim in claim_keys(key, &entry.pod) {
+            if let ClaimState::Foreign(Some(terms)) = &self.claims.get(&claim)?.state {
+                reach.push(terms);
+            }
+        }
+        let rules = entry.pod.rules.as_ref();
+        let pinned = needs.node.as_ref().map(|node| Vec::from_iter(self.fleet.id(node)));
+        Some(Search {
+            cluster: &mut self.fleet.cluster,
+            ask: &needs.ask,
+            refusals: &entry.refusals,
+            nodes: Nodes {
+                names: &self.fleet.names,
+                around: &self.around,
+                pinned,
+                filter: rules.map(|rules| Filter::new(rules, &entry.pod.profile, reach, &self.around)),
+                unsuited: RefCell::default(),
+            },
+        })
+    }
+}
+
+impl Search<'_> {
+    /// A node that has refused the pod comes last, or two such could hide a third for ever.
+    pub fn place(&mut self, now: Instant) -> Result<Placement, Wait> {
+        let (refusals, names) = (self.refusals, self.nodes.names);
+        let pause = |node: &str| refusals.paused_until(node, now);
+        let untried = self.place_where(|node| !refusals.has_refused(node) && pause(node).is_none());
+        if untried.is_some() || refusals.is_empty() {
+            return untried.ok_or(Wait::NoRoom);
+        }
+        self.place_where(|node| pause(node).is_none()).ok_or_else(|| {
+            let paused = self.place_where(|_| true).and_then(|p| pause(&names[p.node.index()]));
+            paused.map_or(Wait::NoRoom, |until| Wait::Refused { until })
+        })
+    }
+
+    /// Whether the pod fits one of `nodes`, or would but for other pods' places.
+    pub fn might_fit(&mut self, nodes: &[NodeId]) -> bool {
+        let placed = self.cluster.place_among(self.ask, nodes, |id| self.nodes.suits(id));
+        placed.is_some() || self.depends_on_neighbours()
+    }
+
+    pub fn explain(&mut self) -> String {
+        let mut message = self.cluster.explain(self.ask, |id| self.nodes.suits(id)).to_string();
+        let mut counts = BTreeMap::<_, usize>::new();
+        for unsuited in self.nodes.unsuited.borrow().values() {
+            *counts.entry(*unsuited).or_default() += 1;
+        }
+        let counts: Vec<_> = counts.iter().map(|(why, count)| format!("{count} {why}")).collect();
+        if !counts.is_empty() {
+            message += &format!(". Nodes ruled out: {}", counts.join(", "));
+        }
+        if self.nodes.pinned.is_some() {
+            message += ". The pod is tied to one node, by its nodeName or by a claim that is allocated";
+        }
+        message
+    }
+
+    pub fn explain_refusal(&self) -> String {
+        let cause = self.refusals.last_cause();
+        format!("the pod had GPUs but could not run, so it gave them back, and will try again: {cause}")
+    }
+
+    /// The GPUs on which the pod would fit soonest, if they were left to empty.
+    pub fn nearest(&mut self) -> Option<Hold> {
+        let (node, gpus) = self.cluster.nearest(self.ask, |id| self.nodes.suits(id))?;
+        Some(Hold { node: self.nodes.names[node.index()].clone(), gpus })
+    }
+
+    /// Whether other pods' places have ruled out a node in this search.
+    pub fn depends_on_neighbours(&self) -> bool {
+        self.nodes.unsuited.borrow().values().any(|why| why.is_about_neighbours())
+    }
+
+    fn place_where(&mut self, allowed: impl Fn(&str) -> bool) -> Option<Placement> {
+        let suits = |id: NodeId| allowed(&self.nodes.names[id.index()]) && self.nodes.suits(id);
+        match &self.nodes.pinned {
+            Some(pinned) => self.cluster.place_among(self.ask, pinned, suits),
+            None => self.cluster.place(self.ask, suits),
+        }
+    }
+}
+
+impl Nodes<'_> {
+    fn suits(&self, id: NodeId) -> bool {
+        if self.pinned.as_ref().is_some_and(|pinned| !pinned.contains(&id)) {
+            return false;
+        }
+        let Some(node) = self.around.nodes.get(&self.names[id.index()]) else {
+            return false;
+        };
+        let verdict = self.filter.as_ref().map_or(Ok(()), |filter| filter.check(node));
+        verdict.map_err(|why| self.unsuited.borrow_mut().insert(id, why)).is_ok()
+    }
+}

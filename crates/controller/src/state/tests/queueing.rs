@@ -1,0 +1,180 @@
+//! Who waits, for what, and who goes first.
+
+use serde_json::{Value, json};
+
+use super::world::World;
+
+fn quarter() -> Value {
+    json!({"memory": "25%"})
+}
+
+fn asking_cpu(pod: &str, cpu: &str) -> Value {
+    let resources = json!({"claims": [{"name": pod}], "requests": {"cpu": cpu}});
+    json!({"containers": [{"name": "main", "resources": resources}]})
+}
+
+fn wants_gpus(world: &mut World, name: &str, count: u32, priority: i32) {
+    world.claim(name, json!({"count": count}), json!({}));
+    world.pod(name, &[name], json!({"priority": priority}));
+}
+
+#[test]
+fn waiting_pods_are_served_by_priority_then_age() {
+    let mut world = World::new(&[1]);
+    for (name, priority) in [("first", 0), ("old", 0), ("new", 0), ("urgent", 9)] {
+        wants_gpus(&mut world, name, 1, priority);
+        world.settle();
+    }
+    for [leaves, starts] in [["first", "urgent"], ["urgent", "old"], ["old", "new"]] {
+        world.remove(leaves);
+        world.settle();
+        assert!(world.node_of(starts).is_some(), "{starts}");
+    }
+}
+
+#[test]
+fn a_stream_of_small_shares_does_not_starve_a_large_pod_of_higher_priority() {
+    let mut world = World::new(&[8]);
+    world.submit("small-0", quarter(), json!({}));
+    world.settle();
+    wants_gpus(&mut world, "large", 8, 9);
+    world.submit("small-1", quarter(), json!({}));
+    world.settle();
+    assert_eq!(world.node_of("small-1"), None);
+    world.remove("small-0");
+    world.settle();
+    assert_eq!(world.node_of("large"), Some("n0"));
+}
+
+#[test]
+fn a_large_pod_holds_one_node_and_lets_go_when_it_is_deleted() {
+    let mut world = World::new(&[2, 2]);
+    for node in ["n0", "n1"] {
+        wants_gpus(&mut world, node, 1, 0);
+        world.edit("pod", node, |pod| pod["spec"]["nodeSelector"] = json!({"host": node}));
+    }
+    world.settle();
+    wants_gpus(&mut world, "large", 2, 9);
+    wants_gpus(&mut world, "a", 1, 0);
+    wants_gpus(&mut world, "b", 1, 0);
+    world.settle();
+    assert!(world.node_of("a").is_some() && world.node_of("b").is_none());
+    world.remove("large");
+    world.settle();
+    assert!(world.node_of("b").is_some());
+}
+
+#[test]
+fn a_pod_that_can_never_fit_blocks_nobody() {
+    let mut world = World::new(&[8]);
+    world.submit("small-0", quarter(), json!({}));
+    world.settle();
+    wants_gpus(&mut world, "too-large", 9, 9);
+    world.submit("small-1", quarter(), json!({}));
+    world.settle();
+    assert_eq!(world.node_of("small-1"), Some("n0"));
+}
+
+#[test]
+fn waiting_costs_no_writes_while_nothing_changes() {
+    let mut world = World::new(&[1]);
+    for n in 0..20 {
+        wants_gpus(&mut world, &format!("p{n}"), 1, n % 3);
+    }
+    world.wait(10);
+    world.writes = 0;
+    world.wait(100);
+    assert_eq!(world.writes, 0);
+}
+
+#[test]
+fn what_would_fit_is_kept_up_to_date() {
+    let mut world = World::new(&[1]);
+    world.submit("huge", json!({"memory": "100Gi"}), json!({}));
+    world.settle();
+    assert!(world.verdicts["huge"].message.contains("memory 80Gi"));
+    world.submit("quarter", quarter(), json!({}));
+    world.wait(1);
+    assert!(world.verdicts["huge"].message.contains("memory 60Gi"));
+}
+
+#[test]
+fn pods_that_are_allocated_but_not_bound_count_against_cpu() {
+    let mut world = World::new(&[8]);
+    for name in ["a", "b"] {
+        world.submit(name, quarter(), asking_cpu(name, "3"));
+    }
+    world.settle();
+    assert_eq!(world.node_of("b"), None);
+    world.remove("a");
+    world.settle();
+    assert_eq!(world.node_of("b"), Some("n0"));
+}
+
+#[test]
+fn a_pod_without_claims_takes_cpu_until_it_finishes() {
+    let mut world = World::new(&[8]);
+    let mut spec = asking_cpu("none", "3");
+    spec["nodeName"] = json!("n0");
+    world.pod("plain", &[], spec);
+    world.submit("a", quarter(), asking_cpu("a", "3"));
+    world.settle();
+    assert_eq!(world.node_of("a"), None);
+    world.edit("pod", "plain", |pod| pod["status"] = json!({"phase": "Succeeded"}));
+    world.settle();
+    assert_eq!(world.node_of("a"), Some("n0"));
+}
+
+#[test]
+fn a_pod_with_a_node_name_is_not_counted_twice() {
+    let mut world = World::new(&[1, 1]);
+    let mut spec = asking_cpu("a", "3");
+    spec["nodeName"] = json!("n1");
+    world.submit("a", quarter(), spec);
+    world.settle();
+    assert_eq!(world.node_of("a"), Some("n1"));
+}
+
+#[test]
+fn a_gated_pod_holds_nothing_until_its_gate_is_lifted() {
+    let mut world = World::new(&[1]);
+    world.submit("a", quarter(), json!({"schedulingGates": [{"name": "queue"}]}));
+    world.settle();
+    assert_eq!(world.node_of("a"), None);
+    world.edit("pod", "a", |pod| pod["spec"]["schedulingGates"] = json!([]));
+    world.settle();
+    assert_eq!(world.node_of("a"), Some("n0"));
+}
+
+#[test]
+fn anti_affine_replicas_take_a_node_each_and_the_last_waits_for_one() {
+    let mut world = World::new(&[8, 8]);
+    let term = json!({"labelSelector": {"matchLabels": {"app": "web"}}, "topologyKey": "host"});
+    let apart = json!({"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}});
+    for name in ["a", "b", "c"] {
+        world.submit(name, quarter(), apart.clone());
+    }
+    world.settle();
+    assert_ne!(world.node_of("a").unwrap(), world.node_of("b").unwrap());
+    assert!(world.verdicts["c"].message.contains("2 against pod anti-affinity"));
+    world.edit("pod", "a", |pod| {
+        pod["metadata"]["labels"] = json!({});
+        pod["spec"]["affinity"] = json!({});
+    });
+    world.wait(2);
+    assert_eq!(world.node_of("c"), world.node_of("a"));
+}
+
+#[test]
+fn a_pod_waits_for_its_volume_and_then_goes_where_it_is() {
+    let mut world = World::new(&[1, 1, 1]);
+    let volumes = json!({"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]});
+    world.submit("a", quarter(), volumes);
+    world.settle();
+    assert_eq!(world.node_of("a"), None);
+    let on_n1 = json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": "host", "operator": "In", "values": ["n1"]}]}]});
+    world.put("pv", "disk", json!({"spec": {"nodeAffinity": {"required": on_n1}}}));
+    world.put("pvc", "data", json!({"spec": {"volumeName": "disk"}}));
+    world.settle();
+    assert_eq!(world.node_of("a"), Some("n1"));
+}

@@ -1,0 +1,15 @@
+//! Whether a node suits a pod, by kube-scheduler's hard rules. This is pure, like the allocator.
+//!
+//! The scheduler keeps the last word, so a rule that is missing here costs a retry and no more.
+
+mod filter;
+mod labels;
+mod residents;
+mod rules;
+#[cfg(test)]
+mod tests;
+
+pub use filter::{Filter, Surroundings, Unsuited};
+pub use labels::{Labels, NodeTerms};
+pub use residents::{Profile, Residents};
+pub use rules::{PodTerm, Rules};

@@ -1,0 +1,141 @@
+//! Reads one claim, with nothing yet of the pod that names it.
+
+use aliquot_allocator::{Claim, Constraint, Count, Relation, Want};
+use aliquot_api::{API_VERSION, Attribute, ClaimRef, DRIVER, GpuConfig, InvalidConfig};
+use k8s_openapi::api::resource::v1::{
+    DeviceClaim, DeviceConstraint, DeviceRequest, DeviceSubRequest, ExactDeviceRequest,
+};
+use serde_json::json;
+
+use super::{MAX_DEVICES, Named, Offer, Problem};
+use crate::objects::Class;
+
+pub fn class_names(spec: &DeviceClaim) -> impl Iterator<Item = &String> {
+    spec.requests.iter().flatten().flat_map(|request| {
+        let alternatives = request.first_available.iter().flatten().map(|sub| &sub.device_class_name);
+        request.exactly.iter().map(|exact| &exact.device_class_name).chain(alternatives)
+    })
+}
+
+impl Offer {
+    pub(super) fn read(&mut self, named: &Named<'_>, spec: &DeviceClaim) -> Result<Claim, Problem> {
+        let mut requests = Vec::new();
+        for request in spec.requests.iter().flatten() {
+            let wants = alternatives(request).map(|(name, exact)| self.want(spec, name, &exact));
+            requests.push(wants.collect::<Result<Vec<_>, _>>()?);
+        }
+        let fewest = |wants: &Vec<Want>| wants.iter().map(|want| at_least(want.count)).min();
+        if requests.iter().filter_map(fewest).sum::<usize>() > MAX_DEVICES {
+            return Err(Problem::TooMany);
+        }
+        Ok(Claim {
+            claim: ClaimRef {
+                namespace: named.key.namespace.clone(),
+                name: named.key.name.clone(),
+                uid: named.claim.uid.clone(),
+            },
+            requests,
+            constraints: spec.constraints.iter().flatten().map(constraint).collect::<Result<_, _>>()?,
+        })
+    }
+
+    fn want(&mut self, spec: &DeviceClaim, name: String, exact: &ExactDeviceRequest) -> Result<Want, Problem> {
+        let class = exact.device_class_name.clone();
+        let terms = match self.classes.get(&class) {
+            Some(Class::Ours(Ok(terms))) => terms,
+            Some(Class::Ours(Err(problem))) => return Err(Problem::Class { class, problem: problem.clone() }),
+            Some(Class::Foreign) => return Err(Problem::OtherDriver(class)),
+            None => return Err(Problem::NoClass(class)),
+        };
+        if exact.derived_attributes.is_some() {
+            return Err(Problem::Unsupported("derivedAttributes"));
+        }
+        let mut selectors = terms.selectors.clone();
+        for cel in exact.selectors.iter().flatten().filter_map(|selector| selector.cel.as_ref()) {
+            selectors.push(self.selectors.get(&cel.expression)?);
+        }
+
+        let (count, at_most) = match exact.allocation_mode.as_deref() {
+            Some("All") => (Count::All, MAX_DEVICES),
+            Some("ExactCount") | None => {
+                // One more than the most is refused like any number above it, and cannot overflow.
+                let count = usize::try_from(exact.count.unwrap_or(1)).unwrap_or(1).min(MAX_DEVICES + 1);
+                (Count::Exactly(count), count)
+            }
+            Some(_) => return Err(Problem::Unsupported("this allocationMode")),
+        };
+        let config = with_capacity(config_for(spec, &name)?, exact)?;
+        let demand = config.under_class(&terms.config)?.resolve(at_most)?;
+        Ok(Want {
+            name,
+            count,
+            admin: exact.admin_access == Some(true),
+            selectors,
+            policy: demand.placement.gpu.or(self.policies.gpu).unwrap_or_default(),
+            demand,
+            user: 0,
+            own_shm: None,
+            containers: [].into(),
+            excluded: [].into(),
+        })
+    }
+}
+
+fn at_least(count: Count) -> usize {
+    match count {
+        Count::Exactly(count) => count,
+        Count::All => 1,
+    }
+}
+
+/// The ways to satisfy a request, best first, each under the name that an allocation gives it.
+fn alternatives(request: &DeviceRequest) -> impl Iterator<Item = (String, ExactDeviceRequest)> {
+    let listed = request.first_available.iter().flatten().cloned().map(|sub| {
+        let DeviceSubRequest { name, allocation_mode, capacity, count, derived_attributes, device_class_name, selectors, tolerations } = sub;
+        let exact = ExactDeviceRequest { admin_access: None, allocation_mode, capacity, count, derived_attributes, device_class_name, selectors, tolerations };
+        (format!("{}/{name}", request.name), exact)
+    });
+    request.exactly.clone().map(|exact| (request.name.clone(), exact)).into_iter().chain(listed)
+}
+
+fn constraint(written: &DeviceConstraint) -> Result<Constraint, Problem> {
+    let (name, relation) = match (&written.match_attribute, &written.distinct_attribute) {
+        (Some(name), _) => (name.clone(), Relation::Match),
+        (_, Some(name)) => (name.clone(), Relation::Distinct),
+        _ => return Err(Problem::Unsupported("this kind of constraint")),
+    };
+    let requests = written.requests.clone().unwrap_or_default();
+    Ok(Constraint { requests, attribute: Attribute::find(&name), name, relation })
+}
+
+/// The claim's configs for one request: those for all, then for the request, then for its alternative.
+fn config_for(spec: &DeviceClaim, name: &str) -> Result<GpuConfig, InvalidConfig> {
+    let request = name.split('/').next().unwrap_or(name);
+    let applying = spec.config.iter().flatten().filter_map(|config| {
+        let opaque = config.opaque.as_ref().filter(|opaque| opaque.driver == DRIVER)?;
+        let listed = config.requests.as_deref().unwrap_or_default();
+        let lists = |name: &str| listed.iter().any(|listed| listed == name);
+        let rank = [listed.is_empty(), lists(request), lists(name)].iter().rposition(|applies| *applies)?;
+        Some((rank, &opaque.parameters.0))
+    });
+    let mut applying: Vec<_> = applying.collect();
+    applying.sort_by_key(|(rank, _)| *rank);
+    applying.into_iter().try_fold(GpuConfig::default(), |earlier, (_, parameters)| {
+        Ok(earlier.overridden_by(&GpuConfig::parse(parameters)?))
+    })
+}
+
+/// `capacity.requests` is the standard spelling of a config's `memory`.
+fn with_capacity(mut config: GpuConfig, exact: &ExactDeviceRequest) -> Result<GpuConfig, Problem> {
+    for (name, amount) in exact.capacity.iter().flat_map(|capacity| capacity.requests.iter().flatten()) {
+        if name != "memory" && name.split_once('/') != Some((DRIVER, "memory")) {
+            return Err(Problem::Capacity(name.clone()));
+        }
+        let size = GpuConfig::parse(&json!({"apiVersion": API_VERSION, "kind": "GpuConfig", "memory": amount}))?;
+        if config.overridden_by(&size) != size.overridden_by(&config) {
+            return Err(Problem::TwoSizes);
+        }
+        config = config.overridden_by(&size);
+    }
+    Ok(config)
+}
