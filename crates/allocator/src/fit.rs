@@ -1,21 +1,22 @@
 //! Whether one GPU can take one request, and what the request would then hold of it.
 
-use aliquot_api::{
-    Booking, Driver, Gpu, GrantedRequest, Mode, MpsSettings, Percent, Sharing, Strategy,
-};
+use std::sync::Arc;
+
+use aliquot_api::{Audience, Booking, ClaimRef, Gpu, GrantedRequest, Percent, Strategy};
 
 use crate::Want;
-use crate::node::{Load, MAX_REQUESTS};
+use crate::gpu_set::GpuSet;
+use crate::slot::{Card, FIRST_MULTI_USER_BRANCH, MAX_REQUESTS, Mode, Room, Slot};
 
-/// Before Volta, MPS has no memory limit and its clients share one address space.
-const FIRST_MPS_COMPUTE_CAPABILITY: u64 = 7;
-
-/// The first driver branch that is taken to have a multi-user MPS server. 550 has none.
-const FIRST_MULTI_USER_BRANCH: u64 = 570;
-
-/// Why a GPU cannot take a request.
+/// Why a GPU cannot take a request. Those before `InUse` do not depend on what is booked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 pub(crate) enum Misfit {
+    #[error("not matched by its selectors")]
+    Unselected,
+    #[error("on which a selector fails")]
+    SelectorFailed,
+    #[error("without an attribute that a constraint names")]
+    NoAttribute,
     #[error("in MIG mode")]
     Mig,
     #[error("without MPS (it needs Volta or later, and the driver's MPS programs)")]
@@ -40,67 +41,118 @@ pub(crate) enum Misfit {
     Memory,
     #[error("short of compute")]
     Compute,
+    #[error("kept for a waiting pod of higher priority")]
+    Held,
+    #[error("on a node that is short of CPU")]
+    NodeCpu,
+    #[error("on a node that is short of main memory")]
+    NodeMemory,
+    #[error("on a node that takes no more pods")]
+    NodePods,
+    #[error("on a node that has no pod slot left for an MPS daemon")]
+    NoDaemonSlot,
+}
+
+impl Misfit {
+    /// Whether it would hold on an idle node too.
+    pub fn is_lasting(self) -> bool {
+        self < Self::InUse
+    }
 }
 
 /// A request, ready to be tried on many GPUs.
 pub(crate) struct Fitting<'a> {
+    pub claim: &'a ClaimRef,
     pub want: &'a Want,
-    sharing: Sharing,
+    /// `Some` for a share under MPS.
+    audience: Option<Arc<Audience>>,
 }
 
 impl<'a> Fitting<'a> {
-    pub fn new(want: &'a Want) -> Self {
-        let sharing = want.sharing();
-        Self { want, sharing }
-    }
-
-    pub fn mps(&self) -> Option<&'a MpsSettings> {
-        match &self.want.demand.strategy {
-            Strategy::Mps(settings) => Some(settings),
-            Strategy::TimeSlicing(_) => None,
+    pub fn new(claim: &'a ClaimRef, want: &'a Want) -> Self {
+        let mps = want.mps().filter(|_| want.demand.share.is_some());
+        let audience = mps.map(|settings| Arc::new(want.audience(claim, settings)));
+        Self {
+            claim,
+            want,
+            audience,
         }
     }
 
-    /// Whether the request could be added to `load`.
-    pub fn fits(&self, driver: Option<&Driver>, gpu: &Gpu, load: &Load) -> Result<(), Misfit> {
-        self.suits(driver, gpu)?;
+    /// Whether no other request may use its GPUs.
+    pub fn is_whole(&self) -> bool {
+        !self.want.admin && self.want.demand.share.is_none()
+    }
+
+    /// Whether `slot` could be one of the request's `count` GPUs.
+    #[inline]
+    pub fn fits(&self, slot: &Slot, count: usize) -> Result<(), Misfit> {
+        if self.want.admin {
+            return Ok(());
+        }
+        let mps = self.want.mps();
+        ensure(!slot.card.mig, Misfit::Mig)?;
+        if let Some(mps) = mps {
+            ensure(slot.card.mps, Misfit::NoMps)?;
+            ensure(slot.card.multi_user || !mps.multi_user, Misfit::NoMultiUser)?;
+        }
         let Some(share) = self.want.demand.share else {
-            return ensure(load.mode.is_none(), Misfit::InUse);
+            return ensure(slot.is_idle(), Misfit::InUse);
         };
-        let memory = share.memory.on(gpu.bookable_memory);
-        ensure(memory <= gpu.bookable_memory, Misfit::TooSmall)?;
-        let limit = self.mps().and_then(|mps| mps.memory_limit);
+        let Room { memory, compute } = self.books(slot.card);
+        ensure(memory <= slot.card.bookable, Misfit::TooSmall)?;
+        let limit = mps.and_then(|mps| mps.memory_limit);
         ensure(
             limit.is_none_or(|limit| limit <= memory) || self.has_own_limits(),
             Misfit::LimitAboveShare,
         )?;
 
-        let Some(mode) = &load.mode else {
+        let Some(mode) = &slot.mode else {
             return Ok(());
         };
-        self.joins(mode)?;
+        self.joins(mode, count)?;
         ensure(share.compute != Some(Percent::ALL), Misfit::InUse)?;
-        ensure(load.requests < MAX_REQUESTS, Misfit::Crowded)?;
-        ensure(memory <= load.free_memory(gpu), Misfit::Memory)?;
+        ensure(slot.requests < MAX_REQUESTS, Misfit::Crowded)?;
+        ensure(memory <= slot.free.memory, Misfit::Memory)?;
         // A share that books no compute still needs some to be left.
-        let compute = share.compute.map_or(1, Percent::get);
-        ensure(compute <= load.free_compute(), Misfit::Compute)
+        ensure(compute.max(1) <= slot.free.compute, Misfit::Compute)
+    }
+
+    /// What it would book of such a card.
+    pub fn books(&self, card: Card) -> Room {
+        self.want.demand.share.map_or(card.whole(), |share| Room {
+            memory: share.memory.on(card.bookable),
+            compute: share.compute.map_or(0, Percent::get),
+        })
+    }
+
+    /// The mode that it would put `gpus` in.
+    pub fn mode(&self, gpus: GpuSet) -> Mode {
+        match (&self.audience, &self.want.demand.strategy) {
+            (Some(audience), _) => Mode::Mps {
+                audience: audience.clone(),
+                gpus,
+                count: gpus.len(),
+            },
+            (None, Strategy::TimeSlicing(interval)) if !self.is_whole() => {
+                Mode::TimeSliced(*interval)
+            }
+            (None, _) => Mode::Whole,
+        }
     }
 
     /// Whether the request sets a memory limit for some GPU in particular.
     pub fn has_own_limits(&self) -> bool {
-        self.mps().is_some_and(|mps| {
+        self.want.mps().is_some_and(|mps| {
             !mps.memory_limit_by_index.is_empty() || !mps.memory_limit_by_uuid.is_empty()
         })
     }
 
     /// The request on `gpus`. `None` if they lack one that it names, or do not suit its limits.
-    pub fn grant(&self, mut gpus: Vec<&Gpu>) -> Option<GrantedRequest> {
+    pub fn grant(&self, mut gpus: Vec<&Gpu>, owner: Option<&str>) -> Option<GrantedRequest> {
         gpus.sort_by_key(|gpu| &gpu.uuid);
-        let mut named = self
-            .mps()
-            .into_iter()
-            .flat_map(|mps| mps.memory_limit_by_uuid.keys());
+        let mps = self.want.mps().into_iter();
+        let mut named = mps.flat_map(|mps| mps.memory_limit_by_uuid.keys());
         if !named.all(|uuid| gpus.iter().any(|gpu| gpu.uuid == *uuid)) {
             return None;
         }
@@ -110,48 +162,38 @@ impl<'a> Fitting<'a> {
             .map(|(index, gpu)| Some((gpu.uuid.clone(), self.booking(index, gpu)?)));
         Some(GrantedRequest {
             name: self.want.name.clone(),
-            admin: false,
-            owner: None,
-            whole: self.want.demand.share.is_none(),
-            sharing: self.sharing.clone(),
+            admin: self.want.admin,
+            owner: owner.map(str::to_owned),
+            whole: self.is_whole(),
+            sharing: self.want.sharing(self.claim),
             gpus: bookings.collect::<Option<_>>()?,
         })
     }
 
     fn booking(&self, index: usize, gpu: &Gpu) -> Option<Booking> {
-        let share = self.want.demand.share;
+        let share = self.want.demand.share.filter(|_| !self.want.admin);
         let size = share.map(|share| share.memory.on(gpu.bookable_memory));
+        let all = self.is_whole().then_some(Percent::ALL);
         let booking = Booking {
             memory: size.unwrap_or(gpu.bookable_memory),
-            compute: share.map_or(Some(Percent::ALL), |share| share.compute),
-            process_memory_limit: (self.mps())
+            compute: share.map_or(all, |share| share.compute),
+            process_memory_limit: (self.want.mps())
                 .and_then(|mps| mps.memory_limit_on(index, &gpu.uuid).or(size)),
         };
         (booking.process_memory_limit <= Some(booking.memory)).then_some(booking)
     }
 
-    /// What depends on the GPU alone, whatever is booked on it.
-    fn suits(&self, driver: Option<&Driver>, gpu: &Gpu) -> Result<(), Misfit> {
-        ensure(!gpu.mig_enabled, Misfit::Mig)?;
-        ensure(!self.want.excluded.contains(&gpu.uuid), Misfit::Excluded)?;
-        let Some(mps) = self.mps() else {
-            return Ok(());
-        };
-        let driver = driver.filter(|driver| driver.mps).ok_or(Misfit::NoMps)?;
-        let [capability, ..] = gpu.cuda_compute_capability.parts();
-        ensure(capability >= FIRST_MPS_COMPUTE_CAPABILITY, Misfit::NoMps)?;
-        let multi_user = || driver.version.parts()[0] >= FIRST_MULTI_USER_BRANCH;
-        ensure(!mps.multi_user || multi_user(), Misfit::NoMultiUser)
-    }
-
-    fn joins(&self, mode: &Mode) -> Result<(), Misfit> {
-        match (mode, &self.sharing) {
+    fn joins(&self, mode: &Mode, wanted: usize) -> Result<(), Misfit> {
+        match (mode, &self.want.demand.strategy) {
             (Mode::Whole, _) => Err(Misfit::InUse),
-            (Mode::TimeSliced(held), Sharing::TimeSlicing { interval }) if held == interval => {
-                Ok(())
-            }
-            (Mode::Mps { audience, gpus }, Sharing::Mps(client)) => ensure(
-                *audience == client.audience && gpus.len() == self.want.count,
+            (Mode::TimeSliced(held), Strategy::TimeSlicing(interval)) if held == interval => Ok(()),
+            (
+                Mode::Mps {
+                    audience, count, ..
+                },
+                Strategy::Mps(_),
+            ) => ensure(
+                *count == wanted && Some(audience) == self.audience.as_ref(),
                 Misfit::OtherDaemon,
             ),
             _ => Err(Misfit::OtherMode),
@@ -159,6 +201,6 @@ impl<'a> Fitting<'a> {
     }
 }
 
-fn ensure(holds: bool, otherwise: Misfit) -> Result<(), Misfit> {
+pub(crate) fn ensure(holds: bool, otherwise: Misfit) -> Result<(), Misfit> {
     if holds { Ok(()) } else { Err(otherwise) }
 }

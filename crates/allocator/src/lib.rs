@@ -1,15 +1,28 @@
-//! Chooses GPUs for a pod's claims, or says why none fit.
+//! Chooses a node and GPUs for a pod's claims, or says why none fit.
 //!
 //! Nothing here knows Kubernetes' client, a runtime or a clock: the same input gives the same answer.
+//!
+//! A decision has two stages. One cheap pass ranks every node by the best that it could offer
+//! (`decision`), and then the nodes are searched exactly, best first (`search`).
 #![forbid(unsafe_code)]
 
+mod ask;
+mod cluster;
+mod decision;
 mod explain;
 mod fit;
+mod gpu_set;
 mod node;
+mod policy;
 mod search;
+mod selection;
+mod site;
+mod slot;
+mod survey;
+mod topology;
 mod want;
 
+pub use cluster::{Cluster, NodeId, Placement};
 pub use explain::NoFit;
 pub use node::{Conflict, Node};
-pub use search::{Placement, place};
-pub use want::{Pod, Want};
+pub use want::{Claim, Constraint, Count, Pod, Relation, Resources, Want};

@@ -1,27 +1,35 @@
 //! What is booked on a node's GPUs, and the rules that no booking may break.
 
-use aliquot_api::{Booking, Bytes, Driver, Gpu, GpuUuid, GrantedRequest, Inventory, Mode, Percent};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
 
-/// The most requests on one GPU. An MPS server takes no more clients than this.
-pub(crate) const MAX_REQUESTS: u32 = 48;
+use aliquot_api::{
+    Booking, Bytes, Driver, Gpu, GpuUuid, GrantedRequest, Inventory, Percent, Sharing,
+};
+
+use crate::gpu_set::GpuSet;
+use crate::slot::{Card, Mode, Room, Slot};
 
 /// A node's GPUs, and what is booked on each.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
     pub(crate) driver: Option<Driver>,
-    pub(crate) gpus: Vec<Gpu>,
-    /// In step with `gpus`. Apart from them, so that a search copies only this.
-    pub(crate) loads: Vec<Load>,
+    /// Shared, so that a copy of the node costs only what is booked.
+    pub(crate) gpus: Arc<[Gpu]>,
+    /// In step with `gpus`.
+    pub(crate) slots: Vec<Slot>,
+    /// The GPUs of each share whose pod has an owner.
+    replicas: Vec<(Owner, GpuSet)>,
 }
 
-/// What is booked on one GPU.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Load {
-    /// `None` while the GPU is idle.
-    pub mode: Option<Mode>,
-    pub memory: Bytes,
-    pub compute: u32,
-    pub requests: u32,
+/// A hash of an owner's UID. It only breaks ties, so a collision does no harm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Owner(u64);
+
+impl Owner {
+    pub fn new(uid: &str) -> Self {
+        Self(BuildHasherDefault::<DefaultHasher>::new().hash_one(uid))
+    }
 }
 
 /// Why a request cannot be added to what a node holds.
@@ -47,23 +55,31 @@ pub enum Conflict {
 
 impl Node {
     /// A node on which `held` is booked. What is held counts even if it breaks the rules.
+    ///
+    /// Only the inventory's first 64 GPUs are used.
     pub fn new<'a>(
         inventory: &Inventory,
         held: impl IntoIterator<Item = &'a GrantedRequest>,
     ) -> Self {
+        let driver = inventory.driver.as_ref();
+        let gpus = inventory.gpus.iter().take(GpuSet::CAPACITY);
         let mut node = Self {
-            driver: inventory.driver.clone(),
-            gpus: inventory.gpus.clone(),
-            loads: vec![Load::default(); inventory.gpus.len()],
+            driver: driver.cloned(),
+            gpus: gpus.clone().cloned().collect(),
+            slots: gpus.map(|gpu| Slot::idle(Card::new(driver, gpu))).collect(),
+            replicas: Vec::new(),
         };
-        held.into_iter().for_each(|request| node.add(request));
+        for request in held.into_iter().filter(|request| !request.admin) {
+            node.add(request);
+        }
         node
     }
 
     /// Books all of `requests`, or none if that would overbook a GPU or mix its modes.
+    /// Those with admin access book nothing.
     pub fn book(&mut self, requests: &[GrantedRequest]) -> Result<(), Conflict> {
         let mut booked = self.clone();
-        for request in requests {
+        for request in requests.iter().filter(|request| !request.admin) {
             booked.check(request)?;
             booked.add(request);
         }
@@ -75,26 +91,59 @@ impl Node {
         self.position(uuid).map(|at| &self.gpus[at])
     }
 
-    pub(crate) fn position(&self, uuid: &GpuUuid) -> Option<usize> {
+    /// Each GPU, with the memory that is not booked on it.
+    pub fn free_memory(&self) -> impl Iterator<Item = (&Gpu, Bytes)> {
+        (self.gpus.iter()).zip(self.slots.iter().map(|slot| slot.free.memory))
+    }
+
+    pub(crate) fn all(&self) -> GpuSet {
+        (0..self.gpus.len()).collect()
+    }
+
+    /// Those of `uuids` that the node has.
+    pub(crate) fn set_of<'a>(&self, uuids: impl IntoIterator<Item = &'a GpuUuid>) -> GpuSet {
+        let positions = uuids.into_iter().filter_map(|uuid| self.position(uuid));
+        positions.collect()
+    }
+
+    /// How many shares `owner`'s pods hold of the GPU at `at`.
+    pub(crate) fn replicas_on(&self, at: usize, owner: Owner) -> usize {
+        let replicas = self.replicas.iter();
+        (replicas.filter(|(held, gpus)| *held == owner && gpus.contains(at))).count()
+    }
+
+    fn position(&self, uuid: &GpuUuid) -> Option<usize> {
         self.gpus.iter().position(|gpu| gpu.uuid == *uuid)
     }
 
+    fn mode_of(&self, request: &GrantedRequest) -> Mode {
+        match &request.sharing {
+            _ if request.whole => Mode::Whole,
+            Sharing::TimeSlicing { interval } => Mode::TimeSliced(*interval),
+            Sharing::Mps(client) => Mode::Mps {
+                audience: Arc::new(client.audience.clone()),
+                gpus: self.set_of(request.gpus.keys()),
+                count: request.gpus.len(),
+            },
+        }
+    }
+
     fn check(&self, request: &GrantedRequest) -> Result<(), Conflict> {
-        let mode = request.mode();
+        let mode = self.mode_of(request);
         for (uuid, booking) in &request.gpus {
             let gpu = uuid.clone();
             let Some(at) = self.position(uuid) else {
                 return Err(Conflict::NoSuchGpu(gpu));
             };
-            let load = &self.loads[at];
-            if (load.mode.as_ref()).is_some_and(|held| *held != mode || mode == Mode::Whole) {
+            let (slot, booked) = (&self.slots[at], room(booking));
+            if (slot.mode.as_ref()).is_some_and(|held| *held != mode || mode == Mode::Whole) {
                 return Err(Conflict::Mode(gpu));
             }
-            let (free, wanted) = (load.free_memory(&self.gpus[at]), booking.memory);
+            let (free, wanted) = (slot.free.memory, booked.memory);
             if wanted > free {
                 return Err(Conflict::Memory { gpu, free, wanted });
             }
-            let (free, wanted) = (load.free_compute(), booking.compute.map_or(0, Percent::get));
+            let (free, wanted) = (slot.free.compute, booked.compute);
             if wanted > free {
                 return Err(Conflict::Compute { gpu, free, wanted });
             }
@@ -103,27 +152,22 @@ impl Node {
     }
 
     fn add(&mut self, request: &GrantedRequest) {
+        let mode = self.mode_of(request);
         for (uuid, booking) in &request.gpus {
             if let Some(at) = self.position(uuid) {
-                self.loads[at].add(request, booking);
+                self.slots[at].add(&mode, room(booking));
             }
+        }
+        if let Some(owner) = request.owner.as_deref().filter(|_| !request.whole) {
+            let gpus = self.set_of(request.gpus.keys());
+            self.replicas.push((Owner::new(owner), gpus));
         }
     }
 }
 
-impl Load {
-    pub fn add(&mut self, request: &GrantedRequest, booking: &Booking) {
-        self.mode.get_or_insert_with(|| request.mode());
-        self.memory = self.memory + booking.memory;
-        self.compute += booking.compute.map_or(0, Percent::get);
-        self.requests += 1;
-    }
-
-    pub fn free_memory(&self, gpu: &Gpu) -> Bytes {
-        gpu.bookable_memory.saturating_sub(self.memory)
-    }
-
-    pub fn free_compute(&self) -> u32 {
-        Percent::ALL.get().saturating_sub(self.compute)
+fn room(booking: &Booking) -> Room {
+    Room {
+        memory: booking.memory,
+        compute: booking.compute.map_or(0, Percent::get),
     }
 }

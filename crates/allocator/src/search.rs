@@ -1,145 +1,301 @@
-//! The search for a node, and for GPUs on it, that take all of a pod's requests at once.
+//! The exact search for GPUs on one node that take all of a pod's requests at once.
+//!
+//! It is depth-first, in the order of Kubernetes' own allocator. Each choice narrows what later
+//! requests are offered, so dead ends show early, and of interchangeable GPUs only one is tried.
 
-use aliquot_api::{Bytes, GrantedRequest};
+use std::collections::HashSet;
 
-use crate::fit::Fitting;
-use crate::node::Load;
-use crate::{NoFit, Node, Pod};
+use aliquot_api::Attribute;
 
-/// How many sets of GPUs are tried on one node, so that no claim can stall the others.
-const MAX_TRIES: u32 = 4096;
+use crate::ask::{Ask, Asks, MAX_DEVICES, Offer, When};
+use crate::gpu_set::GpuSet;
+use crate::policy::Judge;
+use crate::site::Site;
+use crate::slot::Slot;
+use crate::{Constraint, Relation};
 
-/// Where a pod goes.
-#[derive(Debug, PartialEq)]
-pub struct Placement<K> {
-    pub node: K,
-    /// In step with the pod's wants.
-    pub requests: Vec<GrantedRequest>,
+/// The work that one decision may do, in steps of some nanoseconds, so that no claim stalls others.
+const STEPS: usize = 1_500_000;
+
+/// One node's part of that. A few hard nodes must not hide an easy one.
+const STEPS_ON_A_NODE: usize = STEPS / 10;
+
+/// The GPUs that a request gets, and through which of [`Asks::all`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Pick {
+    pub ask: usize,
+    pub gpus: GpuSet,
 }
 
-/// Places all of `pod`'s requests on one of `nodes`, as tightly as they go. Ties go to the first.
-pub fn place<'a, K>(
-    nodes: impl Iterator<Item = (K, &'a Node)> + Clone,
-    pod: &Pod,
-) -> Result<Placement<K>, NoFit> {
-    let wants: Vec<_> = pod.wants.iter().map(Fitting::new).collect();
-    let placements = nodes.clone().filter_map(|(key, node)| {
-        let mut search = Search {
-            node,
-            wants: &wants,
-            loads: node.loads.clone(),
-            granted: Vec::new(),
-            tries_left: MAX_TRIES,
+/// Searches node after node for one pod, within one bound.
+pub(crate) struct Searcher<'a> {
+    asks: &'a Asks<'a>,
+    judge: &'a Judge<'a>,
+    /// The attributes that the pod's constraints name.
+    attributes: Vec<Attribute>,
+    /// Whether the pod tells GPUs apart by UUID, so that no two are interchangeable.
+    names_gpus: bool,
+    dead_ends: HashSet<Problem>,
+    steps: usize,
+    /// Whether the bound has cut any search short.
+    pub gave_up: bool,
+}
+
+/// All that the outcome on a node depends on. A cluster has few different ones.
+#[derive(PartialEq, Eq, Hash)]
+struct Problem {
+    offers: Vec<Offer>,
+    slots: Vec<Slot>,
+    alike: Vec<GpuSet>,
+    daemons: u64,
+}
+
+impl<'a> Searcher<'a> {
+    pub fn new(asks: &'a Asks<'a>, judge: &'a Judge<'a>) -> Self {
+        let constraints = asks.pod.claims.iter().flat_map(|claim| &claim.constraints);
+        let mut attributes: Vec<_> = constraints.filter_map(|c| c.attribute).collect();
+        attributes.sort();
+        attributes.dedup();
+        Self {
+            asks,
+            judge,
+            attributes,
+            names_gpus: asks.all.iter().any(|ask| ask.fitting.has_own_limits()),
+            dead_ends: HashSet::new(),
+            steps: STEPS,
+            gave_up: false,
+        }
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.steps == 0
+    }
+
+    /// A pick for each request. `offers` is in step with [`Asks::all`].
+    pub fn search(&mut self, site: &Site, offers: Vec<Offer>) -> Option<Vec<Pick>> {
+        let slots = site.node.slots.iter().map(|slot| match self.asks.when {
+            When::Now => slot.clone(),
+            When::Vacated => Slot::idle(slot.card),
+        });
+        let spare = self
+            .asks
+            .resources(site)
+            .saturating_sub(self.asks.pod.resources);
+        let alike = self.attributes.iter().flat_map(|a| site.topology.alike(*a));
+        let problem = Problem {
+            slots: slots.collect(),
+            alike: alike.copied().collect(),
+            daemons: spare.pods.min(self.asks.requests.len() as u64),
+            offers,
         };
-        search
-            .place_rest()
-            .then(|| (search.waste(), key, search.granted))
-    });
-    match placements.min_by_key(|(waste, ..)| *waste) {
-        Some((_, node, requests)) => Ok(Placement { node, requests }),
-        None => Err(NoFit::new(nodes.map(|(_, node)| node), &wants)),
+        if self.dead_ends.contains(&problem) {
+            return None;
+        }
+
+        let allowed = self.steps.min(STEPS_ON_A_NODE);
+        let mut search = Search {
+            searcher: self,
+            site,
+            picks: Vec::new(),
+            steps: allowed,
+        };
+        let found = search.place_rest(&problem.offers, &problem.slots, problem.daemons);
+        let Search { picks, steps, .. } = search;
+        self.steps -= allowed - steps;
+        self.gave_up |= !found && steps == 0;
+        if !found && !self.names_gpus {
+            self.dead_ends.insert(problem);
+        }
+        found.then_some(picks)
     }
 }
 
-/// A depth-first search on one node.
 struct Search<'a> {
-    node: &'a Node,
-    wants: &'a [Fitting<'a>],
-    /// The node's loads, with `granted` added.
-    loads: Vec<Load>,
-    granted: Vec<GrantedRequest>,
-    tries_left: u32,
+    searcher: &'a Searcher<'a>,
+    site: &'a Site,
+    picks: Vec<Pick>,
+    steps: usize,
+}
+
+/// The state in which one alternative chooses its GPUs.
+#[derive(Clone, Copy)]
+struct Turn<'a> {
+    ask: usize,
+    offers: &'a [Offer],
+    /// With the earlier picks booked.
+    slots: &'a [Slot],
+    /// How many more MPS daemons the node has pod slots for.
+    daemons: u64,
 }
 
 impl Search<'_> {
-    fn place_rest(&mut self) -> bool {
-        let Some(next) = self.wants.get(self.granted.len()) else {
+    fn place_rest(&mut self, offers: &[Offer], slots: &[Slot], daemons: u64) -> bool {
+        let rest = &self.searcher.asks.requests[self.picks.len()..];
+        let Some(alternatives) = rest.first() else {
             return true;
         };
-        let candidates = self.candidates(next);
-        self.choose(next, &candidates, &mut Vec::new())
-    }
-
-    /// The GPUs that could take `next`, fullest first.
-    fn candidates(&self, next: &Fitting<'_>) -> Vec<usize> {
-        let Node { driver, gpus, .. } = self.node;
-        let held_by_its_containers = |at: usize| {
-            (self.wants.iter().zip(&self.granted)).any(|(earlier, granted)| {
-                granted.gpus.contains_key(&gpus[at].uuid)
-                    && !earlier.want.containers.is_disjoint(&next.want.containers)
-            })
+        let possible = (rest.iter()).all(|asks| offers[asks.clone()].iter().any(|o| o.is_enough()));
+        let turn = |ask| Turn {
+            ask,
+            offers,
+            slots,
+            daemons,
         };
-        let mut candidates: Vec<_> = (0..gpus.len())
-            .filter(|&at| {
-                next.fits(driver.as_ref(), &gpus[at], &self.loads[at])
-                    .is_ok()
-            })
-            .filter(|&at| !held_by_its_containers(at))
-            .collect();
-        candidates.sort_by_key(|&at| {
-            let load = &self.loads[at];
-            (load.mode.is_none(), load.free_memory(&gpus[at]))
-        });
-        candidates
+        possible && alternatives.clone().any(|ask| self.take(turn(ask)))
     }
 
-    /// Tries each way of filling `chosen` up from `candidates`.
+    /// Tries the GPUs that are closest to each other first, and among those the policy's favourites.
+    fn take(&mut self, turn: Turn<'_>) -> bool {
+        let Searcher { asks, judge, .. } = self.searcher;
+        let (ask, site) = (&asks.all[turn.ask], self.site);
+        let Offer { gpus, count } = turn.offers[turn.ask];
+        let in_claim = (self.picks.iter()).filter(|pick| asks.all[pick.ask].claim == ask.claim);
+        let devices = count + in_claim.map(|pick| pick.gpus.len()).sum::<usize>();
+        let gpus = gpus.filter(|at| ask.fitting.fits(&turn.slots[at], count).is_ok());
+        if devices > MAX_DEVICES || gpus.len() < count || !self.spend(8 * gpus.len()) {
+            return false;
+        }
+
+        let mut order: Vec<_> = gpus.iter().collect();
+        order.sort_by_cached_key(|at| judge.gpu(ask, site, *at, &turn.slots[*at]));
+        if count < 2 {
+            return self.choose(turn, &order, gpus, GpuSet::EMPTY);
+        }
+        let mut near: Vec<_> = site.topology.neighbourhoods(gpus, count).collect();
+        // The smallest that will do, which leaves larger ones for larger requests.
+        near.sort_by_key(|(distance, gpus)| (*distance, gpus.len()));
+        let mut tried: Vec<GpuSet> = Vec::new();
+        near.into_iter().any(|(_, gpus)| {
+            let is_new = tried.iter().all(|earlier| !(gpus - *earlier).is_empty());
+            tried.push(gpus);
+            is_new && self.choose(turn, &order, gpus, GpuSet::EMPTY)
+        })
+    }
+
+    /// Tries each way of filling `chosen` up from `open`.
     fn choose(
         &mut self,
-        next: &Fitting<'_>,
-        candidates: &[usize],
-        chosen: &mut Vec<usize>,
+        turn: Turn<'_>,
+        order: &[usize],
+        mut open: GpuSet,
+        chosen: GpuSet,
     ) -> bool {
-        let missing = next.want.count - chosen.len();
+        let missing = turn.offers[turn.ask].count - chosen.len();
         if missing == 0 {
-            return self.try_gpus(next, chosen);
+            return self.book(turn, chosen);
         }
-        for first in 0..(candidates.len() + 1).saturating_sub(missing) {
-            chosen.push(candidates[first]);
-            if self.tries_left > 0 && self.choose(next, &candidates[first + 1..], chosen) {
+        let ask = &self.searcher.asks.all[turn.ask];
+        for &at in order {
+            if !open.contains(at) {
+                continue;
+            }
+            if open.len() < missing || !self.spend(order.len() + ask.constraints().count()) {
+                return false;
+            }
+            let gpu = GpuSet::of(at);
+            let rest = self.obeying(ask.constraints(), gpu, open - gpu);
+            if self.choose(turn, order, rest, chosen | gpu) {
                 return true;
             }
-            chosen.pop();
+            self.spend(open.len() * turn.offers.len() / 4);
+            open = (open - gpu).filter(|other| !self.are_interchangeable(turn, at, other));
         }
         false
     }
 
-    fn try_gpus(&mut self, next: &Fitting<'_>, chosen: &[usize]) -> bool {
-        self.tries_left -= 1;
-        let gpus = &self.node.gpus;
-        let Some(request) = next.grant(chosen.iter().map(|&at| &gpus[at]).collect()) else {
+    fn book(&mut self, turn: Turn<'_>, gpus: GpuSet) -> bool {
+        let asks = self.searcher.asks;
+        let ask = &asks.all[turn.ask];
+        let mut slots = turn.slots.to_vec();
+        let Some(daemons) = self.occupy(ask, gpus, &mut slots, turn.daemons) else {
             return false;
         };
-        // Each GPU may suit alone, yet under MPS they must be one daemon's whole set, or all idle.
-        let mode = request.mode();
-        if (chosen.iter()).any(|&at| {
-            self.loads[at]
-                .mode
-                .as_ref()
-                .is_some_and(|held| *held != mode)
-        }) {
-            return false;
+
+        let mut offers = turn.offers.to_vec();
+        let later = asks.requests[self.picks.len()].end..;
+        for (other, offer) in asks.all[later.clone()].iter().zip(&mut offers[later]) {
+            self.spend(2 + ask.constraints_with(other).count() * gpus.len());
+            offer.gpus = self.obeying(ask.constraints_with(other), gpus, offer.gpus);
+            if ask.shuns(other) {
+                offer.gpus = offer.gpus - gpus;
+            }
         }
 
-        let before = self.loads.clone();
-        for &at in chosen {
-            self.loads[at].add(&request, &request.gpus[&gpus[at].uuid]);
-        }
-        self.granted.push(request);
-        if self.place_rest() {
+        let ask = turn.ask;
+        self.picks.push(Pick { ask, gpus });
+        if self.place_rest(&offers, &slots, daemons) {
             return true;
         }
-        self.granted.pop();
-        self.loads = before;
+        self.picks.pop();
         false
     }
 
-    /// Idle GPUs taken, memory left on the GPUs used, and idle GPUs left: less of each is better.
-    fn waste(&self) -> (usize, Bytes, usize) {
-        let idle = |loads: &[Load]| loads.iter().filter(|load| load.mode.is_none()).count();
-        let used = (0..self.loads.len()).filter(|&at| self.loads[at] != self.node.loads[at]);
-        let left = used.map(|at| self.loads[at].free_memory(&self.node.gpus[at]));
-        let still_idle = idle(&self.loads);
-        (idle(&self.node.loads) - still_idle, left.sum(), still_idle)
+    /// Books `ask` on `gpus`, if they suit it as a set. Returns the pod slots left for daemons.
+    fn occupy(
+        &mut self,
+        ask: &Ask<'_>,
+        gpus: GpuSet,
+        slots: &mut [Slot],
+        daemons: u64,
+    ) -> Option<u64> {
+        self.spend(4 * slots.len());
+        if ask.want.admin {
+            return Some(daemons);
+        }
+        if ask.fitting.has_own_limits() {
+            self.spend(32 * gpus.len());
+            let gpus = gpus.iter().map(|at| &self.site.node.gpus[at]);
+            ask.fitting.grant(gpus.collect(), None)?;
+        }
+        let starts_daemon = ask.want.mps().is_some() && gpus.iter().all(|at| slots[at].is_idle());
+        let mode = ask.fitting.mode(gpus);
+        for at in gpus.iter() {
+            let slot = &mut slots[at];
+            // Each GPU may suit alone, yet under MPS they must be one daemon's whole set, or all idle.
+            if slot.mode.as_ref().is_some_and(|held| *held != mode) {
+                return None;
+            }
+            slot.add(&mode, ask.fitting.books(slot.card));
+        }
+        daemons.checked_sub(starts_daemon.into())
+    }
+
+    /// Those of `open` that `constraints` allow beside `taken`.
+    fn obeying<'c>(
+        &self,
+        constraints: impl Iterator<Item = &'c Constraint>,
+        taken: GpuSet,
+        open: GpuSet,
+    ) -> GpuSet {
+        constraints.fold(open, |open, constraint| {
+            let Some(attribute) = constraint.attribute else {
+                return GpuSet::EMPTY;
+            };
+            let alike = self.site.topology.alike(attribute);
+            let alike: GpuSet = taken.iter().map(|at| alike[at]).collect();
+            match constraint.relation {
+                Relation::Match => open & alike,
+                Relation::Distinct => open - alike,
+            }
+        })
+    }
+
+    /// Whether swapping two GPUs turns any solution from here on into another.
+    fn are_interchangeable(&self, turn: Turn<'_>, a: usize, b: usize) -> bool {
+        let same_or_unique = |attribute: &Attribute| {
+            let alike = self.site.topology.alike(*attribute);
+            alike[a] == alike[b] || (alike[a].len() == 1 && alike[b].len() == 1)
+        };
+        let offered_alike = |offer: &Offer| offer.gpus.contains(a) == offer.gpus.contains(b);
+        !self.searcher.names_gpus
+            && turn.slots[a] == turn.slots[b]
+            && self.searcher.attributes.iter().all(same_or_unique)
+            && turn.offers[turn.ask..].iter().all(offered_alike)
+    }
+
+    /// Whether any steps are left afterwards.
+    fn spend(&mut self, steps: usize) -> bool {
+        self.steps = self.steps.saturating_sub(steps);
+        self.steps > 0
     }
 }

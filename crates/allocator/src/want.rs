@@ -1,29 +1,85 @@
 //! What a pod asks for.
 
 use std::collections::BTreeSet;
-use std::fmt;
 
 use aliquot_api::{
-    Audience, Bytes, ClaimRef, Demand, GpuUuid, MpsClient, Scope, Sharing, Strategy,
+    Attribute, Audience, Bytes, ClaimRef, Demand, GpuUuid, MpsClient, MpsSettings, Policy, Scope,
+    Sharing, Strategy,
 };
+use aliquot_selector::Selector;
 
 /// Enough for a PyTorch data loader with dozens of workers. A tmpfs takes only the memory that is
 /// written to it, and that counts against the writer's own limit.
 const DEFAULT_SHM_SIZE: Bytes = Bytes::gib(8);
 
-/// The requests of one pod that have no GPUs yet. They are placed together, on one node.
-#[derive(Clone, Debug, Default)]
+/// The claims of one pod that have no GPUs yet. They are placed together, on one node.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pod {
-    pub wants: Vec<Want>,
+    pub claims: Vec<Claim>,
+    /// What it needs of its node.
+    pub resources: Resources,
+    pub priority: i32,
+    /// The UID of its controller.
+    pub owner: Option<String>,
+    /// How its node is chosen.
+    pub policy: Policy,
 }
 
-/// One request of a claim.
-#[derive(Clone, Debug)]
-pub struct Want {
+/// What a node has, or a pod needs, beside GPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Resources {
+    pub cpu_millis: u64,
+    pub memory_bytes: u64,
+    pub pods: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Claim {
     pub claim: ClaimRef,
+    /// Each request's alternatives, best first.
+    pub requests: Vec<Vec<Want>>,
+    /// At most 32, as in Kubernetes.
+    pub constraints: Vec<Constraint>,
+}
+
+/// A rule over all the GPUs that some of a claim's requests get. Each must have the attribute.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Constraint {
+    /// `request` or `request/alternative`. If there are none, it covers them all.
+    pub requests: Vec<String>,
+    /// `None` if it is not one that GPUs have.
+    pub attribute: Option<Attribute>,
+    /// The attribute, as it was written.
     pub name: String,
-    /// How many different GPUs.
-    pub count: usize,
+    pub relation: Relation,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Relation {
+    Match,
+    Distinct,
+}
+
+/// How many different GPUs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Count {
+    Exactly(usize),
+    /// Every GPU of the node that the selectors match, and at least one.
+    All,
+}
+
+/// One way to satisfy a request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Want {
+    /// `request`, or `request/alternative`.
+    pub name: String,
+    pub count: Count,
+    /// It takes GPUs as they are, whoever uses them, and books nothing.
+    pub admin: bool,
+    /// A GPU must match them all.
+    pub selectors: Vec<Selector>,
+    /// How its GPUs are chosen within the node.
+    pub policy: Policy,
     pub demand: Demand,
     /// The UID that its containers run as.
     pub user: u32,
@@ -35,60 +91,85 @@ pub struct Want {
     pub excluded: BTreeSet<GpuUuid>,
 }
 
+impl Resources {
+    pub fn saturating_sub(self, other: Self) -> Self {
+        Self {
+            cpu_millis: self.cpu_millis.saturating_sub(other.cpu_millis),
+            memory_bytes: self.memory_bytes.saturating_sub(other.memory_bytes),
+            pods: self.pods.saturating_sub(other.pods),
+        }
+    }
+
+    pub fn covers(self, other: Self) -> bool {
+        other.saturating_sub(self) == Self::default()
+    }
+}
+
+impl Constraint {
+    pub(crate) fn covers(&self, want: &Want) -> bool {
+        let request = want.name.split('/').next();
+        self.requests.is_empty()
+            || (self.requests.iter()).any(|name| *name == want.name || Some(&**name) == request)
+    }
+}
+
 impl Want {
-    /// How this request would share any GPUs that it got.
-    pub(crate) fn sharing(&self) -> Sharing {
-        let settings = match &self.demand.strategy {
-            Strategy::TimeSlicing(interval) => {
-                return Sharing::TimeSlicing {
-                    interval: *interval,
-                };
-            }
-            Strategy::Mps(settings) => settings,
-        };
-        let share = self.demand.share;
-        let scope = match share.map_or(Scope::Claim, |_| settings.scope) {
-            Scope::Claim => format!("claim/{}", self.claim.uid),
-            Scope::Namespace => format!("namespace/{}", self.claim.namespace),
+    pub(crate) fn mps(&self) -> Option<&MpsSettings> {
+        match &self.demand.strategy {
+            Strategy::Mps(settings) if !self.admin => Some(settings),
+            _ => None,
+        }
+    }
+
+    /// Whom its MPS daemon would serve.
+    pub(crate) fn audience(&self, claim: &ClaimRef, settings: &MpsSettings) -> Audience {
+        let scope = match self.demand.share.map_or(Scope::Claim, |_| settings.scope) {
+            Scope::Claim => ["claim/", claim.uid.as_str()].concat(),
+            Scope::Namespace => ["namespace/", &claim.namespace].concat(),
             Scope::Cluster => "cluster".to_owned(),
         };
         let user = (!settings.multi_user).then_some(self.user);
-        let compute = share.and_then(|share| share.compute);
+        Audience { scope, user }
+    }
+
+    /// How it would share any GPUs that it got.
+    pub(crate) fn sharing(&self, claim: &ClaimRef) -> Sharing {
+        let Some(settings) = self.mps() else {
+            let interval = match self.demand.strategy {
+                Strategy::TimeSlicing(interval) if !self.admin => interval,
+                _ => Default::default(),
+            };
+            return Sharing::TimeSlicing { interval };
+        };
+        let compute = self.demand.share.and_then(|share| share.compute);
         let shm_size = settings.shm_size.or(self.own_shm);
         Sharing::Mps(MpsClient {
-            audience: Audience { scope, user },
+            audience: self.audience(claim, settings),
             thread_percentage: settings.thread_percentage.or(compute),
             shm_size: shm_size.unwrap_or(DEFAULT_SHM_SIZE),
         })
     }
-}
 
-impl fmt::Display for Want {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            claim,
-            name,
-            count,
-            demand,
-            ..
-        } = self;
-        write!(f, "request {name} of claim {} asks for ", claim.name)?;
-        match (demand.share, count) {
-            (None, 1) => f.write_str("a whole GPU")?,
-            (None, _) => write!(f, "{count} whole GPUs")?,
-            (Some(share), _) => {
-                write!(f, "memory {}", share.memory)?;
-                if let Some(compute) = share.compute {
-                    write!(f, " and compute {}", compute.get())?;
-                }
-                if *count > 1 {
-                    write!(f, " on each of {count} GPUs")?;
-                }
+    /// What it asks for, as the subject of a message.
+    pub(crate) fn describe(&self, claim: &ClaimRef) -> String {
+        let gpus = |kind| match self.count {
+            Count::Exactly(1) => format!("a {kind}GPU"),
+            Count::Exactly(count) => format!("{count} {kind}GPUs"),
+            Count::All => "all of a node's matching GPUs".to_owned(),
+        };
+        let what = match self.demand.share {
+            _ if self.admin => format!("admin access to {}", gpus("")),
+            None => gpus("whole "),
+            Some(share) => {
+                let compute = share.compute.map(|c| format!(" and compute {}", c.get()));
+                let each =
+                    (self.count != Count::Exactly(1)).then(|| format!(" on each of {}", gpus("")));
+                let (compute, each) = (compute.unwrap_or_default(), each.unwrap_or_default());
+                format!("memory {}{compute}{each}", share.memory)
             }
-        }
-        match demand.strategy {
-            Strategy::Mps(_) => f.write_str(" under MPS"),
-            Strategy::TimeSlicing(_) => Ok(()),
-        }
+        };
+        let mps = self.mps().map_or("", |_| " under MPS");
+        let (request, claim) = (&self.name, &claim.name);
+        format!("request {request} of claim {claim} asks for {what}{mps}")
     }
 }

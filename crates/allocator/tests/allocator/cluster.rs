@@ -1,8 +1,9 @@
 //! Small builders for nodes and requests.
 
-use aliquot_allocator::{NoFit, Node, Placement, Pod, Want, place};
+use aliquot_allocator::{Claim, Cluster, Count, NoFit, Node, Placement, Pod, Resources, Want};
 use aliquot_api::{
-    API_VERSION, Bytes, ClaimRef, ClaimUid, Driver, Gpu, GpuConfig, GpuUuid, Inventory, Version,
+    API_VERSION, Bytes, ClaimRef, ClaimUid, Driver, Gpu, GpuConfig, GpuUuid, Inventory, Policy,
+    Version,
 };
 use serde_json::{Value, json};
 
@@ -39,19 +40,26 @@ pub fn node(gib: &[u64]) -> Node {
     Node::new(&inventory(gib), [])
 }
 
-/// A request for `count` GPUs by a claim of its own in namespace `a`.
+pub fn cluster(nodes: impl IntoIterator<Item = Node>) -> Cluster {
+    let mut cluster = Cluster::default();
+    for node in nodes {
+        let id = cluster.add_node();
+        cluster.set_gpus(id, node);
+    }
+    cluster
+}
+
+/// A request named `gpu`, for `count` GPUs.
 pub fn wants(count: usize, mut config: Value) -> Want {
     config["apiVersion"] = json!(API_VERSION);
     config["kind"] = json!("GpuConfig");
     let demand = GpuConfig::parse(&config).and_then(|config| config.resolve(count));
     Want {
-        claim: ClaimRef {
-            namespace: "a".into(),
-            name: "claim".into(),
-            uid: ClaimUid::new("uid"),
-        },
         name: "gpu".into(),
-        count,
+        count: Count::Exactly(count),
+        admin: false,
+        selectors: Vec::new(),
+        policy: Policy::default(),
         demand: demand.expect("tests write valid configs"),
         user: 0,
         own_shm: None,
@@ -64,21 +72,47 @@ pub fn want(config: Value) -> Want {
     wants(1, config)
 }
 
-/// Places a pod and books it.
-pub fn run(nodes: &mut [Node], wants: &[Want]) -> Result<Placement<usize>, NoFit> {
-    let pod = Pod {
-        wants: wants.to_vec(),
+/// A pod with one claim, in namespace `a`, whose requests have no alternatives.
+pub fn pod(wants: &[Want]) -> Pod {
+    let claim = Claim {
+        claim: ClaimRef {
+            namespace: "a".into(),
+            name: "claim".into(),
+            uid: ClaimUid::new("uid"),
+        },
+        requests: wants.iter().map(|want| vec![want.clone()]).collect(),
+        constraints: Vec::new(),
     };
-    let placement = place(nodes.iter().enumerate(), &pod)?;
-    nodes[placement.node]
-        .book(&placement.requests)
+    Pod {
+        claims: vec![claim],
+        resources: Resources {
+            pods: 1,
+            ..Resources::default()
+        },
+        ..Pod::default()
+    }
+}
+
+/// Places a pod and books its GPUs.
+pub fn run_pod(cluster: &mut Cluster, pod: &Pod) -> Result<Placement, NoFit> {
+    cluster.learn(pod);
+    let Some(placement) = cluster.place(pod, |_| true) else {
+        return Err(cluster.explain(pod, |_| true));
+    };
+    let mut node = cluster.gpus(placement.node).clone();
+    node.book(&placement.claims.concat())
         .expect("a placement can be booked");
+    cluster.set_gpus(placement.node, node);
     Ok(placement)
 }
 
+pub fn run(cluster: &mut Cluster, wants: &[Want]) -> Result<Placement, NoFit> {
+    run_pod(cluster, &pod(wants))
+}
+
 /// Each request's GPUs, such as `0 1,2`.
-pub fn gpus(placement: &Placement<usize>) -> String {
-    let of_request = placement.requests.iter().map(|request| {
+pub fn gpus(placement: &Placement) -> String {
+    let of_request = placement.claims.iter().flatten().map(|request| {
         let names = request
             .gpus
             .keys()

@@ -1,10 +1,10 @@
 //! One rule each.
 
-use aliquot_allocator::{Conflict, NoFit, Node, Want};
+use aliquot_allocator::{Conflict, NoFit, Node, Pod, Want};
 use aliquot_api::{Bytes, Sharing, Version};
 use serde_json::{Value, json};
 
-use crate::cluster::{gpus, inventory, node, run, want, wants};
+use crate::cluster::{cluster, gpus, inventory, node, pod, run, run_pod, want, wants};
 
 fn mps(memory: &str, config: Value) -> Value {
     json!({"memory": memory, "sharing": {"strategy": "MPS", "mpsConfig": config}})
@@ -12,19 +12,24 @@ fn mps(memory: &str, config: Value) -> Value {
 
 /// Whether `second` joins `first` on a lone GPU.
 fn share_a_gpu(first: Want, second: Want) -> bool {
-    let nodes = &mut [node(&[80])];
-    run(nodes, &[first]).expect("the GPU is idle");
-    run(nodes, &[second]).is_ok()
+    joins(first, pod(&[second]))
 }
 
-fn in_namespace_b(mut want: Want) -> Want {
-    want.claim.namespace = "b".into();
-    want
+fn joins(first: Want, second: Pod) -> bool {
+    let nodes = &mut cluster([node(&[80])]);
+    run(nodes, &[first]).expect("the GPU is idle");
+    run_pod(nodes, &second).is_ok()
+}
+
+fn in_namespace_b(want: Want) -> Pod {
+    let mut pod = pod(&[want]);
+    pod.claims[0].claim.namespace = "b".into();
+    pod
 }
 
 #[test]
 fn four_quarters_fill_a_gpu_and_a_fifth_is_told_why_it_waits() {
-    let nodes = &mut [node(&[79])];
+    let nodes = &mut cluster([node(&[79])]);
     let quarter = [want(json!({"memory": "25%"}))];
     for _ in 0..4 {
         run(nodes, &quarter).unwrap();
@@ -38,7 +43,7 @@ fn four_quarters_fill_a_gpu_and_a_fifth_is_told_why_it_waits() {
 
 #[test]
 fn the_share_that_is_said_to_fit_does() {
-    let nodes = &mut [node(&[80, 16])];
+    let nodes = &mut cluster([node(&[80, 16])]);
     run(nodes, &[want(json!({"memory": "50Gi", "compute": 40}))]).unwrap();
     let error = run(nodes, &[want(json!({"memory": "40Gi"}))]).unwrap_err();
     assert!(
@@ -54,7 +59,7 @@ fn the_share_that_is_said_to_fit_does() {
 #[test]
 fn too_high_a_count_is_told_the_count_that_fits() {
     let error = run(
-        &mut [node(&[80; 2]), node(&[80; 3])],
+        &mut cluster([node(&[80; 2]), node(&[80; 3])]),
         &[wants(4, json!({}))],
     )
     .unwrap_err();
@@ -67,11 +72,11 @@ fn too_high_a_count_is_told_the_count_that_fits() {
 #[test]
 fn a_percentage_is_of_the_gpu_that_is_picked() {
     let placement = run(
-        &mut [node(&[80, 16])],
+        &mut cluster([node(&[80, 16])]),
         &[wants(2, json!({"memory": "25%"}))],
     )
     .unwrap();
-    let sizes: Vec<_> = placement.requests[0]
+    let sizes: Vec<_> = placement.claims[0][0]
         .gpus
         .values()
         .map(|b| b.memory)
@@ -81,7 +86,7 @@ fn a_percentage_is_of_the_gpu_that_is_picked() {
 
 #[test]
 fn a_share_joins_a_used_gpu_before_it_takes_an_idle_one() {
-    let nodes = &mut [node(&[80, 80]), node(&[80, 80])];
+    let nodes = &mut cluster([node(&[80, 80]), node(&[80, 80])]);
     let quarter = [want(json!({"memory": "25%"}))];
     let first = run(nodes, &quarter).unwrap();
     let second = run(nodes, &quarter).unwrap();
@@ -104,7 +109,7 @@ fn modes_do_not_mix() {
     let sliced = |interval: &str| {
         want(json!({"memory": "1Gi", "sharing": {"timeSlicingConfig": {"interval": interval}}}))
     };
-    assert!(share_a_gpu(sliced("Long"), in_namespace_b(sliced("Long"))));
+    assert!(joins(sliced("Long"), in_namespace_b(sliced("Long"))));
     assert!(!share_a_gpu(sliced("Long"), sliced("Short")));
     assert!(!share_a_gpu(sliced("Default"), want(mps("1Gi", json!({})))));
     assert!(!share_a_gpu(sliced("Default"), want(json!({}))));
@@ -114,18 +119,15 @@ fn modes_do_not_mix() {
 #[test]
 fn an_mps_daemon_serves_one_scope() {
     let scoped = |scope: &str| want(mps("1Gi", json!({"scope": scope})));
-    let mut other_claim = scoped("Claim");
-    other_claim.claim.uid = aliquot_api::ClaimUid::new("other");
+    let mut other_claim = pod(&[scoped("Claim")]);
+    other_claim.claims[0].claim.uid = aliquot_api::ClaimUid::new("other");
     assert!(share_a_gpu(scoped("Namespace"), scoped("Namespace")));
-    assert!(!share_a_gpu(
+    assert!(!joins(
         scoped("Namespace"),
         in_namespace_b(scoped("Namespace"))
     ));
-    assert!(share_a_gpu(
-        scoped("Cluster"),
-        in_namespace_b(scoped("Cluster"))
-    ));
-    assert!(!share_a_gpu(scoped("Claim"), other_claim));
+    assert!(joins(scoped("Cluster"), in_namespace_b(scoped("Cluster"))));
+    assert!(!joins(scoped("Claim"), other_claim));
 }
 
 #[test]
@@ -141,7 +143,7 @@ fn an_mps_daemon_serves_one_user_unless_it_is_multi_user() {
 
 #[test]
 fn an_mps_daemon_serves_one_set_of_gpus() {
-    let nodes = &mut [node(&[80; 4])];
+    let nodes = &mut cluster([node(&[80; 4])]);
     let mut place =
         |count, memory| gpus(&run(nodes, &[wants(count, mps(memory, json!({})))]).unwrap());
     assert_eq!(place(2, "50Gi"), "0,1");
@@ -155,7 +157,7 @@ fn mps_goes_only_where_the_driver_has_it() {
     old.driver.as_mut().unwrap().version = Version::new("550.163.01");
     let mut pascal = inventory(&[80]);
     pascal.gpus[0].cuda_compute_capability = Version::new("6.0");
-    let nodes = &mut [Node::new(&old, []), Node::new(&pascal, [])];
+    let nodes = &mut cluster([Node::new(&old, []), Node::new(&pascal, [])]);
     let error = run(nodes, &[want(mps("1Gi", json!({"multiUser": true})))]).unwrap_err();
     let error = error.to_string();
     assert!(
@@ -166,7 +168,7 @@ fn mps_goes_only_where_the_driver_has_it() {
 
 #[test]
 fn a_gpu_takes_48_claims() {
-    let nodes = &mut [node(&[80])];
+    let nodes = &mut cluster([node(&[80])]);
     let small = [want(mps("1Gi", json!({})))];
     assert_eq!((0..60).filter(|_| run(nodes, &small).is_ok()).count(), 48);
 }
@@ -174,9 +176,10 @@ fn a_gpu_takes_48_claims() {
 #[test]
 fn a_share_limits_each_of_its_mps_processes() {
     let config = json!({"compute": 25, "sharing": {"strategy": "MPS"}});
-    let request = run(&mut [node(&[80])], &[want(config)])
+    let request = run(&mut cluster([node(&[80])]), &[want(config)])
         .unwrap()
-        .requests
+        .claims
+        .remove(0)
         .remove(0);
     let Sharing::Mps(client) = &request.sharing else {
         panic!("not MPS")
@@ -193,7 +196,7 @@ fn a_limit_by_uuid_brings_that_gpu() {
         json!({"defaultPerDevicePinnedMemoryLimit": {"GPU-2": "1Gi"}}),
     );
     assert_eq!(
-        gpus(&run(&mut [node(&[80; 4])], &[want(config)]).unwrap()),
+        gpus(&run(&mut cluster([node(&[80; 4])]), &[want(config)]).unwrap()),
         "2"
     );
 }
@@ -202,7 +205,7 @@ fn a_limit_by_uuid_brings_that_gpu() {
 fn a_limit_above_a_percentage_share_needs_a_larger_gpu() {
     let config = mps("25%", json!({"defaultPinnedDeviceMemoryLimit": "10Gi"}));
     assert_eq!(
-        gpus(&run(&mut [node(&[16, 80])], &[want(config)]).unwrap()),
+        gpus(&run(&mut cluster([node(&[16, 80])]), &[want(config)]).unwrap()),
         "1"
     );
 }
@@ -214,15 +217,15 @@ fn one_container_never_holds_two_shares_of_a_gpu() {
         ..want(json!({"memory": "1Gi"}))
     };
     assert_eq!(
-        gpus(&run(&mut [node(&[80; 2])], &[of("a"), of("b")]).unwrap()),
+        gpus(&run(&mut cluster([node(&[80; 2])]), &[of("a"), of("b")]).unwrap()),
         "0 0"
     );
     assert_eq!(
-        gpus(&run(&mut [node(&[80; 2])], &[of("a"), of("a")]).unwrap()),
+        gpus(&run(&mut cluster([node(&[80; 2])]), &[of("a"), of("a")]).unwrap()),
         "0 1"
     );
     assert_eq!(
-        run(&mut [node(&[80])], &[of("a"), of("a")]),
+        run(&mut cluster([node(&[80])]), &[of("a"), of("a")]),
         Err(NoFit::Together(2))
     );
 }
@@ -230,19 +233,22 @@ fn one_container_never_holds_two_shares_of_a_gpu() {
 #[test]
 fn an_early_request_gives_way_to_a_later_one() {
     let pod = ["10Gi", "16Gi", "70Gi"].map(|memory| want(json!({"memory": memory})));
-    assert_eq!(gpus(&run(&mut [node(&[16, 80])], &pod).unwrap()), "1 0 1");
+    assert_eq!(
+        gpus(&run(&mut cluster([node(&[16, 80])]), &pod).unwrap()),
+        "1 0 1"
+    );
 }
 
 #[test]
 fn a_booking_that_fails_halfway_changes_nothing() {
     let half = want(json!({"memory": "50%"}));
-    let placement = run(&mut [node(&[80])], &[half.clone(), half.clone()]).unwrap();
-    let nodes = &mut [node(&[80])];
-    run(nodes, &[half]).unwrap();
-    let before = nodes[0].clone();
+    let placement = run(&mut cluster([node(&[80])]), &[half.clone(), half.clone()]).unwrap();
+    let mut node = node(&[80]);
+    node.book(&placement.claims[0][..1]).unwrap();
+    let before = node.clone();
     assert!(matches!(
-        nodes[0].book(&placement.requests),
+        node.book(&placement.claims[0]),
         Err(Conflict::Memory { .. })
     ));
-    assert_eq!(nodes[0], before);
+    assert_eq!(node, before);
 }

@@ -2,14 +2,14 @@
 
 use std::collections::HashSet;
 
-use aliquot_allocator::{Node, Want};
+use aliquot_allocator::{Count, Node, Want};
 use aliquot_api::{Bytes, GrantedRequest, Inventory, Percent};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use serde_json::json;
 
-use crate::cluster::{inventory, run, wants};
+use crate::cluster::{cluster, inventory, run, wants};
 
 fn any_want() -> impl Strategy<Value = Want> {
     let memory = proptest::option::of(select(vec!["10%", "25%", "60%", "8Gi", "30Gi"]));
@@ -73,11 +73,11 @@ proptest! {
             if let Some(which) = release.filter(|_| !held.is_empty()) {
                 held.swap_remove(which.index(held.len()));
             }
-            if let Ok(placement) = run(&mut [Node::new(&inventory, &held)], &pod) {
-                for (want, request) in pod.iter().zip(&placement.requests) {
-                    prop_assert_eq!(request.gpus.len(), want.count);
+            if let Ok(placement) = run(&mut cluster([Node::new(&inventory, &held)]), &pod) {
+                for (want, request) in pod.iter().zip(&placement.claims[0]) {
+                    prop_assert_eq!(Count::Exactly(request.gpus.len()), want.count);
                 }
-                held.extend(placement.requests);
+                held.extend(placement.claims.concat());
             }
             assert_within_bounds(&inventory, &held);
         }

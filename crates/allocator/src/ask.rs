@@ -1,0 +1,198 @@
+//! A pod's requests in one flat list, and the GPUs of a node that each could have by itself.
+
+use std::ops::Range;
+
+use crate::fit::Fitting;
+use crate::gpu_set::GpuSet;
+use crate::node::Owner;
+use crate::selection::{SelectionId, Selections};
+use crate::site::Site;
+use crate::slot::Slot;
+use crate::{Constraint, Count, NodeId, Pod, Resources, Want};
+
+/// The most devices that Kubernetes lets one claim hold.
+pub(crate) const MAX_DEVICES: usize = 32;
+
+/// Which state of the nodes a question is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum When {
+    Now,
+    /// Once whatever is in the way has left.
+    Vacated,
+}
+
+pub(crate) struct Asks<'a> {
+    pub pod: &'a Pod,
+    pub when: When,
+    pub owner: Option<Owner>,
+    /// Every alternative of every request.
+    pub all: Vec<Ask<'a>>,
+    /// Each request's alternatives within `all`.
+    pub requests: Vec<Range<usize>>,
+}
+
+/// One alternative of one request.
+pub(crate) struct Ask<'a> {
+    pub fitting: Fitting<'a>,
+    pub want: &'a Want,
+    /// Its claim's position in the pod.
+    pub claim: usize,
+    /// Its own position among the request's alternatives.
+    pub rank: usize,
+    pub selection: SelectionId,
+    /// One bit for each of the claim's constraints that covers it.
+    covered_by: u64,
+    constraints: &'a [Constraint],
+}
+
+/// A request needs `count` of `gpus`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Offer {
+    pub gpus: GpuSet,
+    pub count: usize,
+}
+
+impl Offer {
+    const NONE: Self = Self {
+        gpus: GpuSet::EMPTY,
+        count: 1,
+    };
+
+    pub fn is_enough(self) -> bool {
+        self.gpus.len() >= self.count
+    }
+}
+
+impl<'a> Asks<'a> {
+    pub fn new(pod: &'a Pod, when: When, selections: &mut Selections) -> Self {
+        selections.trim();
+        let (mut all, mut requests) = (Vec::new(), Vec::new());
+        for (position, claim) in pod.claims.iter().enumerate() {
+            for alternatives in &claim.requests {
+                requests.push(all.len()..all.len() + alternatives.len());
+                all.extend(alternatives.iter().enumerate().map(|(rank, want)| {
+                    Ask {
+                        fitting: Fitting::new(&claim.claim, want),
+                        want,
+                        claim: position,
+                        rank,
+                        selection: selections.id(&want.selectors),
+                        covered_by: (claim.constraints.iter().zip(0..u64::BITS))
+                            .filter(|(constraint, _)| constraint.covers(want))
+                            .fold(0, |bits, (_, bit)| bits | 1 << bit),
+                        constraints: &claim.constraints,
+                    }
+                }));
+            }
+        }
+        Self {
+            pod,
+            when,
+            owner: pod.owner.as_deref().map(Owner::new),
+            all,
+            requests,
+        }
+    }
+
+    /// What the node has beside GPUs.
+    pub fn resources(&self, site: &Site) -> Resources {
+        match self.when {
+            When::Now => site.free,
+            When::Vacated => site.total,
+        }
+    }
+
+    /// The GPUs that are kept for other pods.
+    pub fn held(&self, ask: &Ask<'_>, site: &Site) -> GpuSet {
+        match self.when {
+            _ if ask.want.admin => GpuSet::EMPTY,
+            When::Now => site.held(|priority| priority > self.pod.priority),
+            When::Vacated => site.held(|priority| priority >= self.pod.priority),
+        }
+    }
+
+    /// The GPUs that `ask` could have if it were the pod's only request.
+    #[inline]
+    pub fn offer(
+        &self,
+        ask: &Ask<'_>,
+        (id, site): (NodeId, &Site),
+        selections: &mut Selections,
+    ) -> Offer {
+        let mut verdict = || selections.verdict(ask.selection, id, &site.node);
+        let count = match ask.want.count {
+            Count::Exactly(count) => count,
+            Count::All if verdict().failed.is_empty() => verdict().matched.len().max(1),
+            Count::All => return Offer::NONE,
+        };
+        let fits = |slot: &Slot| ask.fitting.fits(slot, count).is_ok();
+        let node = &site.node;
+        let room: GpuSet = match self.when {
+            _ if ask.want.admin => node.all(),
+            When::Now => (site.open.iter().filter(|(slot, _)| fits(slot)))
+                .map(|(_, gpus)| *gpus)
+                .collect(),
+            When::Vacated => (node.all()).filter(|at| fits(&Slot::idle(node.slots[at].card))),
+        };
+        // Most nodes of a busy cluster stop here, before any selector is looked at.
+        if room.len() < count || count > MAX_DEVICES {
+            return Offer::NONE;
+        }
+        let closed = self.held(ask, site) | ask.excluded(site) | ask.without_attribute(room, site);
+        let gpus = (room & verdict().matched) - closed;
+        Offer { gpus, count }
+    }
+}
+
+impl<'a> Ask<'a> {
+    /// The constraints that cover both this and `other`.
+    pub fn constraints_with(&self, other: &Self) -> impl Iterator<Item = &'a Constraint> + use<'a> {
+        let same_claim = self.claim == other.claim;
+        let mut bits = if same_claim {
+            self.covered_by & other.covered_by
+        } else {
+            0
+        };
+        let constraints = self.constraints;
+        std::iter::from_fn(move || {
+            let constraint = constraints
+                .get(bits.trailing_zeros() as usize)
+                .filter(|_| bits != 0)?;
+            bits &= bits - 1;
+            Some(constraint)
+        })
+    }
+
+    pub fn constraints(&self) -> impl Iterator<Item = &'a Constraint> + use<'a> {
+        self.constraints_with(self)
+    }
+
+    /// Whether this and `other` may never have the same GPU, however much room it has.
+    pub fn shuns(&self, other: &Self) -> bool {
+        if self.want.admin || other.want.admin {
+            return self.claim == other.claim;
+        }
+        self.fitting.is_whole()
+            || other.fitting.is_whole()
+            || !self.want.containers.is_disjoint(&other.want.containers)
+    }
+
+    /// The GPUs that its containers already hold.
+    pub fn excluded(&self, site: &Site) -> GpuSet {
+        if self.want.admin || self.want.excluded.is_empty() {
+            return GpuSet::EMPTY;
+        }
+        site.node.set_of(&self.want.excluded)
+    }
+
+    /// Those of `gpus` that lack an attribute which one of its constraints names.
+    pub fn without_attribute(&self, gpus: GpuSet, site: &Site) -> GpuSet {
+        let lacking = self
+            .constraints()
+            .map(|constraint| match constraint.attribute {
+                Some(attribute) => gpus - site.topology.having(attribute),
+                None => gpus,
+            });
+        lacking.collect()
+    }
+}

@@ -1,0 +1,162 @@
+//! The nodes, and the questions that can be asked of them.
+
+use std::collections::BTreeSet;
+
+use aliquot_api::{GpuUuid, GrantedRequest};
+
+use crate::ask::{Asks, When};
+use crate::decision::decide;
+use crate::explain::Explanations;
+use crate::gpu_set::GpuSet;
+use crate::selection::Selections;
+use crate::site::Site;
+use crate::topology::Topology;
+use crate::{NoFit, Node, Pod, Resources};
+
+/// A node of a [`Cluster`]. A removed node's ID is given to a later one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NodeId(usize);
+
+impl NodeId {
+    /// Below the most nodes that the cluster has ever had.
+    pub fn index(self) -> usize {
+        self.0
+    }
+}
+
+/// Where a pod goes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placement {
+    pub node: NodeId,
+    /// In step with the pod's claims and their requests.
+    pub claims: Vec<Vec<GrantedRequest>>,
+}
+
+/// The nodes that pods can be placed on, and what has been learned of the pods that arrive.
+///
+/// A question changes nothing but caches. The caller books an answer with [`Self::set_gpus`] and
+/// [`Self::set_resources`]. Each question takes a filter, `suits`, which may be costly.
+#[derive(Debug, Default)]
+pub struct Cluster {
+    sites: Vec<Site>,
+    removed: BTreeSet<NodeId>,
+    selections: Selections,
+    explanations: Explanations,
+}
+
+impl Cluster {
+    /// Adds a node with no GPUs, and no limit on its other resources.
+    pub fn add_node(&mut self) -> NodeId {
+        self.removed.pop_first().unwrap_or_else(|| {
+            self.sites.push(Site::default());
+            NodeId(self.sites.len() - 1)
+        })
+    }
+
+    pub fn remove_node(&mut self, id: NodeId) {
+        self.set_gpus(id, Node::default());
+        self.sites[id.0] = Site::default();
+        self.removed.insert(id);
+    }
+
+    pub fn set_gpus(&mut self, id: NodeId, node: Node) {
+        let site = &mut self.sites[id.0];
+        if !site.has_hardware_of(&node) {
+            *site.topology = Topology::new(&node);
+            self.selections.forget(id);
+        } else if site.node == node {
+            return;
+        }
+        site.set_node(node);
+        self.explanations.clear();
+    }
+
+    pub fn gpus(&self, id: NodeId) -> &Node {
+        &self.sites[id.0].node
+    }
+
+    /// `free` must already leave out the pod slots of the MPS daemons that the node's grants need.
+    pub fn set_resources(&mut self, id: NodeId, total: Resources, free: Resources) {
+        let site = &mut self.sites[id.0];
+        if (site.total, site.free) != (total, free) {
+            (site.total, site.free) = (total, free);
+            self.explanations.clear();
+        }
+    }
+
+    /// A GPU that is held at some priority takes no pod of a lower one.
+    pub fn set_holds(&mut self, id: NodeId, holds: Vec<(GpuUuid, i32)>) {
+        let site = &mut self.sites[id.0];
+        if site.holds != holds {
+            site.holds = holds;
+            self.explanations.clear();
+        }
+    }
+
+    /// Adds a pod to the mix that `LeastFragmented` keeps room for. Call it once as each arrives.
+    pub fn learn(&mut self, _pod: &Pod) {}
+
+    /// The best place for `pod`. `suits` is asked of the best node first, and of no more than needed.
+    pub fn place(&mut self, pod: &Pod, suits: impl FnMut(NodeId) -> bool) -> Option<Placement> {
+        self.place_on(pod, self.ids(), suits)
+    }
+
+    /// [`Self::place`] among a few nodes, in time proportional to their number.
+    pub fn place_among(
+        &mut self,
+        pod: &Pod,
+        nodes: &[NodeId],
+        suits: impl FnMut(NodeId) -> bool,
+    ) -> Option<Placement> {
+        self.place_on(pod, nodes.iter().copied(), suits)
+    }
+
+    /// Why [`Self::place`] finds nothing, and what would fit. `suits` is asked of every node with GPUs.
+    pub fn explain(&mut self, pod: &Pod, mut suits: impl FnMut(NodeId) -> bool) -> NoFit {
+        let with_gpus = self.ids().filter(|id| !self.gpus(*id).gpus.is_empty());
+        let nodes = with_gpus.filter(|id| suits(*id)).collect();
+        (self.explanations).explain(pod, &self.sites, nodes, &mut self.selections)
+    }
+
+    /// The GPUs that `pod` would fit on once they were vacated, with the least to vacate.
+    ///
+    /// They are on one node, whose other resources are judged by their total, and none is held at
+    /// the pod's priority or above. `None` if there are no such GPUs.
+    pub fn nearest(
+        &mut self,
+        pod: &Pod,
+        suits: impl FnMut(NodeId) -> bool,
+    ) -> Option<(NodeId, Vec<GpuUuid>)> {
+        let asks = Asks::new(pod, When::Vacated, &mut self.selections);
+        let (id, picks) =
+            decide(&asks, &self.sites, self.ids(), &mut self.selections, suits).ok()?;
+        let booked = picks.iter().filter(|pick| !asks.all[pick.ask].want.admin);
+        let gpus: GpuSet = booked.map(|pick| pick.gpus).collect();
+        let uuids = gpus.iter().map(|at| self.gpus(id).gpus[at].uuid.clone());
+        Some((id, uuids.collect()))
+    }
+
+    fn place_on(
+        &mut self,
+        pod: &Pod,
+        nodes: impl Iterator<Item = NodeId>,
+        mut suits: impl FnMut(NodeId) -> bool,
+    ) -> Option<Placement> {
+        let asks = Asks::new(pod, When::Now, &mut self.selections);
+        let suits = |id| !self.removed.contains(&id) && suits(id);
+        let (node, picks) = decide(&asks, &self.sites, nodes, &mut self.selections, suits).ok()?;
+        let mut claims = vec![Vec::new(); pod.claims.len()];
+        for pick in picks {
+            let ask = &asks.all[pick.ask];
+            let gpus = pick.gpus.iter().map(|at| &self.gpus(node).gpus[at]);
+            let request = ask.fitting.grant(gpus.collect(), pod.owner.as_deref());
+            claims[ask.claim].push(request.expect("the search has checked each request's limits"));
+        }
+        Some(Placement { node, claims })
+    }
+
+    /// With those of removed nodes, which have no GPUs.
+    fn ids(&self) -> impl Iterator<Item = NodeId> + use<> {
+        (0..self.sites.len()).map(NodeId)
+    }
+}

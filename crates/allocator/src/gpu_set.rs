@@ -1,0 +1,80 @@
+//! A set of one node's GPUs, by their position in its inventory.
+
+use std::ops::{BitAnd, BitOr, Sub};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct GpuSet(u64);
+
+impl GpuSet {
+    /// The most GPUs that a node can offer. The largest machines have a third as many.
+    pub const CAPACITY: usize = u64::BITS as usize;
+    pub const EMPTY: Self = Self(0);
+
+    pub fn of(at: usize) -> Self {
+        Self(1 << at)
+    }
+
+    pub fn len(self) -> usize {
+        self.0.count_ones() as usize
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    pub fn contains(self, at: usize) -> bool {
+        self.0 >> at & 1 == 1
+    }
+
+    pub fn first(self) -> Option<usize> {
+        (!self.is_empty()).then(|| self.0.trailing_zeros() as usize)
+    }
+
+    pub fn iter(mut self) -> impl Iterator<Item = usize> + Clone {
+        std::iter::from_fn(move || {
+            let at = self.first()?;
+            self.0 &= self.0 - 1;
+            Some(at)
+        })
+    }
+
+    pub fn filter(self, mut keep: impl FnMut(usize) -> bool) -> Self {
+        self.iter().filter(|at| keep(*at)).collect()
+    }
+}
+
+impl FromIterator<usize> for GpuSet {
+    fn from_iter<I: IntoIterator<Item = usize>>(positions: I) -> Self {
+        positions.into_iter().map(Self::of).collect()
+    }
+}
+
+impl FromIterator<Self> for GpuSet {
+    fn from_iter<I: IntoIterator<Item = Self>>(sets: I) -> Self {
+        sets.into_iter().fold(Self::EMPTY, Self::bitor)
+    }
+}
+
+impl BitOr for GpuSet {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl BitAnd for GpuSet {
+    type Output = Self;
+
+    fn bitand(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+}
+
+impl Sub for GpuSet {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+}

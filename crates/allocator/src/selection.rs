@@ -1,0 +1,96 @@
+//! Which GPUs of each node a list of selectors matches, kept until the node's hardware changes.
+
+use std::collections::HashMap;
+
+use aliquot_selector::{EvalError, Selector};
+
+use crate::gpu_set::GpuSet;
+use crate::{Node, NodeId};
+
+/// How many lists are remembered. Each takes 120 KB at 5,000 nodes.
+const MAX_LISTS: usize = 128;
+
+#[derive(Debug, Default)]
+pub(crate) struct Selections {
+    ids: HashMap<Vec<Selector>, SelectionId>,
+    lists: Vec<List>,
+}
+
+/// Valid until the next [`Selections::trim`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SelectionId(usize);
+
+#[derive(Debug)]
+struct List {
+    selectors: Vec<Selector>,
+    /// By node.
+    verdicts: Vec<Option<Verdict>>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Verdict {
+    pub matched: GpuSet,
+    pub failed: GpuSet,
+}
+
+impl Selections {
+    pub fn id(&mut self, selectors: &[Selector]) -> SelectionId {
+        if let Some(id) = self.ids.get(selectors) {
+            return *id;
+        }
+        let id = SelectionId(self.lists.len());
+        self.ids.insert(selectors.to_vec(), id);
+        self.lists.push(List {
+            selectors: selectors.to_vec(),
+            verdicts: Vec::new(),
+        });
+        id
+    }
+
+    pub fn verdict(&mut self, list: SelectionId, id: NodeId, node: &Node) -> Verdict {
+        let List {
+            selectors,
+            verdicts,
+        } = &mut self.lists[list.0];
+        if verdicts.len() <= id.index() {
+            verdicts.resize(id.index() + 1, None);
+        }
+        *verdicts[id.index()].get_or_insert_with(|| {
+            let mut verdict = Verdict::default();
+            for at in node.all().iter() {
+                match matches(selectors, node, at) {
+                    Ok(true) => verdict.matched = verdict.matched | GpuSet::of(at),
+                    Ok(false) => {}
+                    Err(_) => verdict.failed = verdict.failed | GpuSet::of(at),
+                }
+            }
+            verdict
+        })
+    }
+
+    pub fn forget(&mut self, id: NodeId) {
+        for list in &mut self.lists {
+            if let Some(verdict) = list.verdicts.get_mut(id.index()) {
+                *verdict = None;
+            }
+        }
+    }
+
+    /// Starts afresh if too many lists have been seen.
+    pub fn trim(&mut self) {
+        if self.lists.len() > MAX_LISTS {
+            *self = Self::default();
+        }
+    }
+}
+
+/// As in Kubernetes, the first selector that does not match settles it.
+pub(crate) fn matches(selectors: &[Selector], node: &Node, at: usize) -> Result<bool, EvalError> {
+    let Some(driver) = &node.driver else {
+        return Ok(selectors.is_empty());
+    };
+    let mut answers = (selectors.iter()).map(|selector| selector.matches(driver, &node.gpus[at]));
+    answers
+        .find(|answer| *answer != Ok(true))
+        .unwrap_or(Ok(true))
+}

@@ -1,0 +1,63 @@
+//! Everything that is known of one node, laid out so that thousands can be ranked quickly.
+
+use aliquot_api::GpuUuid;
+
+use crate::gpu_set::GpuSet;
+use crate::slot::Slot;
+use crate::topology::Topology;
+use crate::{Node, Resources};
+
+/// What a node has until it is told otherwise.
+const UNLIMITED: Resources = Resources {
+    cpu_millis: u64::MAX,
+    memory_bytes: u64::MAX,
+    pods: u64::MAX,
+};
+
+#[derive(Debug)]
+pub(crate) struct Site {
+    pub node: Node,
+    pub total: Resources,
+    pub free: Resources,
+    pub holds: Vec<(GpuUuid, i32)>,
+    pub topology: Box<Topology>,
+    /// The GPUs that are not full, with equal ones together. Most nodes have one or two entries.
+    pub open: Vec<(Slot, GpuSet)>,
+}
+
+impl Default for Site {
+    fn default() -> Self {
+        Self {
+            node: Node::default(),
+            total: UNLIMITED,
+            free: UNLIMITED,
+            holds: Vec::new(),
+            topology: Box::default(),
+            open: Vec::new(),
+        }
+    }
+}
+
+impl Site {
+    pub fn has_hardware_of(&self, node: &Node) -> bool {
+        self.node.driver == node.driver && self.node.gpus == node.gpus
+    }
+
+    pub fn set_node(&mut self, node: Node) {
+        self.open.clear();
+        let slots = node.slots.iter().enumerate();
+        for (at, slot) in slots.filter(|(_, slot)| !slot.is_full()) {
+            match self.open.iter_mut().find(|(other, _)| other == slot) {
+                Some((_, gpus)) => *gpus = *gpus | GpuSet::of(at),
+                None => self.open.push((slot.clone(), GpuSet::of(at))),
+            }
+        }
+        self.node = node;
+    }
+
+    /// The GPUs that are held at a priority that `counts`.
+    pub fn held(&self, counts: impl Fn(i32) -> bool) -> GpuSet {
+        let holds = self.holds.iter().filter(|(_, priority)| counts(*priority));
+        self.node.set_of(holds.map(|(uuid, _)| uuid))
+    }
+}

@@ -1,0 +1,112 @@
+//! One GPU, cut down to what decides whether a request fits on it. Equal slots are interchangeable.
+
+use std::sync::Arc;
+
+use aliquot_api::{Audience, Bytes, Driver, Gpu, Interval, Percent};
+
+use crate::gpu_set::GpuSet;
+
+/// The most requests on one GPU. An MPS server takes no more clients than this.
+pub(crate) const MAX_REQUESTS: u32 = 48;
+
+/// Before Volta, MPS has no memory limit and its clients share one address space.
+const FIRST_MPS_COMPUTE_CAPABILITY: u64 = 7;
+
+/// The first driver branch that is taken to have a multi-user MPS server. 550 has none.
+pub(crate) const FIRST_MULTI_USER_BRANCH: u64 = 570;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Slot {
+    pub card: Card,
+    /// `None` while the GPU is idle.
+    pub mode: Option<Mode>,
+    pub free: Room,
+    pub requests: u32,
+}
+
+/// What a GPU can do, whatever is booked on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Card {
+    pub bookable: Bytes,
+    pub mig: bool,
+    pub mps: bool,
+    pub multi_user: bool,
+}
+
+/// An amount of one GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Room {
+    pub memory: Bytes,
+    pub compute: u32,
+}
+
+/// [`aliquot_api::Mode`], in a form that is cheap to copy and compare.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Mode {
+    Whole,
+    TimeSliced(Interval),
+    Mps {
+        audience: Arc<Audience>,
+        gpus: GpuSet,
+        /// More than `gpus` has, if one of the daemon's GPUs has left the inventory.
+        count: usize,
+    },
+}
+
+impl Card {
+    pub fn new(driver: Option<&Driver>, gpu: &Gpu) -> Self {
+        let [capability, ..] = gpu.cuda_compute_capability.parts();
+        Self {
+            bookable: gpu.bookable_memory,
+            mig: gpu.mig_enabled,
+            mps: driver.is_some_and(|d| d.mps) && capability >= FIRST_MPS_COMPUTE_CAPABILITY,
+            multi_user: driver.is_some_and(|d| d.version.parts()[0] >= FIRST_MULTI_USER_BRANCH),
+        }
+    }
+
+    pub fn whole(self) -> Room {
+        Room {
+            memory: self.bookable,
+            compute: Percent::ALL.get(),
+        }
+    }
+}
+
+impl Room {
+    pub fn less(self, other: Self) -> Self {
+        Self {
+            memory: self.memory.saturating_sub(other.memory),
+            compute: self.compute.saturating_sub(other.compute),
+        }
+    }
+}
+
+impl Slot {
+    pub fn idle(card: Card) -> Self {
+        Self {
+            card,
+            mode: None,
+            free: card.whole(),
+            requests: 0,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.mode.is_none()
+    }
+
+    pub fn add(&mut self, mode: &Mode, booked: Room) {
+        self.mode.get_or_insert_with(|| mode.clone());
+        self.free = self.free.less(booked);
+        self.requests += 1;
+    }
+
+    /// Whether no request at all could join.
+    pub fn is_full(&self) -> bool {
+        self.card.mig
+            || self.mode == Some(Mode::Whole)
+            || self.requests >= MAX_REQUESTS
+            || self.free.memory == Bytes::ZERO
+            || self.free.compute == 0
+    }
+}
