@@ -10,14 +10,22 @@ use kube::CustomResourceExt;
 fn the_chart_holds_the_generated_crds() {
     let mut config = AliquotConfig::crd();
     let schema = config.spec.versions[0].schema.as_mut().unwrap();
-    schema.open_api_v3_schema.as_mut().unwrap().x_kubernetes_validations = Some(vec![ValidationRule {
+    schema
+        .open_api_v3_schema
+        .as_mut()
+        .unwrap()
+        .x_kubernetes_validations = Some(vec![ValidationRule {
         rule: format!("self.metadata.name == '{}'", AliquotConfig::NAME),
-        message: Some(format!("a cluster has one AliquotConfig: name it {}", AliquotConfig::NAME)),
+        message: Some(format!(
+            "a cluster has one AliquotConfig: name it {}",
+            AliquotConfig::NAME
+        )),
         ..ValidationRule::default()
     }]);
 
     for mut crd in [config, NodeAllocationState::crd()] {
-        let templates = Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy/helm/aliquot/templates");
+        let templates =
+            Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy/helm/aliquot/templates");
         let path = templates.join(format!("{}.yaml", crd.spec.names.plural));
         // A template, unlike a file in crds/, is upgraded with the chart.
         crd.metadata.annotations = Some([("helm.sh/resource-policy".into(), "keep".into())].into());

@@ -19,21 +19,38 @@ pub struct Terms {
 impl From<DeviceClass> for Class {
     fn from(class: DeviceClass) -> Self {
         let spec = class.spec.unwrap_or_default();
-        let expressions: Vec<_> = spec.selectors.into_iter().flatten().filter_map(|s| s.cel).collect();
-        let selectors: Vec<_> = expressions.iter().map(|cel| Selector::compile(&cel.expression)).collect();
-        let is_ours = selectors.iter().zip(&expressions).any(|(selector, cel)| match selector {
-            Ok(selector) => selector.targets_aliquot(),
-            Err(_) => cel.expression.contains(DRIVER),
-        });
+        let expressions: Vec<_> = spec
+            .selectors
+            .into_iter()
+            .flatten()
+            .filter_map(|s| s.cel)
+            .collect();
+        let selectors: Vec<_> = expressions
+            .iter()
+            .map(|cel| Selector::compile(&cel.expression))
+            .collect();
+        let is_ours = selectors
+            .iter()
+            .zip(&expressions)
+            .any(|(selector, cel)| match selector {
+                Ok(selector) => selector.targets_aliquot(),
+                Err(_) => cel.expression.contains(DRIVER),
+            });
         if !is_ours {
             return Self::Foreign;
         }
 
-        let configs = spec.config.into_iter().flatten().filter_map(|config| config.opaque);
-        let config = (configs.filter(|opaque| opaque.driver == DRIVER))
-            .try_fold(GpuConfig::default(), |earlier, opaque| {
+        let configs = spec
+            .config
+            .into_iter()
+            .flatten()
+            .filter_map(|config| config.opaque);
+        let config = (configs.filter(|opaque| opaque.driver == DRIVER)).try_fold(
+            GpuConfig::default(),
+            |earlier, opaque| {
                 GpuConfig::parse(&opaque.parameters.0).map(|later| earlier.overridden_by(&later))
-            });
+            },
+        );
         Self::Ours(match (selectors.into_iter().collect(), config) {
             (Ok(selectors), Ok(config)) => Ok(Box::new(Terms { selectors, config })),
             (Err(error), _) => Err(format!("selector: {error}")),

@@ -13,7 +13,7 @@ use std::fmt;
 use kube::api::ObjectMeta;
 
 pub use claim::{Allocation, Claim, ClaimState, Device};
-pub use class::{Class, Terms};
+pub use class::Class;
 pub use ledger::Ledger;
 pub use node::Node;
 pub use pod::{CONDITION, Container, Pod, Verdict};

@@ -17,33 +17,52 @@ pub struct Node {
 
 impl Node {
     pub fn is_served(&self) -> bool {
-        self.labels.get(ENABLED_LABEL).is_some_and(|value| value == "true")
+        self.labels
+            .get(ENABLED_LABEL)
+            .is_some_and(|value| value == "true")
     }
 }
 
 impl From<core::Node> for Node {
     fn from(node: core::Node) -> Self {
-        let (spec, status) = (node.spec.unwrap_or_default(), node.status.unwrap_or_default());
+        let (spec, status) = (
+            node.spec.unwrap_or_default(),
+            node.status.unwrap_or_default(),
+        );
         let mut taints = spec.taints.unwrap_or_default();
         taints.retain(|taint| taint.effect != "PreferNoSchedule");
 
         // Kubernetes turns these into taints too, but a moment later.
         let mut conditions = status.conditions.iter().flatten();
-        let not_ready = conditions.any(|condition| condition.type_ == "Ready" && condition.status != "True");
-        let states = [("not-ready", not_ready), ("unschedulable", spec.unschedulable == Some(true))];
-        taints.extend(states.into_iter().filter(|(_, holds)| *holds).map(|(state, _)| Taint {
-            key: format!("node.kubernetes.io/{state}"),
-            effect: "NoSchedule".into(),
-            ..Taint::default()
-        }));
+        let not_ready =
+            conditions.any(|condition| condition.type_ == "Ready" && condition.status != "True");
+        let states = [
+            ("not-ready", not_ready),
+            ("unschedulable", spec.unschedulable == Some(true)),
+        ];
+        taints.extend(
+            states
+                .into_iter()
+                .filter(|(_, holds)| *holds)
+                .map(|(state, _)| Taint {
+                    key: format!("node.kubernetes.io/{state}"),
+                    effect: "NoSchedule".into(),
+                    ..Taint::default()
+                }),
+        );
 
-        let [cpu_millis, memory_bytes, pods] = amounts(status.allocatable.as_ref()).map(Option::unwrap_or_default);
+        let [cpu_millis, memory_bytes, pods] =
+            amounts(status.allocatable.as_ref()).map(Option::unwrap_or_default);
         Self {
             name: node.metadata.name.unwrap_or_default(),
             uid: node.metadata.uid.unwrap_or_default(),
             labels: node.metadata.labels.unwrap_or_default(),
             taints,
-            allocatable: Resources { cpu_millis, memory_bytes, pods },
+            allocatable: Resources {
+                cpu_millis,
+                memory_bytes,
+                pods,
+            },
         }
     }
 }

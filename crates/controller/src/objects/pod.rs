@@ -79,9 +79,16 @@ impl From<core::Pod> for Pod {
         let metadata = pod.metadata;
         let (spec, status) = (pod.spec.unwrap_or_default(), pod.status.unwrap_or_default());
         let condition = |name: &str| status.conditions.iter().flatten().find(|c| c.type_ == name);
-        let user = uid(spec.security_context.as_ref().and_then(|context| context.run_as_user)).unwrap_or(0);
+        let user = uid(spec
+            .security_context
+            .as_ref()
+            .and_then(|context| context.run_as_user))
+        .unwrap_or(0);
         let finished = matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));
-        let gated = spec.scheduling_gates.as_ref().is_some_and(|gates| !gates.is_empty());
+        let gated = spec
+            .scheduling_gates
+            .as_ref()
+            .is_some_and(|gates| !gates.is_empty());
         let mut owners = metadata.owner_references.into_iter().flatten();
         let node = spec.node_name.clone().filter(|name| !name.is_empty());
         let claims = claims(&spec, &status);
@@ -99,12 +106,16 @@ impl From<core::Pod> for Pod {
         Self {
             uid: metadata.uid.unwrap_or_default(),
             priority: spec.priority.unwrap_or(0),
-            created: metadata.creation_timestamp.map_or(0, |time| time.0.as_second()),
+            created: metadata
+                .creation_timestamp
+                .map_or(0, |time| time.0.as_second()),
             dormant: profile.terminating || finished || gated,
             unschedulable: condition("PodScheduled").is_some_and(|c| c.status == "False")
                 && status.nominated_node_name.is_none(),
             finished,
-            owner: owners.find(|owner| owner.controller == Some(true)).map(|owner| owner.uid),
+            owner: owners
+                .find(|owner| owner.controller == Some(true))
+                .map(|owner| owner.uid),
             user,
             containers: containers(&spec, user),
             verdict: condition(CONDITION).cloned().map(|condition| Verdict {
@@ -124,9 +135,17 @@ impl From<core::Pod> for Pod {
 }
 
 fn anti_affinity(namespace: &str, spec: &PodSpec) -> Vec<PodTerm> {
-    let anti_affinity = spec.affinity.as_ref().and_then(|affinity| affinity.pod_anti_affinity.clone());
-    let terms = anti_affinity.and_then(|terms| terms.required_during_scheduling_ignored_during_execution);
-    terms.into_iter().flatten().map(|term| PodTerm::new(namespace, term)).collect()
+    let anti_affinity = spec
+        .affinity
+        .as_ref()
+        .and_then(|affinity| affinity.pod_anti_affinity.clone());
+    let terms =
+        anti_affinity.and_then(|terms| terms.required_during_scheduling_ignored_during_execution);
+    terms
+        .into_iter()
+        .flatten()
+        .map(|term| PodTerm::new(namespace, term))
+        .collect()
 }
 
 fn claims(spec: &PodSpec, status: &PodStatus) -> Vec<PodClaim> {

@@ -12,13 +12,19 @@ pub fn amounts(list: Option<&BTreeMap<String, Written>>) -> [Option<u64>; 3] {
         let quantity = list?.get(name)?.0.parse().ok();
         Some(quantity.and_then(unit).unwrap_or(u64::MAX))
     };
-    [amount("cpu", Quantity::millis), amount("memory", Quantity::units), amount("pods", Quantity::units)]
+    [
+        amount("cpu", Quantity::millis),
+        amount("memory", Quantity::units),
+        amount("pods", Quantity::units),
+    ]
 }
 
 /// The most CPU and memory that a pod requests at any point in its life.
 pub fn pod_requests(spec: &PodSpec) -> [u64; 2] {
     std::array::from_fn(|kind| {
-        let of = |resources: &Option<ResourceRequirements>| amounts(resources.as_ref()?.requests.as_ref())[kind];
+        let of = |resources: &Option<ResourceRequirements>| {
+            amounts(resources.as_ref()?.requests.as_ref())[kind]
+        };
         let (mut running, mut peak) = (0_u64, 0);
         for container in spec.init_containers.iter().flatten() {
             let with_it = running.saturating_add(of(&container.resources).unwrap_or(0));
@@ -27,7 +33,10 @@ pub fn pod_requests(spec: &PodSpec) -> [u64; 2] {
                 running = with_it;
             }
         }
-        let containers = spec.containers.iter().filter_map(|container| of(&container.resources));
+        let containers = spec
+            .containers
+            .iter()
+            .filter_map(|container| of(&container.resources));
         let peak = peak.max(containers.fold(running, u64::saturating_add));
         let overhead = amounts(spec.overhead.as_ref())[kind].unwrap_or(0);
         of(&spec.resources).unwrap_or(peak).saturating_add(overhead)
@@ -52,7 +61,11 @@ mod tests {
     fn init_containers_count_alone_and_sidecars_throughout() {
         let mut sidecar = asks("100m");
         sidecar["restartPolicy"] = json!("Always");
-        let with_init = |init| cpu(json!({"initContainers": [sidecar, asks(init)], "containers": [asks("1"), asks("1")]}));
+        let with_init = |init| {
+            cpu(
+                json!({"initContainers": [sidecar, asks(init)], "containers": [asks("1"), asks("1")]}),
+            )
+        };
         assert_eq!(with_init("1"), 2100);
         assert_eq!(with_init("3"), 3100);
     }

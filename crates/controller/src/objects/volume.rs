@@ -16,12 +16,19 @@ pub struct Volume {
 
 impl From<PersistentVolumeClaim> for VolumeClaim {
     fn from(claim: PersistentVolumeClaim) -> Self {
-        Self { volume: claim.spec.and_then(|spec| spec.volume_name) }
+        Self {
+            volume: claim.spec.and_then(|spec| spec.volume_name),
+        }
     }
 }
 
 impl From<PersistentVolume> for Volume {
     fn from(volume: PersistentVolume) -> Self {
-        Self { reach: volume.spec.and_then(|spec| spec.node_affinity?.required).map(NodeTerms::from) }
+        Self {
+            reach: volume
+                .spec
+                .and_then(|spec| spec.node_affinity?.required)
+                .map(NodeTerms::from),
+        }
     }
 }

@@ -26,7 +26,11 @@ impl Book {
     /// Every grant that counts.
     pub fn grants(&self) -> impl Iterator<Item = &Grant> {
         let stored = self.stored.iter().flat_map(|stored| stored.grants.values());
-        let is_stored = |id| self.stored.as_ref().is_some_and(|stored| stored.grants.contains_key(id));
+        let is_stored = |id| {
+            self.stored
+                .as_ref()
+                .is_some_and(|stored| stored.grants.contains_key(id))
+        };
         stored.chain(self.edits().filter_map(move |edit| match edit {
             Edit::Add(id, grant) if !is_stored(id) => Some(grant),
             _ => None,
@@ -36,7 +40,10 @@ impl Book {
     /// The GPUs, with those grants on them.
     pub fn gpus(&self) -> Node {
         let requests = self.grants().flat_map(|grant| &grant.requests);
-        self.stored.as_ref().map(|stored| Node::new(&stored.status.inventory, requests)).unwrap_or_default()
+        self.stored
+            .as_ref()
+            .map(|stored| Node::new(&stored.status.inventory, requests))
+            .unwrap_or_default()
     }
 
     pub fn is_idle(&self) -> bool {

@@ -50,10 +50,14 @@ impl Fleet {
 
     /// Shows the allocator the node's ledger, or takes the node away from it.
     pub fn sync_gpus(&mut self, name: &str, around: &Surroundings) {
-        let Some(site) = self.sites.get_mut(name) else { return };
+        let Some(site) = self.sites.get_mut(name) else {
+            return;
+        };
         // A ledger that belongs to an earlier node of this name is about to be collected.
-        let takes_claims = (around.nodes.get(name).zip(site.book.stored()))
-            .is_some_and(|(node, ledger)| node.is_served() && ledger.owner.as_ref() == Some(&node.uid));
+        let takes_claims =
+            (around.nodes.get(name).zip(site.book.stored())).is_some_and(|(node, ledger)| {
+                node.is_served() && ledger.owner.as_ref() == Some(&node.uid)
+            });
         let id = match (site.id, takes_claims) {
             (None, false) => return,
             (Some(id), false) => {
@@ -65,7 +69,8 @@ impl Fleet {
             (Some(id), true) => id,
             (None, true) => {
                 let id = *site.id.insert(self.cluster.add_node());
-                self.names.resize(self.names.len().max(id.index() + 1), String::new());
+                self.names
+                    .resize(self.names.len().max(id.index() + 1), String::new());
                 self.names[id.index()] = name.into();
                 self.sync_resources(name, around);
                 self.sync_holds(name);
@@ -82,17 +87,25 @@ impl Fleet {
 
     /// Shows the allocator what the node's pods leave of its CPU, memory and pod slots.
     pub fn sync_resources(&mut self, name: &str, around: &Surroundings) {
-        let (Some(id), Some(node)) = (self.id(name), around.nodes.get(name)) else { return };
+        let (Some(id), Some(node)) = (self.id(name), around.nodes.get(name)) else {
+            return;
+        };
         let free = around.residents.free(name, node.allocatable);
         let before = std::mem::replace(&mut self.site(name).free, free);
         self.cluster.set_resources(id, node.allocatable, free);
-        if free.cpu_millis > before.cpu_millis || free.memory_bytes > before.memory_bytes || free.pods > before.pods {
+        if free.cpu_millis > before.cpu_millis
+            || free.memory_bytes > before.memory_bytes
+            || free.pods > before.pods
+        {
             self.open(name);
         }
     }
 
     pub fn hold(&mut self, node: &str, pod: Key, gpus: &[GpuUuid], priority: i32) {
-        self.site(node).holds.insert(pod, gpus.iter().map(|gpu| (gpu.clone(), priority)).collect());
+        self.site(node).holds.insert(
+            pod,
+            gpus.iter().map(|gpu| (gpu.clone(), priority)).collect(),
+        );
         self.sync_holds(node);
     }
 
@@ -105,8 +118,14 @@ impl Fleet {
     }
 
     fn sync_holds(&mut self, node: &str) {
-        if let Some(Site { id: Some(id), holds, .. }) = self.sites.get(node) {
-            self.cluster.set_holds(*id, holds.values().flatten().cloned().collect());
+        if let Some(Site {
+            id: Some(id),
+            holds,
+            ..
+        }) = self.sites.get(node)
+        {
+            self.cluster
+                .set_holds(*id, holds.values().flatten().cloned().collect());
         }
     }
 }

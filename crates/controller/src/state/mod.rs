@@ -93,7 +93,12 @@ impl State {
         let hopeful = self.hopeful(&opened);
         let turns = stale.iter().chain(&hopeful).filter_map(|key| {
             let entry = self.pods.get(key)?;
-            Some((Reverse(entry.pod.priority), entry.pod.created, entry.arrival, key))
+            Some((
+                Reverse(entry.pod.priority),
+                entry.pod.created,
+                entry.arrival,
+                key,
+            ))
         });
         for (.., pod) in turns.collect::<BTreeSet<_>>() {
             // The pods before it may have taken the room that it hoped for.
@@ -104,19 +109,23 @@ impl State {
 
         for node in take(&mut self.stale_nodes) {
             let site = self.fleet.sites.get_mut(&node);
-            self.writes.extend(site.and_then(|site| site.book.flush(&node)));
+            self.writes
+                .extend(site.and_then(|site| site.book.flush(&node)));
         }
         take(&mut self.writes)
     }
 
     /// Acts on what is due.
     pub fn tick(&mut self, now: Instant) {
-        self.stale_pods.extend(self.queue.due(self.fleet.version, now));
+        self.stale_pods
+            .extend(self.queue.due(self.fleet.version, now));
         self.give_up_on_unbound(now);
     }
 
     fn pod_mut(&mut self, pod: &PodRef) -> Option<&mut Box<PodEntry>> {
-        self.pods.get_mut(&pod.key).filter(|entry| entry.pod.uid == pod.uid)
+        self.pods
+            .get_mut(&pod.key)
+            .filter(|entry| entry.pod.uid == pod.uid)
     }
 
     /// Counts a pod on the node that it is bound to or has its GPUs on, or on none.
@@ -129,7 +138,11 @@ impl State {
         if let Some((node, profile)) = home {
             residents.add(pod.clone(), node, profile.clone());
         }
-        for node in left.as_deref().into_iter().chain(home.map(|(node, _)| node)) {
+        for node in left
+            .as_deref()
+            .into_iter()
+            .chain(home.map(|(node, _)| node))
+        {
             self.fleet.sync_resources(node, &self.around);
         }
         self.queue.neighbours_changed();

@@ -24,16 +24,38 @@ impl State {
                     Delta::Listed(_) => self.never_bound.clear(),
                     _ => {}
                 }
-                self.apply(delta, now, Self::put_pod, |s| s.pods.keys().chain(s.around.residents.pods()).cloned().collect())
+                self.apply(delta, now, Self::put_pod, |s| {
+                    s.pods
+                        .keys()
+                        .chain(s.around.residents.pods())
+                        .cloned()
+                        .collect()
+                })
             }
-            Change::Claim(delta) => self.apply(delta, now, Self::put_claim, |s| s.claims.keys().cloned().collect()),
-            Change::Class(delta) => self.apply(delta, now, Self::put_class, |s| names(&s.offer.classes)),
-            Change::Node(delta) => self.apply(delta, now, Self::put_node, |s| names(&s.around.nodes)),
-            Change::Ledger(delta) => self.apply(delta, now, Self::put_ledger, |s| names(&s.fleet.sites)),
-            Change::Config(delta) => self.apply(delta, now, Self::put_config, |_| vec![Key::new("", AliquotConfig::NAME)]),
-            Change::Namespace(delta) => self.apply(delta, now, Self::put_namespace, |s| names(&s.around.namespaces)),
-            Change::Volume(delta) => self.apply(delta, now, Self::put_volume, |s| names(&s.volumes)),
-            Change::VolumeClaim(delta) => self.apply(delta, now, Self::put_volume_claim, |s| s.volume_claims.keys().cloned().collect()),
+            Change::Claim(delta) => self.apply(delta, now, Self::put_claim, |s| {
+                s.claims.keys().cloned().collect()
+            }),
+            Change::Class(delta) => {
+                self.apply(delta, now, Self::put_class, |s| names(&s.offer.classes))
+            }
+            Change::Node(delta) => {
+                self.apply(delta, now, Self::put_node, |s| names(&s.around.nodes))
+            }
+            Change::Ledger(delta) => {
+                self.apply(delta, now, Self::put_ledger, |s| names(&s.fleet.sites))
+            }
+            Change::Config(delta) => self.apply(delta, now, Self::put_config, |_| {
+                vec![Key::new("", AliquotConfig::NAME)]
+            }),
+            Change::Namespace(delta) => self.apply(delta, now, Self::put_namespace, |s| {
+                names(&s.around.namespaces)
+            }),
+            Change::Volume(delta) => {
+                self.apply(delta, now, Self::put_volume, |s| names(&s.volumes))
+            }
+            Change::VolumeClaim(delta) => self.apply(delta, now, Self::put_volume_claim, |s| {
+                s.volume_claims.keys().cloned().collect()
+            }),
         };
         if listed {
             self.listed.insert(kind);
@@ -81,7 +103,9 @@ impl State {
             self.note_binding(&key, pod, now);
         }
         match pod.as_ref().map(|pod| (pod, &pod.node)) {
-            Some((pod, Some(node))) if !pod.finished => self.set_home(&key, Some((node, &pod.profile))),
+            Some((pod, Some(node))) if !pod.finished => {
+                self.set_home(&key, Some((node, &pod.profile)))
+            }
             // Where its claims are, if anywhere, is looked at when it is served.
             Some((_, None)) if old.is_some() => {}
             _ => self.set_home(&key, None),
@@ -98,7 +122,11 @@ impl State {
         for claim in claim_keys(&key, &pod) {
             self.consumers.entry(claim).or_default().push(key.clone());
         }
-        if pod.rules.as_ref().is_some_and(|rules| !rules.volumes.is_empty()) {
+        if pod
+            .rules
+            .as_ref()
+            .is_some_and(|rules| !rules.volumes.is_empty())
+        {
             self.with_volumes.insert(key.clone());
         }
         let entry = if let Some(mut entry) = old {
@@ -151,9 +179,17 @@ impl State {
             self.stale_nodes.insert(lost.node.clone());
             // A claim loses its allocation under a waiting pod only if the node did not suit it.
             for consumer in consumers {
-                let entry = self.pods.get_mut(consumer).filter(|entry| !entry.pod.dormant);
-                if let Some(entry) = entry.filter(|entry| old.reserved_for.contains(&entry.pod.uid)) {
-                    entry.refusals.add(&lost.node, "the scheduler did not accept the node".into(), now);
+                let entry = self
+                    .pods
+                    .get_mut(consumer)
+                    .filter(|entry| !entry.pod.dormant);
+                if let Some(entry) = entry.filter(|entry| old.reserved_for.contains(&entry.pod.uid))
+                {
+                    entry.refusals.add(
+                        &lost.node,
+                        "the scheduler did not accept the node".into(),
+                        now,
+                    );
                 }
             }
         }
@@ -205,14 +241,20 @@ impl State {
 
     fn put_volume_claim(&mut self, key: Key, claim: Option<VolumeClaim>, _: Instant) {
         if replace(&mut self.volume_claims, key.clone(), claim) {
-            let nearby = self.with_volumes.iter().filter(|pod| pod.namespace == key.namespace);
+            let nearby = self
+                .with_volumes
+                .iter()
+                .filter(|pod| pod.namespace == key.namespace);
             self.stale_pods.extend(nearby.cloned());
         }
     }
 }
 
 fn names<T>(cluster_scoped: &HashMap<String, T>) -> Vec<Key> {
-    cluster_scoped.keys().map(|name| Key::new("", name)).collect()
+    cluster_scoped
+        .keys()
+        .map(|name| Key::new("", name))
+        .collect()
 }
 
 /// Returns whether that changed anything.

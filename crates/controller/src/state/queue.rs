@@ -55,14 +55,19 @@ impl Queue {
         if self.lowest_priority == before {
             return Vec::new();
         }
-        let outranking = self.waiting.iter().filter(|(_, w)| Some(w.needs.ask.priority) == before);
+        let outranking = self
+            .waiting
+            .iter()
+            .filter(|(_, w)| Some(w.needs.ask.priority) == before);
         outranking.map(|(pod, _)| pod.clone()).collect()
     }
 
     /// The pods to try again now. Among them is the one whose explanation is the most out of date:
     /// one at a time keeps a short queue's fresh, and a long queue's writes few.
     pub fn due(&mut self, version: u64, now: Instant) -> Vec<Key> {
-        let rested = self.neighbours_seen.is_none_or(|seen| seen + NEIGHBOURS_INTERVAL <= now);
+        let rested = self
+            .neighbours_seen
+            .is_none_or(|seen| seen + NEIGHBOURS_INTERVAL <= now);
         let neighbours = rested && take(&mut self.neighbours_changed);
         if neighbours {
             self.neighbours_seen = Some(now);
@@ -70,7 +75,10 @@ impl Queue {
         let due = self.waiting.iter().filter(|(_, waiting)| {
             (neighbours && waiting.on_neighbours) || waiting.until.is_some_and(|until| until <= now)
         });
-        let outdated = self.waiting.iter().filter(|(_, waiting)| waiting.explained_at < version);
+        let outdated = self
+            .waiting
+            .iter()
+            .filter(|(_, waiting)| waiting.explained_at < version);
         let oldest = outdated.min_by_key(|(_, waiting)| waiting.explained_at);
         due.chain(oldest).map(|(pod, _)| pod.clone()).collect()
     }

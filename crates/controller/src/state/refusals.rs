@@ -28,13 +28,19 @@ impl Pause {
             Some(last) => (last.length * 2).min(LONGEST_PAUSE),
             None => FIRST_PAUSE,
         };
-        Self { length, until: now + length }
+        Self {
+            length,
+            until: now + length,
+        }
     }
 }
 
 impl Refusals {
     pub fn add(&mut self, node: &str, cause: String, now: Instant) {
-        self.nodes.insert(node.into(), Pause::after(self.nodes.get(node).copied(), now));
+        self.nodes.insert(
+            node.into(),
+            Pause::after(self.nodes.get(node).copied(), now),
+        );
         self.last_cause = cause;
     }
 
@@ -54,7 +60,10 @@ impl Refusals {
     /// When the pod may be tried on `node` again, if that is still to come.
     pub fn paused_until(&self, node: &str, now: Instant) -> Option<Instant> {
         let pauses = self.nodes.get(node).into_iter().chain(&self.everywhere);
-        pauses.map(|pause| pause.until).max().filter(|until| *until > now)
+        pauses
+            .map(|pause| pause.until)
+            .max()
+            .filter(|until| *until > now)
     }
 
     pub fn last_cause(&self) -> &str {

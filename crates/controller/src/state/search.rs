@@ -35,7 +35,9 @@ struct Nodes<'a> {
 pub enum Wait {
     NoRoom,
     /// Only a node that refused it not long ago has room.
-    Refused { until: Instant },
+    Refused {
+        until: Instant,
+    },
 }
 
 impl State {
@@ -45,7 +47,12 @@ impl State {
         let mut reach = Vec::new();
         for name in entry.pod.rules.iter().flat_map(|rules| &rules.volumes) {
             let claim = self.volume_claims.get(&Key::new(&key.namespace, name))?;
-            reach.extend(claim.volume.as_ref().and_then(|name| self.volumes.get(name)?.reach.as_ref()));
+            reach.extend(
+                claim
+                    .volume
+                    .as_ref()
+                    .and_then(|name| self.volumes.get(name)?.reach.as_ref()),
+            );
         }
         for claim in claim_keys(key, &entry.pod) {
             if let ClaimState::Foreign(Some(terms)) = &self.claims.get(&claim)?.state {
@@ -53,7 +60,10 @@ impl State {
             }
         }
         let rules = entry.pod.rules.as_ref();
-        let pinned = needs.node.as_ref().map(|node| Vec::from_iter(self.fleet.id(node)));
+        let pinned = needs
+            .node
+            .as_ref()
+            .map(|node| Vec::from_iter(self.fleet.id(node)));
         Some(Search {
             cluster: &mut self.fleet.cluster,
             ask: &needs.ask,
@@ -62,7 +72,8 @@ impl State {
                 names: &self.fleet.names,
                 around: &self.around,
                 pinned,
-                filter: rules.map(|rules| Filter::new(rules, &entry.pod.profile, reach, &self.around)),
+                filter: rules
+                    .map(|rules| Filter::new(rules, &entry.pod.profile, reach, &self.around)),
                 unsuited: RefCell::default(),
             },
         })
@@ -78,48 +89,69 @@ impl Search<'_> {
         if untried.is_some() || refusals.is_empty() {
             return untried.ok_or(Wait::NoRoom);
         }
-        self.place_where(|node| pause(node).is_none()).ok_or_else(|| {
-            let paused = self.place_where(|_| true).and_then(|p| pause(&names[p.node.index()]));
-            paused.map_or(Wait::NoRoom, |until| Wait::Refused { until })
-        })
+        self.place_where(|node| pause(node).is_none())
+            .ok_or_else(|| {
+                let paused = self
+                    .place_where(|_| true)
+                    .and_then(|p| pause(&names[p.node.index()]));
+                paused.map_or(Wait::NoRoom, |until| Wait::Refused { until })
+            })
     }
 
     /// Whether the pod fits one of `nodes`, or would but for other pods' places.
     pub fn might_fit(&mut self, nodes: &[NodeId]) -> bool {
-        let placed = self.cluster.place_among(self.ask, nodes, |id| self.nodes.suits(id));
+        let placed = self
+            .cluster
+            .place_among(self.ask, nodes, |id| self.nodes.suits(id));
         placed.is_some() || self.depends_on_neighbours()
     }
 
     pub fn explain(&mut self) -> String {
-        let mut message = self.cluster.explain(self.ask, |id| self.nodes.suits(id)).to_string();
+        let mut message = self
+            .cluster
+            .explain(self.ask, |id| self.nodes.suits(id))
+            .to_string();
         let mut counts = BTreeMap::<_, usize>::new();
         for unsuited in self.nodes.unsuited.borrow().values() {
             *counts.entry(*unsuited).or_default() += 1;
         }
-        let counts: Vec<_> = counts.iter().map(|(why, count)| format!("{count} {why}")).collect();
+        let counts: Vec<_> = counts
+            .iter()
+            .map(|(why, count)| format!("{count} {why}"))
+            .collect();
         if !counts.is_empty() {
             message += &format!(". Nodes ruled out: {}", counts.join(", "));
         }
         if self.nodes.pinned.is_some() {
-            message += ". The pod is tied to one node, by its nodeName or by a claim that is allocated";
+            message +=
+                ". The pod is tied to one node, by its nodeName or by a claim that is allocated";
         }
         message
     }
 
     pub fn explain_refusal(&self) -> String {
         let cause = self.refusals.last_cause();
-        format!("the pod had GPUs but could not run, so it gave them back, and will try again: {cause}")
+        format!(
+            "the pod had GPUs but could not run, so it gave them back, and will try again: {cause}"
+        )
     }
 
     /// The GPUs on which the pod would fit soonest, if they were left to empty.
     pub fn nearest(&mut self) -> Option<Hold> {
         let (node, gpus) = self.cluster.nearest(self.ask, |id| self.nodes.suits(id))?;
-        Some(Hold { node: self.nodes.names[node.index()].clone(), gpus })
+        Some(Hold {
+            node: self.nodes.names[node.index()].clone(),
+            gpus,
+        })
     }
 
     /// Whether other pods' places have ruled out a node in this search.
     pub fn depends_on_neighbours(&self) -> bool {
-        self.nodes.unsuited.borrow().values().any(|why| why.is_about_neighbours())
+        self.nodes
+            .unsuited
+            .borrow()
+            .values()
+            .any(|why| why.is_about_neighbours())
     }
 
     fn place_where(&mut self, allowed: impl Fn(&str) -> bool) -> Option<Placement> {
@@ -133,13 +165,22 @@ impl Search<'_> {
 
 impl Nodes<'_> {
     fn suits(&self, id: NodeId) -> bool {
-        if self.pinned.as_ref().is_some_and(|pinned| !pinned.contains(&id)) {
+        if self
+            .pinned
+            .as_ref()
+            .is_some_and(|pinned| !pinned.contains(&id))
+        {
             return false;
         }
         let Some(node) = self.around.nodes.get(&self.names[id.index()]) else {
             return false;
         };
-        let verdict = self.filter.as_ref().map_or(Ok(()), |filter| filter.check(node));
-        verdict.map_err(|why| self.unsuited.borrow_mut().insert(id, why)).is_ok()
+        let verdict = self
+            .filter
+            .as_ref()
+            .map_or(Ok(()), |filter| filter.check(node));
+        verdict
+            .map_err(|why| self.unsuited.borrow_mut().insert(id, why))
+            .is_ok()
     }
 }

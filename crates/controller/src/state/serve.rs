@@ -15,7 +15,11 @@ impl State {
     pub(super) fn serve(&mut self, key: &Key, now: Instant) {
         let held = self.leave_queue(key);
         self.serve_afresh(key, now);
-        let holds = self.queue.waiting.get(key).and_then(|waiting| waiting.hold.as_ref());
+        let holds = self
+            .queue
+            .waiting
+            .get(key)
+            .and_then(|waiting| waiting.hold.as_ref());
         if let Some(held) = held.filter(|held| holds != Some(held)) {
             self.fleet.open(&held.node);
         }
@@ -32,14 +36,27 @@ impl State {
         if nodes.is_empty() {
             return Vec::new();
         }
-        let mut fits = |ask| self.fleet.cluster.place_among(ask, nodes, |_| true).is_some();
-        let hopeful = self.queue.waiting.iter().filter(|(_, waiting)| fits(&waiting.needs.ask));
+        let mut fits = |ask| {
+            self.fleet
+                .cluster
+                .place_among(ask, nodes, |_| true)
+                .is_some()
+        };
+        let hopeful = self
+            .queue
+            .waiting
+            .iter()
+            .filter(|(_, waiting)| fits(&waiting.needs.ask));
         hopeful.map(|(pod, _)| pod.clone()).collect()
     }
 
     pub(super) fn might_fit(&mut self, key: &Key, nodes: &[NodeId]) -> bool {
-        let Some((key, waiting)) = self.queue.waiting.remove_entry(key) else { return false };
-        let fits = self.search(&key, &waiting.needs).is_some_and(|mut search| search.might_fit(nodes));
+        let Some((key, waiting)) = self.queue.waiting.remove_entry(key) else {
+            return false;
+        };
+        let fits = self
+            .search(&key, &waiting.needs)
+            .is_some_and(|mut search| search.might_fit(nodes));
         self.queue.waiting.insert(key, waiting);
         fits
     }
@@ -53,19 +70,32 @@ impl State {
     fn serve_afresh(&mut self, key: &Key, now: Instant) {
         let pod = &self.pods[key].pod;
         let unbound_since = self.unbound.remove(key);
-        if claim_keys(key, pod).iter().any(|claim| self.busy.contains_key(claim)) {
+        if claim_keys(key, pod)
+            .iter()
+            .any(|claim| self.busy.contains_key(claim))
+        {
             return;
         }
-        let mut claims = named_claims(key, pod, &self.claims).filter(|_| !pod.dormant).unwrap_or_default();
+        let mut claims = named_claims(key, pod, &self.claims)
+            .filter(|_| !pod.dormant)
+            .unwrap_or_default();
         claims.retain(|named| self.offer.covers(named.claim));
         let needs = (!claims.is_empty()).then(|| self.offer.needs(pod, &claims));
 
         if pod.node.is_none() {
-            let is_reserved = claims.iter().any(|named| named.claim.reserved_for.contains(&pod.uid));
-            let complete = needs.iter().flatten().find(|needs| needs.ask.claims.is_empty());
-            let home = complete.and_then(|needs| needs.node.as_deref()).filter(|_| is_reserved);
+            let is_reserved = claims
+                .iter()
+                .any(|named| named.claim.reserved_for.contains(&pod.uid));
+            let complete = needs
+                .iter()
+                .flatten()
+                .find(|needs| needs.ask.claims.is_empty());
+            let home = complete
+                .and_then(|needs| needs.node.as_deref())
+                .filter(|_| is_reserved);
             if complete.is_some() {
-                self.unbound.insert(key.clone(), unbound_since.unwrap_or(now));
+                self.unbound
+                    .insert(key.clone(), unbound_since.unwrap_or(now));
             }
             self.set_home(key, home.zip(Some(&pod.profile.clone())));
         }
@@ -91,19 +121,35 @@ impl State {
         }
         let may_hold = self.queue.outranks_some(needs.ask.priority);
         // The scheduler tells the pod's owner of a missing volume.
-        let Some(mut search) = self.search(key, &needs) else { return };
+        let Some(mut search) = self.search(key, &needs) else {
+            return;
+        };
         let (reason, message, until, hold) = match search.place(now) {
             Ok(placement) => return self.allocate(key, needs.ask, placement),
-            Err(Wait::NoRoom) => ("NoRoom", search.explain(), None, may_hold.then(|| search.nearest()).flatten()),
-            Err(Wait::Refused { until }) => ("NodeRejected", search.explain_refusal(), Some(until), None),
+            Err(Wait::NoRoom) => (
+                "NoRoom",
+                search.explain(),
+                None,
+                may_hold.then(|| search.nearest()).flatten(),
+            ),
+            Err(Wait::Refused { until }) => {
+                ("NodeRejected", search.explain_refusal(), Some(until), None)
+            }
         };
         let on_neighbours = search.depends_on_neighbours();
 
         let hold = hold.filter(|hold| self.is_occupied(hold));
         if let Some(hold) = &hold {
-            self.fleet.hold(&hold.node, key.clone(), &hold.gpus, needs.ask.priority);
+            self.fleet
+                .hold(&hold.node, key.clone(), &hold.gpus, needs.ask.priority);
         }
-        let waiting = Waiting { needs, on_neighbours, until, explained_at: self.fleet.version, hold };
+        let waiting = Waiting {
+            needs,
+            on_neighbours,
+            until,
+            explained_at: self.fleet.version,
+            hold,
+        };
         self.queue.waiting.insert(key.clone(), waiting);
         self.report_waiting(key, reason, message);
         self.take_back_own_claims(key);
@@ -111,8 +157,13 @@ impl State {
 
     /// If the GPUs are idle, the pod waits for something else, and holding them would not help it.
     fn is_occupied(&self, hold: &Hold) -> bool {
-        let requests = self.fleet.sites[&hold.node].book.grants().flat_map(|grant| &grant.requests);
-        let mut used = requests.filter(|request| !request.admin).flat_map(|request| request.gpus.keys());
+        let requests = self.fleet.sites[&hold.node]
+            .book
+            .grants()
+            .flat_map(|grant| &grant.requests);
+        let mut used = requests
+            .filter(|request| !request.admin)
+            .flat_map(|request| request.gpus.keys());
         used.any(|gpu| hold.gpus.contains(gpu))
     }
 
@@ -128,14 +179,24 @@ impl State {
 }
 
 /// A pod's claims, each once. `None` unless all of them are there for it to use.
-fn named_claims<'a>(key: &Key, pod: &'a Pod, all: &'a HashMap<Key, Claim>) -> Option<Vec<Named<'a>>> {
+fn named_claims<'a>(
+    key: &Key,
+    pod: &'a Pod,
+    all: &'a HashMap<Key, Claim>,
+) -> Option<Vec<Named<'a>>> {
     let mut claims: Vec<Named<'a>> = Vec::new();
     for entry in &pod.claims {
         let key = Key::new(&key.namespace, entry.name.as_deref()?);
-        let claim = all.get(&key).filter(|claim| !claim.deleting || claim.reserved_for.contains(&pod.uid))?;
+        let claim = all
+            .get(&key)
+            .filter(|claim| !claim.deleting || claim.reserved_for.contains(&pod.uid))?;
         match claims.iter_mut().find(|named| named.key == key) {
             Some(named) => named.aliases.push(&entry.alias),
-            None => claims.push(Named { key, claim, aliases: vec![&entry.alias] }),
+            None => claims.push(Named {
+                key,
+                claim,
+                aliases: vec![&entry.alias],
+            }),
         }
     }
     Some(claims)

@@ -12,8 +12,10 @@ impl State {
     pub(super) fn settle(&mut self, node: &str) {
         let served = self.around.nodes.get(node).filter(|node| node.is_served());
         let site = self.fleet.site(node);
-        self.writes.extend(served.and_then(|served| site.book.create(node, &served.uid)));
-        let is_vacant = site.book.stored().is_none() && site.book.is_idle() && site.claims.is_empty();
+        self.writes
+            .extend(served.and_then(|served| site.book.create(node, &served.uid)));
+        let is_vacant =
+            site.book.stored().is_none() && site.book.is_idle() && site.claims.is_empty();
 
         self.free_unclaimed_grants(node);
         self.restore_lost_grants(node);
@@ -33,9 +35,17 @@ impl State {
                 continue;
             }
             let claim = Key::new(&grant.claim.namespace, &grant.claim.name);
-            let writing = self.busy.get(&claim).and_then(Option::as_ref).map(|w| &w.allocation);
+            let writing = self
+                .busy
+                .get(&claim)
+                .and_then(Option::as_ref)
+                .map(|w| &w.allocation);
             let written = self.claims.get(&claim).and_then(Claim::allocation);
-            if writing.into_iter().chain(written).any(|allocation| allocation.id == *id) {
+            if writing
+                .into_iter()
+                .chain(written)
+                .any(|allocation| allocation.id == *id)
+            {
                 continue;
             }
             info!(%claim, node, grant = %id, "releasing");
@@ -57,8 +67,12 @@ impl State {
         let site = self.fleet.site(node);
         let mut displaced = Vec::new();
         for claim in &site.claims {
-            let Some(ledger) = site.book.stored() else { return };
-            let Some(held) = self.claims.get(claim).and_then(Claim::allocation) else { continue };
+            let Some(ledger) = site.book.stored() else {
+                return;
+            };
+            let Some(held) = self.claims.get(claim).and_then(Claim::allocation) else {
+                continue;
+            };
             let known = ledger.grants.contains_key(&held.id) || site.book.is_editing(&held.id);
             if known || ledger.status.inventory.gpus.is_empty() {
                 continue;
@@ -66,7 +80,8 @@ impl State {
             match site.book.gpus().book(&held.grant.requests) {
                 Ok(()) => {
                     info!(%claim, node, "restoring a lost grant");
-                    site.book.queue(Edit::Add(held.id.clone(), held.grant.clone()));
+                    site.book
+                        .queue(Edit::Add(held.id.clone(), held.grant.clone()));
                 }
                 Err(error) => {
                     warn!(%claim, node, %error, "cannot restore a lost grant");

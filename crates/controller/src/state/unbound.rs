@@ -38,16 +38,24 @@ impl Unbound {
     fn overdue(&self, now: Instant) -> impl Iterator<Item = &Key> {
         // A scheduler that is still binding pods from before this one has yet to get to it.
         let had_its_turn = move |since: Instant| {
-            self.progress.is_none_or(|(at, latest)| latest > since + BIND_TIMEOUT || at + BIND_TIMEOUT <= now)
+            self.progress.is_none_or(|(at, latest)| {
+                latest > since + BIND_TIMEOUT || at + BIND_TIMEOUT <= now
+            })
         };
         let overdue = move |since: Instant| since + BIND_TIMEOUT <= now && had_its_turn(since);
-        self.since.iter().filter(move |(_, since)| overdue(**since)).map(|(pod, _)| pod)
+        self.since
+            .iter()
+            .filter(move |(_, since)| overdue(**since))
+            .map(|(pod, _)| pod)
     }
 }
 
 impl State {
     pub(super) fn give_up_on_unbound(&mut self, now: Instant) {
-        let overdue = self.unbound.overdue(now).filter(|key| self.pods[key].pod.unschedulable);
+        let overdue = self
+            .unbound
+            .overdue(now)
+            .filter(|key| self.pods[key].pod.unschedulable);
         for key in overdue.cloned().collect::<Vec<_>>() {
             for claim in claim_keys(&key, &self.pods[&key].pod) {
                 if self.deallocate(&claim)

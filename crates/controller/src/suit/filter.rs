@@ -62,38 +62,73 @@ struct Neighbours<'a> {
 
 impl<'a> Filter<'a> {
     /// The pod must not be among the residents itself.
-    pub fn new(rules: &'a Rules, profile: &'a Profile, reach: Vec<&'a NodeTerms>, around: &'a Surroundings) -> Self {
-        Self { rules, profile, reach, around, neighbours: OnceCell::new() }
+    pub fn new(
+        rules: &'a Rules,
+        profile: &'a Profile,
+        reach: Vec<&'a NodeTerms>,
+        around: &'a Surroundings,
+    ) -> Self {
+        Self {
+            rules,
+            profile,
+            reach,
+            around,
+            neighbours: OnceCell::new(),
+        }
     }
 
     pub fn check(&self, node: &Node) -> Result<(), Unsuited> {
         let ensure = |holds: bool, otherwise| if holds { Ok(()) } else { Err(otherwise) };
         ensure(self.rules.selects(node), Unsuited::Selector)?;
         ensure(self.rules.tolerates(node), Unsuited::Taint)?;
-        let reached = self.reach.iter().all(|terms| terms.matches(&node.name, &node.labels));
+        let reached = self
+            .reach
+            .iter()
+            .all(|terms| terms.matches(&node.name, &node.labels));
         ensure(reached, Unsuited::Reach)?;
 
         let Neighbours { near, banned, open } = self.neighbours.get_or_init(|| Neighbours {
             near: self.near(),
             banned: self.banned(),
-            open: self.rules.spreads.iter().map(|spread| self.open(spread)).collect(),
+            open: self
+                .rules
+                .spreads
+                .iter()
+                .map(|spread| self.open(spread))
+                .collect(),
         });
-        let is_in = |key: &str, domains: &Domains<'_>| domain(node, key).is_some_and(|d| domains.contains(d));
-        let is_near = self.rules.affinity.iter().enumerate().all(|(at, term)| match near {
-            Some(near) => is_in(&term.topology_key, &near[at]),
-            None => node.labels.contains_key(&term.topology_key),
-        });
+        let is_in = |key: &str, domains: &Domains<'_>| {
+            domain(node, key).is_some_and(|d| domains.contains(d))
+        };
+        let is_near = self
+            .rules
+            .affinity
+            .iter()
+            .enumerate()
+            .all(|(at, term)| match near {
+                Some(near) => is_in(&term.topology_key, &near[at]),
+                None => node.labels.contains_key(&term.topology_key),
+            });
         ensure(is_near, Unsuited::Affinity)?;
-        ensure(!banned.iter().any(|(key, domains)| is_in(key, domains)), Unsuited::AntiAffinity)?;
+        ensure(
+            !banned.iter().any(|(key, domains)| is_in(key, domains)),
+            Unsuited::AntiAffinity,
+        )?;
         let mut spreads = self.rules.spreads.iter().zip(open);
-        ensure(spreads.all(|(spread, open)| is_in(&spread.term.topology_key, open)), Unsuited::Spread)
+        ensure(
+            spreads.all(|(spread, open)| is_in(&spread.term.topology_key, open)),
+            Unsuited::Spread,
+        )
     }
 
     fn near(&self) -> Option<Vec<Domains<'a>>> {
         let terms = &self.rules.affinity;
         // As in the scheduler, one pod has to match every term.
         let wanted = |profile: &Profile| terms.iter().all(|term| self.matches(term, profile));
-        let domains = |term: &'a PodTerm| self.domains(&term.topology_key, self.homes_of(wanted)).collect();
+        let domains = |term: &'a PodTerm| {
+            self.domains(&term.topology_key, self.homes_of(wanted))
+                .collect()
+        };
         let near: Vec<Domains<'a>> = terms.iter().map(domains).collect();
         (!near.iter().all(HashSet::is_empty) || !wanted(self.profile)).then_some(near)
     }
@@ -102,12 +137,22 @@ impl<'a> Filter<'a> {
         let mut banned = BTreeMap::<_, Domains<'a>>::new();
         for term in &self.profile.anti_affinity {
             let homes = self.homes_of(|profile| self.matches(term, profile));
-            banned.entry(&*term.topology_key).or_default().extend(self.domains(&term.topology_key, homes));
+            banned
+                .entry(&*term.topology_key)
+                .or_default()
+                .extend(self.domains(&term.topology_key, homes));
         }
         for (profile, homes) in self.around.residents.repelling() {
-            for term in profile.anti_affinity.iter().filter(|term| self.matches(term, self.profile)) {
+            for term in profile
+                .anti_affinity
+                .iter()
+                .filter(|term| self.matches(term, self.profile))
+            {
                 let domains = self.domains(&term.topology_key, homes.iter());
-                banned.entry(&*term.topology_key).or_default().extend(domains);
+                banned
+                    .entry(&*term.topology_key)
+                    .or_default()
+                    .extend(domains);
             }
         }
         banned
@@ -117,30 +162,57 @@ impl<'a> Filter<'a> {
         let counts_for = |node: &'a Node| {
             let counts = (!spread.honours_affinity || self.rules.selects(node))
                 && (!spread.honours_taints || self.rules.tolerates(node))
-                && self.rules.spreads.iter().all(|any| node.labels.contains_key(&any.term.topology_key));
+                && self
+                    .rules
+                    .spreads
+                    .iter()
+                    .all(|any| node.labels.contains_key(&any.term.topology_key));
             domain(node, &spread.term.topology_key).filter(|_| counts)
         };
         let nodes = &self.around.nodes;
-        let mut counts: HashMap<_, _> = nodes.values().filter_map(counts_for).map(|d| (d, 0)).collect();
+        let mut counts: HashMap<_, _> = nodes
+            .values()
+            .filter_map(counts_for)
+            .map(|d| (d, 0))
+            .collect();
         for (home, pods) in self.homes_of(|p| !p.terminating && self.matches(&spread.term, p)) {
             if let Some(domain) = nodes.get(home).and_then(counts_for) {
                 *counts.entry(domain).or_default() += pods;
             }
         }
 
-        let least = counts.values().copied().min().filter(|_| counts.len() >= spread.min_domains);
+        let least = counts
+            .values()
+            .copied()
+            .min()
+            .filter(|_| counts.len() >= spread.min_domains);
         let most = least.unwrap_or(0) + spread.max_skew;
         let itself = usize::from(self.matches(&spread.term, self.profile));
-        counts.into_iter().filter(|(_, pods)| pods + itself <= most).map(|(domain, _)| domain).collect()
+        counts
+            .into_iter()
+            .filter(|(_, pods)| pods + itself <= most)
+            .map(|(domain, _)| domain)
+            .collect()
     }
 
     fn matches(&self, term: &PodTerm, pod: &Profile) -> bool {
-        term.matches(&pod.labels, &pod.namespace, self.around.namespaces.get(&pod.namespace))
+        term.matches(
+            &pod.labels,
+            &pod.namespace,
+            self.around.namespaces.get(&pod.namespace),
+        )
     }
 
     /// Nodes, each with a count of such pods on it.
-    fn homes_of(&self, such: impl Fn(&Profile) -> bool) -> impl Iterator<Item = (&'a String, &'a usize)> {
-        self.around.residents.all().filter(move |(profile, _)| such(profile)).flat_map(|(_, homes)| homes)
+    fn homes_of(
+        &self,
+        such: impl Fn(&Profile) -> bool,
+    ) -> impl Iterator<Item = (&'a String, &'a usize)> {
+        self.around
+            .residents
+            .all()
+            .filter(move |(profile, _)| such(profile))
+            .flat_map(|(_, homes)| homes)
     }
 
     fn domains(

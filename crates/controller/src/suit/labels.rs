@@ -37,12 +37,18 @@ impl Requirement {
 
 impl Selector {
     pub fn matches(&self, labels: &Labels) -> bool {
-        self.0.iter().all(|required| required.holds(labels.get(&required.key).map(String::as_str)))
+        self.0
+            .iter()
+            .all(|required| required.holds(labels.get(&required.key).map(String::as_str)))
     }
 
     /// This selector, narrowed to objects that have all of `labels`.
     pub fn and(mut self, labels: impl IntoIterator<Item = (String, String)>) -> Self {
-        let equals = |(key, value)| Requirement { key, operator: "In".into(), values: vec![value] };
+        let equals = |(key, value)| Requirement {
+            key,
+            operator: "In".into(),
+            values: vec![value],
+        };
         self.0.extend(labels.into_iter().map(equals));
         self
     }
@@ -59,11 +65,15 @@ impl Selector {
 
 impl From<LabelSelector> for Selector {
     fn from(selector: LabelSelector) -> Self {
-        let requirements = selector.match_expressions.into_iter().flatten().map(|r| Requirement {
-            key: r.key,
-            operator: r.operator,
-            values: r.values.unwrap_or_default(),
-        });
+        let requirements = selector
+            .match_expressions
+            .into_iter()
+            .flatten()
+            .map(|r| Requirement {
+                key: r.key,
+                operator: r.operator,
+                values: r.values.unwrap_or_default(),
+            });
         Self(requirements.collect()).and(selector.match_labels.unwrap_or_default())
     }
 }
@@ -83,7 +93,10 @@ impl NodeTerms {
 impl From<NodeSelector> for NodeTerms {
     fn from(selector: NodeSelector) -> Self {
         let terms = selector.node_selector_terms.into_iter().map(|term| {
-            (Selector::of_nodes(term.match_expressions), Selector::of_nodes(term.match_fields))
+            (
+                Selector::of_nodes(term.match_expressions),
+                Selector::of_nodes(term.match_fields),
+            )
         });
         // An empty term matches no node, unlike an empty label selector.
         Self(terms.filter(|term| *term != Default::default()).collect())

@@ -21,7 +21,11 @@ pub struct Profile {
 
 impl Profile {
     pub fn resources(&self) -> Resources {
-        Resources { cpu_millis: self.cpu_millis, memory_bytes: self.memory_bytes, pods: 1 }
+        Resources {
+            cpu_millis: self.cpu_millis,
+            memory_bytes: self.memory_bytes,
+            pods: 1,
+        }
     }
 }
 
@@ -45,12 +49,17 @@ impl Residents {
     }
 
     pub fn home(&self, pod: &Key) -> Option<(&str, &Arc<Profile>)> {
-        self.homes.get(pod).map(|(node, profile)| (node.as_str(), profile))
+        self.homes
+            .get(pod)
+            .map(|(node, profile)| (node.as_str(), profile))
     }
 
     /// Puts a pod that is on no node on one.
     pub fn add(&mut self, pod: Key, node: &str, profile: Arc<Profile>) {
-        let cohort = self.cohorts_like(&profile).entry(profile.clone()).or_default();
+        let cohort = self
+            .cohorts_like(&profile)
+            .entry(profile.clone())
+            .or_default();
         *cohort.entry(node.into()).or_default() += 1;
         let used = self.used.entry(node.into()).or_default();
         *used = combine(*used, profile.resources(), u64::wrapping_add);
@@ -84,7 +93,11 @@ impl Residents {
 
     /// What is left of `total` on a node.
     pub fn free(&self, node: &str, total: Resources) -> Resources {
-        combine(total, self.used.get(node).copied().unwrap_or_default(), u64::saturating_sub)
+        combine(
+            total,
+            self.used.get(node).copied().unwrap_or_default(),
+            u64::saturating_sub,
+        )
     }
 
     pub(super) fn all(&self) -> impl Iterator<Item = (&Arc<Profile>, &HashMap<String, usize>)> {
@@ -92,12 +105,18 @@ impl Residents {
     }
 
     /// Those with anti-affinity.
-    pub(super) fn repelling(&self) -> impl Iterator<Item = (&Arc<Profile>, &HashMap<String, usize>)> {
+    pub(super) fn repelling(
+        &self,
+    ) -> impl Iterator<Item = (&Arc<Profile>, &HashMap<String, usize>)> {
         self.repelling.iter()
     }
 
     fn cohorts_like(&mut self, profile: &Profile) -> &mut Cohorts {
-        if profile.anti_affinity.is_empty() { &mut self.others } else { &mut self.repelling }
+        if profile.anti_affinity.is_empty() {
+            &mut self.others
+        } else {
+            &mut self.repelling
+        }
     }
 }
 

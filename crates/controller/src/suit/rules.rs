@@ -1,6 +1,8 @@
 //! What a pod requires of its node.
 
-use k8s_openapi::api::core::v1::{PodAffinityTerm, PodSpec, Taint, Toleration, TopologySpreadConstraint};
+use k8s_openapi::api::core::v1::{
+    PodAffinityTerm, PodSpec, Taint, Toleration, TopologySpreadConstraint,
+};
 
 use super::labels::{Labels, NodeTerms, Selector};
 use crate::objects::Node;
@@ -40,18 +42,29 @@ pub(super) struct Spread {
 impl Rules {
     pub fn new(namespace: &str, name: &str, labels: &Labels, spec: PodSpec) -> Self {
         let affinity = spec.affinity.unwrap_or_default();
-        let near = affinity.pod_affinity.and_then(|a| a.required_during_scheduling_ignored_during_execution);
-        let nodes = affinity.node_affinity.and_then(|a| a.required_during_scheduling_ignored_during_execution);
+        let near = affinity
+            .pod_affinity
+            .and_then(|a| a.required_during_scheduling_ignored_during_execution);
+        let nodes = affinity
+            .node_affinity
+            .and_then(|a| a.required_during_scheduling_ignored_during_execution);
         let spreads = spec.topology_spread_constraints.into_iter().flatten();
         let volumes = spec.volumes.into_iter().flatten().filter_map(|volume| {
             let generated = volume.ephemeral.map(|_| format!("{name}-{}", volume.name));
-            volume.persistent_volume_claim.map(|claim| claim.claim_name).or(generated)
+            volume
+                .persistent_volume_claim
+                .map(|claim| claim.claim_name)
+                .or(generated)
         });
         Self {
             node_selector: Selector::default().and(spec.node_selector.unwrap_or_default()),
             node_affinity: nodes.map(NodeTerms::from),
             tolerations: spec.tolerations.unwrap_or_default(),
-            affinity: near.into_iter().flatten().map(|term| PodTerm::new(namespace, term)).collect(),
+            affinity: near
+                .into_iter()
+                .flatten()
+                .map(|term| PodTerm::new(namespace, term))
+                .collect(),
             spreads: (spreads.filter(|spread| spread.when_unsatisfiable == "DoNotSchedule"))
                 .map(|spread| Spread::new(namespace, labels, spread))
                 .collect(),
@@ -61,11 +74,16 @@ impl Rules {
 
     pub(super) fn selects(&self, node: &Node) -> bool {
         self.node_selector.matches(&node.labels)
-            && self.node_affinity.as_ref().is_none_or(|terms| terms.matches(&node.name, &node.labels))
+            && self
+                .node_affinity
+                .as_ref()
+                .is_none_or(|terms| terms.matches(&node.name, &node.labels))
     }
 
     pub(super) fn tolerates(&self, node: &Node) -> bool {
-        node.taints.iter().all(|taint| self.tolerations.iter().any(|t| tolerates(t, taint)))
+        node.taints
+            .iter()
+            .all(|taint| self.tolerations.iter().any(|t| tolerates(t, taint)))
     }
 }
 
@@ -93,7 +111,12 @@ impl PodTerm {
         }
     }
 
-    pub(super) fn matches(&self, labels: &Labels, namespace: &str, its_labels: Option<&Labels>) -> bool {
+    pub(super) fn matches(
+        &self,
+        labels: &Labels,
+        namespace: &str,
+        its_labels: Option<&Labels>,
+    ) -> bool {
         let selected = |selector: &Selector| selector.matches(its_labels.unwrap_or(&Labels::new()));
         (self.namespaces.iter().any(|name| name == namespace)
             || self.more_namespaces.as_ref().is_some_and(selected))
@@ -108,7 +131,9 @@ impl Spread {
         let count = |number: i32| usize::try_from(number).unwrap_or(1);
         Self {
             term: PodTerm {
-                pods: spread.label_selector.map(|selector| Selector::from(selector).and(own)),
+                pods: spread
+                    .label_selector
+                    .map(|selector| Selector::from(selector).and(own)),
                 namespaces: vec![namespace.into()],
                 more_namespaces: None,
                 topology_key: spread.topology_key,

@@ -9,7 +9,10 @@ fn zones() -> Surroundings {
     let mut around = Surroundings::default();
     for (name, rank) in ["a1", "a2", "b1", "c1"].into_iter().zip(1..) {
         let labels = json!({"host": name, "zone": name[..1], "rank": format!("{rank}")});
-        add_node(&mut around, json!({"metadata": {"name": name, "labels": labels}}));
+        add_node(
+            &mut around,
+            json!({"metadata": {"name": name, "labels": labels}}),
+        );
     }
     around
 }
@@ -23,17 +26,29 @@ fn pod(namespace: &str, app: &str, mut spec: Value) -> Pod {
     spec["containers"] = json!([]);
     spec["resourceClaims"] = json!([{"name": "gpu"}]);
     let metadata = json!({"namespace": namespace, "labels": {"app": app}});
-    from_value::<core::Pod>(json!({"metadata": metadata, "spec": spec})).unwrap().into()
+    from_value::<core::Pod>(json!({"metadata": metadata, "spec": spec}))
+        .unwrap()
+        .into()
 }
 
 fn put(around: &mut Surroundings, node: &str, pod: &Pod) {
     let name = around.residents.pods().count().to_string();
-    around.residents.add(Key::new("", &name), node, pod.profile.clone());
+    around
+        .residents
+        .add(Key::new("", &name), node, pod.profile.clone());
 }
 
 fn suited(around: &Surroundings, pod: &Pod) -> String {
-    let filter = Filter::new(pod.rules.as_ref().unwrap(), &pod.profile, Vec::new(), around);
-    let nodes = around.nodes.values().filter(|node| filter.check(node).is_ok());
+    let filter = Filter::new(
+        pod.rules.as_ref().unwrap(),
+        &pod.profile,
+        Vec::new(),
+        around,
+    );
+    let nodes = around
+        .nodes
+        .values()
+        .filter(|node| filter.check(node).is_ok());
     let mut names: Vec<_> = nodes.map(|node| node.name.as_str()).collect();
     names.sort_unstable();
     names.join(" ")
@@ -51,17 +66,30 @@ fn zone_spread(more: Value) -> Value {
     let mut spread = to_app("web", "zone");
     spread["maxSkew"] = json!(1);
     spread["whenUnsatisfiable"] = json!("DoNotSchedule");
-    spread.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    spread
+        .as_object_mut()
+        .unwrap()
+        .extend(more.as_object().unwrap().clone());
     json!({"topologySpreadConstraints": [spread]})
 }
 
 #[test]
 fn a_node_must_meet_one_affinity_term() {
-    let rule = |key, operator, value| json!([{"key": key, "operator": operator, "values": [value]}]);
+    let rule =
+        |key, operator, value| json!([{"key": key, "operator": operator, "values": [value]}]);
     for (terms, expected) in [
-        (json!([{"matchExpressions": rule("zone", "NotIn", "a")}]), "b1 c1"),
-        (json!([{"matchExpressions": rule("rank", "Gt", "3")}, {"matchExpressions": rule("rank", "Lt", "2")}]), "a1 c1"),
-        (json!([{"matchFields": rule("metadata.name", "In", "a2")}]), "a2"),
+        (
+            json!([{"matchExpressions": rule("zone", "NotIn", "a")}]),
+            "b1 c1",
+        ),
+        (
+            json!([{"matchExpressions": rule("rank", "Gt", "3")}, {"matchExpressions": rule("rank", "Lt", "2")}]),
+            "a1 c1",
+        ),
+        (
+            json!([{"matchFields": rule("metadata.name", "In", "a2")}]),
+            "a2",
+        ),
         (json!([{}]), ""),
     ] {
         let spec = affinity("nodeAffinity", json!({"nodeSelectorTerms": terms}));
@@ -80,17 +108,35 @@ fn taints_cordons_and_readiness_keep_pods_away_unless_tolerated() {
         ("soft", taint("PreferNoSchedule"), "True"),
     ] {
         let status = json!({"conditions": [{"type": "Ready", "status": ready}]});
-        add_node(&mut around, json!({"metadata": {"name": name}, "spec": spec, "status": status}));
+        add_node(
+            &mut around,
+            json!({"metadata": {"name": name}, "spec": spec, "status": status}),
+        );
     }
-    let tolerating = |toleration| suited(&around, &pod("n", "web", json!({"tolerations": [toleration]})));
+    let tolerating = |toleration| {
+        suited(
+            &around,
+            &pod("n", "web", json!({"tolerations": [toleration]})),
+        )
+    };
     assert_eq!(tolerating(json!({"key": "gpu", "value": "no"})), "soft");
-    assert_eq!(tolerating(json!({"key": "gpu", "value": "yes"})), "hard soft");
-    assert_eq!(tolerating(json!({"operator": "Exists"})), "cordoned down hard soft");
+    assert_eq!(
+        tolerating(json!({"key": "gpu", "value": "yes"})),
+        "hard soft"
+    );
+    assert_eq!(
+        tolerating(json!({"operator": "Exists"})),
+        "cordoned down hard soft"
+    );
 }
 
 #[test]
 fn anti_affinity_works_both_ways_and_within_its_namespace() {
-    let shy = pod("n", "shy", affinity("podAntiAffinity", json!([to_app("web", "zone")])));
+    let shy = pod(
+        "n",
+        "shy",
+        affinity("podAntiAffinity", json!([to_app("web", "zone")])),
+    );
     let mut around = zones();
     put(&mut around, "a1", &pod("n", "web", json!({})));
     put(&mut around, "b1", &pod("other", "web", json!({})));
@@ -104,10 +150,18 @@ fn a_namespace_selector_reaches_other_namespaces() {
     let mut term = to_app("web", "host");
     term["namespaceSelector"] = json!({"matchLabels": {"team": "x"}});
     let mut around = zones();
-    around.namespaces.insert("other".into(), [("team".into(), "x".into())].into());
+    around
+        .namespaces
+        .insert("other".into(), [("team".into(), "x".into())].into());
     put(&mut around, "a1", &pod("n", "web", json!({})));
     put(&mut around, "b1", &pod("other", "web", json!({})));
-    assert_eq!(suited(&around, &pod("n", "fan", affinity("podAffinity", json!([term])))), "b1");
+    assert_eq!(
+        suited(
+            &around,
+            &pod("n", "fan", affinity("podAffinity", json!([term])))
+        ),
+        "b1"
+    );
 }
 
 #[test]
@@ -128,7 +182,13 @@ fn a_spread_fills_the_emptiest_zones_first() {
         put(&mut around, node, &web);
         assert_eq!(suited(&around, &web), next);
     }
-    assert_eq!(suited(&around, &pod("n", "web", zone_spread(json!({"minDomains": 4})))), "");
+    assert_eq!(
+        suited(
+            &around,
+            &pod("n", "web", zone_spread(json!({"minDomains": 4})))
+        ),
+        ""
+    );
 }
 
 #[test]
@@ -141,5 +201,8 @@ fn a_spread_counts_only_the_zones_that_the_pod_selects() {
     let mut around = zones();
     put(&mut around, "a1", &in_zone_a(json!({})));
     assert_eq!(suited(&around, &in_zone_a(json!({}))), "a1 a2");
-    assert_eq!(suited(&around, &in_zone_a(json!({"nodeAffinityPolicy": "Ignore"}))), "");
+    assert_eq!(
+        suited(&around, &in_zone_a(json!({"nodeAffinityPolicy": "Ignore"}))),
+        ""
+    );
 }

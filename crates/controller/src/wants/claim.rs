@@ -12,8 +12,16 @@ use crate::objects::Class;
 
 pub fn class_names(spec: &DeviceClaim) -> impl Iterator<Item = &String> {
     spec.requests.iter().flatten().flat_map(|request| {
-        let alternatives = request.first_available.iter().flatten().map(|sub| &sub.device_class_name);
-        request.exactly.iter().map(|exact| &exact.device_class_name).chain(alternatives)
+        let alternatives = request
+            .first_available
+            .iter()
+            .flatten()
+            .map(|sub| &sub.device_class_name);
+        request
+            .exactly
+            .iter()
+            .map(|exact| &exact.device_class_name)
+            .chain(alternatives)
     })
 }
 
@@ -35,15 +43,30 @@ impl Offer {
                 uid: named.claim.uid.clone(),
             },
             requests,
-            constraints: spec.constraints.iter().flatten().map(constraint).collect::<Result<_, _>>()?,
+            constraints: spec
+                .constraints
+                .iter()
+                .flatten()
+                .map(constraint)
+                .collect::<Result<_, _>>()?,
         })
     }
 
-    fn want(&mut self, spec: &DeviceClaim, name: String, exact: &ExactDeviceRequest) -> Result<Want, Problem> {
+    fn want(
+        &mut self,
+        spec: &DeviceClaim,
+        name: String,
+        exact: &ExactDeviceRequest,
+    ) -> Result<Want, Problem> {
         let class = exact.device_class_name.clone();
         let terms = match self.classes.get(&class) {
             Some(Class::Ours(Ok(terms))) => terms,
-            Some(Class::Ours(Err(problem))) => return Err(Problem::Class { class, problem: problem.clone() }),
+            Some(Class::Ours(Err(problem))) => {
+                return Err(Problem::Class {
+                    class,
+                    problem: problem.clone(),
+                });
+            }
             Some(Class::Foreign) => return Err(Problem::OtherDriver(class)),
             None => return Err(Problem::NoClass(class)),
         };
@@ -51,7 +74,12 @@ impl Offer {
             return Err(Problem::Unsupported("derivedAttributes"));
         }
         let mut selectors = terms.selectors.clone();
-        for cel in exact.selectors.iter().flatten().filter_map(|selector| selector.cel.as_ref()) {
+        for cel in exact
+            .selectors
+            .iter()
+            .flatten()
+            .filter_map(|selector| selector.cel.as_ref())
+        {
             selectors.push(self.selectors.get(&cel.expression)?);
         }
 
@@ -59,7 +87,9 @@ impl Offer {
             Some("All") => (Count::All, MAX_DEVICES),
             Some("ExactCount") | None => {
                 // One more than the most is refused like any number above it, and cannot overflow.
-                let count = usize::try_from(exact.count.unwrap_or(1)).unwrap_or(1).min(MAX_DEVICES + 1);
+                let count = usize::try_from(exact.count.unwrap_or(1))
+                    .unwrap_or(1)
+                    .min(MAX_DEVICES + 1);
                 (Count::Exactly(count), count)
             }
             Some(_) => return Err(Problem::Unsupported("this allocationMode")),
@@ -71,7 +101,11 @@ impl Offer {
             count,
             admin: exact.admin_access == Some(true),
             selectors,
-            policy: demand.placement.gpu.or(self.policies.gpu).unwrap_or_default(),
+            policy: demand
+                .placement
+                .gpu
+                .or(self.policies.gpu)
+                .unwrap_or_default(),
             demand,
             user: 0,
             own_shm: None,
@@ -90,12 +124,40 @@ fn at_least(count: Count) -> usize {
 
 /// The ways to satisfy a request, best first, each under the name that an allocation gives it.
 fn alternatives(request: &DeviceRequest) -> impl Iterator<Item = (String, ExactDeviceRequest)> {
-    let listed = request.first_available.iter().flatten().cloned().map(|sub| {
-        let DeviceSubRequest { name, allocation_mode, capacity, count, derived_attributes, device_class_name, selectors, tolerations } = sub;
-        let exact = ExactDeviceRequest { admin_access: None, allocation_mode, capacity, count, derived_attributes, device_class_name, selectors, tolerations };
-        (format!("{}/{name}", request.name), exact)
-    });
-    request.exactly.clone().map(|exact| (request.name.clone(), exact)).into_iter().chain(listed)
+    let listed = request
+        .first_available
+        .iter()
+        .flatten()
+        .cloned()
+        .map(|sub| {
+            let DeviceSubRequest {
+                name,
+                allocation_mode,
+                capacity,
+                count,
+                derived_attributes,
+                device_class_name,
+                selectors,
+                tolerations,
+            } = sub;
+            let exact = ExactDeviceRequest {
+                admin_access: None,
+                allocation_mode,
+                capacity,
+                count,
+                derived_attributes,
+                device_class_name,
+                selectors,
+                tolerations,
+            };
+            (format!("{}/{name}", request.name), exact)
+        });
+    request
+        .exactly
+        .clone()
+        .map(|exact| (request.name.clone(), exact))
+        .into_iter()
+        .chain(listed)
 }
 
 fn constraint(written: &DeviceConstraint) -> Result<Constraint, Problem> {
@@ -105,33 +167,51 @@ fn constraint(written: &DeviceConstraint) -> Result<Constraint, Problem> {
         _ => return Err(Problem::Unsupported("this kind of constraint")),
     };
     let requests = written.requests.clone().unwrap_or_default();
-    Ok(Constraint { requests, attribute: Attribute::find(&name), name, relation })
+    Ok(Constraint {
+        requests,
+        attribute: Attribute::find(&name),
+        name,
+        relation,
+    })
 }
 
 /// The claim's configs for one request: those for all, then for the request, then for its alternative.
 fn config_for(spec: &DeviceClaim, name: &str) -> Result<GpuConfig, InvalidConfig> {
     let request = name.split('/').next().unwrap_or(name);
     let applying = spec.config.iter().flatten().filter_map(|config| {
-        let opaque = config.opaque.as_ref().filter(|opaque| opaque.driver == DRIVER)?;
+        let opaque = config
+            .opaque
+            .as_ref()
+            .filter(|opaque| opaque.driver == DRIVER)?;
         let listed = config.requests.as_deref().unwrap_or_default();
         let lists = |name: &str| listed.iter().any(|listed| listed == name);
-        let rank = [listed.is_empty(), lists(request), lists(name)].iter().rposition(|applies| *applies)?;
+        let rank = [listed.is_empty(), lists(request), lists(name)]
+            .iter()
+            .rposition(|applies| *applies)?;
         Some((rank, &opaque.parameters.0))
     });
     let mut applying: Vec<_> = applying.collect();
     applying.sort_by_key(|(rank, _)| *rank);
-    applying.into_iter().try_fold(GpuConfig::default(), |earlier, (_, parameters)| {
-        Ok(earlier.overridden_by(&GpuConfig::parse(parameters)?))
-    })
+    applying
+        .into_iter()
+        .try_fold(GpuConfig::default(), |earlier, (_, parameters)| {
+            Ok(earlier.overridden_by(&GpuConfig::parse(parameters)?))
+        })
 }
 
 /// `capacity.requests` is the standard spelling of a config's `memory`.
 fn with_capacity(mut config: GpuConfig, exact: &ExactDeviceRequest) -> Result<GpuConfig, Problem> {
-    for (name, amount) in exact.capacity.iter().flat_map(|capacity| capacity.requests.iter().flatten()) {
+    for (name, amount) in exact
+        .capacity
+        .iter()
+        .flat_map(|capacity| capacity.requests.iter().flatten())
+    {
         if name != "memory" && name.split_once('/') != Some((DRIVER, "memory")) {
             return Err(Problem::Capacity(name.clone()));
         }
-        let size = GpuConfig::parse(&json!({"apiVersion": API_VERSION, "kind": "GpuConfig", "memory": amount}))?;
+        let size = GpuConfig::parse(
+            &json!({"apiVersion": API_VERSION, "kind": "GpuConfig", "memory": amount}),
+        )?;
         if config.overridden_by(&size) != size.overridden_by(&config) {
             return Err(Problem::TwoSizes);
         }

@@ -30,7 +30,12 @@ pub enum Refusal {
         "container {container} runs as user {user}, but the MPS server of claim {claim} serves user \
          {served} alone; use one runAsUser, or set sharing.mpsConfig.multiUser"
     )]
-    User { container: String, claim: String, user: u32, served: u32 },
+    User {
+        container: String,
+        claim: String,
+        user: u32,
+        served: u32,
+    },
     #[error("claim {0} is allocated on another node than the pod, or than its other claims")]
     TwoNodes(String),
 }
@@ -100,12 +105,20 @@ impl Offer {
         for named in claims {
             let claim = || named.key.name.clone();
             match &named.claim.state {
-                ClaimState::Allocated(held) if *node.get_or_insert_with(|| held.node.clone()) != held.node => {
+                ClaimState::Allocated(held)
+                    if *node.get_or_insert_with(|| held.node.clone()) != held.node =>
+                {
                     return Err(Refusal::TwoNodes(claim()));
                 }
                 ClaimState::Pending(spec) => {
                     let wants = self.read(named, spec);
-                    wanted.push((named, wants.map_err(|problem| Refusal::Claim { claim: claim(), problem })?));
+                    wanted.push((
+                        named,
+                        wants.map_err(|problem| Refusal::Claim {
+                            claim: claim(),
+                            problem,
+                        })?,
+                    ));
                 }
                 ClaimState::Allocated(_) | ClaimState::Foreign(_) => {}
             }
@@ -113,12 +126,20 @@ impl Offer {
         containers::connect(pod, claims, &mut wanted)?;
 
         let claims: Vec<_> = wanted.into_iter().map(|(_, claim)| claim).collect();
-        let mut wants = claims.iter().flat_map(|claim| claim.requests.iter().flatten());
-        let policy = wants.find_map(|want| want.demand.placement.node).or(self.policies.node);
+        let mut wants = claims
+            .iter()
+            .flat_map(|claim| claim.requests.iter().flatten());
+        let policy = wants
+            .find_map(|want| want.demand.placement.node)
+            .or(self.policies.node);
         let ask = aliquot_allocator::Pod {
             claims,
             // A pod that is bound has been counted on its node already.
-            resources: if pod.node.is_some() { Resources::default() } else { pod.profile.resources() },
+            resources: if pod.node.is_some() {
+                Resources::default()
+            } else {
+                pod.profile.resources()
+            },
             priority: pod.priority,
             owner: pod.owner.clone(),
             policy: policy.unwrap_or_default(),

@@ -26,7 +26,11 @@ fn a_burst_of_claims_does_not_overbook_and_shares_its_ledger_writes() {
     world.settle();
     assert_eq!(world.grants("n0").len(), 4);
     assert_eq!(world.verdicts["e"].reason, "NoRoom");
-    assert_eq!(world.writes, 1 + 4 + 1, "the ledger, four claims and one condition");
+    assert_eq!(
+        world.writes,
+        1 + 4 + 1,
+        "the ledger, four claims and one condition"
+    );
 }
 
 #[test]
@@ -86,7 +90,9 @@ fn a_grant_that_another_leader_wrote_unseen_is_not_overbooked() {
     other.settle();
 
     let mut world = World::new(&[1]);
-    world.edit_unseen("ledger", "n0", |ledger| ledger["spec"] = other.get("ledger", "n0")["spec"].clone());
+    world.edit_unseen("ledger", "n0", |ledger| {
+        ledger["spec"] = other.get("ledger", "n0")["spec"].clone()
+    });
     world.submit("ours", whole(), any());
     world.settle();
     assert_eq!(world.grants("n0").len(), 1);
@@ -151,26 +157,41 @@ fn another_drivers_claim_is_left_alone_and_its_node_respected() {
     let mut world = World::new(&[1, 1]);
     world.claim("nic", json!({"deviceClassName": "nic"}), whole());
     let on_n1 = json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": "host", "operator": "In", "values": ["n1"]}]}]});
-    world.edit("claim", "nic", |claim| claim["status"] = json!({"allocation": {"nodeSelector": on_n1}}));
+    world.edit("claim", "nic", |claim| {
+        claim["status"] = json!({"allocation": {"nodeSelector": on_n1}})
+    });
     world.claim("idle", json!({"deviceClassName": "nic"}), whole());
     world.claim("gpu", json!({}), whole());
-    let before = [world.get("claim", "nic").clone(), world.get("claim", "idle").clone()];
+    let before = [
+        world.get("claim", "nic").clone(),
+        world.get("claim", "idle").clone(),
+    ];
     world.pod("p", &["nic", "idle", "gpu"], any());
     world.settle();
     assert_eq!(world.node_of("gpu"), Some("n1"));
-    assert_eq!([world.get("claim", "nic").clone(), world.get("claim", "idle").clone()], before);
+    assert_eq!(
+        [
+            world.get("claim", "nic").clone(),
+            world.get("claim", "idle").clone()
+        ],
+        before
+    );
 }
 
 #[test]
 fn a_selector_and_a_capacity_request_are_honoured() {
     let mut world = World::new(&[1, 1]);
-    let selector = json!({"cel": {"expression": "device.attributes['gpu.aliquot.dev'].productName == 'n1'"}});
+    let selector =
+        json!({"cel": {"expression": "device.attributes['gpu.aliquot.dev'].productName == 'n1'"}});
     let request = json!({"selectors": [selector], "capacity": {"requests": {"memory": "4Gi"}}});
     world.claim("a", request, whole());
     world.pod("a", &["a"], any());
     world.settle();
     let request = &world.grants("n1")[0].requests[0];
-    assert_eq!(request.gpus.values().next().unwrap().memory.to_string(), "4Gi");
+    assert_eq!(
+        request.gpus.values().next().unwrap().memory.to_string(),
+        "4Gi"
+    );
 }
 
 #[test]
@@ -189,16 +210,27 @@ fn an_alternative_gets_its_own_config_over_its_requests() {
     world.settle();
     let request = &world.grants("n0")[0].requests[0];
     assert_eq!(request.name, "gpu/one");
-    assert_eq!(request.gpus.values().next().unwrap().memory.to_string(), "2Gi");
+    assert_eq!(
+        request.gpus.values().next().unwrap().memory.to_string(),
+        "2Gi"
+    );
 }
 
 #[test]
 fn the_clusters_policy_applies_unless_a_claim_has_its_own() {
     let mut world = World::new(&[1, 1]);
-    world.put("config", "default", json!({"spec": {"placement": {"node": "Spread"}}}));
+    world.put(
+        "config",
+        "default",
+        json!({"spec": {"placement": {"node": "Spread"}}}),
+    );
     world.submit("a", json!({"memory": "1Gi"}), any());
     world.settle();
-    world.submit("b", json!({"memory": "1Gi", "placement": {"node": "Binpack"}}), any());
+    world.submit(
+        "b",
+        json!({"memory": "1Gi", "placement": {"node": "Binpack"}}),
+        any(),
+    );
     world.submit("c", json!({"memory": "1Gi"}), any());
     world.settle();
     assert_eq!(world.node_of("a"), world.node_of("b"));
@@ -228,19 +260,43 @@ fn what_cannot_be_served_is_refused_with_the_reason() {
     });
     let two_users = refusal(&|world| {
         let container = |user: u32| json!({"name": format!("c{user}"), "securityContext": {"runAsUser": user}, "resources": {"claims": [{"name": "a"}]}});
-        world.submit("a", mps_share(), json!({"containers": [container(1), container(2)]}));
+        world.submit(
+            "a",
+            mps_share(),
+            json!({"containers": [container(1), container(2)]}),
+        );
     });
     let two_drivers = refusal(&|world| {
         world.submit("a", whole(), any());
         let nic = json!({"name": "nic", "exactly": {"deviceClassName": "nic"}});
-        world.edit("claim", "a", |claim| claim["spec"]["devices"]["requests"].as_array_mut().unwrap().push(nic));
+        world.edit("claim", "a", |claim| {
+            claim["spec"]["devices"]["requests"]
+                .as_array_mut()
+                .unwrap()
+                .push(nic)
+        });
     });
 
     for (message, part) in [
-        (of_claim(json!({}), json!({"memory": "4GB"})), r#"claim a: memory: "4GB""#),
-        (of_claim(json!({"count": i64::MAX}), whole()), "more than 32 GPUs"),
-        (of_claim(json!({"capacity": {"requests": {"cores": "4"}}}), whole()), "names cores"),
-        (of_claim(json!({"capacity": {"requests": {"memory": "2Gi"}}}), mps_share()), "different amounts"),
+        (
+            of_claim(json!({}), json!({"memory": "4GB"})),
+            r#"claim a: memory: "4GB""#,
+        ),
+        (
+            of_claim(json!({"count": i64::MAX}), whole()),
+            "more than 32 GPUs",
+        ),
+        (
+            of_claim(json!({"capacity": {"requests": {"cores": "4"}}}), whole()),
+            "names cores",
+        ),
+        (
+            of_claim(
+                json!({"capacity": {"requests": {"memory": "2Gi"}}}),
+                mps_share(),
+            ),
+            "different amounts",
+        ),
         (two_claims, "only one MPS daemon"),
         (two_users, "container c2 runs as user 2"),
         (two_drivers, "DeviceClass nic is not one of Aliquot's"),

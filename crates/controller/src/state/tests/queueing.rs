@@ -51,7 +51,9 @@ fn a_large_pod_holds_one_node_and_lets_go_when_it_is_deleted() {
     let mut world = World::new(&[2, 2]);
     for node in ["n0", "n1"] {
         wants_gpus(&mut world, node, 1, 0);
-        world.edit("pod", node, |pod| pod["spec"]["nodeSelector"] = json!({"host": node}));
+        world.edit("pod", node, |pod| {
+            pod["spec"]["nodeSelector"] = json!({"host": node})
+        });
     }
     world.settle();
     wants_gpus(&mut world, "large", 2, 9);
@@ -120,7 +122,9 @@ fn a_pod_without_claims_takes_cpu_until_it_finishes() {
     world.submit("a", quarter(), asking_cpu("a", "3"));
     world.settle();
     assert_eq!(world.node_of("a"), None);
-    world.edit("pod", "plain", |pod| pod["status"] = json!({"phase": "Succeeded"}));
+    world.edit("pod", "plain", |pod| {
+        pod["status"] = json!({"phase": "Succeeded"})
+    });
     world.settle();
     assert_eq!(world.node_of("a"), Some("n0"));
 }
@@ -138,7 +142,11 @@ fn a_pod_with_a_node_name_is_not_counted_twice() {
 #[test]
 fn a_gated_pod_holds_nothing_until_its_gate_is_lifted() {
     let mut world = World::new(&[1]);
-    world.submit("a", quarter(), json!({"schedulingGates": [{"name": "queue"}]}));
+    world.submit(
+        "a",
+        quarter(),
+        json!({"schedulingGates": [{"name": "queue"}]}),
+    );
     world.settle();
     assert_eq!(world.node_of("a"), None);
     world.edit("pod", "a", |pod| pod["spec"]["schedulingGates"] = json!([]));
@@ -156,7 +164,11 @@ fn anti_affine_replicas_take_a_node_each_and_the_last_waits_for_one() {
     }
     world.settle();
     assert_ne!(world.node_of("a").unwrap(), world.node_of("b").unwrap());
-    assert!(world.verdicts["c"].message.contains("2 against pod anti-affinity"));
+    assert!(
+        world.verdicts["c"]
+            .message
+            .contains("2 against pod anti-affinity")
+    );
     world.edit("pod", "a", |pod| {
         pod["metadata"]["labels"] = json!({});
         pod["spec"]["affinity"] = json!({});
@@ -168,12 +180,17 @@ fn anti_affine_replicas_take_a_node_each_and_the_last_waits_for_one() {
 #[test]
 fn a_pod_waits_for_its_volume_and_then_goes_where_it_is() {
     let mut world = World::new(&[1, 1, 1]);
-    let volumes = json!({"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]});
+    let volumes =
+        json!({"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]});
     world.submit("a", quarter(), volumes);
     world.settle();
     assert_eq!(world.node_of("a"), None);
     let on_n1 = json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": "host", "operator": "In", "values": ["n1"]}]}]});
-    world.put("pv", "disk", json!({"spec": {"nodeAffinity": {"required": on_n1}}}));
+    world.put(
+        "pv",
+        "disk",
+        json!({"spec": {"nodeAffinity": {"required": on_n1}}}),
+    );
     world.put("pvc", "data", json!({"spec": {"volumeName": "disk"}}));
     world.settle();
     assert_eq!(world.node_of("a"), Some("n1"));

@@ -59,7 +59,11 @@ impl World {
             let name = format!("n{n}");
             let labels = json!({"aliquot.dev/enabled": "true", "host": name});
             let status = json!({"allocatable": {"cpu": "4", "memory": "64Gi", "pods": "110"}});
-            world.put("node", &name, json!({"metadata": {"labels": labels}, "status": status}));
+            world.put(
+                "node",
+                &name,
+                json!({"metadata": {"labels": labels}, "status": status}),
+            );
             world.settle();
             world.publish_gpus(&name, *gpus);
         }
@@ -101,7 +105,11 @@ impl World {
 
     /// A claim with one request, `gpu`, to which `request` adds.
     pub fn claim(&mut self, name: &str, mut request: Value, mut config: Value) {
-        request.as_object_mut().unwrap().entry("deviceClassName").or_insert(json!(DRIVER));
+        request
+            .as_object_mut()
+            .unwrap()
+            .entry("deviceClassName")
+            .or_insert(json!(DRIVER));
         config["apiVersion"] = json!(API_VERSION);
         config["kind"] = json!("GpuConfig");
         let devices = json!({
@@ -115,9 +123,19 @@ impl World {
     pub fn pod(&mut self, name: &str, claims: &[&str], mut spec: Value) {
         let named: Value = claims.iter().map(|claim| json!({"name": claim})).collect();
         let container = json!([{"name": "main", "resources": {"claims": named}}]);
-        spec.as_object_mut().unwrap().entry("containers").or_insert(container);
-        spec["resourceClaims"] = claims.iter().map(|c| json!({"name": c, "resourceClaimName": c})).collect();
-        self.put("pod", name, json!({"metadata": {"labels": {"app": "web"}}, "spec": spec}));
+        spec.as_object_mut()
+            .unwrap()
+            .entry("containers")
+            .or_insert(container);
+        spec["resourceClaims"] = claims
+            .iter()
+            .map(|c| json!({"name": c, "resourceClaimName": c}))
+            .collect();
+        self.put(
+            "pod",
+            name,
+            json!({"metadata": {"labels": {"app": "web"}}, "spec": spec}),
+        );
     }
 
     /// A pod and its claim, under one name.
@@ -127,7 +145,7 @@ impl World {
     }
 
     pub fn bind(&mut self, pod: &str) {
-        let node = self.node_of(pod).unwrap();
+        let node = self.node_of(pod).unwrap().to_owned();
         self.edit("pod", pod, |pod| pod["spec"]["nodeName"] = json!(node));
     }
 
@@ -201,7 +219,9 @@ impl World {
             "ledger" => Change::Ledger(delta::<NodeAllocationState, _>(global, object)),
             "config" => Change::Config(delta::<aliquot_api::AliquotConfig, _>(global, object)),
             "pv" => Change::Volume(delta::<core::PersistentVolume, _>(global, object)),
-            "pvc" => Change::VolumeClaim(delta::<core::PersistentVolumeClaim, _>(namespaced, object)),
+            "pvc" => {
+                Change::VolumeClaim(delta::<core::PersistentVolumeClaim, _>(namespaced, object))
+            }
             _ => unreachable!("no kind {kind}"),
         };
         self.state.observe(change, self.now);
@@ -210,7 +230,9 @@ impl World {
     /// Lets the controller decide, and carries out one write. Returns whether there was one.
     pub fn step(&mut self) -> bool {
         self.pending.extend(self.state.decide(self.now));
-        let Some(write) = self.pending.pop_front() else { return false };
+        let Some(write) = self.pending.pop_front() else {
+            return false;
+        };
         self.writes += 1;
         let outcome = self.carry_out(write);
         self.state.complete(outcome, self.now);
@@ -237,14 +259,26 @@ impl World {
     }
 
     fn carry_out(&mut self, write: Write) -> Outcome {
-        let ledger = |world: &Self, node| Box::new(convert::<NodeAllocationState, _>(world.get("ledger", node)));
+        let ledger = |world: &Self, node| {
+            Box::new(convert::<NodeAllocationState, _>(world.get("ledger", node)))
+        };
         match write {
             Write::CreateLedger { node, node_uid } => {
-                let owner = json!([{"apiVersion": "v1", "kind": "Node", "name": node, "uid": node_uid}]);
-                self.put("ledger", &node, json!({"metadata": {"ownerReferences": owner}, "spec": {"grants": {}}}));
+                let owner =
+                    json!([{"apiVersion": "v1", "kind": "Node", "name": node, "uid": node_uid}]);
+                self.put(
+                    "ledger",
+                    &node,
+                    json!({"metadata": {"ownerReferences": owner}, "spec": {"grants": {}}}),
+                );
                 Outcome::Ledger(node.clone(), Ok(ledger(self, &node)))
             }
-            Write::EditLedger { node, generation, edits, .. } => {
+            Write::EditLedger {
+                node,
+                generation,
+                edits,
+                ..
+            } => {
                 if self.get("ledger", &node)["metadata"]["generation"] != generation {
                     self.announce("ledger", &node);
                     return Outcome::Ledger(node, Err(Failure::Conflict));
@@ -253,8 +287,12 @@ impl World {
                     let grants = ledger["spec"]["grants"].as_object_mut().unwrap();
                     for edit in edits {
                         match edit {
-                            Edit::Add(id, grant) => drop(grants.insert(id.to_string(), json!(grant))),
-                            Edit::MarkReleasing(id) => grants[id.as_str()]["releasing"] = json!(true),
+                            Edit::Add(id, grant) => {
+                                drop(grants.insert(id.to_string(), json!(grant)))
+                            }
+                            Edit::MarkReleasing(id) => {
+                                grants[id.as_str()]["releasing"] = json!(true)
+                            }
                             Edit::Remove(id) => drop(grants.remove(id.as_str()).unwrap()),
                         }
                     }
@@ -268,7 +306,9 @@ impl World {
                 });
                 self.set_claim_status(write.claim, write.version, status)
             }
-            Write::Deallocate { claim, version } => self.set_claim_status(claim, version, json!({})),
+            Write::Deallocate { claim, version } => {
+                self.set_claim_status(claim, version, json!({}))
+            }
             Write::Report { pod, verdict, .. } => {
                 self.verdicts.insert(pod.key.name.clone(), verdict.clone());
                 Outcome::Report(pod, Ok(verdict))
@@ -278,7 +318,9 @@ impl World {
 
     fn set_claim_status(&mut self, key: Key, version: u64, status: Value) -> Outcome {
         let stored = self.objects.get(&("claim", key.name.clone()));
-        if stored.is_none_or(|claim| claim["metadata"]["resourceVersion"] != json!(version.to_string())) {
+        if stored
+            .is_none_or(|claim| claim["metadata"]["resourceVersion"] != json!(version.to_string()))
+        {
             self.announce("claim", &key.name);
             return Outcome::Claim(key, Err(Failure::Conflict));
         }
