@@ -1,52 +1,21 @@
-//! CEL device selectors, as Kubernetes evaluates them.
+//! CEL device selectors, with the meaning that Kubernetes gives them.
+//!
+//! The API server has type-checked a selector before we see it, so there is no type checker here.
+//! What this crate lacks is refused by name, and every evaluation has a budget.
 #![forbid(unsafe_code)]
 
-use std::sync::Arc;
+mod cache;
+mod check;
+mod cost;
+mod device;
+mod error;
+mod library;
+mod memo;
+mod program;
+mod rewrite;
+mod selector;
+mod tree;
 
-use aliquot_api::{DRIVER, Driver, Gpu};
-
-/// Why an expression is not a selector.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct InvalidSelector(String);
-
-/// Why a selector has no answer for a GPU.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct EvalError(Arc<str>);
-
-/// A compiled selector.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Selector(Arc<str>);
-
-impl Selector {
-    pub fn compile(expression: &str) -> Result<Self, InvalidSelector> {
-        Ok(Self(expression.into()))
-    }
-
-    pub fn expression(&self) -> &str {
-        &self.0
-    }
-
-    pub fn matches(&self, _driver: &Driver, _gpu: &Gpu) -> Result<bool, EvalError> {
-        if self.0.replace('\'', "\"") == format!("device.driver == \"{DRIVER}\"") {
-            return Ok(true);
-        }
-        Err(EvalError("only the driver can be selected".into()))
-    }
-
-    /// Whether a DeviceClass with this selector is meant for Aliquot.
-    pub fn targets_aliquot(&self) -> bool {
-        self.0.contains(DRIVER)
-    }
-}
-
-/// Compiles each expression once.
-#[derive(Debug, Default)]
-pub struct Selectors {}
-
-impl Selectors {
-    pub fn get(&mut self, expression: &str) -> Result<Selector, InvalidSelector> {
-        Selector::compile(expression)
-    }
-}
+pub use cache::Selectors;
+pub use error::{EvalError, InvalidSelector};
+pub use selector::Selector;

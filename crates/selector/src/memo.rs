@@ -1,0 +1,85 @@
+//! A selector's answers, by the values that it has been seen to read.
+//!
+//! Evaluation is deterministic, so a GPU that agrees with another in everything that was read of
+//! that one takes the same path to the same answer.
+
+use aliquot_api::{AttributeValue, Driver, Gpu};
+use foldhash::{HashMap, HashSet};
+
+use crate::EvalError;
+use crate::device::Reads;
+
+/// More kinds of GPU than a cluster has. Only a selector that takes UUIDs apart gets this far.
+const MAX_ANSWERS: usize = 512;
+
+#[derive(Default)]
+pub(crate) struct Memo {
+    /// All that any evaluation has read. Keys are made of these values.
+    reads: Reads,
+    /// The UUIDs that the selector compares with. It cannot tell any others apart that way.
+    named_uuids: HashSet<String>,
+    answers: HashMap<Vec<u8>, Result<bool, EvalError>>,
+    /// Kept so that a lookup allocates nothing.
+    key: Vec<u8>,
+}
+
+impl Memo {
+    pub fn new(named_uuids: Vec<String>) -> Self {
+        Self {
+            named_uuids: named_uuids.into_iter().collect(),
+            ..Self::default()
+        }
+    }
+
+    pub fn get(&mut self, driver: &Driver, gpu: &Gpu) -> Option<Result<bool, EvalError>> {
+        self.write_key(driver, gpu);
+        self.answers.get(&self.key).cloned()
+    }
+
+    pub fn insert(
+        &mut self,
+        driver: &Driver,
+        gpu: &Gpu,
+        reads: Reads,
+        answer: Result<bool, EvalError>,
+    ) {
+        if !self.reads.contains(reads) || self.answers.len() >= MAX_ANSWERS {
+            self.reads = self.reads.with(reads);
+            self.answers.clear();
+        }
+        self.write_key(driver, gpu);
+        self.answers.insert(self.key.clone(), answer);
+    }
+
+    fn write_key(&mut self, driver: &Driver, gpu: &Gpu) {
+        /// Ends each value. No UTF-8 text holds it, and numbers have a fixed length.
+        const END: u8 = 0xff;
+        /// Stands for an attribute that the GPU lacks. Values that it has start otherwise.
+        const ABSENT: u8 = 0;
+
+        let key = &mut self.key;
+        key.clear();
+        for attribute in self.reads.attributes() {
+            let Some(value) = attribute.of(driver, gpu) else {
+                key.push(ABSENT);
+                continue;
+            };
+            key.push(!ABSENT);
+            match value {
+                AttributeValue::String(text) => key.extend(text.as_bytes()),
+                AttributeValue::Int(number) => key.extend(number.to_ne_bytes()),
+                AttributeValue::Version(parts) => {
+                    key.extend(parts.map(u64::to_ne_bytes).as_flattened());
+                }
+            }
+            key.push(END);
+        }
+        if self.reads.contains(Reads::MEMORY) {
+            key.extend(gpu.memory.as_mib().to_ne_bytes());
+        }
+        if self.reads.contains(Reads::NAMED_UUID) && self.named_uuids.contains(gpu.uuid.as_str()) {
+            key.extend(gpu.uuid.as_str().as_bytes());
+            key.push(END);
+        }
+    }
+}

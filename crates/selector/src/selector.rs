@@ -1,0 +1,97 @@
+//! A compiled selector, and the two questions that can be put to it.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use aliquot_api::{DRIVER, Driver, Gpu};
+
+use crate::device::{Device, Reads};
+use crate::memo::Memo;
+use crate::program::Program;
+use crate::{EvalError, InvalidSelector};
+
+/// As like our name as another driver's can be, so that `startsWith("gpu.")` does not single us out.
+const OTHER_DRIVER: &str = "gpu.example.dev";
+
+/// A compiled selector. Clones share their memo. Two are equal if their text is.
+#[derive(Clone)]
+pub struct Selector(Arc<Compiled>);
+
+struct Compiled {
+    expression: String,
+    program: Program,
+    /// The answer, once it is known not to depend on the GPU, as a DeviceClass's seldom does.
+    constant: OnceLock<Result<bool, EvalError>>,
+    memo: Mutex<Memo>,
+    targets_aliquot: OnceLock<bool>,
+}
+
+impl Selector {
+    pub fn compile(expression: &str) -> Result<Self, InvalidSelector> {
+        let (program, named_uuids) = Program::compile(expression)?;
+        Ok(Self(Arc::new(Compiled {
+            expression: expression.into(),
+            program,
+            constant: OnceLock::new(),
+            memo: Mutex::new(Memo::new(named_uuids)),
+            targets_aliquot: OnceLock::new(),
+        })))
+    }
+
+    pub fn expression(&self) -> &str {
+        &self.0.expression
+    }
+
+    /// Whether the selector accepts `gpu`. GPUs that agree in all that it reads are evaluated once.
+    pub fn matches(&self, driver: &Driver, gpu: &Gpu) -> Result<bool, EvalError> {
+        if let Some(answer) = self.0.constant.get() {
+            return answer.clone();
+        }
+        if let Some(answer) = self.memo().get(driver, gpu) {
+            return answer;
+        }
+        let (answer, reads) = self.0.program.run(Device::of(driver, gpu));
+        if reads == Reads::NONE {
+            return self.0.constant.get_or_init(|| answer).clone();
+        }
+        self.memo().insert(driver, gpu, reads, answer.clone());
+        answer
+    }
+
+    /// Whether a DeviceClass with this selector is meant for Aliquot: it can be true of one of our
+    /// GPUs, and it either spells out our name or cannot be true of another driver's device.
+    pub fn targets_aliquot(&self) -> bool {
+        let program = &self.0.program;
+        let may_accept = |driver| match program.run(Device::unknown(driver)) {
+            (Ok(accepted), _) => accepted,
+            (Err(_), reads) => reads != Reads::NONE,
+        };
+        let decide = || may_accept(DRIVER) && (program.names_aliquot || !may_accept(OTHER_DRIVER));
+        *self.0.targets_aliquot.get_or_init(decide)
+    }
+
+    fn memo(&self) -> MutexGuard<'_, Memo> {
+        self.0.memo.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl fmt::Debug for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Selector").field(&self.expression()).finish()
+    }
+}
+
+impl PartialEq for Selector {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0) || self.expression() == other.expression()
+    }
+}
+
+impl Eq for Selector {}
+
+impl Hash for Selector {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.expression().hash(state);
+    }
+}

@@ -1,0 +1,7 @@
+#![cfg(test)]
+
+mod classes;
+mod fixture;
+mod language;
+mod limits;
+mod memo;
