@@ -6,6 +6,7 @@ use kube::Api;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::events::{Event, EventType};
 use serde_json::json;
+use tracing::warn;
 
 use super::{PodRef, Writer};
 use crate::objects::{CONDITION, Verdict};
@@ -62,7 +63,11 @@ impl Writer {
             uid: Some(pod.uid.clone()),
             ..ObjectReference::default()
         };
-        self.recorder.publish(&event, &regarding).await
+        // A namespace that is being deleted takes no events. The condition says the same.
+        if let Err(error) = self.recorder.publish(&event, &regarding).await {
+            warn!(pod = %pod.key, %error, "cannot record event");
+        }
+        Ok(())
     }
 
     /// Any change to a pod makes its kubelet try it again at once.
