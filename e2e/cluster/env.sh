@@ -14,6 +14,7 @@ TOOLS=$CACHE_DIR/tools
 LOCK=$CLUSTER_DIR/aliquot-cluster.lock
 
 : "${NODES:=2}" "${GPUS:=8}" "${MODEL:=H100}" "${PROFILE:=release}" "${FEATURE_GATES:=}"
+: "${API_QPS:=}" "${CONTROLLERS:=*}"
 
 BINARIES=$(realpath -m "${CARGO_TARGET_DIR:-$REPO/target}")/$PROFILE
 [[ $PROFILE != dev ]] || BINARIES=${BINARIES%dev}debug
@@ -21,7 +22,7 @@ IMAGES=$CACHE_DIR/images/$PROFILE
 
 [[ $PATH == "$TOOLS/bin:"* ]] || PATH=$TOOLS/bin:$PATH
 export REPO SCRIPTS CACHE_DIR CLUSTER_DIR TOOLS BINARIES IMAGES
-export NODES GPUS MODEL PROFILE FEATURE_GATES
+export NODES GPUS MODEL PROFILE FEATURE_GATES API_QPS CONTROLLERS
 
 say() { echo "==> $*" >&2; }
 

@@ -3,4 +3,4 @@
 gpus: H100:8
 driverVersion: 580.95.05
 image: localhost/aliquot-simulator:dev
-nodeSelector: {}
+nodeSelector: {kubernetes.io/os: linux}

@@ -3,6 +3,7 @@
 use std::fmt::Debug;
 use std::sync::LazyLock;
 
+use futures::{StreamExt, stream};
 use kube::api::{ListParams, PostParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config};
@@ -10,9 +11,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::runtime::Runtime;
+use tokio::task::JoinHandle;
 
 /// Where the chart is installed.
 pub const SYSTEM_NAMESPACE: &str = "aliquot-system";
+
+/// Enough calls at once to keep an API server busy.
+const CONCURRENCY: usize = 32;
 
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().expect("a runtime starts"));
 
@@ -35,6 +40,10 @@ pub fn client() -> Client {
 /// Runs `future` on the runtime that serves the client.
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     RUNTIME.block_on(future)
+}
+
+pub(crate) fn spawn<T: Send + 'static>(task: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
+    RUNTIME.spawn(task)
 }
 
 /// Parses a fragment of a manifest, such as `{memory: 25%}`.
@@ -61,6 +70,25 @@ where
 {
     let object = serde_json::from_value(object).expect("the manifest is of the API's kind");
     call(api.create(&PostParams::default(), &object))
+}
+
+pub async fn create_all<K>(api: &Api<K>, objects: impl IntoIterator<Item = Value>)
+where
+    K: Clone + Debug + DeserializeOwned + Serialize,
+{
+    concurrently(objects, async |object| {
+        let object = serde_json::from_value(object).expect("the manifest is of the API's kind");
+        api.create(&PostParams::default(), &object).await
+    })
+    .await;
+}
+
+pub(crate) async fn concurrently<T, Reply>(
+    items: impl IntoIterator<Item = T>,
+    request: impl AsyncFn(T) -> kube::Result<Reply>,
+) {
+    let call = async |item| drop(request(item).await.expect("the API server accepts it"));
+    stream::iter(items).for_each_concurrent(CONCURRENCY, &call).await;
 }
 
 #[track_caller]

@@ -11,7 +11,9 @@ use crate::client;
 use crate::cluster::list;
 
 static NODES: LazyLock<BTreeSet<String>> = LazyLock::new(|| {
-    let nodes = list::<Node>(&Api::all(client()), &format!("{ENABLED_LABEL}=true"));
+    // Only a node with a kubelet has the second label.
+    let real = format!("{ENABLED_LABEL}=true,kubernetes.io/os");
+    let nodes = list::<Node>(&Api::all(client()), &real);
     assert!(!nodes.is_empty(), "no node has the label {ENABLED_LABEL}");
     nodes.iter().map(ResourceExt::name_any).collect()
 });

@@ -18,6 +18,7 @@
 mod claim;
 mod cluster;
 pub mod controller;
+mod fake;
 mod kubectl;
 mod lease;
 mod namespace;
@@ -30,7 +31,8 @@ mod undo;
 mod wait;
 
 pub use claim::{Claim, DeviceClass, Request, gpu};
-pub use cluster::{SYSTEM_NAMESPACE, block_on, client, yaml};
+pub use cluster::{SYSTEM_NAMESPACE, block_on, client, create_all, yaml};
+pub use fake::{FakeNode, Fleet};
 pub use kubectl::kubectl;
 pub use namespace::Namespace;
 pub use node::{Daemon, Node};
@@ -38,4 +40,4 @@ pub use pod::Pod;
 pub use pod_builder::{IMAGE, PodBuilder};
 pub use probe::CudaGpu;
 pub use undo::Undo;
-pub use wait::{eventually, until};
+pub use wait::{eventually, until, within};

@@ -25,7 +25,7 @@ pub fn until(what: &str, mut check: impl FnMut() -> bool) {
 
 /// Polls until `check` succeeds, and fails with its last complaint.
 #[track_caller]
-pub(crate) fn within<T>(limit: Duration, mut check: impl FnMut() -> Result<T, String>) -> T {
+pub fn within<T>(limit: Duration, mut check: impl FnMut() -> Result<T, String>) -> T {
     let deadline = Instant::now() + limit;
     loop {
         match check() {

@@ -71,6 +71,7 @@ struct PodEntry {
     pod: Pod,
     /// Orders pods that were created in the same second.
     arrival: u64,
+    arrived: Instant,
     /// The allocator has counted it into the mix of requests.
     learned: bool,
     refusals: Refusals,

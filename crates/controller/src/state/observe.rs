@@ -7,11 +7,12 @@ use std::time::Instant;
 
 use aliquot_api::{AliquotConfig, Policies};
 use k8s_openapi::api::core::v1::Namespace;
+use tracing::info;
 
 use super::report::Reports;
 use super::{PodEntry, State, claim_keys};
 use crate::objects::{Claim, Class, Key, Ledger, Node, Pod, Volume, VolumeClaim};
-use crate::watch::{Change, Delta};
+use crate::watch::{Change, Delta, KINDS};
 
 impl State {
     pub fn observe(&mut self, change: Change, now: Instant) {
@@ -57,8 +58,9 @@ impl State {
                 s.volume_claims.keys().cloned().collect()
             }),
         };
-        if listed {
-            self.listed.insert(kind);
+        if listed && self.listed.insert(kind) && self.listed.len() == KINDS {
+            let (nodes, claims) = (self.around.nodes.len(), self.claims.len());
+            info!(nodes, claims, "read the cluster");
         }
     }
 
@@ -114,11 +116,11 @@ impl State {
             self.unbound.remove(&key);
         }
         if let Some(pod) = pod.filter(|pod| !pod.claims.is_empty()) {
-            self.track_pod(key, pod, old);
+            self.track_pod(key, pod, old, now);
         }
     }
 
-    fn track_pod(&mut self, key: Key, pod: Pod, old: Option<Box<PodEntry>>) {
+    fn track_pod(&mut self, key: Key, pod: Pod, old: Option<Box<PodEntry>>, now: Instant) {
         for claim in claim_keys(&key, &pod) {
             self.consumers.entry(claim).or_default().push(key.clone());
         }
@@ -143,6 +145,7 @@ impl State {
             self.arrivals += 1;
             Box::new(PodEntry {
                 arrival: self.arrivals,
+arrived: now,
                 learned: false,
                 refusals: Default::default(),
                 reports: Reports::new(pod.verdict.clone()),

@@ -7,7 +7,7 @@ use aliquot_allocator::NodeId;
 
 use super::queue::{Hold, Waiting};
 use super::search::Wait;
-use super::{State, claim_keys};
+use super::{PodEntry, State, claim_keys};
 use crate::objects::{Claim, Key, Pod};
 use crate::wants::{Named, Needs};
 
@@ -68,7 +68,7 @@ impl State {
     }
 
     fn serve_afresh(&mut self, key: &Key, now: Instant) {
-        let pod = &self.pods[key].pod;
+        let PodEntry { pod, arrived, .. } = &*self.pods[key];
         let unbound_since = self.unbound.remove(key);
         if claim_keys(key, pod)
             .iter()
@@ -95,7 +95,7 @@ impl State {
                 .filter(|_| is_reserved);
             if complete.is_some() {
                 self.unbound
-                    .insert(key.clone(), unbound_since.unwrap_or(now));
+                    .insert(key.clone(), *arrived, unbound_since.unwrap_or(now));
             }
             self.set_home(key, home.zip(Some(&pod.profile.clone())));
         }

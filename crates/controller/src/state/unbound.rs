@@ -14,39 +14,44 @@ const BIND_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Unbound {
-    since: HashMap<Key, Instant>,
-    /// When the scheduler last bound one of them, and since when the latest that it bound had waited.
+    pods: HashMap<Key, Times>,
+    /// When the scheduler last bound one of them, and when the newest that it has bound arrived.
     progress: Option<(Instant, Instant)>,
 }
 
+struct Times {
+    arrived: Instant,
+    allocated: Instant,
+}
+
 impl Unbound {
-    pub fn insert(&mut self, pod: Key, since: Instant) {
-        self.since.insert(pod, since);
+    pub fn insert(&mut self, pod: Key, arrived: Instant, allocated: Instant) {
+        self.pods.insert(pod, Times { arrived, allocated });
     }
 
+    /// Returns when the pod got its GPUs.
     pub fn remove(&mut self, pod: &Key) -> Option<Instant> {
-        self.since.remove(pod)
+        self.pods.remove(pod).map(|times| times.allocated)
     }
 
     pub fn bound(&mut self, pod: &Key, now: Instant) {
-        if let Some(since) = self.remove(pod) {
-            let latest = self.progress.map_or(since, |(_, latest)| latest.max(since));
-            self.progress = Some((now, latest));
+        if let Some(Times { arrived, .. }) = self.pods.remove(pod) {
+            let newest = self.progress.map_or(arrived, |(_, newest)| newest.max(arrived));
+            self.progress = Some((now, newest));
         }
     }
 
     fn overdue(&self, now: Instant) -> impl Iterator<Item = &Key> {
-        // A scheduler that is still binding pods from before this one has yet to get to it.
-        let had_its_turn = move |since: Instant| {
-            self.progress.is_none_or(|(at, latest)| {
-                latest > since + BIND_TIMEOUT || at + BIND_TIMEOUT <= now
-            })
+        // A pod that the scheduler tried too early goes to the back of its queue, behind every pod
+        // that had arrived by then, however much later those get their own GPUs.
+        let had_its_turn = move |due: Instant| {
+            self.progress
+                .is_none_or(|(at, newest)| newest > due || at + BIND_TIMEOUT <= now)
         };
-        let overdue = move |since: Instant| since + BIND_TIMEOUT <= now && had_its_turn(since);
-        self.since
-            .iter()
-            .filter(move |(_, since)| overdue(**since))
-            .map(|(pod, _)| pod)
+        self.pods.iter().filter_map(move |(pod, times)| {
+            let due = times.allocated + BIND_TIMEOUT;
+            (due <= now && had_its_turn(due)).then_some(pod)
+        })
     }
 }
 

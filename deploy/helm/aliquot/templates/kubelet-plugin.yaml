@@ -22,6 +22,7 @@ spec:
       priorityClassName: system-node-critical
       nodeSelector:
         aliquot.dev/enabled: "true"
+        kubernetes.io/os: linux
       # Pods with claims cannot terminate without the plugin, whatever the node is tainted with.
       tolerations:
       - operator: Exists

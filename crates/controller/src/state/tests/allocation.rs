@@ -142,6 +142,26 @@ fn a_pod_that_the_scheduler_cannot_bind_gives_its_gpu_back() {
 }
 
 #[test]
+fn a_pod_keeps_its_gpu_while_the_scheduler_works_through_pods_that_are_ahead_of_it() {
+    let mut world = World::new(&[8]);
+    let ahead = ["b", "c", "d", "e"];
+    for pod in ahead {
+        world.pod(pod, &[pod], any());
+    }
+    world.submit("a", whole(), any());
+    let unschedulable = json!({"conditions": [{"type": "PodScheduled", "status": "False"}]});
+    world.edit("pod", "a", |pod| pod["status"] = unschedulable);
+    for pod in ahead {
+        world.claim(pod, json!({}), whole());
+        world.wait(3);
+        world.bind(pod);
+    }
+    assert_eq!(world.verdicts.get("a"), None);
+    world.wait(6);
+    assert_eq!(world.verdicts["a"].reason, "NodeRejected");
+}
+
+#[test]
 fn a_second_claim_follows_the_one_that_is_allocated() {
     let mut world = World::new(&[2, 2]);
     world.submit("shared", whole(), json!({"nodeSelector": {"host": "n1"}}));

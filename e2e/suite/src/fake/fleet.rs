@@ -1,0 +1,122 @@
+//! Fake nodes in a cluster that other tests use too.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use aliquot_api::NodeAllocationState;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use kube::{Api, ResourceExt};
+use serde_json::{Value, json};
+use tokio::task::JoinHandle;
+
+use super::FakeNode;
+use crate::cluster::{call, concurrently, spawn, unique_name};
+use crate::undo::clean_up;
+use crate::{Node, block_on, client, create_all};
+
+/// The key of the label and of the taint that set one fleet's nodes apart.
+const FLEET: &str = "e2e.aliquot.dev/fleet";
+
+/// Kubernetes gives up on a node after 50 s of silence.
+const HEARTBEAT: Duration = Duration::from_secs(25);
+
+/// Nodes that stay Ready, take only pods that [tolerate](Self::tolerations) them, and go when
+/// dropped.
+pub struct Fleet {
+    name: String,
+    pub nodes: Vec<FakeNode>,
+    heartbeat: JoinHandle<Infallible>,
+}
+
+impl Fleet {
+    /// `node` is given a number and a name. The lease on a real node keeps away the tests that stop
+    /// the controller.
+    pub fn new(_real: &Node, count: usize, mut node: impl FnMut(usize, &str) -> FakeNode) -> Self {
+        let name = unique_name("fake");
+        let nodes = (0..count).map(|n| node(n, &format!("{name}-{n}")).label(FLEET, &name));
+        let fleet = Self {
+            nodes: nodes.collect(),
+            heartbeat: spawn(keep_ready(Api::all(client()), format!("{FLEET}={name}"))),
+            name,
+        };
+        fleet.create();
+        fleet
+    }
+
+    /// What keeps a pod on these nodes.
+    pub fn node_selector(&self) -> Value {
+        json!({FLEET: self.name})
+    }
+
+    pub fn tolerations(&self) -> Value {
+        json!([{"key": FLEET, "value": self.name}])
+    }
+
+    fn create(&self) {
+        let (nodes, ledgers) = (Api::<core::Node>::all(client()), ledgers());
+        let manifests = self.nodes.iter().map(|node| {
+            let mut manifest = node.manifest();
+            manifest["spec"]["taints"] = self.taints();
+            manifest
+        });
+        block_on(create_all(&nodes, manifests));
+
+        let params = PatchParams::default();
+        block_on(concurrently(&self.nodes, async |node| {
+            // A new node is tainted as not ready, which would last for some seconds.
+            let taints = Patch::Merge(json!({"spec": {"taints": self.taints()}}));
+            nodes.patch(&node.name, &params, &taints).await
+        }));
+        crate::until("the controller to create the ledgers", || {
+            let all = call(ledgers.list_metadata(&ListParams::default()));
+            let ours = all.iter().filter(|l| l.name_any().starts_with(&self.name));
+            ours.count() == self.nodes.len()
+        });
+        block_on(concurrently(&self.nodes, async |node| {
+            let status = Patch::Merge(json!({"status": node.inventory}));
+            ledgers.patch_status(&node.name, &params, &status).await
+        }));
+    }
+
+    fn taints(&self) -> Value {
+        json!([{"key": FLEET, "value": self.name, "effect": "NoSchedule"}])
+    }
+}
+
+/// Their ledgers and leases go with them.
+impl Drop for Fleet {
+    fn drop(&mut self) {
+        self.heartbeat.abort();
+        clean_up(|| {
+            let ours = ListParams::default().labels(&format!("{FLEET}={}", self.name));
+            let nodes = Api::<core::Node>::all(client());
+            call(nodes.delete_collection(&DeleteParams::background(), &ours));
+        });
+    }
+}
+
+fn ledgers() -> Api<NodeAllocationState> {
+    Api::all(client())
+}
+
+async fn keep_ready(nodes: Api<core::Node>, label: String) -> Infallible {
+    let leases = Api::<Lease>::namespaced(nodes.clone().into_client(), "kube-node-lease");
+    let (ours, params) = (ListParams::default().labels(&label), PatchParams::apply("e2e"));
+    loop {
+        tokio::time::sleep(HEARTBEAT).await;
+        for node in nodes.list(&ours).await.expect("nodes can be listed") {
+            let lease = Patch::Apply(json!({
+                "apiVersion": "coordination.k8s.io/v1",
+                "kind": "Lease",
+                "metadata": {"ownerReferences": [kube::Resource::owner_ref(&node, &())]},
+                "spec": {"renewTime": MicroTime(Timestamp::now())},
+            }));
+            let renewed = leases.patch(&node.name_any(), &params, &lease).await;
+            renewed.expect("a lease can be renewed");
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Nodes that exist only in the API server. Pods are bound to them, and never run.
+
+mod fleet;
+
+use aliquot_api::{API_VERSION, Bytes, ENABLED_LABEL, Inventory};
+use nvidia_sim_protocol::Model;
+use serde_json::{Value, json};
+
+pub use fleet::Fleet;
+
+pub struct FakeNode {
+    pub name: String,
+    pub labels: Value,
+    pub inventory: Inventory,
+}
+
+impl FakeNode {
+    /// Each pair of GPUs shares a PCIe root, and each four a NUMA node.
+    pub fn new(name: &str, models: &[Model]) -> Self {
+        let gpus = models.iter().zip(0_u32..).map(|(model, index)| {
+            let spec = model.spec();
+            let (major, minor) = spec.compute_capability;
+            let architecture = match model {
+                Model::H100 => "Hopper",
+                Model::A100 => "Ampere",
+                Model::T4 => "Turing",
+            };
+            let peers = (0..).take(models.len()).filter(|peer| *peer != index);
+            json!({
+                "uuid": format!("GPU-{name:0>34}-{index}"),
+                "index": index,
+                "productName": spec.name,
+                "brand": "Nvidia",
+                "architecture": architecture,
+                "cudaComputeCapability": format!("{major}.{minor}"),
+                "pciBusId": format!("0000:{index}1:00.0"),
+                "pcieRoot": format!("pci0000:{}0", index / 2 * 2),
+                "numaNode": index / 4,
+                "nvlinkPeers": peers.filter(|_| *model != Model::T4).collect::<Value>(),
+                "memory": Bytes::mib(spec.total_mib),
+                "bookableMemory": Bytes::mib(spec.usable_mib()),
+            })
+        });
+        let driver = json!({"version": "580.95.05", "cudaVersion": "13.0", "mps": true});
+        let inventory = json!({"driver": driver, "gpus": gpus.collect::<Value>()});
+        Self {
+            name: name.into(),
+            // With no `kubernetes.io/os`, the DaemonSets leave it alone.
+            labels: json!({ENABLED_LABEL: "true", "kubernetes.io/hostname": name}),
+            inventory: serde_json::from_value(inventory).expect("it is an inventory"),
+        }
+    }
+
+    pub fn label(mut self, key: &str, value: &str) -> Self {
+        self.labels[key] = value.into();
+        self
+    }
+
+    pub fn manifest(&self) -> Value {
+        let size = json!({"cpu": "96", "memory": "1Ti", "pods": "110"});
+        let ready = json!({"type": "Ready", "status": "True"});
+        json!({
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": {"name": self.name, "labels": self.labels},
+            "status": {"capacity": size, "allocatable": size, "conditions": [ready]},
+        })
+    }
+
+    /// The ledger of the Node with `uid`, as its plugin would leave it.
+    pub fn ledger(&self, uid: &str) -> Value {
+        let owner = json!({"apiVersion": "v1", "kind": "Node", "name": self.name, "uid": uid});
+        json!({
+            "apiVersion": API_VERSION,
+            "kind": "NodeAllocationState",
+            "metadata": {"name": self.name, "ownerReferences": [owner]},
+            "spec": {"grants": {}},
+            "status": self.inventory,
+        })
+    }
+
+    /// A ResourceSlice, from which kube-scheduler allocates `devices` for `driver`.
+    pub fn slice(&self, driver: &str, devices: Value) -> Value {
+        let pool = json!({"name": self.name, "generation": 1, "resourceSliceCount": 1});
+        json!({
+            "apiVersion": "resource.k8s.io/v1",
+            "kind": "ResourceSlice",
+            "metadata": {"name": self.name},
+            "spec": {"driver": driver, "nodeName": self.name, "pool": pool, "devices": devices},
+        })
+    }
+}
