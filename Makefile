@@ -2,7 +2,8 @@
 
 MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := help
-.PHONY: help demo test lint unit e2e e2e-kind cluster cluster-update cluster-down bench-start image tools
+.PHONY: help demo test lint unit e2e e2e-kind cluster cluster-update cluster-down image tools
+.PHONY: bench bench-start bench-allocate bench-scale
 
 export CACHE_DIR ?= $(CURDIR)/.cache
 export CLUSTER_DIR ?= $(CURDIR)/.cluster
@@ -13,6 +14,8 @@ IMAGE ?= localhost/aliquot:dev
 bin := $(abspath $(CACHE_DIR))/tools/bin
 release := $(or $(CARGO_TARGET_DIR),target)/release
 e2e_tests := cargo test --workspace --test e2e -- --ignored $(E2E_ARGS)
+# These are on by default from Kubernetes 1.36.
+test_gates := DRAConsumableCapacity=true,DRADeviceBindingConditions=true,DRAResourceClaimDeviceStatus=true
 scripts = $(shell grep -rIlE '^\#(!.*\b(ba)?sh$$| shellcheck shell=)' .ci deploy e2e)
 
 help: ## List the targets
@@ -25,8 +28,7 @@ test: ## Run lint and unit, then e2e on a temporary cluster
 	@CLUSTER_DIR=/nonexistent e2e/cluster/preflight
 	@$(MAKE) lint
 	@$(MAKE) unit
-	PROFILE=dev FEATURE_GATES=DRADeviceBindingConditions=true,DRAResourceClaimDeviceStatus=true \
-		e2e/cluster/with-cluster $(e2e_tests)
+	PROFILE=dev API_QPS=2000 FEATURE_GATES=$(test_gates) e2e/cluster/with-cluster $(e2e_tests)
 
 lint: tools ## Check formatting, Clippy, the scripts and the charts
 	cargo fmt --all --check
@@ -54,8 +56,19 @@ cluster-update: ## Rebuild Aliquot and restart it on that cluster
 cluster-down: ## Remove that cluster
 	@e2e/cluster/down
 
+bench: ## Run every benchmark
+	@$(MAKE) bench-start
+	@$(MAKE) bench-allocate
+	@$(MAKE) bench-scale
+
 bench-start: ## Compare the start of pods with and without a GPU claim
 	@PROFILE=release e2e/cluster/with-cluster $(release)/aliquot-bench-start
+
+bench-allocate: ## Compare pods bound per second with kube-scheduler's own allocator
+	@PROFILE=release e2e/bench-controller allocate $(BENCH_ARGS)
+
+bench-scale: ## Measure the controller's memory and idle cost at 5,000 nodes
+	@PROFILE=release e2e/bench-controller scale $(BENCH_ARGS)
 
 image: ## Build the image for a real cluster [IMAGE=registry/name:tag]
 	@e2e/images/build-release $(IMAGE)

@@ -2,20 +2,17 @@
 
 use aliquot_api::{API_VERSION, DRIVER};
 use k8s_openapi::api::resource::v1 as resource;
-use kube::Api;
-use kube::api::DeleteParams;
 use serde_json::{Value, json};
 
-use crate::cluster::{call, create, unique_name};
-use crate::undo::clean_up;
-use crate::{client, yaml};
+use crate::cluster::unique_name;
+use crate::manifest::{merge, push};
+use crate::{Undo, create_global, yaml};
 
 /// One request of a claim.
 #[derive(Clone)]
 pub struct Request {
     name: String,
-    class: String,
-    count: usize,
+    exactly: Value,
     config: String,
 }
 
@@ -23,8 +20,7 @@ pub struct Request {
 pub fn gpu(config: &str) -> Request {
     Request {
         name: "gpu".into(),
-        class: DRIVER.into(),
-        count: 1,
+        exactly: json!({"deviceClassName": DRIVER, "selectors": []}),
         config: config.into(),
     }
 }
@@ -36,12 +32,24 @@ impl Request {
     }
 
     pub fn count(mut self, count: usize) -> Self {
-        self.count = count;
+        self.exactly["count"] = count.into();
         self
     }
 
     pub fn class(mut self, class: &DeviceClass) -> Self {
-        self.class.clone_from(&class.name);
+        self.exactly["deviceClassName"] = json!(class.name);
+        self
+    }
+
+    pub fn selecting(mut self, expression: &str) -> Self {
+        let selector = json!({"cel": {"expression": expression}});
+        push(&mut self.exactly["selectors"], selector);
+        self
+    }
+
+    /// Merges YAML into its `exactly`.
+    pub fn with(mut self, fields: &str) -> Self {
+        merge(&mut self.exactly, yaml(fields));
         self
     }
 }
@@ -52,15 +60,14 @@ impl From<&str> for Request {
     }
 }
 
-/// The `spec` of a ResourceClaim.
-pub(crate) fn spec(requests: &[Request]) -> Value {
-    let exact = requests.iter().map(|request| {
-        let exactly = json!({"deviceClassName": request.class, "count": request.count});
-        json!({"name": request.name, "exactly": exactly})
-    });
+/// The `spec.devices` of a ResourceClaim.
+pub(crate) fn devices(requests: &[Request]) -> Value {
+    let exact = requests
+        .iter()
+        .map(|r| json!({"name": r.name, "exactly": r.exactly}));
     let configured = requests.iter().filter(|request| request.config != "{}");
     let config = configured.map(|r| json!({"requests": [r.name], "opaque": opaque(&r.config)}));
-    json!({"devices": {"requests": exact.collect::<Value>(), "config": config.collect::<Value>()}})
+    json!({"requests": exact.collect::<Value>(), "config": config.collect::<Value>()})
 }
 
 fn opaque(config: &str) -> Value {
@@ -79,6 +86,10 @@ pub struct Claim {
 }
 
 impl Claim {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     /// What a container lists in order to get the whole claim.
     pub fn all(&self) -> Value {
         json!({"name": self.name})
@@ -93,33 +104,33 @@ impl Claim {
 /// An admin's class, which is deleted when dropped.
 pub struct DeviceClass {
     name: String,
+    _delete: Undo<'static>,
 }
 
 impl DeviceClass {
     /// A class that fixes the given fields of a `GpuConfig`.
     pub fn new(config: &str) -> Self {
-        let selector = json!({"cel": {"expression": format!("device.driver == {DRIVER:?}")}});
         Self::from_manifest(json!({
             "metadata": {"name": unique_name("e2e")},
-            "spec": {"selectors": [selector], "config": [{"opaque": opaque(config)}]},
+            "spec": {"selectors": selectors(DRIVER), "config": [{"opaque": opaque(config)}]},
         }))
     }
 
-    pub fn from_manifest(manifest: Value) -> Self {
-        let name = create(&Self::api(), manifest).metadata.name;
-        let name = name.expect("a stored object has a name");
-        Self { name }
+    /// The class of all of another driver's devices, under the driver's name.
+    pub fn of_driver(driver: &str) -> Self {
+        let spec = json!({"selectors": selectors(driver)});
+        Self::from_manifest(json!({"metadata": {"name": driver}, "spec": spec}))
     }
 
-    fn api() -> Api<resource::DeviceClass> {
-        Api::all(client())
+    pub fn from_manifest(manifest: Value) -> Self {
+        let name = manifest["metadata"]["name"].as_str();
+        Self {
+            name: name.expect("a class has a name").into(),
+            _delete: create_global::<resource::DeviceClass>(manifest),
+        }
     }
 }
 
-impl Drop for DeviceClass {
-    fn drop(&mut self) {
-        clean_up(|| {
-            call(Self::api().delete_opt(&self.name, &DeleteParams::default()));
-        });
-    }
+fn selectors(driver: &str) -> Value {
+    json!([{"cel": {"expression": format!("device.driver == {driver:?}")}}])
 }

@@ -4,14 +4,16 @@ use std::fmt::Debug;
 use std::sync::LazyLock;
 
 use futures::{StreamExt, stream};
-use kube::api::{ListParams, PostParams};
+use kube::api::{DeleteParams, ListParams, PostParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Api, Client, Config};
+use kube::{Api, Client, Config, Resource, ResourceExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
+
+use crate::Undo;
 
 /// Where the chart is installed.
 pub const SYSTEM_NAMESPACE: &str = "aliquot-system";
@@ -42,17 +44,10 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     RUNTIME.block_on(future)
 }
 
-pub(crate) fn spawn<T: Send + 'static>(task: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
+pub(crate) fn spawn<T: Send + 'static>(
+    task: impl Future<Output = T> + Send + 'static,
+) -> JoinHandle<T> {
     RUNTIME.spawn(task)
-}
-
-/// Parses a fragment of a manifest, such as `{memory: 25%}`.
-#[track_caller]
-pub fn yaml(text: &str) -> Value {
-    match serde_saphyr::from_str(text) {
-        Ok(value) => value,
-        Err(error) => panic!("{text} is not YAML: {error}"),
-    }
 }
 
 #[track_caller]
@@ -72,6 +67,17 @@ where
     call(api.create(&PostParams::default(), &object))
 }
 
+/// Creates a cluster-scoped object, which is deleted when the result is dropped.
+#[track_caller]
+pub fn create_global<K>(object: Value) -> Undo<'static>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Serialize + 'static,
+{
+    let api = Api::<K>::all(client());
+    let name = create(&api, object).name_any();
+    Undo::new(move || drop(call(api.delete_opt(&name, &DeleteParams::default()))))
+}
+
 pub async fn create_all<K>(api: &Api<K>, objects: impl IntoIterator<Item = Value>)
 where
     K: Clone + Debug + DeserializeOwned + Serialize,
@@ -88,7 +94,9 @@ pub(crate) async fn concurrently<T, Reply>(
     request: impl AsyncFn(T) -> kube::Result<Reply>,
 ) {
     let call = async |item| drop(request(item).await.expect("the API server accepts it"));
-    stream::iter(items).for_each_concurrent(CONCURRENCY, &call).await;
+    stream::iter(items)
+        .for_each_concurrent(CONCURRENCY, &call)
+        .await;
 }
 
 #[track_caller]

@@ -42,14 +42,27 @@ impl<'a> Namespace<'a> {
 
     /// Admits only pods that meet the "restricted" Pod Security Standard.
     pub fn restricted(self) -> Self {
-        let label = "pod-security.kubernetes.io/enforce=restricted";
+        self.label("pod-security.kubernetes.io/enforce=restricted")
+    }
+
+    /// Admits claims with `adminAccess`.
+    pub fn with_admin_access(self) -> Self {
+        self.label("resource.kubernetes.io/admin-access=true")
+    }
+
+    fn label(self, label: &str) -> Self {
         kubectl(&["label", "namespace", &self.name, label]);
         self
     }
 
     /// A ResourceClaim, which all the pods that name it share.
     pub fn claim(&self, requests: &[Request]) -> Claim {
-        let (name, spec) = (unique_name("claim"), claim::spec(requests));
+        self.claim_for(claim::devices(requests))
+    }
+
+    /// A ResourceClaim with this `spec.devices`.
+    pub fn claim_for(&self, devices: Value) -> Claim {
+        let (name, spec) = (unique_name("claim"), json!({"devices": devices}));
         self.create::<ResourceClaim>(json!({"metadata": {"name": name}, "spec": spec}));
         let field = "resourceClaimName";
         Claim { name, field }
@@ -57,7 +70,8 @@ impl<'a> Namespace<'a> {
 
     /// A ResourceClaimTemplate, from which each pod gets a claim of its own.
     pub fn template(&self, requests: &[Request]) -> Claim {
-        let (name, spec) = (unique_name("gpu"), json!({"spec": claim::spec(requests)}));
+        let name = unique_name("gpu");
+        let spec = json!({"spec": {"devices": claim::devices(requests)}});
         self.create::<ResourceClaimTemplate>(json!({"metadata": {"name": name}, "spec": spec}));
         let field = "resourceClaimTemplateName";
         Claim { name, field }
@@ -91,6 +105,15 @@ impl<'a> Namespace<'a> {
         K: Clone + Debug + DeserializeOwned + Serialize,
     {
         create(&self.api(), manifest)
+    }
+
+    #[track_caller]
+    pub fn get<K>(&self, name: &str) -> K
+    where
+        K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>,
+        K: Clone + Debug + DeserializeOwned,
+    {
+        call(self.api().get(name))
     }
 
     /// Deletes every pod, and waits until they are gone.

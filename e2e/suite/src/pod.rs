@@ -58,6 +58,14 @@ impl Pod {
         self.get().spec?.node_name
     }
 
+    /// Returns the node.
+    #[track_caller]
+    pub fn wait_until_bound(&self) -> String {
+        self.watch("get a node", PATIENCE, |pod| {
+            pod?.spec.as_ref()?.node_name.clone()
+        })
+    }
+
     /// Whether all its containers run.
     pub fn is_running(&self) -> bool {
         is_running(&self.get())

@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::{Claim, Namespace, Pod, Request, yaml};
+use crate::manifest::{merge, push};
+use crate::{Claim, Fleet, Namespace, Pod, Request, yaml};
 
 /// Has a shell, BusyBox and `cuda-probe`.
 pub const IMAGE: &str = "localhost/aliquot-demo:dev";
@@ -14,7 +15,7 @@ const IDLE: &str = "trap exit TERM; echo started; sleep infinity & wait";
 #[must_use]
 pub struct PodBuilder<'a> {
     namespace: &'a Namespace<'a>,
-    name: String,
+    metadata: Value,
     spec: Value,
 }
 
@@ -27,10 +28,9 @@ impl<'a> PodBuilder<'a> {
             "resourceClaims": [],
             "containers": [container("main", &[])],
         });
-        let name = name.into();
         Self {
             namespace,
-            name,
+            metadata: json!({"name": name}),
             spec,
         }
     }
@@ -74,6 +74,27 @@ impl<'a> PodBuilder<'a> {
         self.spec(&format!("securityContext: {{runAsUser: {uid}}}"))
     }
 
+    pub fn label(mut self, key: &str, value: &str) -> Self {
+        self.metadata["labels"][key] = value.into();
+        self
+    }
+
+    /// Sends it to fake nodes instead, where no kubelet is there to end it gracefully.
+    pub fn among(mut self, fleet: &Fleet) -> Self {
+        self.spec["nodeSelector"] = fleet.node_selector();
+        self.spec["tolerations"] = fleet.tolerations();
+        self.spec("terminationGracePeriodSeconds: 0")
+    }
+
+    /// Lets the scheduler look at no other node.
+    pub fn requiring_node(self, node: &str) -> Self {
+        self.spec(&format!(
+            "affinity: {{nodeAffinity: {{requiredDuringSchedulingIgnoredDuringExecution:
+                {{nodeSelectorTerms: [{{matchFields:
+                    [{{key: metadata.name, operator: In, values: [{node}]}}]}}]}}}}}}"
+        ))
+    }
+
     /// Merges YAML into the pod's `spec`.
     pub fn spec(mut self, fields: &str) -> Self {
         merge(&mut self.spec, yaml(fields));
@@ -86,10 +107,13 @@ impl<'a> PodBuilder<'a> {
         self
     }
 
+    pub fn manifest(self) -> Value {
+        json!({"metadata": self.metadata, "spec": self.spec})
+    }
+
     #[track_caller]
     pub fn create(self) -> Pod {
-        let manifest = json!({"metadata": {"name": self.name}, "spec": self.spec});
-        Pod::new(&self.namespace.create(manifest))
+        Pod::new(&self.namespace.create(self.manifest()))
     }
 
     /// Creates the pod, and waits until it runs.
@@ -109,19 +133,4 @@ fn container(name: &str, claims: &[Value]) -> Value {
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "resources": {"claims": claims},
     })
-}
-
-fn push(list: &mut Value, item: Value) {
-    list.as_array_mut().expect("a list").push(item);
-}
-
-fn merge(into: &mut Value, from: Value) {
-    match from {
-        Value::Object(fields) => {
-            for (name, value) in fields {
-                merge(&mut into[name], value);
-            }
-        }
-        other => *into = other,
-    }
 }

@@ -1,5 +1,6 @@
 use aliquot_api::{API_VERSION, ClaimUid, DRIVER, Grant, GrantId};
 use k8s_openapi::api::resource::v1::{DeviceAllocationResult, DeviceClaim, ResourceClaim};
+use kube::ResourceExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -8,11 +9,16 @@ use crate::suit::NodeTerms;
 /// While this is on a claim, Kubernetes deallocates it when its last pod is done.
 const FINALIZER: &str = "resource.kubernetes.io/delete-protection";
 
+/// The annotation of a claim that was made from a template.
+const GENERATED: &str = "resource.kubernetes.io/pod-claim-name";
+
 #[derive(Clone, Debug)]
 pub struct Claim {
     pub uid: ClaimUid,
     pub version: u64,
     pub deleting: bool,
+    /// Kubernetes made it from a template, for one pod.
+    pub generated: bool,
     /// What the finalizers must become before the claim is allocated, unless they are so already.
     pub missing_finalizers: Option<Vec<String>>,
     /// The UIDs of the pods that may use it.
@@ -55,6 +61,7 @@ impl Claim {
 
 impl From<ResourceClaim> for Claim {
     fn from(claim: ResourceClaim) -> Self {
+        let generated = claim.annotations().contains_key(GENERATED);
         let status = claim.status.unwrap_or_default();
         let version = super::version(&claim.metadata);
         let mut finalizers = claim.metadata.finalizers.unwrap_or_default();
@@ -64,6 +71,7 @@ impl From<ResourceClaim> for Claim {
             uid: ClaimUid::new(claim.metadata.uid.unwrap_or_default()),
             version,
             deleting: claim.metadata.deletion_timestamp.is_some(),
+            generated,
             missing_finalizers: (!protected).then_some(finalizers),
             reserved_for: status
                 .reserved_for

@@ -54,12 +54,14 @@ impl State {
 
             let Claim {
                 version,
+                generated,
                 missing_finalizers,
                 ..
             } = &self.claims[&claim];
             let allocate = Allocate {
                 claim: claim.clone(),
                 version: *version,
+                generated: *generated,
                 missing_finalizers: missing_finalizers.clone(),
                 allocation: Allocation {
                     node: node.clone(),

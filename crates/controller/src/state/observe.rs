@@ -145,7 +145,7 @@ impl State {
             self.arrivals += 1;
             Box::new(PodEntry {
                 arrival: self.arrivals,
-arrived: now,
+                arrived: now,
                 learned: false,
                 refusals: Default::default(),
                 reports: Reports::new(pod.verdict.clone()),

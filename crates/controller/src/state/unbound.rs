@@ -36,7 +36,9 @@ impl Unbound {
 
     pub fn bound(&mut self, pod: &Key, now: Instant) {
         if let Some(Times { arrived, .. }) = self.pods.remove(pod) {
-            let newest = self.progress.map_or(arrived, |(_, newest)| newest.max(arrived));
+            let newest = self
+                .progress
+                .map_or(arrived, |(_, newest)| newest.max(arrived));
             self.progress = Some((now, newest));
         }
     }

@@ -13,7 +13,13 @@ impl Writer {
         let mut version = write.version.to_string();
         // A write of its own, because the status subresource ignores metadata.
         if let Some(finalizers) = &write.missing_finalizers {
-            let patch = json!({"metadata": {"resourceVersion": version, "finalizers": finalizers}});
+            let mut patch =
+                json!({"metadata": {"resourceVersion": version, "finalizers": finalizers}});
+            // Nobody applies to such a claim, and tracking who owns each field makes this write
+            // and every later one dearer.
+            if write.generated {
+                patch["metadata"]["managedFields"] = json!([{}]);
+            }
             let (claims, params) = (self.claims(&write.claim), PatchParams::default());
             let claim = claims
                 .patch_metadata(&write.claim.name, &params, &Patch::Merge(patch))

@@ -60,6 +60,7 @@ pub enum Edit {
 pub struct Allocate {
     pub claim: Key,
     pub version: u64,
+    pub generated: bool,
     pub missing_finalizers: Option<Vec<String>>,
     pub allocation: Allocation,
     pub devices: Vec<Device>,

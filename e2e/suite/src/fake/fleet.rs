@@ -6,6 +6,7 @@ use std::time::Duration;
 use aliquot_api::NodeAllocationState;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::api::resource::v1::ResourceSlice;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
@@ -56,8 +57,25 @@ impl Fleet {
         json!([{"key": FLEET, "value": self.name}])
     }
 
+    /// Gives some of the nodes devices of another driver, for the scheduler to allocate.
+    pub fn publish<'a>(
+        &self,
+        driver: &str,
+        devices: impl IntoIterator<Item = (&'a FakeNode, Value)>,
+    ) {
+        let slices = devices.into_iter().map(|(node, devices)| {
+            let mut slice = node.slice(driver, devices);
+            slice["metadata"]["labels"] = self.node_selector();
+            slice
+        });
+        block_on(create_all(&Api::<ResourceSlice>::all(client()), slices));
+    }
+
     fn create(&self) {
-        let (nodes, ledgers) = (Api::<core::Node>::all(client()), ledgers());
+        let (nodes, ledgers) = (
+            Api::<core::Node>::all(client()),
+            Api::<NodeAllocationState>::all(client()),
+        );
         let manifests = self.nodes.iter().map(|node| {
             let mut manifest = node.manifest();
             manifest["spec"]["taints"] = self.taints();
@@ -93,19 +111,19 @@ impl Drop for Fleet {
         self.heartbeat.abort();
         clean_up(|| {
             let ours = ListParams::default().labels(&format!("{FLEET}={}", self.name));
-            let nodes = Api::<core::Node>::all(client());
-            call(nodes.delete_collection(&DeleteParams::background(), &ours));
+            let now = DeleteParams::background();
+            call(Api::<ResourceSlice>::all(client()).delete_collection(&now, &ours));
+            call(Api::<core::Node>::all(client()).delete_collection(&now, &ours));
         });
     }
 }
 
-fn ledgers() -> Api<NodeAllocationState> {
-    Api::all(client())
-}
-
 async fn keep_ready(nodes: Api<core::Node>, label: String) -> Infallible {
     let leases = Api::<Lease>::namespaced(nodes.clone().into_client(), "kube-node-lease");
-    let (ours, params) = (ListParams::default().labels(&label), PatchParams::apply("e2e"));
+    let (ours, params) = (
+        ListParams::default().labels(&label),
+        PatchParams::apply("e2e"),
+    );
     loop {
         tokio::time::sleep(HEARTBEAT).await;
         for node in nodes.list(&ours).await.expect("nodes can be listed") {

@@ -4,11 +4,16 @@
 //! several suitable GPUs is picked.
 
 mod claims;
+mod conformance;
 mod driver;
 mod examples;
 mod modes;
 mod mps;
+mod placement;
+mod policies;
+mod queue;
 mod refusals;
+mod requests;
 mod restarts;
 mod scheduling;
 mod shm;

@@ -1,9 +1,21 @@
 //! Which node a pod lands on, when others have a say in that.
 
 use aliquot_api::ENABLED_LABEL;
-use aliquot_e2e::{Namespace, Node, Undo, gpu, kubectl, until};
+use aliquot_e2e::{Namespace, Node, PodBuilder, Undo, gpu, kubectl, until};
 
 use crate::assert_mentions;
+
+/// The scheduler keeps two such pods apart, and the controller knows nothing of ports.
+fn with_port(pod: PodBuilder<'_>) -> PodBuilder<'_> {
+    pod.spec("hostNetwork: true")
+        .main("ports: [{containerPort: 18080}]")
+}
+
+fn occupy_port(node: &Node) -> Namespace<'_> {
+    let namespace = node.namespace();
+    with_port(namespace.pod("port")).create().wait_until_bound();
+    namespace
+}
 
 #[test]
 #[ignore = "needs a cluster"]
@@ -15,16 +27,12 @@ fn a_pod_is_placed_again_when_the_scheduler_rejects_its_node() {
     let everything = gpu("{}").count(wanted.gpus().len());
     others.pod("holder").gpu(everything).start();
 
-    let term = format!(
-        "{{key: metadata.name, operator: In, values: [{}]}}",
-        wanted.name()
-    );
-    let affinity = format!(
-        "affinity: {{nodeAffinity: {{requiredDuringSchedulingIgnoredDuringExecution:
-            {{nodeSelectorTerms: [{{matchFields: [{term}]}}]}}}}}}"
-    );
-    let pod = namespace.pod("pod").gpu("{}").spec(&affinity);
-    let pod = pod.holding().create();
+    let _elsewhere = nodes[..nodes.len() - 1]
+        .iter()
+        .map(occupy_port)
+        .collect::<Vec<_>>();
+
+    let pod = with_port(namespace.pod("pod")).gpu("{}").holding().create();
     pod.wait_for_event("NodeRejected");
 
     others.clear();
@@ -37,10 +45,9 @@ fn a_pod_is_placed_again_when_the_scheduler_rejects_its_node() {
 #[ignore = "needs a cluster"]
 fn a_pod_that_can_run_nowhere_does_not_keep_its_gpus() {
     let node = Node::lease();
-    let namespace = node.namespace();
-    let everything = namespace.template(&[gpu("{}").count(node.gpus().len())]);
-    let stuck = namespace.pod("stuck").claim(&everything);
-    let stuck = stuck.main("resources: {requests: {cpu: '10000'}}").create();
+    let namespace = occupy_port(&node);
+    let everything = gpu("{}").count(node.gpus().len());
+    let stuck = with_port(namespace.pod("stuck")).gpu(everything).create();
     assert_mentions(&stuck.wait_for_verdict("NodeRejected"), &["scheduler"]);
     until("it to be tried again", || !node.grants().is_empty());
 

@@ -84,7 +84,10 @@ pub fn run(args: &Args, launcher: &Launcher) {
         "empty"
     };
     let each = |total: f64| total / bound as f64;
-    print!("{allocator:?}\t{cluster}\t{bound}\t{:.1}", 1.0 / each(seconds));
+    print!(
+        "{allocator:?}\t{cluster}\t{bound}\t{:.1}",
+        1.0 / each(seconds)
+    );
     print!("\t{:.1}", each(writes.total()));
     for (before, after) in cpu.into_iter().zip(cpu_after) {
         print!("\t{:.1}", each(after - before));
@@ -127,7 +130,11 @@ async fn count_bound(pods: Api<PartialObjectMeta<Pod>>, args: &Args) -> usize {
 }
 
 fn check_allocations(namespace: &Namespace<'_>) {
-    let claims = block_on(namespace.api::<ResourceClaim>().list(&ListParams::default()));
+    let claims = block_on(
+        namespace
+            .api::<ResourceClaim>()
+            .list(&ListParams::default()),
+    );
     let mut shares = HashMap::<_, usize>::new();
     for claim in claims.expect("claims can be listed") {
         assert_eq!(claim.finalizers(), [FINALIZER]);

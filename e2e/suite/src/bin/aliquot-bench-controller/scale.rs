@@ -52,7 +52,11 @@ pub fn run(args: &Args, launcher: &Launcher) {
     let writes = at_rest.since(&at_start).0;
     eprintln!("Writes: {writes:?}");
     // It would have released or restored any grant that it did not take for its own.
-    assert!(!writes.keys().any(|what| what.contains("nodeallocationstates")));
+    assert!(
+        !writes
+            .keys()
+            .any(|what| what.contains("nodeallocationstates"))
+    );
 
     let Args {
         nodes,

@@ -83,12 +83,16 @@ impl Allocator {
             let [mut pod, mut claim] = self.pod_and_claim(&format!("job-{number}-{n}"), share);
             let mut allocation = self.allocation(&node, share);
             if self == Self::Aliquot {
-                let (id, grant) = (uuid::Uuid::new_v4().to_string(), grant(&node, &claim, share));
+                let (id, grant) = (
+                    uuid::Uuid::new_v4().to_string(),
+                    grant(&node, &claim, share),
+                );
                 offer["spec"]["grants"][&id] = grant.clone();
                 let parameters =
                     json!({"apiVersion": API_VERSION, "kind": "Grant", "id": id, "grant": grant});
                 let opaque = json!({"driver": DRIVER, "parameters": parameters});
-                allocation["devices"]["config"] = json!([{"source": "FromClass", "opaque": opaque}]);
+                allocation["devices"]["config"] =
+                    json!([{"source": "FromClass", "opaque": opaque}]);
             }
             let owner = &pod["metadata"];
             let consumer = json!({"resource": "pods", "name": owner["name"], "uid": owner["uid"]});
@@ -96,7 +100,8 @@ impl Allocator {
             claim["status"] = json!({"allocation": allocation, "reservedFor": [consumer]});
             pod["spec"]["nodeName"] = json!(node.name);
             pod["status"]["phase"] = json!("Running");
-            objects.extend([claim, pod]);
+            // Kubernetes would deallocate a claim whose pod is not there yet.
+            objects.extend([pod, claim]);
         }
         objects.push(offer);
         objects
@@ -138,7 +143,8 @@ impl Allocator {
 /// `claim` is what goes beside the name in `spec.resourceClaims`.
 pub fn pod(name: &str, claim: Option<Value>) -> Value {
     let resources = json!({"requests": {"cpu": "1", "memory": "4Gi"}});
-    let mut spec = json!({"containers": [{"name": "main", "image": IMAGE, "resources": resources}]});
+    let mut spec =
+        json!({"containers": [{"name": "main", "image": IMAGE, "resources": resources}]});
     if let Some(mut claim) = claim {
         claim["name"] = json!("gpu");
         spec["resourceClaims"] = json!([claim]);
@@ -150,7 +156,8 @@ pub fn pod(name: &str, claim: Option<Value>) -> Value {
 
 /// It passes over the first of [`slice_devices`].
 pub fn slice_class() -> Value {
-    let expression = format!("device.driver == {SLICE_DRIVER:?} && device.allowMultipleAllocations");
+    let expression =
+        format!("device.driver == {SLICE_DRIVER:?} && device.allowMultipleAllocations");
     json!({"metadata": {"name": SLICE_DRIVER}, "spec": {"selectors": [{"cel": {"expression": expression}}]}})
 }
 
@@ -171,7 +178,9 @@ fn slice_devices() -> Value {
 fn grant(node: &FakeNode, claim: &Value, share: &Share) -> Value {
     let booking = json!({"memory": share.capacity()["memory"], "compute": share.percent});
     let gpus = node.inventory.gpus[share.gpus.clone()].iter();
-    let gpus: Value = gpus.map(|gpu| (gpu.uuid.as_str(), booking.clone())).collect();
+    let gpus: Value = gpus
+        .map(|gpu| (gpu.uuid.as_str(), booking.clone()))
+        .collect();
     let metadata = &claim["metadata"];
     json!({
         "claim": {"namespace": RESIDENTS, "name": metadata["name"], "uid": metadata["uid"]},
