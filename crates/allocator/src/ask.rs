@@ -102,6 +102,14 @@ impl<'a> Asks<'a> {
         }
     }
 
+    pub fn slots(&self, site: &Site) -> Vec<Slot> {
+        let slots = site.node.slots.iter().map(|slot| match self.when {
+            When::Now => slot.clone(),
+            When::Vacated => Slot::idle(slot.card),
+        });
+        slots.collect()
+    }
+
     /// The GPUs that are kept for other pods.
     pub fn held(&self, ask: &Ask<'_>, site: &Site) -> GpuSet {
         match self.when {

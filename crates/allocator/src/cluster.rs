@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use aliquot_api::{GpuUuid, GrantedRequest};
 
 use crate::ask::{Asks, When};
-use crate::decision::decide;
+use crate::decision::{Knowledge, decide};
 use crate::explain::Explanations;
 use crate::gpu_set::GpuSet;
-use crate::selection::Selections;
+
 use crate::site::Site;
 use crate::topology::Topology;
 use crate::{NoFit, Node, Pod, Resources};
@@ -40,7 +40,7 @@ pub struct Placement {
 pub struct Cluster {
     sites: Vec<Site>,
     removed: BTreeSet<NodeId>,
-    selections: Selections,
+    knowledge: Knowledge,
     explanations: Explanations,
 }
 
@@ -63,7 +63,7 @@ impl Cluster {
         let site = &mut self.sites[id.0];
         if !site.has_hardware_of(&node) {
             *site.topology = Topology::new(&node);
-            self.selections.forget(id);
+            self.knowledge.selections.forget(id);
         } else if site.node == node {
             return;
         }
@@ -94,7 +94,9 @@ impl Cluster {
     }
 
     /// Adds a pod to the mix that `LeastFragmented` keeps room for. Call it once as each arrives.
-    pub fn learn(&mut self, _pod: &Pod) {}
+    pub fn learn(&mut self, pod: &Pod) {
+        self.knowledge.outlook.learn(pod, &self.sites);
+    }
 
     /// The best place for `pod`. `suits` is asked of the best node first, and of no more than needed.
     pub fn place(&mut self, pod: &Pod, suits: impl FnMut(NodeId) -> bool) -> Option<Placement> {
@@ -115,7 +117,7 @@ impl Cluster {
     pub fn explain(&mut self, pod: &Pod, mut suits: impl FnMut(NodeId) -> bool) -> NoFit {
         let with_gpus = self.ids().filter(|id| !self.gpus(*id).gpus.is_empty());
         let nodes = with_gpus.filter(|id| suits(*id)).collect();
-        (self.explanations).explain(pod, &self.sites, nodes, &mut self.selections)
+        (self.explanations).explain(pod, &self.sites, nodes, &mut self.knowledge)
     }
 
     /// The GPUs that `pod` would fit on once they were vacated, with the least to vacate.
@@ -127,9 +129,9 @@ impl Cluster {
         pod: &Pod,
         suits: impl FnMut(NodeId) -> bool,
     ) -> Option<(NodeId, Vec<GpuUuid>)> {
-        let asks = Asks::new(pod, When::Vacated, &mut self.selections);
+        let asks = Asks::new(pod, When::Vacated, &mut self.knowledge.selections);
         let (id, picks) =
-            decide(&asks, &self.sites, self.ids(), &mut self.selections, suits).ok()?;
+            decide(&asks, &self.sites, self.ids(), &mut self.knowledge, suits).ok()?;
         let booked = picks.iter().filter(|pick| !asks.all[pick.ask].want.admin);
         let gpus: GpuSet = booked.map(|pick| pick.gpus).collect();
         let uuids = gpus.iter().map(|at| self.gpus(id).gpus[at].uuid.clone());
@@ -142,9 +144,9 @@ impl Cluster {
         nodes: impl Iterator<Item = NodeId>,
         mut suits: impl FnMut(NodeId) -> bool,
     ) -> Option<Placement> {
-        let asks = Asks::new(pod, When::Now, &mut self.selections);
+        let asks = Asks::new(pod, When::Now, &mut self.knowledge.selections);
         let suits = |id| !self.removed.contains(&id) && suits(id);
-        let (node, picks) = decide(&asks, &self.sites, nodes, &mut self.selections, suits).ok()?;
+        let (node, picks) = decide(&asks, &self.sites, nodes, &mut self.knowledge, suits).ok()?;
         let mut claims = vec![Vec::new(); pod.claims.len()];
         for pick in picks {
             let ask = &asks.all[pick.ask];

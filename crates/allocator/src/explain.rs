@@ -3,8 +3,8 @@
 use aliquot_api::{ClaimRef, ClaimUid};
 
 use crate::ask::{Asks, MAX_DEVICES, When};
-use crate::decision::{Miss, decide};
-use crate::selection::Selections;
+use crate::decision::{Knowledge, Miss, decide};
+
 use crate::site::Site;
 use crate::survey::Survey;
 use crate::{Count, NodeId, Pod, Relation};
@@ -82,7 +82,7 @@ impl Explanations {
         pod: &Pod,
         sites: &[Site],
         nodes: Vec<NodeId>,
-        selections: &mut Selections,
+        knowledge: &mut Knowledge,
     ) -> NoFit {
         let shape = anonymous(pod);
         let mut kept = self.0.iter();
@@ -92,7 +92,7 @@ impl Explanations {
         let mut inquiry = Inquiry {
             sites,
             nodes: &nodes,
-            selections,
+            knowledge,
         };
         let cause = inquiry.cause(pod);
         let no_fit = cause.named(pod);
@@ -117,7 +117,7 @@ fn anonymous(pod: &Pod) -> Pod {
 struct Inquiry<'a> {
     sites: &'a [Site],
     nodes: &'a [NodeId],
-    selections: &'a mut Selections,
+    knowledge: &'a mut Knowledge,
 }
 
 impl Inquiry<'_> {
@@ -138,19 +138,20 @@ impl Inquiry<'_> {
     }
 
     fn decide(&mut self, pod: &Pod) -> Result<(), Miss> {
-        let asks = Asks::new(pod, When::Now, self.selections);
+        let asks = Asks::new(pod, When::Now, &mut self.knowledge.selections);
         let nodes = self.nodes.iter().copied();
-        decide(&asks, self.sites, nodes, self.selections, |_| true).map(drop)
+        decide(&asks, self.sites, nodes, self.knowledge, |_| true).map(drop)
     }
 
     /// A request that does not fit even alone. Its last alternative is taken to ask for least.
     fn request(&mut self, pod: &Pod) -> Option<Cause> {
-        let asks = Asks::new(pod, When::Now, self.selections);
+        let asks = Asks::new(pod, When::Now, &mut self.knowledge.selections);
         asks.requests.iter().find_map(|alternatives| {
             let mut telling: Option<(usize, Survey)> = None;
             for ask in alternatives.clone() {
                 let sites = self.nodes.iter().map(|id| (*id, &self.sites[id.index()]));
-                let survey = Survey::new(&asks, &asks.all[ask], sites, self.selections);
+                let survey =
+                    Survey::new(&asks, &asks.all[ask], sites, &mut self.knowledge.selections);
                 if survey.fits() {
                     return None;
                 }

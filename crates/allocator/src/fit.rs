@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use aliquot_api::{Audience, Booking, ClaimRef, Gpu, GrantedRequest, Percent, Strategy};
+use aliquot_api::{Audience, Booking, ClaimRef, Gpu, GrantedRequest, Interval, Percent, Strategy};
 
 use crate::Want;
+use crate::fingerprint::fingerprint;
 use crate::gpu_set::GpuSet;
 use crate::slot::{Card, FIRST_MULTI_USER_BRANCH, MAX_REQUESTS, Mode, Room, Slot};
 
@@ -60,10 +61,19 @@ impl Misfit {
     }
 }
 
+/// Equal for requests that could share a GPU. Only policies use it, so a collision does no harm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Company {
+    Alone,
+    TimeSliced(Interval),
+    Mps(u64),
+}
+
 /// A request, ready to be tried on many GPUs.
 pub(crate) struct Fitting<'a> {
     pub claim: &'a ClaimRef,
     pub want: &'a Want,
+    pub company: Company,
     /// `Some` for a share under MPS.
     audience: Option<Arc<Audience>>,
 }
@@ -72,9 +82,17 @@ impl<'a> Fitting<'a> {
     pub fn new(claim: &'a ClaimRef, want: &'a Want) -> Self {
         let mps = want.mps().filter(|_| want.demand.share.is_some());
         let audience = mps.map(|settings| Arc::new(want.audience(claim, settings)));
+        let company = match (&audience, &want.demand.strategy) {
+            (Some(audience), _) => Company::Mps(fingerprint((audience, want.count))),
+            (None, Strategy::TimeSlicing(interval)) if want.demand.share.is_some() => {
+                Company::TimeSliced(*interval)
+            }
+            (None, _) => Company::Alone,
+        };
         Self {
             claim,
             want,
+            company,
             audience,
         }
     }
@@ -120,23 +138,31 @@ impl<'a> Fitting<'a> {
 
     /// What it would book of such a card.
     pub fn books(&self, card: Card) -> Room {
-        self.want.demand.share.map_or(card.whole(), |share| Room {
-            memory: share.memory.on(card.bookable),
-            compute: share.compute.map_or(0, Percent::get),
+        card.books(self.want.demand.share)
+    }
+
+    /// Books the request on `gpus`, each of which it fits. Returns whether they suit it as a set:
+    /// under MPS they must be all of one daemon's, or all idle.
+    pub fn occupy(&self, gpus: GpuSet, slots: &mut [Slot]) -> bool {
+        if self.want.admin {
+            return true;
+        }
+        let mode = self.mode(gpus);
+        gpus.iter().all(|at| {
+            let slot = &mut slots[at];
+            slot.add(&mode, self.books(slot.card));
+            slot.mode.as_ref() == Some(&mode)
         })
     }
 
-    /// The mode that it would put `gpus` in.
-    pub fn mode(&self, gpus: GpuSet) -> Mode {
-        match (&self.audience, &self.want.demand.strategy) {
+    fn mode(&self, gpus: GpuSet) -> Mode {
+        match (&self.audience, self.company) {
             (Some(audience), _) => Mode::Mps {
                 audience: audience.clone(),
                 gpus,
                 count: gpus.len(),
             },
-            (None, Strategy::TimeSlicing(interval)) if !self.is_whole() => {
-                Mode::TimeSliced(*interval)
-            }
+            (None, Company::TimeSliced(interval)) => Mode::TimeSliced(interval),
             (None, _) => Mode::Whole,
         }
     }

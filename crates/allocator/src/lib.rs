@@ -10,6 +10,7 @@ mod ask;
 mod cluster;
 mod decision;
 mod explain;
+mod fingerprint;
 mod fit;
 mod gpu_set;
 mod node;

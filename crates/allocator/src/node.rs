@@ -1,12 +1,12 @@
 //! What is booked on a node's GPUs, and the rules that no booking may break.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use aliquot_api::{
     Booking, Bytes, Driver, Gpu, GpuUuid, GrantedRequest, Inventory, Percent, Sharing,
 };
 
+use crate::fingerprint::fingerprint;
 use crate::gpu_set::GpuSet;
 use crate::slot::{Card, Mode, Room, Slot};
 
@@ -28,7 +28,7 @@ pub(crate) struct Owner(u64);
 
 impl Owner {
     pub fn new(uid: &str) -> Self {
-        Self(BuildHasherDefault::<DefaultHasher>::new().hash_one(uid))
+        Self(fingerprint(uid))
     }
 }
 

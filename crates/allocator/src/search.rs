@@ -3,11 +3,10 @@
 //! It is depth-first, in the order of Kubernetes' own allocator. Each choice narrows what later
 //! requests are offered, so dead ends show early, and of interchangeable GPUs only one is tried.
 
-use std::collections::HashSet;
-
 use aliquot_api::Attribute;
+use foldhash::HashSet;
 
-use crate::ask::{Ask, Asks, MAX_DEVICES, Offer, When};
+use crate::ask::{Ask, Asks, MAX_DEVICES, Offer};
 use crate::gpu_set::GpuSet;
 use crate::policy::Judge;
 use crate::site::Site;
@@ -30,7 +29,6 @@ pub(crate) struct Pick {
 /// Searches node after node for one pod, within one bound.
 pub(crate) struct Searcher<'a> {
     asks: &'a Asks<'a>,
-    judge: &'a Judge<'a>,
     /// The attributes that the pod's constraints name.
     attributes: Vec<Attribute>,
     /// Whether the pod tells GPUs apart by UUID, so that no two are interchangeable.
@@ -51,17 +49,16 @@ struct Problem {
 }
 
 impl<'a> Searcher<'a> {
-    pub fn new(asks: &'a Asks<'a>, judge: &'a Judge<'a>) -> Self {
+    pub fn new(asks: &'a Asks<'a>) -> Self {
         let constraints = asks.pod.claims.iter().flat_map(|claim| &claim.constraints);
         let mut attributes: Vec<_> = constraints.filter_map(|c| c.attribute).collect();
         attributes.sort();
         attributes.dedup();
         Self {
             asks,
-            judge,
             attributes,
             names_gpus: asks.all.iter().any(|ask| ask.fitting.has_own_limits()),
-            dead_ends: HashSet::new(),
+            dead_ends: HashSet::default(),
             steps: STEPS,
             gave_up: false,
         }
@@ -72,18 +69,19 @@ impl<'a> Searcher<'a> {
     }
 
     /// A pick for each request. `offers` is in step with [`Asks::all`].
-    pub fn search(&mut self, site: &Site, offers: Vec<Offer>) -> Option<Vec<Pick>> {
-        let slots = site.node.slots.iter().map(|slot| match self.asks.when {
-            When::Now => slot.clone(),
-            When::Vacated => Slot::idle(slot.card),
-        });
+    pub fn search(
+        &mut self,
+        judge: &mut Judge<'_>,
+        site: &Site,
+        offers: Vec<Offer>,
+    ) -> Option<Vec<Pick>> {
         let spare = self
             .asks
             .resources(site)
             .saturating_sub(self.asks.pod.resources);
         let alike = self.attributes.iter().flat_map(|a| site.topology.alike(*a));
         let problem = Problem {
-            slots: slots.collect(),
+            slots: self.asks.slots(site),
             alike: alike.copied().collect(),
             daemons: spare.pods.min(self.asks.requests.len() as u64),
             offers,
@@ -95,6 +93,7 @@ impl<'a> Searcher<'a> {
         let allowed = self.steps.min(STEPS_ON_A_NODE);
         let mut search = Search {
             searcher: self,
+            judge,
             site,
             picks: Vec::new(),
             steps: allowed,
@@ -110,7 +109,8 @@ impl<'a> Searcher<'a> {
     }
 }
 
-struct Search<'a> {
+struct Search<'a, 'j> {
+    judge: &'a mut Judge<'j>,
     searcher: &'a Searcher<'a>,
     site: &'a Site,
     picks: Vec<Pick>,
@@ -128,7 +128,7 @@ struct Turn<'a> {
     daemons: u64,
 }
 
-impl Search<'_> {
+impl Search<'_, '_> {
     fn place_rest(&mut self, offers: &[Offer], slots: &[Slot], daemons: u64) -> bool {
         let rest = &self.searcher.asks.requests[self.picks.len()..];
         let Some(alternatives) = rest.first() else {
@@ -146,7 +146,7 @@ impl Search<'_> {
 
     /// Tries the GPUs that are closest to each other first, and among those the policy's favourites.
     fn take(&mut self, turn: Turn<'_>) -> bool {
-        let Searcher { asks, judge, .. } = self.searcher;
+        let asks = self.searcher.asks;
         let (ask, site) = (&asks.all[turn.ask], self.site);
         let Offer { gpus, count } = turn.offers[turn.ask];
         let in_claim = (self.picks.iter()).filter(|pick| asks.all[pick.ask].claim == ask.claim);
@@ -157,7 +157,7 @@ impl Search<'_> {
         }
 
         let mut order: Vec<_> = gpus.iter().collect();
-        order.sort_by_cached_key(|at| judge.gpu(ask, site, *at, &turn.slots[*at]));
+        order.sort_by_cached_key(|at| self.judge.gpu(ask, site, GpuSet::of(*at), &turn.slots[*at]));
         if count < 2 {
             return self.choose(turn, &order, gpus, GpuSet::EMPTY);
         }
@@ -239,23 +239,15 @@ impl Search<'_> {
         daemons: u64,
     ) -> Option<u64> {
         self.spend(4 * slots.len());
-        if ask.want.admin {
-            return Some(daemons);
-        }
+
         if ask.fitting.has_own_limits() {
             self.spend(32 * gpus.len());
             let gpus = gpus.iter().map(|at| &self.site.node.gpus[at]);
             ask.fitting.grant(gpus.collect(), None)?;
         }
         let starts_daemon = ask.want.mps().is_some() && gpus.iter().all(|at| slots[at].is_idle());
-        let mode = ask.fitting.mode(gpus);
-        for at in gpus.iter() {
-            let slot = &mut slots[at];
-            // Each GPU may suit alone, yet under MPS they must be one daemon's whole set, or all idle.
-            if slot.mode.as_ref().is_some_and(|held| *held != mode) {
-                return None;
-            }
-            slot.add(&mode, ask.fitting.books(slot.card));
+        if !ask.fitting.occupy(gpus, slots) {
+            return None;
         }
         daemons.checked_sub(starts_daemon.into())
     }

@@ -1,8 +1,7 @@
 //! Which GPUs of each node a list of selectors matches, kept until the node's hardware changes.
 
-use std::collections::HashMap;
-
 use aliquot_selector::{EvalError, Selector};
+use foldhash::HashMap;
 
 use crate::gpu_set::GpuSet;
 use crate::{Node, NodeId};

@@ -23,6 +23,10 @@ pub(crate) struct Site {
     pub topology: Box<Topology>,
     /// The GPUs that are not full, with equal ones together. Most nodes have one or two entries.
     pub open: Vec<(Slot, GpuSet)>,
+    /// The capacity that is left on those.
+    pub spare: i64,
+    /// How many of those are idle.
+    pub idle: usize,
 }
 
 impl Default for Site {
@@ -34,6 +38,8 @@ impl Default for Site {
             holds: Vec::new(),
             topology: Box::default(),
             open: Vec::new(),
+            spare: 0,
+            idle: 0,
         }
     }
 }
@@ -45,8 +51,11 @@ impl Site {
 
     pub fn set_node(&mut self, node: Node) {
         self.open.clear();
+        (self.spare, self.idle) = (0, 0);
         let slots = node.slots.iter().enumerate();
         for (at, slot) in slots.filter(|(_, slot)| !slot.is_full()) {
+            self.spare += slot.spare();
+            self.idle += usize::from(slot.is_idle());
             match self.open.iter_mut().find(|(other, _)| other == slot) {
                 Some((_, gpus)) => *gpus = *gpus | GpuSet::of(at),
                 None => self.open.push((slot.clone(), GpuSet::of(at))),

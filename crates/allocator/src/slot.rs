@@ -2,9 +2,13 @@
 
 use std::sync::Arc;
 
-use aliquot_api::{Audience, Bytes, Driver, Gpu, Interval, Percent};
+use aliquot_api::{Audience, Bytes, Driver, Gpu, Interval, Percent, Share};
 
+use crate::fingerprint::fingerprint;
 use crate::gpu_set::GpuSet;
+
+/// One GPU's capacity, in the unit in which policies count.
+pub(crate) const WHOLE: i64 = 1 << 20;
 
 /// The most requests on one GPU. An MPS server takes no more clients than this.
 pub(crate) const MAX_REQUESTS: u32 = 48;
@@ -25,8 +29,10 @@ pub(crate) struct Slot {
 }
 
 /// What a GPU can do, whatever is booked on it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Card {
+    /// The [`fingerprint`] of its product name.
+    model: u64,
     pub bookable: Bytes,
     pub mig: bool,
     pub mps: bool,
@@ -57,6 +63,7 @@ impl Card {
     pub fn new(driver: Option<&Driver>, gpu: &Gpu) -> Self {
         let [capability, ..] = gpu.cuda_compute_capability.parts();
         Self {
+            model: fingerprint(&gpu.product_name),
             bookable: gpu.bookable_memory,
             mig: gpu.mig_enabled,
             mps: driver.is_some_and(|d| d.mps) && capability >= FIRST_MPS_COMPUTE_CAPABILITY,
@@ -70,9 +77,36 @@ impl Card {
             compute: Percent::ALL.get(),
         }
     }
+
+    /// What `share` takes of it. `None` takes it all.
+    pub fn books(self, share: Option<Share>) -> Room {
+        share.map_or(self.whole(), |share| Room {
+            memory: share.memory.on(self.bookable),
+            compute: share.compute.map_or(0, Percent::get),
+        })
+    }
+
+    /// `memory` as a part of [`WHOLE`].
+    pub fn part(self, memory: Bytes) -> i64 {
+        memory.as_mib().cast_signed() * WHOLE / self.bookable.as_mib().max(1).cast_signed()
+    }
+
+    /// The capacity that free `room` gives: that of its scarcer resource.
+    pub fn least_part(self, room: Room) -> i64 {
+        self.part(room.memory).min(room.compute_part())
+    }
+
+    /// The capacity that booking `room` takes: that of its larger resource.
+    pub fn greatest_part(self, room: Room) -> i64 {
+        self.part(room.memory).max(room.compute_part())
+    }
 }
 
 impl Room {
+    fn compute_part(self) -> i64 {
+        i64::from(self.compute) * WHOLE / i64::from(Percent::ALL.get())
+    }
+
     pub fn less(self, other: Self) -> Self {
         Self {
             memory: self.memory.saturating_sub(other.memory),
@@ -99,6 +133,18 @@ impl Slot {
         self.mode.get_or_insert_with(|| mode.clone());
         self.free = self.free.less(booked);
         self.requests += 1;
+    }
+
+    pub fn spare(&self) -> i64 {
+        if self.is_idle() {
+            WHOLE
+        } else {
+            self.card.least_part(self.free)
+        }
+    }
+
+    pub fn booked(&self) -> i64 {
+        self.card.greatest_part(self.card.whole().less(self.free))
     }
 
     /// Whether no request at all could join.
