@@ -71,10 +71,10 @@ impl ContainerFiles {
         gpus: impl IntoIterator<Item = &'a GpuUuid>,
     ) -> Result<Self, Error> {
         // The GPU Operator's root has device nodes of its own. GKE's has none.
-        let dev_root = driver
-            .root
-            .resolve("dev/nvidiactl")
-            .map_or(host, |_| &driver.root);
+        let has = |root: &Root, path| root.resolve(path).is_some();
+        let in_driver_root = has(&driver.root, "dev/nvidiactl")
+            || (has(&driver.root, "dev") && !has(host, "dev/nvidiactl"));
+        let dev_root = if in_driver_root { &driver.root } else { host };
         let mut files = Self::default();
         for name in ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"] {
             files.devices.push(device_node(dev_root, name)?);

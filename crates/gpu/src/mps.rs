@@ -202,6 +202,7 @@ impl MpsDaemon {
         loop {
             let servers = self.send("get_server_list").await?;
             let patience = match servers.lines().next() {
+                None if self.last_words().contains("exited with status") => Duration::ZERO,
                 None => APPEAR_TIMEOUT,
                 // Driver 535 does not know this command, and so passes.
                 Some(pid) => match self.send(&format!("get_server_status {pid}")).await? {
@@ -251,6 +252,14 @@ fn tells_of_trouble(line: &str) -> bool {
         .any(|word| line.contains(word))
 }
 
+/// Drops the `[2027-01-02 03:42:43.159 Control 20246] ` with which the daemon starts a line.
+fn without_prefix(line: &str) -> &str {
+    let parts = line
+        .strip_prefix('[')
+        .and_then(|rest| rest.split_once("] "));
+    parts.map_or(line, |(_, message)| message)
+}
+
 async fn relay(
     output: Option<impl AsyncRead + Unpin>,
     is_complaint: fn(&str) -> bool,
@@ -264,7 +273,7 @@ async fn relay(
         println!("{line}");
         if is_complaint(&line) {
             complaints.send_modify(|kept| {
-                kept.push_back(line);
+                kept.push_back(without_prefix(&line).into());
                 kept.drain(..kept.len().saturating_sub(KEPT));
             });
         }

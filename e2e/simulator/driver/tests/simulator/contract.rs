@@ -57,6 +57,17 @@ start_server -uid 0
 ps
 quit";
 
+/// NVIDIA's own control program. Without it, says that a test is skipped.
+pub fn real_control() -> Option<PathBuf> {
+    let path = env::var_os(REAL_CONTROL).filter(|path| !path.is_empty());
+    if path.is_none() {
+        // The test harness hides `eprintln!` when a test passes, but not a direct write.
+        let notice = format!("SKIPPED a test of NVIDIA's MPS daemon: {REAL_CONTROL} is not set");
+        writeln!(io::stderr(), "{notice}").unwrap();
+    }
+    path.map(PathBuf::from)
+}
+
 /// Puts the program through a daemon's whole life, and returns all that could be seen of it.
 fn transcript(node: &Node, control: &Path, pipes: &Path) -> Vec<String> {
     let command = |uid, pipes: &Path, flags: &[&str]| {
@@ -128,11 +139,8 @@ fn the_simulated_daemon_replies_as_nvidias_does() {
     let control = node.path("root/usr/bin/nvidia-cuda-mps-control");
     let simulated = transcript(&node, &control, &node.path("simulated"));
 
-    let Some(installed) = env::var_os(REAL_CONTROL).filter(|path| !path.is_empty()) else {
-        // The test harness hides `eprintln!` when a test passes, but not a direct write.
-        let notice =
-            format!("SKIPPED the comparison with NVIDIA's MPS daemon: {REAL_CONTROL} is not set");
-        return writeln!(io::stderr(), "{notice}").unwrap();
+    let Some(installed) = real_control() else {
+        return;
     };
     // A copy, where the other user can reach it.
     let control = node.path("real-control");

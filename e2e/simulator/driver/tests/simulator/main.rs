@@ -7,4 +7,5 @@ mod contract;
 mod cuda;
 mod driver;
 mod fixture;
+mod gpu_crate;
 mod mps;
