@@ -9,6 +9,7 @@ mod nvml;
 mod programs;
 mod root;
 mod time_slice;
+mod topology;
 
 pub use container::{ContainerFiles, DeviceNode, FileMount};
 pub use error::Error;

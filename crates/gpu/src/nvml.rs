@@ -1,5 +1,7 @@
 //! What NVML knows of the GPUs, and their compute mode. Every call here blocks.
 
+use std::path::Path;
+
 use aliquot_api::{Bytes, Driver, Gpu, GpuUuid, Inventory, Version};
 use nvml_wrapper::enum_wrappers::device::ComputeMode as RawMode;
 use nvml_wrapper::error::NvmlError;
@@ -7,11 +9,14 @@ use nvml_wrapper::{Device, cuda_driver_version_major, cuda_driver_version_minor}
 use serde::{Deserialize, Serialize};
 
 use crate::installation::NVML;
-use crate::{Error, Installation};
+use crate::{Error, Installation, topology};
 
 /// Kept back on every GPU for an MPS server, which takes about 30 MiB. A share then has the same
 /// size under every strategy.
 const MPS_SERVER_MEMORY: Bytes = Bytes::mib(64);
+
+/// A container's own shows the host's PCI devices.
+const SYSFS: &str = "/sys";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ComputeMode {
@@ -67,6 +72,7 @@ impl Nvml {
                 Err(error) => inventory.problem = Some(format!("GPU {index}: {error}")),
             }
         }
+        self.find_nvlink_peers(&mut inventory.gpus);
         Ok(inventory)
     }
 
@@ -114,12 +120,28 @@ impl Nvml {
             .map_err(cannot(format!("find {gpu}")))
     }
 
+    /// Asks anew each time, because switches come up only once NVIDIA's fabric manager has started.
+    fn find_nvlink_peers(&self, gpus: &mut [Gpu]) {
+        let open = |gpu: &Gpu| self.0.device_by_index(gpu.index).ok();
+        let devices: Vec<_> = gpus.iter().map(open).collect();
+        for (a, b) in (0..gpus.len()).flat_map(|b| (0..b).map(move |a| (a, b))) {
+            if let (Some(first), Some(second)) = (&devices[a], &devices[b])
+                && topology::joined_by_nvlink(first, second)
+            {
+                let indexes = (gpus[a].index, gpus[b].index);
+                gpus[a].nvlink_peers.push(indexes.1);
+                gpus[b].nvlink_peers.push(indexes.0);
+            }
+        }
+    }
+
     fn describe(&self, index: u32) -> Result<Gpu, NvmlError> {
         let device = self.0.device_by_index(index)?;
         let memory = device.memory_info()?;
         let capability = device.cuda_compute_capability()?;
         let usable = Bytes::floor(memory.total.saturating_sub(memory.reserved));
         let pci = device.pci_info()?;
+        let pci_bus_id = format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device);
         // A card newer than the bindings has a brand and an architecture that they cannot name.
         let name = |known: Result<String, _>| known.unwrap_or_else(|_: NvmlError| "Unknown".into());
         Ok(Gpu {
@@ -132,9 +154,9 @@ impl Nvml {
                 "{}.{}",
                 capability.major, capability.minor
             )),
-            pci_bus_id: format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device),
-            pcie_root: None,
-            numa_node: None,
+            pcie_root: topology::pcie_root(Path::new(SYSFS), &pci_bus_id),
+            pci_bus_id,
+            numa_node: topology::numa_node(&device),
             nvlink_peers: Vec::new(),
             memory: Bytes::floor(memory.total),
             bookable_memory: usable.saturating_sub(MPS_SERVER_MEMORY),

@@ -4,6 +4,7 @@
 
 mod device;
 mod session;
+mod topology;
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::mem::MaybeUninit;

@@ -41,6 +41,19 @@ impl Gpu {
     pub fn pci_bus_id(&self) -> String {
         format!("00000000:{:02X}:00.0", self.pci_bus())
     }
+
+    /// The machine has two sockets, and the first has the first half of its `gpus`.
+    pub fn numa_node(&self, gpus: usize) -> u32 {
+        (self.index >= gpus.div_ceil(2)).into()
+    }
+
+    pub fn has_nvlink_to(&self, other: &Self) -> bool {
+        match (self.model, other.model) {
+            (Model::H100, Model::H100) => true,
+            (Model::A100, Model::A100) => self.index / 2 == other.index / 2,
+            _ => false,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -4,6 +4,7 @@ mod container;
 mod mps;
 mod nvml;
 mod time_slice;
+mod topology;
 
 use std::fs;
 use std::path::Path;
