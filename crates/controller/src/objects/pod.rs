@@ -28,11 +28,11 @@ pub struct Pod {
     pub profile: Arc<Profile>,
     /// Kept only while it has claims and is not bound.
     pub rules: Option<Box<Rules>>,
-    pub claims: Vec<PodClaim>,
+    pub claims: Box<[PodClaim]>,
     /// The UID of a container that sets none.
     pub user: u32,
     /// Only those that name a claim.
-    pub containers: Vec<Container>,
+    pub containers: Box<[Container]>,
     /// What our condition on it says.
     pub verdict: Option<Verdict>,
 }
@@ -148,7 +148,7 @@ fn anti_affinity(namespace: &str, spec: &PodSpec) -> Vec<PodTerm> {
         .collect()
 }
 
-fn claims(spec: &PodSpec, status: &PodStatus) -> Vec<PodClaim> {
+fn claims(spec: &PodSpec, status: &PodStatus) -> Box<[PodClaim]> {
     let claims = spec.resource_claims.iter().flatten().filter_map(|claim| {
         let mut made = status.resource_claim_statuses.iter().flatten();
         let name = match made.find(|made| made.name == claim.name) {
@@ -164,7 +164,7 @@ fn claims(spec: &PodSpec, status: &PodStatus) -> Vec<PodClaim> {
     claims.collect()
 }
 
-fn containers(spec: &PodSpec, pod_user: u32) -> Vec<Container> {
+fn containers(spec: &PodSpec, pod_user: u32) -> Box<[Container]> {
     let all = spec
         .init_containers
         .iter()

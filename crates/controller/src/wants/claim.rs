@@ -5,6 +5,7 @@ use aliquot_api::{API_VERSION, Attribute, ClaimRef, DRIVER, GpuConfig, InvalidCo
 use k8s_openapi::api::resource::v1::{
     DeviceClaim, DeviceConstraint, DeviceRequest, DeviceSubRequest, ExactDeviceRequest,
 };
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde_json::json;
 
 use super::{MAX_DEVICES, Named, Offer, Problem};
@@ -95,6 +96,14 @@ impl Offer {
             Some(_) => return Err(Problem::Unsupported("this allocationMode")),
         };
         let config = with_capacity(config_for(spec, &name)?, exact)?;
+        // As in Kubernetes, a GPU that is too small is not among all, nor open to admin access.
+        if exact.admin_access == Some(true) || count == Count::All {
+            for (_, Quantity(least)) in capacity_requests(exact) {
+                let memory = format!("device.capacity[{DRIVER:?}].memory");
+                let large_enough = format!("!{memory}.isLessThan(quantity({least:?}))");
+                selectors.push(self.selectors.get(&large_enough)?);
+            }
+        }
         let demand = config.under_class(&terms.config)?.resolve(at_most)?;
         Ok(Want {
             name,
@@ -201,11 +210,7 @@ fn config_for(spec: &DeviceClaim, name: &str) -> Result<GpuConfig, InvalidConfig
 
 /// `capacity.requests` is the standard spelling of a config's `memory`.
 fn with_capacity(mut config: GpuConfig, exact: &ExactDeviceRequest) -> Result<GpuConfig, Problem> {
-    for (name, amount) in exact
-        .capacity
-        .iter()
-        .flat_map(|capacity| capacity.requests.iter().flatten())
-    {
+    for (name, amount) in capacity_requests(exact) {
         if name != "memory" && name.split_once('/') != Some((DRIVER, "memory")) {
             return Err(Problem::Capacity(name.clone()));
         }
@@ -218,4 +223,9 @@ fn with_capacity(mut config: GpuConfig, exact: &ExactDeviceRequest) -> Result<Gp
         config = config.overridden_by(&size);
     }
     Ok(config)
+}
+
+fn capacity_requests(exact: &ExactDeviceRequest) -> impl Iterator<Item = (&String, &Quantity)> {
+    let capacity = exact.capacity.iter();
+    capacity.flat_map(|capacity| capacity.requests.iter().flatten())
 }

@@ -18,6 +18,9 @@ use crate::objects::{Allocation, Claim, Device, Key, Ledger, Verdict};
 /// Enough to keep an API server busy, and few enough to leave it to others too.
 const MAX_IN_FLIGHT: usize = 32;
 
+/// Reports get few of those, so that thousands of pods that cannot fit do not hold up one that can.
+const MAX_REPORTS_IN_FLIGHT: usize = 8;
+
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A failure is reported this late, so that the watch has shown what became of the write.
@@ -95,6 +98,7 @@ pub struct Writer {
     client: Client,
     recorder: Recorder,
     slots: Arc<Semaphore>,
+    report_slots: Arc<Semaphore>,
 }
 
 impl Writer {
@@ -108,10 +112,20 @@ impl Writer {
             client,
             recorder,
             slots: Arc::new(Semaphore::new(MAX_IN_FLIGHT)),
+            report_slots: Arc::new(Semaphore::new(MAX_REPORTS_IN_FLIGHT)),
         }
     }
 
     pub async fn write(self, write: Write) -> Outcome {
+        let _turn = match write {
+            Write::Report { .. } => Some(self.report_slots.acquire().await),
+            _ => None,
+        };
+        // Boxed, so that the thousands that may be waiting their turn are small.
+        Box::pin(self.carry_out(write)).await
+    }
+
+    async fn carry_out(&self, write: Write) -> Outcome {
         match write {
             Write::CreateLedger { node, node_uid } => {
                 let result = self

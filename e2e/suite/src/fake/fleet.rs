@@ -10,7 +10,7 @@ use k8s_openapi::api::resource::v1::ResourceSlice;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
-use kube::{Api, ResourceExt};
+use kube::{Api, Resource, ResourceExt};
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 
@@ -130,7 +130,7 @@ async fn keep_ready(nodes: Api<core::Node>, label: String) -> Infallible {
             let lease = Patch::Apply(json!({
                 "apiVersion": "coordination.k8s.io/v1",
                 "kind": "Lease",
-                "metadata": {"ownerReferences": [kube::Resource::owner_ref(&node, &())]},
+                "metadata": {"name": node.name_any(), "ownerReferences": [node.owner_ref(&())]},
                 "spec": {"renewTime": MicroTime(Timestamp::now())},
             }));
             let renewed = leases.patch(&node.name_any(), &params, &lease).await;

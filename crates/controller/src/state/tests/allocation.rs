@@ -215,6 +215,19 @@ fn a_selector_and_a_capacity_request_are_honoured() {
 }
 
 #[test]
+fn admin_access_is_not_given_a_gpu_below_its_capacity_request() {
+    let mut world = World::new(&[1]);
+    for (name, memory) in [("enough", "81Gi"), ("more", "82Gi")] {
+        let request = json!({"adminAccess": true, "capacity": {"requests": {"memory": memory}}});
+        world.claim(name, request, whole());
+        world.pod(name, &[name], any());
+    }
+    world.settle();
+    assert_eq!(world.node_of("enough"), Some("n0"));
+    assert_eq!(world.node_of("more"), None);
+}
+
+#[test]
 fn an_alternative_gets_its_own_config_over_its_requests() {
     let mut world = World::new(&[1]);
     world.submit("a", json!({"memory": "1Gi", "compute": 10}), any());

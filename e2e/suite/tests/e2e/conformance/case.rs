@@ -8,7 +8,8 @@ use fastrand::Rng;
 use nvidia_sim_protocol::Model;
 use serde_json::{Value, json};
 
-use super::selectors::selector;
+use super::bugs::known_bug;
+use super::selectors;
 
 /// On a claim that fails, the scheduler tries every order of the GPUs.
 const MOST_GPUS: usize = 6;
@@ -91,9 +92,8 @@ impl Case {
         serde_json::from_str(&text).unwrap()
     }
 
-    /// The bug of kube-scheduler 1.34.3 that may make its answer wrong.
     pub fn known_bug(&self) -> Option<&'static str> {
-        None
+        known_bug(&self.devices, &self.models)
     }
 }
 
@@ -126,23 +126,23 @@ impl Dice {
 
     fn devices(&mut self) -> Value {
         let (mut requests, mut names) = (Vec::new(), Vec::new());
-        for name in ["a", "b", "c"]
-            .into_iter()
-            .take(self.pick(&[1, 1, 1, 2, 2, 3]))
-        {
-            names.push(name.to_owned());
+        let count = self.pick(&[1, 1, 1, 2, 2, 3]);
+        for name in &["a", "b", "c"][..count] {
+            names.push(name.to_string());
             if self.chance(30) {
                 let alternatives = ["x", "y", "z"].into_iter().take(self.pick(&[2, 2, 3]));
                 let alternatives = alternatives.map(|alternative| {
                     names.push(format!("{name}/{alternative}"));
-                    let mut want = self.want();
+                    // Beside other requests, whether the scheduler comes upon a later alternative
+                    // depends on the order of its search.
+                    let mut want = self.want(count == 1 || alternative == "x");
                     want["name"] = json!(alternative);
                     want
                 });
                 requests
                     .push(json!({"name": name, "firstAvailable": alternatives.collect::<Value>()}));
             } else {
-                let mut want = self.want();
+                let mut want = self.want(true);
                 want["adminAccess"] = json!(self.chance(15).then_some(true));
                 requests.push(json!({"name": name, "exactly": want}));
             }
@@ -151,9 +151,16 @@ impl Dice {
         json!({"requests": requests, "constraints": constraints.collect::<Value>()})
     }
 
-    fn want(&mut self) -> Value {
-        let selectors = (0..self.pick(&[0, 0, 1, 1, 1, 2]))
-            .map(|_| json!({"cel": {"expression": selector(&mut self.rng)}}));
+    fn want(&mut self, may_fail: bool) -> Value {
+        let expressions = if may_fail && self.chance(8) {
+            vec![selectors::faulty(&mut self.rng)]
+        } else {
+            let count = self.pick(&[0, 0, 1, 1, 1, 2]);
+            Vec::from_iter((0..count).map(|_| selectors::sound(&mut self.rng)))
+        };
+        let selectors = expressions
+            .iter()
+            .map(|text| json!({"cel": {"expression": text}}));
         let mut want =
             json!({"deviceClassName": DRIVER, "selectors": selectors.collect::<Value>()});
         if self.chance(15) {

@@ -3,10 +3,11 @@
 //! Each case has a fake node of its own, whose GPUs are in a ledger for Aliquot and in a
 //! ResourceSlice for the scheduler. `CONFORMANCE_CASES` and `CONFORMANCE_SEED` choose the cases.
 
+mod bugs;
 mod case;
 mod selectors;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use aliquot_api::{Attribute, AttributeValue, DRIVER};
@@ -25,7 +26,7 @@ const REFERENCE: &str = "conformance.example.com";
 /// How many cases, and so nodes, exist at a time.
 const BATCH: usize = 240;
 
-const DEADLINE: Duration = Duration::from_secs(60);
+const DEADLINE: Duration = Duration::from_secs(40);
 
 fn setting(name: &str, default: usize) -> usize {
     std::env::var(name).map_or(default, |text| text.parse().unwrap())
@@ -39,15 +40,14 @@ fn aliquot_satisfies_the_claims_that_the_scheduler_does_and_no_others() {
     let consumable = keeps_capacity_requests(&node.namespace());
     let first = setting("CONFORMANCE_SEED", 0);
     let cases = (first..).map(|seed| Case::new(seed, consumable));
-    let cases = cases.take(setting("CONFORMANCE_CASES", BATCH));
-    let (excluded, cases): (Vec<_>, Vec<_>) = cases.partition(|case| case.known_bug().is_some());
-    for case in excluded {
-        eprintln!(
-            "Excluded: seed {}, {}",
-            case.seed,
-            case.known_bug().unwrap()
-        );
-    }
+    let mut excluded = BTreeMap::<_, usize>::new();
+    let cases = cases.filter(|case| {
+        let bug = case.known_bug();
+        bug.map(|bug| *excluded.entry(bug).or_default() += 1)
+            .is_none()
+    });
+    let cases = Vec::from_iter(cases.take(setting("CONFORMANCE_CASES", BATCH)));
+    eprintln!("Excluded for the scheduler's bugs: {excluded:#?}");
 
     let satisfied: usize = cases.chunks(BATCH).map(|cases| compare(&node, cases)).sum();
     eprintln!(

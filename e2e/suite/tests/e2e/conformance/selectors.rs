@@ -19,7 +19,8 @@ const TESTS: &[&str] = &[
     "cel.bind(m, MEMORY, cel.bind(least, quantity('%10 30%Gi'), m.isGreaterThan(least)))",
     "GPU.productName.lowerAscii().matches('%h100|a100 ^tesla [0-9]+gb%')",
     "GPU.productName.%startsWith contains endsWith%('%NVIDIA T4 0GB%')",
-    "GPU.productName.split(' ').exists(word, word.upperAscii() in ['TESLA', '%H100 T4%'])",
+    "GPU.productName.split(' ')[1] in ['A100-SXM4-40GB', '%H100 T4%']",
+    "['%HOPPER TURING%', 'AMPERE'].exists(name, name == GPU.architecture.upperAscii())",
     "GPU.productName.indexOf('100') %> <% 0",
     "STANDARD.pciBusID.substring(5, 6) != '%0 1 2%'",
     "%! !!%has(STANDARD.pcieRoot)",
@@ -27,7 +28,8 @@ const TESTS: &[&str] = &[
     "!has(device.attributes['other.example.com'].model)",
 ];
 
-/// These fail on every GPU.
+/// These fail on every GPU. If one failed on some alone, the scheduler's answer would depend on the
+/// order of the devices: it stops at the first failure, where Aliquot passes over that GPU.
 const FAULTS: &[&str] = &[
     "GPU.colour == 'green'",
     "device.attributes['other.example.com'].model == 'x'",
@@ -37,24 +39,28 @@ const FAULTS: &[&str] = &[
     "GPU.driverVersion.isLessThan(semver(GPU.brand))",
 ];
 
-pub fn selector(rng: &mut Rng) -> String {
-    let expression = match rng.u8(..10) {
-        0 => format!("{} && {}", test(rng), test(rng)),
-        1..=3 => format!("{} || {}", test(rng), test(rng)),
-        _ => test(rng),
-    };
-    expression
-        .replace("GPU", "device.attributes['gpu.aliquot.dev']")
-        .replace("STANDARD", "device.attributes['resource.kubernetes.io']")
-        .replace("MEMORY", "device.capacity['gpu.aliquot.dev'].memory")
+pub fn sound(rng: &mut Rng) -> String {
+    match rng.u8(..10) {
+        0 => format!("{} && {}", draw(rng, TESTS), draw(rng, TESTS)),
+        1..=3 => format!("{} || {}", draw(rng, TESTS), draw(rng, TESTS)),
+        // CEL ignores a failure that cannot change the result.
+        4 => format!("({} || true) && {}", faulty(rng), draw(rng, TESTS)),
+        _ => draw(rng, TESTS),
+    }
 }
 
-fn test(rng: &mut Rng) -> String {
-    let templates = if rng.u8(..100) < 8 { FAULTS } else { TESTS };
+pub fn faulty(rng: &mut Rng) -> String {
+    draw(rng, FAULTS)
+}
+
+fn draw(rng: &mut Rng, templates: &[&str]) -> String {
     let parts = rng.choice(templates).unwrap().split('%').enumerate();
     let parts = parts.map(|(n, part)| match n % 2 {
         0 => part,
         _ => rng.choice(Vec::from_iter(part.split(' '))).unwrap(),
     });
-    parts.collect()
+    String::from_iter(parts)
+        .replace("GPU", "device.attributes['gpu.aliquot.dev']")
+        .replace("STANDARD", "device.attributes['resource.kubernetes.io']")
+        .replace("MEMORY", "device.capacity['gpu.aliquot.dev'].memory")
 }
