@@ -1,11 +1,12 @@
 //! The NVIDIA driver, which may come and go while the plugin runs.
 
 use std::path::PathBuf;
+use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aliquot_api::Inventory;
-use aliquot_gpu::{Installation, Nvml, Root};
+use aliquot_api::{Gpu, Inventory};
+use aliquot_gpu::{ContainerFiles, Installation, Nvml, Root};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
@@ -19,17 +20,20 @@ const PROBE_WHILE_PRESENT: Duration = Duration::from_secs(5);
 pub struct Driver {
     host: Root,
     root: PathBuf,
+    /// Why the plugin cannot start MPS daemons, whatever the driver offers.
+    no_mps: Option<String>,
     nvml: watch::Sender<Option<Arc<Nvml>>>,
     inventory: watch::Sender<Inventory>,
 }
 
 impl Driver {
     /// Looks once for a driver at the host's path `root`. It need not be there.
-    pub async fn start(host: Root, root: PathBuf) -> Self {
+    pub async fn start(host: Root, root: PathBuf, no_mps: Option<String>) -> Self {
         let (nvml, inventory) = Default::default();
         let driver = Self {
             host,
             root,
+            no_mps,
             nvml,
             inventory,
         };
@@ -102,7 +106,7 @@ impl Driver {
             driver.nvml.send_replace(nvml);
             if *driver.inventory.borrow() != inventory {
                 match &inventory.problem {
-                    Some(problem) => warn!(problem, "the NVIDIA driver is not fully usable"),
+                    Some(problem) => warn!(problem, "the node is not fully usable"),
                     None => info!(gpus = inventory.gpus.len(), "found the NVIDIA driver"),
                 }
                 driver.inventory.send_replace(inventory);
@@ -117,7 +121,27 @@ impl Driver {
             Ok(nvml) => nvml,
             Err(_) => Arc::new(Nvml::open(&installation)?),
         };
-        let inventory = nvml.inventory(&installation)?;
+        let mut inventory = nvml.inventory(&installation)?;
+
+        // A pod stays on the node where its claim fails, so a GPU that would fail is not offered.
+        let check = |gpus: &[Gpu]| {
+            ContainerFiles::for_gpus(
+                &self.host,
+                &installation,
+                &nvml,
+                gpus.iter().map(|gpu| &gpu.uuid),
+            )
+        };
+        if let Err(error) = check(&inventory.gpus) {
+            inventory.problem = Some(chain(&error));
+            inventory
+                .gpus
+                .retain(|gpu| check(slice::from_ref(gpu)).is_ok());
+        }
+        if let Some((driver, problem)) = inventory.driver.as_mut().zip(self.no_mps.clone()) {
+            driver.mps = false;
+            inventory.problem.get_or_insert(problem);
+        }
         Ok((nvml, inventory))
     }
 }

@@ -31,8 +31,14 @@ impl Machine for Host {
     }
 
     fn inventory(&self) -> Result<Inventory, Error> {
-        self.driver.nvml()?;
-        Ok(self.driver.inventory().borrow().clone())
+        match self.driver.inventory().borrow().clone() {
+            Inventory {
+                gpus,
+                problem: Some(problem),
+                ..
+            } if gpus.is_empty() => Err(Error::NoDriver(problem)),
+            inventory => Ok(inventory),
+        }
     }
 
     async fn observe(&self, need: &Need) -> Result<BTreeMap<GpuUuid, Found>, Error> {
@@ -94,7 +100,7 @@ impl Machine for Host {
         if let Need::Mps { .. } = setup.need {
             self.daemons.stop(id).await?;
         }
-        let inventory = self.inventory()?;
+        let inventory = self.driver.inventory().borrow().clone();
         // A GPU that has left the node has no settings to put back.
         let is_gone = |gpu: &GpuUuid| {
             inventory.problem.is_none() && inventory.gpus.iter().all(|other| other.uuid != *gpu)

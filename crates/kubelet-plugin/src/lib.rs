@@ -43,8 +43,15 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         .await
         .context("cannot reach Kubernetes")?;
     let store = Store::open(&args.plugin_dir())?;
-    let driver = Driver::start(Root::new(&args.host_root, "/"), args.driver_root.clone()).await;
-    let template = Template::new(&args)?;
+    // Without its template the plugin starts no daemon, but it still lets every pod end.
+    let template = Template::new(&args).map_err(|error| error::chain(&error));
+    let no_mps = template.as_ref().err().cloned();
+    let driver = Driver::start(
+        Root::new(&args.host_root, "/"),
+        args.driver_root.clone(),
+        no_mps,
+    )
+    .await;
     let daemons = Daemons::new(client.clone(), &args.namespace, &args.run_dir, template);
     let ledger = Ledger::new(client, args.node_name.clone());
     let host = Host {

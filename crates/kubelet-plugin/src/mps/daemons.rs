@@ -7,9 +7,8 @@ use aliquot_api::Bytes;
 use aliquot_gpu::MpsPlan;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams, PostParams};
+use kube::api::{DeleteParams, ListParams, PostParams};
 use kube::{Api, Client};
-use serde_json::Value;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -27,11 +26,10 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Daemons {
-    /// Untyped, so that nothing in an admin's template is dropped on the way.
-    deployments: Api<DynamicObject>,
+    deployments: Api<Deployment>,
     pods: Api<Pod>,
     dirs: PathBuf,
-    template: Template,
+    template: Result<Template, String>,
 }
 
 /// Why a daemon's pod is not running.
@@ -41,10 +39,14 @@ enum Obstacle {
 }
 
 impl Daemons {
-    pub fn new(client: Client, namespace: &str, run_dir: &Path, template: Template) -> Self {
-        let deployment = ApiResource::erase::<Deployment>(&());
+    pub fn new(
+        client: Client,
+        namespace: &str,
+        run_dir: &Path,
+        template: Result<Template, String>,
+    ) -> Self {
         Self {
-            deployments: Api::namespaced_with(client.clone(), namespace, &deployment),
+            deployments: Api::namespaced(client.clone(), namespace),
             pods: Api::namespaced(client, namespace),
             dirs: run_dir.join("mps"),
             template,
@@ -73,9 +75,11 @@ impl Daemons {
             return Ok(());
         }
 
-        let deployment = self.template.render(id, scope, plan, &self.dir(id))?;
-        let deployment =
-            serde_json::from_value(deployment).map_err(|e| Error::Template(e.to_string()))?;
+        let template = self
+            .template
+            .as_ref()
+            .map_err(|problem| failure(id, problem.clone()))?;
+        let deployment = template.render(id, scope, plan, &self.dir(id))?;
         let create = async {
             match self
                 .deployments
@@ -171,13 +175,13 @@ impl Daemons {
         let Some(deployment) = call_api("read the MPS daemon's Deployment", get).await? else {
             return Ok(Some(Obstacle::Lasting("its Deployment was deleted".into())));
         };
-        let mut conditions = deployment.data["status"]["conditions"]
-            .as_array()
+        let conditions = deployment.status.and_then(|status| status.conditions);
+        let refused = conditions
             .into_iter()
-            .flatten();
-        let refused = conditions.find(|condition| condition["type"] == "ReplicaFailure");
-        if let Some(Value::String(message)) = refused.map(|condition| &condition["message"]) {
-            return Ok(Some(Obstacle::Lasting(message.clone())));
+            .flatten()
+            .find(|c| c.type_.as_deref() == Some("ReplicaFailure"));
+        if let Some(message) = refused.and_then(|condition| condition.message) {
+            return Ok(Some(Obstacle::Lasting(message)));
         }
 
         let params = ListParams::default()

@@ -15,6 +15,7 @@ use std::path::PathBuf;
 
 use aliquot_api::Bytes;
 use aliquot_gpu::{ContainerFiles, FileMount, MpsPlan};
+use nix::sys::sysinfo::sysinfo;
 use sys_mount::{Mount, MountFlags, UnmountFlags};
 
 use crate::checkpoint::write_json;
@@ -123,13 +124,12 @@ impl DaemonDir {
     }
 
     fn mount(&self, shm_size: Bytes, flags: MountFlags) -> io::Result<()> {
+        // Files outlive the pod that wrote them, and so its memory limit. They must not sink the node.
+        let size = (shm_size + OVERHEAD).min(Bytes::floor(sysinfo()?.ram_total() / 2));
         Mount::builder()
             .fstype("tmpfs")
             .flags(flags | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC)
-            .data(&format!(
-                "size={}m,mode=0755",
-                (shm_size + OVERHEAD).as_mib()
-            ))
+            .data(&format!("size={}m,mode=0755", size.as_mib()))
             .mount("aliquot-mps", self.shared())?;
         Ok(())
     }

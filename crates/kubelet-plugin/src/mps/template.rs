@@ -30,7 +30,7 @@ pub struct Template {
 }
 
 impl Template {
-    /// Loads the template and tries it, so that a mistake stops the plugin rather than a pod.
+    /// Loads the template and tries it, so that a mistake shows before any pod needs a daemon.
     pub fn new(args: &Args) -> Result<Self, Error> {
         let text = match &args.mps_template {
             Some(path) => fs::read_to_string(path).map_err(Error::io("read", path))?,
@@ -59,14 +59,13 @@ impl Template {
         Ok(template)
     }
 
-    /// The Deployment as the template has it, with any fields that this release does not know.
     pub fn render(
         &self,
         id: &str,
         scope: &str,
         plan: &MpsPlan,
         dir: &DaemonDir,
-    ) -> Result<Value, Error> {
+    ) -> Result<Deployment, Error> {
         let name = deployment_name(id);
         let gpus: Vec<_> = plan.gpus.keys().map(GpuUuid::as_str).collect();
         let values = json!({
@@ -87,13 +86,8 @@ impl Template {
         let pod = &deployment["spec"]["template"];
         for (found, expected, field) in [
             (
-                &deployment["kind"],
-                <Deployment as k8s_openapi::Resource>::KIND,
-                "kind: Deployment",
-            ),
-            (
                 &deployment["metadata"]["name"],
-                &name,
+                name.as_str(),
                 "metadata.name: {{name}}",
             ),
             (
@@ -111,7 +105,18 @@ impl Template {
                 return Err(invalid(format!("it must have {field}")));
             }
         }
-        Ok(deployment)
+
+        // The API server would drop a misspelt field, and say so only in a warning.
+        let mut unknown = None;
+        let typed =
+            serde_ignored::deserialize(deployment, |field| unknown = Some(field.to_string()));
+        match unknown {
+            Some(field) => Err(invalid(format!(
+                "a Deployment has no field {}",
+                field.replace(".?", "")
+            ))),
+            None => typed.map_err(invalid),
+        }
     }
 }
 
@@ -141,9 +146,11 @@ mod tests {
             user: None,
         };
         let template = template(text, driver_root).unwrap();
-        template
-            .render("1e3", "cluster", &plan, &DaemonDir("/run/d".into()))
-            .unwrap()
+        json!(
+            template
+                .render("1e3", "cluster", &plan, &DaemonDir("/run/d".into()))
+                .unwrap()
+        )
     }
 
     #[test]
@@ -166,6 +173,11 @@ mod tests {
     fn a_mistake_in_the_template_is_found_at_start() {
         for (from, to, named) in [
             ("{{image}}", "{{imgae}}", "imgae"),
+            (
+                "hostPID:",
+                "hostPid:",
+                "no field spec.template.spec.hostPid",
+            ),
             ("{{node}}", "n", "nodeName"),
         ] {
             let error = template(&BUILT_IN.replace(from, to), "/").err().unwrap();

@@ -13,7 +13,7 @@ use crate::need::Need;
 pub trait Machine {
     async fn live_grant(&self, claim: &ClaimUid) -> Result<(GrantId, Grant), Error>;
 
-    /// Fails while the NVIDIA driver is absent.
+    /// Fails while the NVIDIA driver is absent, or too incomplete for any GPU.
     fn inventory(&self) -> Result<Inventory, Error>;
 
     /// The settings that `need` would change, as they are now.

@@ -41,16 +41,21 @@ fn a_container_gets_the_files_that_cuda_and_triton_need() {
 
 #[test]
 #[ignore = "needs a cluster"]
-fn a_missing_piece_of_the_driver_fails_the_claim_by_name() {
+fn a_node_that_lacks_a_piece_of_the_driver_names_it_and_takes_no_claims() {
     let node = Node::lease();
     let namespace = node.namespace();
     let file = "/run/nvidia/driver/dev/nvidia-uvm";
-    let _moved = node.change(
+    let moved = node.change(
         &format!("mv {file} {file}.away"),
         &format!("mv {file}.away {file}"),
     );
+    let problem = eventually("a problem in the ledger", || node.inventory().problem);
+    assert_mentions(&problem, &[file, "is missing"]);
     let pod = namespace.pod("pod").gpu("{}").create();
-    assert_mentions(&pod.wait_for_failed_prepare(), &[file, "is missing"]);
+    pod.wait_for_verdict("NoRoom");
+
+    drop(moved);
+    pod.wait_until_running();
 }
 
 #[test]

@@ -20,17 +20,28 @@ fn a_daemons_shm_is_as_large_as_its_claims_ask_for_together() {
 
     let config = "{memory: 1Gi, sharing: {strategy: MPS}}";
     let first = namespace.pod("first").gpu(config).start();
-    assert_eq!(first.shm_mib(), 8192 + OVERHEAD_MIB);
+    let half_the_ram = first.sh("awk '/^MemTotal/ {print int($2 / 2048)}' /proc/meminfo");
+    let half_the_ram: u64 = half_the_ram.trim().parse().unwrap();
+    assert_eq!(first.shm_mib(), half_the_ram.min(8192 + OVERHEAD_MIB));
     // More than the 64Mi that a container has by default.
     first.sh("dd if=/dev/zero of=/dev/shm/batch bs=1M count=80");
 
     let config = "{memory: 1Gi, sharing: {strategy: MPS, mpsConfig: {shmSize: 1Gi}}}";
     let second = namespace.pod("second").gpu(config).start();
-    assert_eq!(first.shm_mib(), 8192 + 1024 + OVERHEAD_MIB);
+    assert_eq!(
+        first.shm_mib(),
+        half_the_ram.min(8192 + 1024 + OVERHEAD_MIB)
+    );
     second.sh("test -e /dev/shm/batch");
 
     first.delete();
     until("it to shrink", || second.shm_mib() == 1024 + OVERHEAD_MIB);
+
+    let config = "{memory: 1Gi, sharing: {strategy: MPS, mpsConfig: {shmSize: 100Ti}}}";
+    assert_eq!(
+        namespace.pod("greedy").gpu(config).start().shm_mib(),
+        half_the_ram
+    );
 }
 
 #[test]
