@@ -127,7 +127,7 @@ impl<'a> Asks<'a> {
         (id, site): (NodeId, &Site),
         selections: &mut Selections,
     ) -> Offer {
-        let mut verdict = || selections.verdict(ask.selection, id, &site.node);
+        let mut verdict = || selections.verdict(ask.selection, id, site);
         let count = match ask.want.count {
             Count::Exactly(count) => count,
             Count::All if verdict().failed.is_empty() => verdict().matched.len().max(1),

@@ -10,7 +10,7 @@ use crate::explain::Explanations;
 use crate::gpu_set::GpuSet;
 
 use crate::site::Site;
-use crate::topology::Topology;
+
 use crate::{NoFit, Node, Pod, Resources};
 
 /// A node of a [`Cluster`]. A removed node's ID is given to a later one.
@@ -62,7 +62,7 @@ impl Cluster {
     pub fn set_gpus(&mut self, id: NodeId, node: Node) {
         let site = &mut self.sites[id.0];
         if !site.has_hardware_of(&node) {
-            *site.topology = Topology::new(&node);
+            site.set_hardware(&node);
             self.knowledge.selections.forget(id);
         } else if site.node == node {
             return;

@@ -4,6 +4,7 @@ use aliquot_selector::{EvalError, Selector};
 use foldhash::HashMap;
 
 use crate::gpu_set::GpuSet;
+use crate::site::Site;
 use crate::{Node, NodeId};
 
 /// How many lists are remembered. Each takes 120 KB at 5,000 nodes.
@@ -24,6 +25,8 @@ struct List {
     selectors: Vec<Selector>,
     /// By node.
     verdicts: Vec<Option<Verdict>>,
+    /// By [`Site::make`], so that a new list is evaluated once for each make of node.
+    by_make: HashMap<u64, Verdict>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,29 +45,18 @@ impl Selections {
         self.lists.push(List {
             selectors: selectors.to_vec(),
             verdicts: Vec::new(),
+            by_make: HashMap::default(),
         });
         id
     }
 
-    pub fn verdict(&mut self, list: SelectionId, id: NodeId, node: &Node) -> Verdict {
-        let List {
-            selectors,
-            verdicts,
-        } = &mut self.lists[list.0];
-        if verdicts.len() <= id.index() {
-            verdicts.resize(id.index() + 1, None);
+    #[inline]
+    pub fn verdict(&mut self, list: SelectionId, id: NodeId, site: &Site) -> Verdict {
+        let list = &mut self.lists[list.0];
+        match list.verdicts.get(id.index()) {
+            Some(Some(verdict)) => *verdict,
+            _ => list.evaluate(id, site),
         }
-        *verdicts[id.index()].get_or_insert_with(|| {
-            let mut verdict = Verdict::default();
-            for at in node.all().iter() {
-                match matches(selectors, node, at) {
-                    Ok(true) => verdict.matched = verdict.matched | GpuSet::of(at),
-                    Ok(false) => {}
-                    Err(_) => verdict.failed = verdict.failed | GpuSet::of(at),
-                }
-            }
-            verdict
-        })
     }
 
     pub fn forget(&mut self, id: NodeId) {
@@ -80,6 +72,30 @@ impl Selections {
         if self.lists.len() > MAX_LISTS {
             *self = Self::default();
         }
+    }
+}
+
+impl List {
+    fn evaluate(&mut self, id: NodeId, Site { node, make, .. }: &Site) -> Verdict {
+        let verdict = self.by_make.get(make).copied().unwrap_or_else(|| {
+            let mut verdict = Verdict::default();
+            for at in node.all().iter() {
+                match matches(&self.selectors, node, at) {
+                    Ok(true) => verdict.matched = verdict.matched | GpuSet::of(at),
+                    Ok(false) => {}
+                    Err(_) => verdict.failed = verdict.failed | GpuSet::of(at),
+                }
+            }
+            if !self.selectors.iter().any(Selector::has_read_uuid) {
+                self.by_make.insert(*make, verdict);
+            }
+            verdict
+        });
+        if self.verdicts.len() <= id.index() {
+            self.verdicts.resize(id.index() + 1, None);
+        }
+        self.verdicts[id.index()] = Some(verdict);
+        verdict
     }
 }
 

@@ -1,7 +1,8 @@
 //! Everything that is known of one node, laid out so that thousands can be ranked quickly.
 
-use aliquot_api::GpuUuid;
+use aliquot_api::{Attribute, GpuUuid};
 
+use crate::fingerprint::fingerprint;
 use crate::gpu_set::GpuSet;
 use crate::slot::Slot;
 use crate::topology::Topology;
@@ -21,6 +22,8 @@ pub(crate) struct Site {
     pub free: Resources,
     pub holds: Vec<(GpuUuid, i32)>,
     pub topology: Box<Topology>,
+    /// Equal for nodes in which selectors can find no difference but UUIDs.
+    pub make: u64,
     /// The GPUs that are not full, with equal ones together. Most nodes have one or two entries.
     pub open: Vec<(Slot, GpuSet)>,
     /// The capacity that is left on those.
@@ -37,6 +40,7 @@ impl Default for Site {
             free: UNLIMITED,
             holds: Vec::new(),
             topology: Box::default(),
+            make: make(&Node::default()),
             open: Vec::new(),
             spare: 0,
             idle: 0,
@@ -47,6 +51,11 @@ impl Default for Site {
 impl Site {
     pub fn has_hardware_of(&self, node: &Node) -> bool {
         self.node.driver == node.driver && self.node.gpus == node.gpus
+    }
+
+    pub fn set_hardware(&mut self, node: &Node) {
+        *self.topology = Topology::new(node);
+        self.make = make(node);
     }
 
     pub fn set_node(&mut self, node: Node) {
@@ -69,4 +78,15 @@ impl Site {
         let holds = self.holds.iter().filter(|(_, priority)| counts(*priority));
         self.node.set_of(holds.map(|(uuid, _)| uuid))
     }
+}
+
+fn make(node: &Node) -> u64 {
+    let gpus = node.gpus.iter().map(|gpu| {
+        let value = |attribute: Attribute| match attribute {
+            Attribute::Uuid => None,
+            _ => attribute.of(node.driver.as_ref()?, gpu),
+        };
+        (Attribute::ALL.map(value), gpu.memory)
+    });
+    fingerprint(gpus.collect::<Vec<_>>())
 }

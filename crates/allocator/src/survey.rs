@@ -36,7 +36,7 @@ impl Survey {
         let mut survey = Self::default();
         for (id, site) in sites {
             let node = &site.node;
-            let verdict = selections.verdict(ask.selection, id, node);
+            let verdict = selections.verdict(ask.selection, id, site);
             if let Some(at) = verdict
                 .failed
                 .first()

@@ -3,7 +3,7 @@
 //! Evaluation is deterministic, so a GPU that agrees with another in everything that was read of
 //! that one takes the same path to the same answer.
 
-use aliquot_api::{AttributeValue, Driver, Gpu};
+use aliquot_api::{Attribute, AttributeValue, Driver, Gpu};
 use foldhash::{HashMap, HashSet};
 
 use crate::EvalError;
@@ -49,6 +49,10 @@ impl Memo {
         }
         self.write_key(driver, gpu);
         self.answers.insert(self.key.clone(), answer);
+    }
+
+    pub fn has_read_uuid(&self) -> bool {
+        self.reads.contains(Attribute::Uuid.into()) || self.reads.contains(Reads::NAMED_UUID)
     }
 
     fn write_key(&mut self, driver: &Driver, gpu: &Gpu) {

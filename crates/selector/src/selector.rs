@@ -59,6 +59,11 @@ impl Selector {
         answer
     }
 
+    /// Whether any answer so far has depended on a GPU's UUID.
+    pub fn has_read_uuid(&self) -> bool {
+        self.memo().has_read_uuid()
+    }
+
     /// Whether a DeviceClass with this selector is meant for Aliquot: it can be true of one of our
     /// GPUs, and it either spells out our name or cannot be true of another driver's device.
     pub fn targets_aliquot(&self) -> bool {

@@ -1,10 +1,13 @@
 //! Small builders for nodes and requests.
 
-use aliquot_allocator::{Claim, Cluster, Count, NoFit, Node, Placement, Pod, Resources, Want};
-use aliquot_api::{
-    API_VERSION, Bytes, ClaimRef, ClaimUid, Driver, Gpu, GpuConfig, GpuUuid, Inventory, Policy,
-    Version,
+use aliquot_allocator::{
+    Claim, Cluster, Constraint, Count, NoFit, Node, Placement, Pod, Relation, Resources, Want,
 };
+use aliquot_api::{
+    API_VERSION, Attribute, Bytes, ClaimRef, ClaimUid, DRIVER, Driver, Gpu, GpuConfig, GpuUuid,
+    Inventory, Policy, Version,
+};
+use aliquot_selector::Selector;
 use serde_json::{Value, json};
 
 /// GPUs named `GPU-0`, `GPU-1` and so on, with this much bookable memory each.
@@ -34,6 +37,16 @@ pub fn inventory(gib: &[u64]) -> Inventory {
         gpus: gpus.collect(),
         problem: None,
     }
+}
+
+/// GPUs of 80 GiB, in pairs under each PCIe root and in fours in each NUMA node.
+pub fn server(gpus: usize) -> Inventory {
+    let mut inventory = inventory(&vec![80; gpus]);
+    for gpu in &mut inventory.gpus {
+        gpu.pcie_root = Some(format!("pci0000:{:02x}", gpu.index / 2));
+        gpu.numa_node = Some(gpu.index / 4);
+    }
+    inventory
 }
 
 pub fn node(gib: &[u64]) -> Node {
@@ -72,6 +85,30 @@ pub fn want(config: Value) -> Want {
     wants(1, config)
 }
 
+pub fn named(name: &str, want: Want) -> Want {
+    Want {
+        name: name.into(),
+        ..want
+    }
+}
+
+/// `test` starts with an attribute's name, as in `index > 1`.
+pub fn selecting(test: &str, mut want: Want) -> Want {
+    let selector = Selector::compile(&format!("device.attributes['{DRIVER}'].{test}"));
+    want.selectors
+        .push(selector.expect("tests write valid selectors"));
+    want
+}
+
+pub fn constraint(relation: Relation, attribute: Attribute, requests: &[&str]) -> Constraint {
+    Constraint {
+        requests: requests.iter().map(|name| (*name).to_owned()).collect(),
+        attribute: Some(attribute),
+        name: attribute.name().1.into(),
+        relation,
+    }
+}
+
 /// A pod with one claim, in namespace `a`, whose requests have no alternatives.
 pub fn pod(wants: &[Want]) -> Pod {
     let claim = Claim {
@@ -99,11 +136,15 @@ pub fn run_pod(cluster: &mut Cluster, pod: &Pod) -> Result<Placement, NoFit> {
     let Some(placement) = cluster.place(pod, |_| true) else {
         return Err(cluster.explain(pod, |_| true));
     };
+    book(cluster, &placement);
+    Ok(placement)
+}
+
+pub fn book(cluster: &mut Cluster, placement: &Placement) {
     let mut node = cluster.gpus(placement.node).clone();
     node.book(&placement.claims.concat())
         .expect("a placement can be booked");
     cluster.set_gpus(placement.node, node);
-    Ok(placement)
 }
 
 pub fn run(cluster: &mut Cluster, wants: &[Want]) -> Result<Placement, NoFit> {

@@ -1,0 +1,261 @@
+//! How long decisions take on 5,000 nodes of 8 GPUs: `cargo bench -p aliquot-allocator`.
+//!
+//! A timed decision includes learning the pod, and booking its GPUs and resources.
+
+#[expect(dead_code, reason = "the tests use more of the builders")]
+#[path = "../tests/allocator/cluster.rs"]
+mod cluster;
+
+use std::time::{Duration, Instant};
+
+use aliquot_allocator::{Cluster, Node, NodeId, Placement, Pod, Relation, Resources};
+use aliquot_api::{Attribute, Bytes, GpuUuid, GrantedRequest, Inventory, Policy};
+use fastrand::Rng;
+use serde_json::json;
+
+use crate::cluster::{book, constraint, named, pod, selecting, server, want, wants};
+
+const NODES: usize = 5000;
+const SAMPLES: usize = 2000;
+const SIZES: [u64; 4] = [80, 80, 40, 24];
+const TOTAL: Resources = Resources {
+    cpu_millis: 128_000,
+    memory_bytes: 1 << 40,
+    pods: 110,
+};
+
+#[derive(Clone, Copy, Debug)]
+enum Fill {
+    Empty,
+    /// By the default policy.
+    Packed90,
+    /// By small shares on random nodes, which leaves every GPU in a state of its own.
+    Scattered90,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Pods {
+    Plain,
+    Selectors,
+    /// Each pod has sizes and a selector that have not been seen before.
+    Unseen,
+    /// Each pod has a selector of its own that reads UUIDs, and so is tried on every free GPU.
+    UnseenUuid,
+    ThreeRequests,
+}
+
+struct Bench {
+    cluster: Cluster,
+    ids: Vec<NodeId>,
+    free: Vec<Resources>,
+    booked: Bytes,
+    rng: Rng,
+}
+
+fn main() {
+    println!(
+        "{:<12} {:<15} {:>7} {:>9} {:>9} {:>9}",
+        "cluster", "question", "placed", "p50", "p99", "max"
+    );
+    for fill in [Fill::Empty, Fill::Packed90, Fill::Scattered90] {
+        let mut bench = Bench::new(fill);
+        for pods in [
+            Pods::Plain,
+            Pods::Selectors,
+            Pods::Unseen,
+            Pods::UnseenUuid,
+            Pods::ThreeRequests,
+        ] {
+            let samples = if matches!(pods, Pods::UnseenUuid) {
+                SAMPLES / 10
+            } else {
+                SAMPLES
+            };
+            report(
+                fill,
+                &format!("{pods:?}"),
+                (0..samples).map(|_| bench.decide_and_undo(pods)),
+            );
+        }
+
+        let hostile = hostile();
+        let cluster = &mut bench.cluster;
+        report(
+            fill,
+            "hostile",
+            (0..20).map(|_| timed(|| cluster.place(&hostile, |_| true).is_some())),
+        );
+        let mut waiting = pod(&[wants(
+            8,
+            json!({"memory": "90Gi", "sharing": {"strategy": "MPS"}}),
+        )]);
+        let among = bench
+            .ids
+            .chunks(1)
+            .map(|node| timed(|| cluster.place_among(&waiting, node, |_| true).is_some()));
+        report(fill, "miss on 1 node", among);
+        let explained = (0..NODES).map(|replica| {
+            waiting.claims[0].claim.name = format!("replica-{replica}");
+            timed(|| cluster.explain(&waiting, |_| true).to_string().is_empty())
+        });
+        report(fill, "explain", explained);
+        let large = pod(&[wants(8, json!({}))]);
+        report(
+            fill,
+            "nearest",
+            (0..100).map(|_| timed(|| cluster.nearest(&large, |_| true).is_some())),
+        );
+    }
+}
+
+impl Bench {
+    fn new(fill: Fill) -> Self {
+        let mut bench = Self {
+            cluster: Cluster::default(),
+            ids: Vec::new(),
+            free: vec![TOTAL; NODES],
+            booked: Bytes::ZERO,
+            rng: Rng::with_seed(1),
+        };
+        for at in 0..NODES {
+            let id = bench.cluster.add_node();
+            bench.cluster.set_gpus(id, Node::new(&machine(at), []));
+            bench.cluster.set_resources(id, TOTAL, TOTAL);
+            bench.ids.push(id);
+        }
+        let capacity = Bytes::gib(SIZES.iter().cycle().take(NODES).sum::<u64>() * 8);
+        while !matches!(fill, Fill::Empty) && bench.booked.as_mib() < capacity.as_mib() * 9 / 10 {
+            // Choosing among a few nodes at a time keeps the filling quick.
+            let (pod, nodes) = match fill {
+                Fill::Scattered90 => (bench.scattering_pod(), 1),
+                _ => (bench.pod(Pods::Plain), 100),
+            };
+            let first = bench.rng.usize(..NODES / nodes) * nodes;
+            bench.cluster.learn(&pod);
+            if let Some(placement) =
+                (bench.cluster).place_among(&pod, &bench.ids[first..][..nodes], |_| true)
+            {
+                bench.book(&pod, &placement);
+                let bookings = placement.claims[0]
+                    .iter()
+                    .flat_map(|r: &GrantedRequest| r.gpus.values());
+                bench.booked = bench.booked + bookings.map(|booking| booking.memory).sum();
+            }
+        }
+        bench
+    }
+
+    fn decide_and_undo(&mut self, pods: Pods) -> (bool, Duration) {
+        let pod = self.pod(pods);
+        let mut before = None;
+        let result = timed(|| {
+            self.cluster.learn(&pod);
+            let placement = self.cluster.place(&pod, |_| true);
+            placement.is_some_and(|placement| {
+                let id = placement.node;
+                before = Some((id, self.cluster.gpus(id).clone(), self.free[id.index()]));
+                self.book(&pod, &placement);
+                true
+            })
+        });
+        if let Some((id, node, free)) = before {
+            self.cluster.set_gpus(id, node);
+            self.cluster.set_resources(id, TOTAL, free);
+            self.free[id.index()] = free;
+        }
+        result
+    }
+
+    fn book(&mut self, pod: &Pod, placement: &Placement) {
+        book(&mut self.cluster, placement);
+        let free = &mut self.free[placement.node.index()];
+        *free = free.saturating_sub(pod.resources);
+        self.cluster.set_resources(placement.node, TOTAL, *free);
+    }
+
+    fn pod(&mut self, pods: Pods) -> Pod {
+        let rng = &mut self.rng;
+        let requests = if matches!(pods, Pods::ThreeRequests) {
+            3
+        } else {
+            1
+        };
+        let wants = (0..requests).map(|_| {
+            let memory = match pods {
+                Pods::Unseen => format!("{}Mi", rng.u32(1000..20_000)),
+                _ => ["10%", "25%", "50%", "4Gi", "10Gi", "20Gi"][rng.usize(..6)].to_owned(),
+            };
+            let compute = [None, Some(10), Some(25)][rng.usize(..3)];
+            let strategy = if rng.u8(..4) == 0 { "MPS" } else { "TimeSlicing" };
+            let want = match rng.u8(..20) {
+                0 => wants(1 << rng.u8(1..=3), json!({})),
+                1..5 => want(json!({})),
+                _ => want(json!({"memory": memory, "compute": compute, "sharing": {"strategy": strategy}})),
+            };
+            let size = SIZES[rng.usize(..SIZES.len())];
+            match pods {
+                Pods::Plain | Pods::ThreeRequests => want,
+                Pods::Selectors => selecting(&format!("productName == 'Card {size}GB'"), want),
+                Pods::Unseen => selecting(&format!("productName in ['Card {size}GB', '{}']", rng.u64(..)), want),
+                Pods::UnseenUuid => selecting(&format!("uuid != 'GPU-{}-0'", rng.usize(..NODES)), want),
+            }
+        });
+        let mut pod = pod(&wants.collect::<Vec<_>>());
+        pod.claims[0].claim.namespace = format!("team-{}", rng.u8(..20));
+        pod.owner = Some(format!("owner-{}", rng.u8(..)));
+        pod.resources.cpu_millis = rng.u64(500..6000);
+        pod.resources.memory_bytes = rng.u64(1..32) << 30;
+        pod
+    }
+
+    fn scattering_pod(&mut self) -> Pod {
+        let mut want = want(json!({"memory": format!("{}Mi", self.rng.u32(2000..12_000))}));
+        want.policy = Policy::Spread;
+        Pod {
+            owner: Some(format!("owner-{}", self.rng.u8(..))),
+            ..pod(&[want])
+        }
+    }
+}
+
+fn machine(at: usize) -> Inventory {
+    let gib = SIZES[at % SIZES.len()];
+    let mut inventory = server(8);
+    for gpu in &mut inventory.gpus {
+        gpu.uuid = GpuUuid::new(format!("GPU-{at}-{}", gpu.index));
+        gpu.product_name = format!("Card {gib}GB");
+        gpu.bookable_memory = Bytes::gib(gib);
+        gpu.nvlink_peers = (0..8)
+            .filter(|peer| gib == 80 && *peer != gpu.index)
+            .collect();
+    }
+    inventory
+}
+
+/// 32 small shares, of which the last five need five PCIe roots. Nodes have four.
+fn hostile() -> Pod {
+    let share = |at| {
+        named(
+            &format!("r{at}"),
+            want(json!({"memory": format!("{}Mi", 100 + at)})),
+        )
+    };
+    let mut pod = pod(&(0..32).map(share).collect::<Vec<_>>());
+    let last = ["r27", "r28", "r29", "r30", "r31"];
+    pod.claims[0].constraints = vec![constraint(Relation::Distinct, Attribute::PcieRoot, &last)];
+    pod
+}
+
+fn timed(run: impl FnOnce() -> bool) -> (bool, Duration) {
+    let start = Instant::now();
+    (run(), start.elapsed())
+}
+
+fn report(fill: Fill, question: &str, samples: impl Iterator<Item = (bool, Duration)>) {
+    let (placed, mut times): (Vec<_>, Vec<_>) = samples.unzip();
+    times.sort();
+    let placed = placed.iter().filter(|placed| **placed).count() * 100 / times.len();
+    let [p50, p99, max] = [50, 99, 100].map(|percent| times[(times.len() - 1) * percent / 100]);
+    let fill = format!("{fill:?}");
+    println!("{fill:<12} {question:<15} {placed:>6}% {p50:>9.1?} {p99:>9.1?} {max:>9.1?}");
+}
