@@ -59,7 +59,7 @@ impl Offer {
     };
 
     pub fn is_enough(self) -> bool {
-        self.gpus.len() >= self.count
+        self.gpus.has(self.count)
     }
 }
 
@@ -113,7 +113,7 @@ impl<'a> Asks<'a> {
     /// The GPUs that are kept for other pods.
     pub fn held(&self, ask: &Ask<'_>, site: &Site) -> GpuSet {
         match self.when {
-            _ if ask.want.admin => GpuSet::EMPTY,
+            _ if ask.want.admin || site.holds.is_empty() => GpuSet::EMPTY,
             When::Now => site.held(|priority| priority > self.pod.priority),
             When::Vacated => site.held(|priority| priority >= self.pod.priority),
         }
@@ -143,7 +143,7 @@ impl<'a> Asks<'a> {
             When::Vacated => (node.all()).filter(|at| fits(&Slot::idle(node.slots[at].card))),
         };
         // Most nodes of a busy cluster stop here, before any selector is looked at.
-        if room.len() < count || count > MAX_DEVICES {
+        if !room.has(count) || count > MAX_DEVICES {
             return Offer::NONE;
         }
         let closed = self.held(ask, site) | ask.excluded(site) | ask.without_attribute(room, site);

@@ -141,7 +141,7 @@ impl Cluster {
     fn place_on(
         &mut self,
         pod: &Pod,
-        nodes: impl Iterator<Item = NodeId>,
+        nodes: impl Iterator<Item = NodeId> + Clone,
         mut suits: impl FnMut(NodeId) -> bool,
     ) -> Option<Placement> {
         let asks = Asks::new(pod, When::Now, &mut self.knowledge.selections);
@@ -158,7 +158,7 @@ impl Cluster {
     }
 
     /// With those of removed nodes, which have no GPUs.
-    fn ids(&self) -> impl Iterator<Item = NodeId> + use<> {
+    fn ids(&self) -> impl Iterator<Item = NodeId> + Clone + use<> {
         (0..self.sites.len()).map(NodeId)
     }
 }

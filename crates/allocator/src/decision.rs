@@ -1,16 +1,15 @@
 //! One decision: rank the nodes by the best that each could offer, then search them in that order.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-
 use crate::NodeId;
-use crate::ask::{Ask, Asks, Offer, When};
-use crate::gpu_set::GpuSet;
-use crate::policy::{Judge, NodeCost, Outlook, Tally};
+use crate::ask::Asks;
+use crate::policy::{Judge, Outlook};
+use crate::rank::{Rank, estimate, exact};
 use crate::search::{Pick, Searcher};
 use crate::selection::Selections;
 use crate::site::Site;
-use crate::slot::Slot;
+
+/// Nearly every decision ends among this many nodes, so the others are sorted only if it does not.
+const LEADERS: usize = 64;
 
 /// Ranking looks at each request alone, so a node may turn out dearer than it seemed. This many
 /// are compared before the cheapest of them is taken.
@@ -30,35 +29,11 @@ pub(crate) struct Knowledge {
     pub outlook: Outlook,
 }
 
-/// How good a node is for the pod. Lower is better.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Rank {
-    compromise: Compromise,
-    /// The requests seem to get in each other's way, so that a search will probably fail.
-    contended: bool,
-    cost: NodeCost,
-    id: NodeId,
-}
-
-/// What comes before any policy.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Compromise {
-    alternatives_skipped: usize,
-    hops: usize,
-}
-
-impl Compromise {
-    fn add(&mut self, ask: &Ask<'_>, site: &Site, Offer { gpus, count }: Offer) {
-        self.alternatives_skipped += ask.rank;
-        self.hops += site.topology.hops(gpus, count);
-    }
-}
-
 /// The best of `among` that `suits`, with a pick for each request.
 pub(crate) fn decide(
     asks: &Asks<'_>,
     sites: &[Site],
-    among: impl Iterator<Item = NodeId>,
+    among: impl Iterator<Item = NodeId> + Clone,
     Knowledge {
         selections,
         outlook,
@@ -66,8 +41,12 @@ pub(crate) fn decide(
     mut suits: impl FnMut(NodeId) -> bool,
 ) -> Result<(NodeId, Vec<Pick>), Miss> {
     let judge = &mut Judge { asks, outlook };
-    let ranks = among.filter_map(|id| estimate(judge, (id, &sites[id.index()]), selections));
-    let mut ranks: BinaryHeap<_> = ranks.map(Reverse).collect();
+    let estimates = |judge: &mut Judge<'_>, selections: &mut Selections, limit| {
+        let ranks =
+            (among.clone()).filter_map(|id| estimate(judge, (id, &sites[id.index()]), selections));
+        lowest(ranks, limit)
+    };
+    let mut ranks = estimates(judge, selections, LEADERS);
     if ranks.is_empty() {
         return Err(Miss::Impossible);
     }
@@ -75,7 +54,11 @@ pub(crate) fn decide(
     let mut searcher = Searcher::new(asks);
     let mut best: Option<(Rank, Vec<Pick>)> = None;
     let mut found = 0;
-    while let Some(Reverse(next)) = ranks.pop() {
+    for tried in 0.. {
+        if tried == LEADERS {
+            ranks = estimates(judge, selections, usize::MAX);
+        }
+        let Some(&next) = ranks.get(tried) else { break };
         let is_settled = best.as_ref().is_some_and(|(best, _)| {
             *best < next || (found >= SHORTLIST && best.compromise <= next.compromise)
         });
@@ -92,7 +75,7 @@ pub(crate) fn decide(
             .map(|ask| asks.offer(ask, (id, site), selections));
         if let Some(picks) = searcher.search(judge, site, offers.collect()) {
             found += 1;
-            let here = (rank(judge, (id, site), &picks), picks);
+            let here = (exact(judge, (id, site), &picks), picks);
             best = best.into_iter().chain([here]).min();
         }
     }
@@ -103,92 +86,15 @@ pub(crate) fn decide(
     }
 }
 
-/// The node's rank if each request got its favourite GPUs. `None` only if the pod cannot fit.
-#[inline]
-fn estimate(
-    judge: &mut Judge<'_>,
-    (id, site): (NodeId, &Site),
-    selections: &mut Selections,
-) -> Option<Rank> {
-    let asks = judge.asks;
-    if !asks.resources(site).covers(asks.pod.resources) {
-        return None;
-    }
-    let (mut compromise, mut tally) = (Compromise::default(), Tally::default());
-    let (mut taken, mut contended) = (GpuSet::EMPTY, false);
-    for alternatives in &asks.requests {
-        let (ask, mut offer) = (asks.all[alternatives.clone()].iter())
-            .map(|ask| (ask, asks.offer(ask, (id, site), selections)))
-            .find(|(_, offer)| offer.is_enough())?;
-        compromise.add(ask, site, offer);
-        if ask.want.admin {
-            continue;
-        }
-        offer.gpus = offer.gpus - taken;
-        contended |= !offer.is_enough();
-        let gpus = favourites(judge, ask, site, offer, &mut tally);
-        if ask.fitting.is_whole() {
-            taken = taken | gpus;
+/// The `limit` lowest of `ranks`, in order.
+fn lowest(mut ranks: impl Iterator<Item = Rank>, limit: usize) -> Vec<Rank> {
+    let mut kept: Vec<_> = ranks.by_ref().take(limit).collect();
+    kept.sort_unstable();
+    for rank in ranks {
+        if kept.last().is_some_and(|last| rank < *last) {
+            kept.pop();
+            kept.insert(kept.partition_point(|other| *other < rank), rank);
         }
     }
-    Some(Rank {
-        compromise,
-        contended,
-        cost: judge.node(site, tally),
-        id,
-    })
-}
-
-/// The GPUs of `offer` that the policy likes best, which are added to `tally`.
-#[inline]
-fn favourites(
-    judge: &mut Judge<'_>,
-    ask: &Ask<'_>,
-    site: &Site,
-    Offer {
-        gpus: offered,
-        count,
-    }: Offer,
-    tally: &mut Tally,
-) -> GpuSet {
-    let mut chosen = GpuSet::EMPTY;
-    while chosen.len() < count {
-        let open = offered - chosen;
-        let best = match judge.asks.when {
-            When::Now => (site.open.iter().map(|(slot, gpus)| (slot, *gpus & open)))
-                .filter(|(_, gpus)| !gpus.is_empty())
-                .map(|(slot, gpus)| (judge.gpu(ask, site, gpus, slot), gpus))
-                .min(),
-            When::Vacated => (open
-                .iter()
-                .map(|at| (site.node.slots[at].card, GpuSet::of(at))))
-            .map(|(card, gpu)| (judge.gpu(ask, site, gpu, &Slot::idle(card)), gpu))
-            .min(),
-        };
-        let Some((cost, alike)) = best else { break };
-        let gpus: GpuSet = alike.iter().take(count - chosen.len()).collect();
-        tally.add(cost, gpus.len());
-        chosen = chosen | gpus;
-    }
-    chosen
-}
-
-/// The node's rank with the GPUs that the search found.
-fn rank(judge: &mut Judge<'_>, (id, site): (NodeId, &Site), picks: &[Pick]) -> Rank {
-    let (mut compromise, mut tally) = (Compromise::default(), Tally::default());
-    let mut slots = judge.asks.slots(site);
-    for &Pick { ask, gpus } in picks {
-        let (ask, count) = (&judge.asks.all[ask], gpus.len());
-        compromise.add(ask, site, Offer { gpus, count });
-        for at in gpus.iter() {
-            tally.add(judge.gpu(ask, site, GpuSet::of(at), &slots[at]), 1);
-        }
-        ask.fitting.occupy(gpus, &mut slots);
-    }
-    Rank {
-        compromise,
-        contended: false,
-        cost: judge.node(site, tally),
-        id,
-    }
+    kept
 }

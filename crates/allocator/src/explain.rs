@@ -155,6 +155,10 @@ impl Inquiry<'_> {
                 if survey.fits() {
                     return None;
                 }
+                if survey.is_too_many() && alternatives.len() == 1 {
+                    let claim = asks.all[ask].claim;
+                    return Some(Cause::TooManyDevices { claim });
+                }
                 if !telling
                     .as_ref()
                     .is_some_and(|(_, kept)| kept.has_selector_error())

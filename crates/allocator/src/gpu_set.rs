@@ -18,6 +18,15 @@ impl GpuSet {
         self.0.count_ones() as usize
     }
 
+    /// Whether it has at least `count`. Most requests are for one, which needs no counting.
+    pub fn has(self, count: usize) -> bool {
+        if count == 1 {
+            !self.is_empty()
+        } else {
+            self.len() >= count
+        }
+    }
+
     pub fn is_empty(self) -> bool {
         self.0 == 0
     }

@@ -3,7 +3,7 @@
 //! Nothing here knows Kubernetes' client, a runtime or a clock: the same input gives the same answer.
 //!
 //! A decision has two stages. One cheap pass ranks every node by the best that it could offer
-//! (`decision`), and then the nodes are searched exactly, best first (`search`).
+//! (`rank`), and then the nodes are searched exactly, best first (`search`).
 #![forbid(unsafe_code)]
 
 mod ask;
@@ -15,6 +15,7 @@ mod fit;
 mod gpu_set;
 mod node;
 mod policy;
+mod rank;
 mod search;
 mod selection;
 mod site;

@@ -18,12 +18,12 @@ pub struct Node {
     pub(crate) gpus: Arc<[Gpu]>,
     /// In step with `gpus`.
     pub(crate) slots: Vec<Slot>,
-    /// The GPUs of each share whose pod has an owner.
+    /// The GPUs of each share whose pod has an owner, sorted.
     replicas: Vec<(Owner, GpuSet)>,
 }
 
 /// A hash of an owner's UID. It only breaks ties, so a collision does no harm.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Owner(u64);
 
 impl Owner {
@@ -106,10 +106,17 @@ impl Node {
         positions.collect()
     }
 
-    /// How many shares `owner`'s pods hold of the GPU at `at`.
-    pub(crate) fn replicas_on(&self, at: usize, owner: Owner) -> usize {
-        let replicas = self.replicas.iter();
-        (replicas.filter(|(held, gpus)| *held == owner && gpus.contains(at))).count()
+    /// The fewest shares that `owner`'s pods hold of any of `gpus`.
+    pub(crate) fn fewest_replicas(&self, gpus: GpuSet, owner: Owner) -> usize {
+        let first = self.replicas.partition_point(|(other, _)| *other < owner);
+        let held = self.replicas[first..]
+            .iter()
+            .take_while(|(other, _)| *other == owner);
+        if held.clone().next().is_none() {
+            return 0;
+        }
+        let on = |at| held.clone().filter(|(_, gpus)| gpus.contains(at)).count();
+        gpus.iter().map(on).min().unwrap_or(0)
     }
 
     fn position(&self, uuid: &GpuUuid) -> Option<usize> {
@@ -159,8 +166,9 @@ impl Node {
             }
         }
         if let Some(owner) = request.owner.as_deref().filter(|_| !request.whole) {
-            let gpus = self.set_of(request.gpus.keys());
-            self.replicas.push((Owner::new(owner), gpus));
+            let replica = (Owner::new(owner), self.set_of(request.gpus.keys()));
+            let at = self.replicas.partition_point(|other| *other < replica);
+            self.replicas.insert(at, replica);
         }
     }
 }

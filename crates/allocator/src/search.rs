@@ -157,7 +157,7 @@ impl Search<'_, '_> {
         }
 
         let mut order: Vec<_> = gpus.iter().collect();
-        order.sort_by_cached_key(|at| self.judge.gpu(ask, site, GpuSet::of(*at), &turn.slots[*at]));
+        order.sort_by_cached_key(|at| self.judge.preference(ask, site, *at, &turn.slots[*at]));
         if count < 2 {
             return self.choose(turn, &order, gpus, GpuSet::EMPTY);
         }

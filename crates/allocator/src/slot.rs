@@ -1,5 +1,6 @@
 //! One GPU, cut down to what decides whether a request fits on it. Equal slots are interchangeable.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use aliquot_api::{Audience, Bytes, Driver, Gpu, Interval, Percent, Share};
@@ -29,11 +30,13 @@ pub(crate) struct Slot {
 }
 
 /// What a GPU can do, whatever is booked on it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Card {
     /// The [`fingerprint`] of its product name.
     model: u64,
     pub bookable: Bytes,
+    /// One MiB as a part of [`WHOLE`], times `WHOLE`. It saves a division for every GPU judged.
+    per_mib: i64,
     pub mig: bool,
     pub mps: bool,
     pub multi_user: bool,
@@ -59,12 +62,23 @@ pub(crate) enum Mode {
     },
 }
 
+/// The two fields that nearly always tell cards apart, since this is hashed for every GPU judged.
+impl Hash for Card {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.model ^ self.bookable.as_mib());
+    }
+}
+
 impl Card {
     pub fn new(driver: Option<&Driver>, gpu: &Gpu) -> Self {
         let [capability, ..] = gpu.cuda_compute_capability.parts();
         Self {
             model: fingerprint(&gpu.product_name),
             bookable: gpu.bookable_memory,
+            per_mib: (WHOLE * WHOLE)
+                .cast_unsigned()
+                .div_ceil(gpu.bookable_memory.as_mib().max(1))
+                .cast_signed(),
             mig: gpu.mig_enabled,
             mps: driver.is_some_and(|d| d.mps) && capability >= FIRST_MPS_COMPUTE_CAPABILITY,
             multi_user: driver.is_some_and(|d| d.version.parts()[0] >= FIRST_MULTI_USER_BRANCH),
@@ -88,7 +102,7 @@ impl Card {
 
     /// `memory` as a part of [`WHOLE`].
     pub fn part(self, memory: Bytes) -> i64 {
-        memory.as_mib().cast_signed() * WHOLE / self.bookable.as_mib().max(1).cast_signed()
+        (memory.min(self.bookable).as_mib().cast_signed() * self.per_mib) >> WHOLE.ilog2()
     }
 
     /// The capacity that free `room` gives: that of its scarcer resource.

@@ -6,7 +6,7 @@ use std::fmt;
 use aliquot_api::{Bytes, Memory, Share, Strategy};
 use aliquot_selector::EvalError;
 
-use crate::ask::{Ask, Asks};
+use crate::ask::{Ask, Asks, MAX_DEVICES};
 use crate::fit::{Fitting, Misfit, ensure};
 use crate::selection::{Selections, matches};
 use crate::site::Site;
@@ -20,8 +20,8 @@ pub struct Survey {
     /// The most memory that the request could get, and the compute that is free beside it.
     largest_share: Option<Room>,
     selector_error: Option<EvalError>,
-    /// Whether some node has all the GPUs that the request needs.
-    fits: bool,
+    /// The fewest GPUs that the request would take of a node that has all it needs.
+    fewest_taken: Option<usize>,
 }
 
 impl Survey {
@@ -79,13 +79,20 @@ impl Survey {
                 }
             }
             survey.most_on_a_node = survey.most_on_a_node.max(fitting_here);
-            survey.fits |= fitting_here >= count;
+            if fitting_here >= count {
+                survey.fewest_taken = Some(count.min(survey.fewest_taken.unwrap_or(count)));
+            }
         }
         survey
     }
 
     pub(crate) fn fits(&self) -> bool {
-        self.fits
+        self.fewest_taken.is_some_and(|count| count <= MAX_DEVICES)
+    }
+
+    /// Whether it would fit, but for the limit on a claim's devices.
+    pub(crate) fn is_too_many(&self) -> bool {
+        self.fewest_taken.is_some() && !self.fits()
     }
 
     pub(crate) fn has_selector_error(&self) -> bool {

@@ -94,7 +94,7 @@ impl Topology {
     ) -> impl Iterator<Item = (Distance, GpuSet)> {
         (self.neighbourhoods.iter())
             .map(move |(distance, set)| (*distance, *set & among))
-            .filter(move |(_, set)| set.len() >= count)
+            .filter(move |(_, set)| set.has(count))
     }
 
     /// [`Distance::hops`] between the closest `count` of `among`.

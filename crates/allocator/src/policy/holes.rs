@@ -2,7 +2,7 @@
 
 use super::mix::Mix;
 use crate::fit::Company;
-use crate::slot::{Card, Room, WHOLE};
+use crate::slot::{Card, Room, Slot, WHOLE};
 
 /// Memory is judged in steps this fine, in which percents, thirds and eighths are all exact.
 const MEMORY_STEPS: usize = 600;
@@ -42,9 +42,20 @@ impl Holes {
         }
     }
 
+    /// How much more of `slot` would go to waste once `books` had been taken from it.
+    #[inline]
+    pub fn waste(&self, slot: &Slot, books: Room) -> i64 {
+        let before = if slot.is_idle() {
+            WHOLE
+        } else {
+            self.worth(slot.free)
+        };
+        before - self.worth(slot.free.less(books)) - self.card.greatest_part(books)
+    }
+
     /// What the mix would go on to fill of `free`.
     #[inline]
-    pub fn worth(&self, free: Room) -> i64 {
+    fn worth(&self, free: Room) -> i64 {
         let by_memory = self.by_memory[memory_step(self.card, free)];
         match &self.by_compute {
             _ if free.compute == 0 => 0,

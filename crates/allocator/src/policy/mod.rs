@@ -18,21 +18,14 @@ use crate::gpu_set::GpuSet;
 use crate::site::Site;
 use crate::slot::{Slot, WHOLE};
 
-/// How good one GPU is for one request, and what taking it would change.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct GpuCost {
-    cost: i64,
-    pub change: Change,
-}
-
-/// What taking some GPUs does to their node. The order of the fields breaks ties between GPUs.
+/// How good one GPU is for one request, and what taking it would gpus.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Change {
-    /// Shares of the same owner that are on them already.
-    replicas: usize,
-    /// The memory left on them, in MiB.
+pub(crate) struct GpuCost {
+    /// By the request's policy.
+    cost: i64,
+    /// The memory left on it, in MiB.
     left: u64,
-    /// The capacity stranded on them. For [`When::Vacated`], the capacity to vacate.
+    /// The capacity stranded on it. For [`When::Vacated`], the capacity to vacate.
     waste: i64,
     taken: i64,
     idle_taken: usize,
@@ -51,19 +44,19 @@ pub(crate) struct NodeCost {
 /// The sum over the GPUs that a pod would take of one node.
 #[derive(Default)]
 pub(crate) struct Tally {
-    cost: i64,
-    change: Change,
+    gpus: GpuCost,
+    replicas: usize,
 }
 
 impl Tally {
-    /// Adds `count` GPUs that are alike.
-    pub fn add(&mut self, GpuCost { cost, change }: GpuCost, count: usize) {
-        self.cost += cost * count as i64;
-        self.change.replicas += change.replicas * count;
-        self.change.left += change.left * count as u64;
-        self.change.waste += change.waste * count as i64;
-        self.change.taken += change.taken * count as i64;
-        self.change.idle_taken += change.idle_taken * count;
+    #[inline]
+    pub fn add(&mut self, gpu: GpuCost, replicas: usize) {
+        self.gpus.cost += gpu.cost;
+        self.gpus.left += gpu.left;
+        self.gpus.waste += gpu.waste;
+        self.gpus.taken += gpu.taken;
+        self.gpus.idle_taken += gpu.idle_taken;
+        self.replicas += replicas;
     }
 }
 
@@ -73,65 +66,82 @@ pub(crate) struct Judge<'a> {
 }
 
 impl Judge<'_> {
-    /// The cost of the best of `gpus`, which are all in the state of `slot`.
+    /// The order in which a request tries a node's GPUs.
+    pub fn preference(
+        &mut self,
+        ask: &Ask<'_>,
+        site: &Site,
+        at: usize,
+        slot: &Slot,
+    ) -> (i64, usize, GpuCost) {
+        let gpu = self.gpu(ask, site, at, slot);
+        (gpu.cost, self.replicas(ask, site, GpuSet::of(at)), gpu)
+    }
+
+    /// The fewest shares that the pod's owner has on any of `gpus`.
     #[inline]
-    pub fn gpu(&mut self, ask: &Ask<'_>, site: &Site, gpus: GpuSet, slot: &Slot) -> GpuCost {
-        let mut change = Change::default();
-        let before = slot.spare();
+    pub fn replicas(&self, ask: &Ask<'_>, site: &Site, gpus: GpuSet) -> usize {
+        let owner = self.asks.owner.filter(|_| !ask.fitting.is_whole());
+        owner.map_or(0, |owner| site.node.fewest_replicas(gpus, owner))
+    }
+
+    /// The cost of the GPU at `at`, in the state of `slot`.
+    #[inline]
+    pub fn gpu(&mut self, ask: &Ask<'_>, site: &Site, at: usize, slot: &Slot) -> GpuCost {
+        let mut gpu = GpuCost::default();
         if ask.want.admin {
-            return GpuCost { cost: 0, change };
+            return gpu;
         }
         if self.asks.when == When::Vacated {
-            let booked = gpus.iter().map(|at| site.node.slots[at].booked());
-            change.waste = booked.min().unwrap_or(0);
             // A GPU that an earlier request of the pod has is vacated for both.
-            change.waste *= i64::from(slot.is_idle());
-            let cost = change.waste;
-            return GpuCost { cost, change };
+            gpu.waste = site.node.slots[at].booked() * i64::from(slot.is_idle());
+            gpu.cost = gpu.waste;
+            return gpu;
         }
 
-        change.idle_taken = slot.is_idle().into();
-        change.taken = before;
+        let before = slot.spare();
+        gpu.idle_taken = slot.is_idle().into();
+        gpu.taken = before;
         if !ask.fitting.is_whole() {
-            let left = slot.free.less(ask.fitting.books(slot.card));
-            change.left = left.memory.as_mib();
-            change.taken -= slot.card.least_part(left);
-            change.waste = self.outlook.hole_cost(ask, slot, left);
-            if let Some(owner) = self.asks.owner.filter(|_| !slot.is_idle()) {
-                let replicas = gpus.iter().map(|at| site.node.replicas_on(at, owner));
-                change.replicas = replicas.min().unwrap_or(0);
-            }
+            let books = ask.fitting.books(slot.card);
+            let left = slot.free.less(books);
+            gpu.left = left.memory.as_mib();
+            gpu.taken -= slot.card.least_part(left);
+            gpu.waste = self
+                .outlook
+                .holes(ask.fitting.company, slot.card)
+                .waste(slot, books);
         }
-        change.waste += self.outlook.price(slot.card) * change.taken / WHOLE;
-        let cost = match ask.want.policy {
-            Policy::LeastFragmented => change.waste,
-            Policy::Binpack => before - change.taken + i64::from(slot.is_idle()) * WHOLE,
+        gpu.waste += self.outlook.price(slot.card) * gpu.taken / WHOLE;
+        gpu.cost = match ask.want.policy {
+            Policy::LeastFragmented => gpu.waste,
+            Policy::Binpack => before - gpu.taken + i64::from(slot.is_idle()) * WHOLE,
             Policy::Spread => -before,
         };
-        GpuCost { cost, change }
+        gpu
     }
 
     #[inline]
-    pub fn node(&self, site: &Site, Tally { cost: gpus, change }: Tally) -> NodeCost {
+    pub fn node(&self, site: &Site, Tally { gpus, replicas }: Tally) -> NodeCost {
         let pod = self.asks.pod;
-        let spare = (site.spare - change.taken).max(0);
+        let spare = (site.spare - gpus.taken).max(0);
         let part_spare = || spare / site.node.slots.len().max(1) as i64;
         let cost = match pod.policy {
-            _ if self.asks.when == When::Vacated => change.waste,
+            _ if self.asks.when == When::Vacated => gpus.waste,
             Policy::LeastFragmented => {
                 let stranding = self.outlook.stranding();
-                let idle = site.idle.saturating_sub(change.idle_taken);
+                let idle = site.idle.saturating_sub(gpus.idle_taken);
                 let after = stranding.on(spare, idle, site.free.saturating_sub(pod.resources));
-                change.waste + after - stranding.on(site.spare, site.idle, site.free)
+                gpus.waste + after - stranding.on(site.spare, site.idle, site.free)
             }
             Policy::Binpack => part_spare(),
             Policy::Spread => -part_spare(),
         };
         NodeCost {
             cost,
-            gpus,
-            replicas: change.replicas,
-            left: change.left,
+            gpus: gpus.cost,
+            replicas,
+            left: gpus.left,
             spare,
         }
     }

@@ -7,13 +7,14 @@ use super::mix::{Mix, Sample};
 use super::scarcity::{prices, supplies};
 use super::stranding::Stranding;
 use crate::Pod;
-use crate::ask::Ask;
+
 use crate::fit::Company;
 use crate::site::Site;
-use crate::slot::{Card, Room, Slot, WHOLE};
+use crate::slot::Card;
 
-/// Once this many pods have been seen, the tables are rebuilt only after as many more.
-const BATCH: usize = 32;
+/// The tables are rebuilt once the new pods amount to this fraction of the mix: at first after
+/// every pod, and in the end after 128.
+const REBUILD_DIVISOR: usize = 16;
 
 /// How many tables of holes are kept. Each takes 6 KB, and MPS needs one for each audience.
 const MAX_TABLES: usize = 256;
@@ -33,7 +34,7 @@ pub(crate) struct Outlook {
 impl Outlook {
     pub fn learn(&mut self, pod: &Pod, sites: &[Site]) {
         self.batch.extend(Sample::new(pod));
-        if self.batch.is_empty() || (self.mix.pods.len() >= BATCH && self.batch.len() < BATCH) {
+        if self.batch.len() < (self.mix.pods.len() / REBUILD_DIVISOR).max(1) {
             return;
         }
         self.batch.drain(..).for_each(|sample| self.mix.add(sample));
@@ -48,21 +49,13 @@ impl Outlook {
         }
     }
 
-    /// How much more of `slot` would go to waste if `ask` left only `left` of it.
     #[inline]
-    pub(super) fn hole_cost(&mut self, ask: &Ask<'_>, slot: &Slot, left: Room) -> i64 {
+    pub(super) fn holes(&mut self, company: Company, card: Card) -> &Holes {
         if self.holes.len() > MAX_TABLES {
             self.holes.clear();
         }
-        let (company, card) = (ask.fitting.company, slot.card);
         let holes = self.holes.entry((company, card));
-        let holes = holes.or_insert_with(|| Holes::new(&self.mix, company, card));
-        let before = if slot.is_idle() {
-            WHOLE
-        } else {
-            holes.worth(slot.free)
-        };
-        before - holes.worth(left) - card.greatest_part(ask.fitting.books(card))
+        holes.or_insert_with(|| Holes::new(&self.mix, company, card))
     }
 
     #[inline]

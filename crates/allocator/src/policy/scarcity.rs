@@ -47,7 +47,8 @@ pub(super) fn prices(
         .sum();
     let spare = supplies.values().map(|supply| supply.spare).sum();
     let mut pressures: HashMap<Card, i64> = HashMap::default();
-    for (need, count) in &mix.needs {
+    // A request that came once is no trend, and there may be thousands, each with its own selector.
+    for (need, count) in mix.needs.iter().filter(|(_, count)| **count > 1) {
         let suitable = supplies.iter().filter(|(card, supply)| {
             card.books(need.share).memory <= card.bookable
                 && matches(&need.selectors, supply.node, supply.at) == Ok(true)
