@@ -39,7 +39,8 @@ pub enum ClaimState {
 pub struct Allocation {
     pub node: String,
     pub id: GrantId,
-    pub grant: Grant,
+    /// As JSON, which takes a quarter of the memory. It is seldom read.
+    grant: Box<str>,
 }
 
 /// One GPU of one request, as Kubernetes names it.
@@ -93,14 +94,22 @@ impl From<ResourceClaim> for Claim {
 }
 
 impl Allocation {
+    pub fn new(node: String, id: GrantId, grant: &Grant) -> Self {
+        let grant = json!(grant).to_string().as_str().into();
+        Self { node, id, grant }
+    }
+
+    pub fn grant(&self) -> Grant {
+        serde_json::from_str(&self.grant).expect("it was written from a grant")
+    }
+
     /// As a claim's `status.allocation`.
     pub fn to_json(&self, devices: &[Device], timestamp: Value) -> Value {
         let results = devices.iter().map(|Device { request, name, admin }| {
             let admin = admin.then_some(true);
             json!({"request": request, "driver": DRIVER, "pool": self.node, "device": name, "adminAccess": admin})
         });
-        let parameters =
-            json!({"apiVersion": API_VERSION, "kind": "Grant", "id": self.id, "grant": self.grant});
+        let parameters = json!({"apiVersion": API_VERSION, "kind": "Grant", "id": self.id, "grant": self.grant()});
         json!({
             "devices": {
                 "results": results.collect::<Value>(),
@@ -132,10 +141,6 @@ impl Allocation {
             .into_iter()
             .find(|config| config.source == "FromClass")?;
         let Parameters { id, grant } = serde_json::from_value(config.opaque?.parameters.0).ok()?;
-        Some(Self {
-            node: first.pool,
-            id,
-            grant,
-        })
+        Some(Self::new(first.pool, id, &grant))
     }
 }

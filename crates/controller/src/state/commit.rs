@@ -63,11 +63,7 @@ impl State {
                 version: *version,
                 generated: *generated,
                 missing_finalizers: missing_finalizers.clone(),
-                allocation: Allocation {
-                    node: node.clone(),
-                    id,
-                    grant,
-                },
+                allocation: Allocation::new(node.clone(), id, &grant),
                 devices,
                 pod: PodRef {
                     key: key.clone(),

@@ -77,11 +77,11 @@ impl State {
             if known || ledger.status.inventory.gpus.is_empty() {
                 continue;
             }
-            match site.book.gpus().book(&held.grant.requests) {
+            let grant = held.grant();
+            match site.book.gpus().book(&grant.requests) {
                 Ok(()) => {
                     info!(%claim, node, "restoring a lost grant");
-                    site.book
-                        .queue(Edit::Add(held.id.clone(), held.grant.clone()));
+                    site.book.queue(Edit::Add(held.id.clone(), grant));
                 }
                 Err(error) => {
                     warn!(%claim, node, %error, "cannot restore a lost grant");

@@ -64,7 +64,7 @@ fn check(
             .claim
             .allocation()
             .into_iter()
-            .flat_map(|held| &held.grant.requests);
+            .flat_map(|held| held.grant().requests);
         for request in
             granted.filter(|request| !request.admin && names(container, named, &request.name))
         {

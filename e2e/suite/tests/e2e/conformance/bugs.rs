@@ -13,7 +13,7 @@ pub fn known_bug(devices: &Value, models: &[Model]) -> Option<&'static str> {
         return Some("a quantity that has been compared with a fraction is no longer an integer");
     }
 
-    let claim: DeviceClaim = serde_json::from_value(devices.clone()).unwrap();
+    let claim: DeviceClaim = serde_json::from_value(devices.clone()).expect("it is a claim");
     let mut requests = claim.requests.iter().flatten();
     let mut later_alternatives =
         (requests.clone()).flat_map(|r| r.first_available.iter().flatten().skip(1));

@@ -68,9 +68,17 @@ impl Case {
 
     pub fn node(&self, name: &str) -> FakeNode {
         let mut node = FakeNode::new(name, &self.models);
-        node.inventory.driver.as_mut().unwrap().version = Version::new(self.driver_version);
+        node.inventory
+            .driver
+            .as_mut()
+            .expect("it has a driver")
+            .version = Version::new(self.driver_version);
         if self.gap {
-            node.inventory.gpus.last_mut().unwrap().pcie_root = None;
+            node.inventory
+                .gpus
+                .last_mut()
+                .expect("it has GPUs")
+                .pcie_root = None;
         }
         node
     }
@@ -89,7 +97,7 @@ impl Case {
             .devices
             .to_string()
             .replace(&field(DRIVER), &field(class));
-        serde_json::from_str(&text).unwrap()
+        serde_json::from_str(&text).expect("it is still JSON")
     }
 
     pub fn known_bug(&self) -> Option<&'static str> {

@@ -29,7 +29,7 @@ const BATCH: usize = 240;
 const DEADLINE: Duration = Duration::from_secs(40);
 
 fn setting(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap())
+    std::env::var(name).map_or(default, |text| text.parse().expect("a number"))
 }
 
 #[test]
@@ -133,7 +133,8 @@ fn submit(
 
 /// For each pod that its allocator has dealt with: that it is bound, or why it is not.
 fn outcomes(namespace: &Namespace<'_>) -> HashMap<String, Result<(), String>> {
-    let pods = block_on(namespace.api::<Pod>().list(&ListParams::default())).unwrap();
+    let pods =
+        block_on(namespace.api::<Pod>().list(&ListParams::default())).expect("pods can be listed");
     let outcomes = pods.into_iter().filter_map(|pod| {
         let name = pod.name_any();
         if pod.spec?.node_name.is_some() {
@@ -152,7 +153,7 @@ fn outcomes(namespace: &Namespace<'_>) -> HashMap<String, Result<(), String>> {
 
 /// Whole GPUs. Their attributes keep Aliquot's domain, so that both get the very same selectors.
 fn devices(node: &FakeNode) -> Value {
-    let driver = node.inventory.driver.as_ref().unwrap();
+    let driver = node.inventory.driver.as_ref().expect("it has a driver");
     let devices = node.inventory.gpus.iter().map(|gpu| {
         let attributes = Attribute::ALL.into_iter().filter_map(|attribute| {
             let value = match attribute.of(driver, gpu)? {

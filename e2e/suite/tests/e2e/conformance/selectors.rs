@@ -54,10 +54,16 @@ pub fn faulty(rng: &mut Rng) -> String {
 }
 
 fn draw(rng: &mut Rng, templates: &[&str]) -> String {
-    let parts = rng.choice(templates).unwrap().split('%').enumerate();
+    let parts = rng
+        .choice(templates)
+        .expect("there are some")
+        .split('%')
+        .enumerate();
     let parts = parts.map(|(n, part)| match n % 2 {
         0 => part,
-        _ => rng.choice(Vec::from_iter(part.split(' '))).unwrap(),
+        _ => rng
+            .choice(Vec::from_iter(part.split(' ')))
+            .expect("there is a word"),
     });
     String::from_iter(parts)
         .replace("GPU", "device.attributes['gpu.aliquot.dev']")
