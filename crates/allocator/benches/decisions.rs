@@ -16,7 +16,7 @@ use serde_json::json;
 use crate::cluster::{book, constraint, named, pod, selecting, server, want, wants};
 
 const NODES: usize = 5000;
-const SAMPLES: usize = 2000;
+const SAMPLES: usize = 1500;
 const SIZES: [u64; 4] = [80, 80, 40, 24];
 const TOTAL: Resources = Resources {
     cpu_millis: 128_000,
@@ -37,6 +37,8 @@ enum Fill {
 enum Pods {
     Plain,
     Selectors,
+    /// Only one node in a hundred passes the caller's filter.
+    Picky,
     /// Each pod has sizes and a selector that have not been seen before.
     Unseen,
     /// Each pod has a selector of its own that reads UUIDs, and so is tried on every free GPU.
@@ -62,6 +64,7 @@ fn main() {
         for pods in [
             Pods::Plain,
             Pods::Selectors,
+            Pods::Picky,
             Pods::Unseen,
             Pods::UnseenUuid,
             Pods::ThreeRequests,
@@ -150,7 +153,8 @@ impl Bench {
         let mut before = None;
         let result = timed(|| {
             self.cluster.learn(&pod);
-            let placement = self.cluster.place(&pod, |_| true);
+            let suits = |id: NodeId| !matches!(pods, Pods::Picky) || id.index() % 101 == 100;
+            let placement = self.cluster.place(&pod, suits);
             placement.is_some_and(|placement| {
                 let id = placement.node;
                 before = Some((id, self.cluster.gpus(id).clone(), self.free[id.index()]));
@@ -194,7 +198,7 @@ impl Bench {
             };
             let size = SIZES[rng.usize(..SIZES.len())];
             match pods {
-                Pods::Plain | Pods::ThreeRequests => want,
+                Pods::Plain | Pods::Picky | Pods::ThreeRequests => want,
                 Pods::Selectors => selecting(&format!("productName == 'Card {size}GB'"), want),
                 Pods::Unseen => selecting(&format!("productName in ['Card {size}GB', '{}']", rng.u64(..)), want),
                 Pods::UnseenUuid => selecting(&format!("uuid != 'GPU-{}-0'", rng.usize(..NODES)), want),

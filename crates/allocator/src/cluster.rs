@@ -10,6 +10,7 @@ use crate::explain::Explanations;
 use crate::gpu_set::GpuSet;
 
 use crate::site::Site;
+use crate::topology::Topologies;
 
 use crate::{NoFit, Node, Pod, Resources};
 
@@ -40,6 +41,7 @@ pub struct Placement {
 pub struct Cluster {
     sites: Vec<Site>,
     removed: BTreeSet<NodeId>,
+    topologies: Topologies,
     knowledge: Knowledge,
     explanations: Explanations,
 }
@@ -62,12 +64,15 @@ impl Cluster {
     pub fn set_gpus(&mut self, id: NodeId, node: Node) {
         let site = &mut self.sites[id.0];
         if !site.has_hardware_of(&node) {
-            site.set_hardware(&node);
+            site.set_hardware(&node, &mut self.topologies);
             self.knowledge.selections.forget(id);
-        } else if site.node == node {
+        } else if site.node.is_booked_like(&node) {
             return;
         }
+        let supplies = &mut self.knowledge.outlook.supplies;
+        supplies.remove(site);
         site.set_node(node);
+        supplies.add(site);
         self.explanations.clear();
     }
 
@@ -95,7 +100,7 @@ impl Cluster {
 
     /// Adds a pod to the mix that `LeastFragmented` keeps room for. Call it once as each arrives.
     pub fn learn(&mut self, pod: &Pod) {
-        self.knowledge.outlook.learn(pod, &self.sites);
+        self.knowledge.outlook.learn(pod);
     }
 
     /// The best place for `pod`. `suits` is asked of the best node first, and of no more than needed.
@@ -141,7 +146,7 @@ impl Cluster {
     fn place_on(
         &mut self,
         pod: &Pod,
-        nodes: impl Iterator<Item = NodeId> + Clone,
+        nodes: impl ExactSizeIterator<Item = NodeId>,
         mut suits: impl FnMut(NodeId) -> bool,
     ) -> Option<Placement> {
         let asks = Asks::new(pod, When::Now, &mut self.knowledge.selections);
@@ -158,7 +163,7 @@ impl Cluster {
     }
 
     /// With those of removed nodes, which have no GPUs.
-    fn ids(&self) -> impl Iterator<Item = NodeId> + Clone + use<> {
+    fn ids(&self) -> impl ExactSizeIterator<Item = NodeId> + use<> {
         (0..self.sites.len()).map(NodeId)
     }
 }

@@ -8,8 +8,8 @@ use crate::search::{Pick, Searcher};
 use crate::selection::Selections;
 use crate::site::Site;
 
-/// Nearly every decision ends among this many nodes, so the others are sorted only if it does not.
-const LEADERS: usize = 64;
+/// Nearly every decision ends among this many nodes.
+const FIRST_BATCH: usize = 64;
 
 /// Ranking looks at each request alone, so a node may turn out dearer than it seemed. This many
 /// are compared before the cheapest of them is taken.
@@ -33,7 +33,7 @@ pub(crate) struct Knowledge {
 pub(crate) fn decide(
     asks: &Asks<'_>,
     sites: &[Site],
-    among: impl Iterator<Item = NodeId> + Clone,
+    among: impl ExactSizeIterator<Item = NodeId>,
     Knowledge {
         selections,
         outlook,
@@ -41,12 +41,8 @@ pub(crate) fn decide(
     mut suits: impl FnMut(NodeId) -> bool,
 ) -> Result<(NodeId, Vec<Pick>), Miss> {
     let judge = &mut Judge { asks, outlook };
-    let estimates = |judge: &mut Judge<'_>, selections: &mut Selections, limit| {
-        let ranks =
-            (among.clone()).filter_map(|id| estimate(judge, (id, &sites[id.index()]), selections));
-        lowest(ranks, limit)
-    };
-    let mut ranks = estimates(judge, selections, LEADERS);
+    let mut ranks = Vec::with_capacity(among.len());
+    ranks.extend(among.filter_map(|id| estimate(judge, (id, &sites[id.index()]), selections)));
     if ranks.is_empty() {
         return Err(Miss::Impossible);
     }
@@ -54,13 +50,12 @@ pub(crate) fn decide(
     let mut searcher = Searcher::new(asks);
     let mut best: Option<(Rank, Vec<Pick>)> = None;
     let mut found = 0;
-    for tried in 0.. {
-        if tried == LEADERS {
-            ranks = estimates(judge, selections, usize::MAX);
-        }
-        let Some(&next) = ranks.get(tried) else { break };
+    for next in ascending(ranks) {
+        // A node that may satisfy an earlier alternative is always worth a search.
         let is_settled = best.as_ref().is_some_and(|(best, _)| {
-            *best < next || (found >= SHORTLIST && best.compromise <= next.compromise)
+            *best < next
+                || (found >= SHORTLIST
+                    && best.alternatives_skipped() <= next.alternatives_skipped())
         });
         if is_settled || searcher.is_spent() {
             break;
@@ -86,15 +81,17 @@ pub(crate) fn decide(
     }
 }
 
-/// The `limit` lowest of `ranks`, in order.
-fn lowest(mut ranks: impl Iterator<Item = Rank>, limit: usize) -> Vec<Rank> {
-    let mut kept: Vec<_> = ranks.by_ref().take(limit).collect();
-    kept.sort_unstable();
-    for rank in ranks {
-        if kept.last().is_some_and(|last| rank < *last) {
-            kept.pop();
-            kept.insert(kept.partition_point(|other| *other < rank), rank);
+/// Sorts only as far as it is read, in ever larger batches.
+fn ascending(mut ranks: Vec<Rank>) -> impl Iterator<Item = Rank> {
+    let mut sorted = 0;
+    (0..ranks.len()).map(move |at| {
+        if at == sorted {
+            let rest = &mut ranks[sorted..];
+            let batch = (sorted * 4).max(FIRST_BATCH).min(rest.len());
+            rest.select_nth_unstable(batch - 1);
+            rest[..batch].sort_unstable();
+            sorted += batch;
         }
-    }
-    kept
+        ranks[at]
+    })
 }

@@ -20,6 +20,8 @@ pub struct Node {
     pub(crate) slots: Vec<Slot>,
     /// The GPUs of each share whose pod has an owner, sorted.
     replicas: Vec<(Owner, GpuSet)>,
+    /// The [`Owner::bit`] of each of those, which spares most nodes a look at the list.
+    owners: u128,
 }
 
 /// A hash of an owner's UID. It only breaks ties, so a collision does no harm.
@@ -29,6 +31,10 @@ pub(crate) struct Owner(u64);
 impl Owner {
     pub fn new(uid: &str) -> Self {
         Self(fingerprint(uid))
+    }
+
+    fn bit(self) -> u128 {
+        1 << (self.0 % u64::from(u128::BITS))
     }
 }
 
@@ -68,6 +74,7 @@ impl Node {
             gpus: gpus.clone().cloned().collect(),
             slots: gpus.map(|gpu| Slot::idle(Card::new(driver, gpu))).collect(),
             replicas: Vec::new(),
+            owners: 0,
         };
         for request in held.into_iter().filter(|request| !request.admin) {
             node.add(request);
@@ -91,9 +98,8 @@ impl Node {
         self.position(uuid).map(|at| &self.gpus[at])
     }
 
-    /// Each GPU, with the memory that is not booked on it.
-    pub fn free_memory(&self) -> impl Iterator<Item = (&Gpu, Bytes)> {
-        (self.gpus.iter()).zip(self.slots.iter().map(|slot| slot.free.memory))
+    pub(crate) fn is_booked_like(&self, other: &Self) -> bool {
+        self.slots == other.slots && self.replicas == other.replicas
     }
 
     pub(crate) fn all(&self) -> GpuSet {
@@ -107,14 +113,16 @@ impl Node {
     }
 
     /// The fewest shares that `owner`'s pods hold of any of `gpus`.
+    #[inline]
     pub(crate) fn fewest_replicas(&self, gpus: GpuSet, owner: Owner) -> usize {
+        if self.owners & owner.bit() == 0 {
+            return 0;
+        }
         let first = self.replicas.partition_point(|(other, _)| *other < owner);
         let held = self.replicas[first..]
             .iter()
             .take_while(|(other, _)| *other == owner);
-        if held.clone().next().is_none() {
-            return 0;
-        }
+
         let on = |at| held.clone().filter(|(_, gpus)| gpus.contains(at)).count();
         gpus.iter().map(on).min().unwrap_or(0)
     }
@@ -169,6 +177,7 @@ impl Node {
             let replica = (Owner::new(owner), self.set_of(request.gpus.keys()));
             let at = self.replicas.partition_point(|other| *other < replica);
             self.replicas.insert(at, replica);
+            self.owners |= replica.0.bit();
         }
     }
 }

@@ -15,7 +15,7 @@ const WEIGHED: usize = 4;
 /// How good a node is for the pod. Lower is better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank {
-    pub compromise: Compromise,
+    compromise: Compromise,
     /// The requests seem to get in each other's way, so that a search will probably fail.
     contended: bool,
     cost: NodeCost,
@@ -24,9 +24,15 @@ pub(crate) struct Rank {
 
 /// What comes before any policy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Compromise {
+struct Compromise {
     alternatives_skipped: usize,
     hops: usize,
+}
+
+impl Rank {
+    pub fn alternatives_skipped(&self) -> usize {
+        self.compromise.alternatives_skipped
+    }
 }
 
 impl Compromise {
@@ -145,9 +151,10 @@ fn favourite(
         ));
     }
     let mut best: Option<(GpuCost, GpuSet)> = None;
-    for (slot, gpus) in &site.open {
-        if let Some(at) = (*gpus & open).first() {
-            let cost = judge.gpu(ask, site, at, slot);
+    for alike in site.open.chunk_by(|(a, _), (b, _)| a.card == b.card) {
+        let terms = judge.terms(ask, alike[0].0.card);
+        for (slot, gpus) in alike.iter().filter(|(_, gpus)| !(*gpus & open).is_empty()) {
+            let cost = terms.cost(slot);
             if best.is_none_or(|(best, _)| cost < best) {
                 best = Some((cost, *gpus & open));
             }

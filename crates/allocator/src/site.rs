@@ -1,11 +1,13 @@
 //! Everything that is known of one node, laid out so that thousands can be ranked quickly.
 
+use std::sync::Arc;
+
 use aliquot_api::{Attribute, GpuUuid};
 
 use crate::fingerprint::fingerprint;
 use crate::gpu_set::GpuSet;
 use crate::slot::Slot;
-use crate::topology::Topology;
+use crate::topology::{Topologies, Topology};
 use crate::{Node, Resources};
 
 /// What a node has until it is told otherwise.
@@ -21,7 +23,7 @@ pub(crate) struct Site {
     pub total: Resources,
     pub free: Resources,
     pub holds: Vec<(GpuUuid, i32)>,
-    pub topology: Box<Topology>,
+    pub topology: Arc<Topology>,
     /// Equal for nodes in which selectors can find no difference but UUIDs.
     pub make: u64,
     /// The GPUs that are not full, with equal ones together. Most nodes have one or two entries.
@@ -39,7 +41,7 @@ impl Default for Site {
             total: UNLIMITED,
             free: UNLIMITED,
             holds: Vec::new(),
-            topology: Box::default(),
+            topology: Arc::default(),
             make: make(&Node::default()),
             open: Vec::new(),
             spare: 0,
@@ -50,11 +52,12 @@ impl Default for Site {
 
 impl Site {
     pub fn has_hardware_of(&self, node: &Node) -> bool {
-        self.node.driver == node.driver && self.node.gpus == node.gpus
+        self.node.driver == node.driver
+            && (Arc::ptr_eq(&self.node.gpus, &node.gpus) || self.node.gpus == node.gpus)
     }
 
-    pub fn set_hardware(&mut self, node: &Node) {
-        *self.topology = Topology::new(node);
+    pub fn set_hardware(&mut self, node: &Node, topologies: &mut Topologies) {
+        self.topology = topologies.of(node);
         self.make = make(node);
     }
 

@@ -1,13 +1,29 @@
 //! Which of a node's GPUs share an attribute's value, and which are close to each other.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 
 use aliquot_api::Attribute;
 
 use crate::Node;
 use crate::gpu_set::GpuSet;
 
+/// One copy of each topology in use. A pass over the nodes then finds it in the CPU's cache.
 #[derive(Debug, Default)]
+pub(crate) struct Topologies(HashSet<Arc<Topology>>);
+
+impl Topologies {
+    pub fn of(&mut self, node: &Node) -> Arc<Topology> {
+        let topology = Arc::new(Topology::new(node));
+        self.0.get(&topology).cloned().unwrap_or_else(|| {
+            self.0.retain(|kept| Arc::strong_count(kept) > 1);
+            self.0.insert(topology.clone());
+            topology
+        })
+    }
+}
+
+#[derive(Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Topology {
     /// For each attribute and GPU, the GPUs with the same value. None, if it lacks the attribute.
     alike: [Vec<GpuSet>; Attribute::ALL.len()],
@@ -16,7 +32,7 @@ pub(crate) struct Topology {
 }
 
 /// What does not join a set of GPUs. The fields are in order of importance.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Distance {
     no_nvlink: bool,
     across_pcie_roots: bool,
@@ -36,7 +52,7 @@ impl Distance {
 }
 
 impl Topology {
-    pub fn new(node: &Node) -> Self {
+    fn new(node: &Node) -> Self {
         let mut topology = Self::default();
         for attribute in Attribute::ALL {
             let values = node.gpus.iter();

@@ -82,7 +82,7 @@ fn a_seed_gives_the_same_replay_alone_as_among_others() {
 
 #[test]
 fn a_spreadsheets_export_reads_the_same() {
-    let export = "\u{feff}Our pods, May\r\n\r\nGPU Milli;Name;NUM_GPU;cpu_milli;memory_mib\r\n;;;;\r\n 400 ;\"p;q\";1;100;1\r\n";
+    let export = "\u{feff}Our pods, May\r\n\r\nGPU Milli;Name;NUM_GPU;cpu_milli;memory_mib\r\n;;;;\r\n 400 ;\"p;q\";1.0;100;1\r\n";
     assert_eq!(
         Files::new(export).json(&[]),
         pods("p,100,1,1,400,").json(&[])
@@ -95,6 +95,10 @@ fn a_bad_file_is_refused_with_its_line_and_cause() {
         (pods("\r\np,1,1,1,0.5,"), "line 3: gpu_milli is \"0.5\""),
         (pods("p,1,000,1,1,500,T4"), "line 2: the row has 7 cells"),
         (pods("p,\u{1b}[2J,1,1,500,"), r#"cpu_milli is "\u{1b}[2J""#),
+        (
+            pods("Total,1,1,1,500,"),
+            "line 2: \"Total\" looks like a row of totals",
+        ),
         (pods("p,1,1,0,0,"), "asks for a GPU"),
         (pods(""), "no rows below its header"),
         (

@@ -12,11 +12,12 @@ mod stranding;
 
 use aliquot_api::Policy;
 
+use self::holes::Holes;
 pub(crate) use self::outlook::Outlook;
 use crate::ask::{Ask, Asks, When};
 use crate::gpu_set::GpuSet;
 use crate::site::Site;
-use crate::slot::{Slot, WHOLE};
+use crate::slot::{Card, Room, Slot, WHOLE};
 
 /// How good one GPU is for one request, and what taking it would gpus.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,6 +61,36 @@ impl Tally {
     }
 }
 
+/// What one request is judged by on one kind of card.
+pub(crate) struct Terms<'a> {
+    policy: Policy,
+    books: Room,
+    price: i64,
+    /// `None` for a whole GPU, which leaves none.
+    holes: Option<&'a Holes>,
+}
+
+impl Terms<'_> {
+    #[inline]
+    pub fn cost(&self, slot: &Slot) -> GpuCost {
+        let left = slot.free.less(self.books);
+        let (before, after) = (slot.spare(), slot.card.least_part(left));
+        let in_holes = self.holes.map_or(0, |holes| holes.waste(slot, self.books));
+        let waste = in_holes + self.price * (before - after) / WHOLE;
+        GpuCost {
+            cost: match self.policy {
+                Policy::LeastFragmented => waste,
+                Policy::Binpack => after + i64::from(slot.is_idle()) * WHOLE,
+                Policy::Spread => -before,
+            },
+            left: left.memory.as_mib(),
+            waste,
+            taken: before - after,
+            idle_taken: slot.is_idle().into(),
+        }
+    }
+}
+
 pub(crate) struct Judge<'a> {
     pub asks: &'a Asks<'a>,
     pub outlook: &'a mut Outlook,
@@ -88,37 +119,30 @@ impl Judge<'_> {
     /// The cost of the GPU at `at`, in the state of `slot`.
     #[inline]
     pub fn gpu(&mut self, ask: &Ask<'_>, site: &Site, at: usize, slot: &Slot) -> GpuCost {
-        let mut gpu = GpuCost::default();
-        if ask.want.admin {
-            return gpu;
+        match self.asks.when {
+            _ if ask.want.admin => GpuCost::default(),
+            When::Now => self.terms(ask, slot.card).cost(slot),
+            When::Vacated => {
+                // A GPU that an earlier request of the pod has is vacated for both.
+                let cost = site.node.slots[at].booked() * i64::from(slot.is_idle());
+                GpuCost {
+                    cost,
+                    waste: cost,
+                    ..GpuCost::default()
+                }
+            }
         }
-        if self.asks.when == When::Vacated {
-            // A GPU that an earlier request of the pod has is vacated for both.
-            gpu.waste = site.node.slots[at].booked() * i64::from(slot.is_idle());
-            gpu.cost = gpu.waste;
-            return gpu;
-        }
+    }
 
-        let before = slot.spare();
-        gpu.idle_taken = slot.is_idle().into();
-        gpu.taken = before;
-        if !ask.fitting.is_whole() {
-            let books = ask.fitting.books(slot.card);
-            let left = slot.free.less(books);
-            gpu.left = left.memory.as_mib();
-            gpu.taken -= slot.card.least_part(left);
-            gpu.waste = self
-                .outlook
-                .holes(ask.fitting.company, slot.card)
-                .waste(slot, books);
+    #[inline]
+    pub fn terms(&mut self, ask: &Ask<'_>, card: Card) -> Terms<'_> {
+        let is_share = !ask.fitting.is_whole();
+        Terms {
+            policy: ask.want.policy,
+            books: ask.fitting.books(card),
+            price: self.outlook.price(card),
+            holes: is_share.then(|| self.outlook.holes(ask.fitting.company, card)),
         }
-        gpu.waste += self.outlook.price(slot.card) * gpu.taken / WHOLE;
-        gpu.cost = match ask.want.policy {
-            Policy::LeastFragmented => gpu.waste,
-            Policy::Binpack => before - gpu.taken + i64::from(slot.is_idle()) * WHOLE,
-            Policy::Spread => -before,
-        };
-        gpu
     }
 
     #[inline]

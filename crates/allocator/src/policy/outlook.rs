@@ -4,12 +4,12 @@ use foldhash::HashMap;
 
 use super::holes::Holes;
 use super::mix::{Mix, Sample};
-use super::scarcity::{prices, supplies};
+use super::scarcity::{Supplies, prices};
 use super::stranding::Stranding;
 use crate::Pod;
 
 use crate::fit::Company;
-use crate::site::Site;
+
 use crate::slot::Card;
 
 /// The tables are rebuilt once the new pods amount to this fraction of the mix: at first after
@@ -22,6 +22,7 @@ const MAX_TABLES: usize = 256;
 /// Depends on the order of [`Self::learn`] and of changes to nodes, never on the questions asked.
 #[derive(Debug, Default)]
 pub(crate) struct Outlook {
+    pub supplies: Supplies,
     mix: Mix,
     /// Pods that are not yet in `mix`.
     batch: Vec<Sample>,
@@ -32,20 +33,16 @@ pub(crate) struct Outlook {
 }
 
 impl Outlook {
-    pub fn learn(&mut self, pod: &Pod, sites: &[Site]) {
+    pub fn learn(&mut self, pod: &Pod) {
         self.batch.extend(Sample::new(pod));
         if self.batch.len() < (self.mix.pods.len() / REBUILD_DIVISOR).max(1) {
             return;
         }
         self.batch.drain(..).for_each(|sample| self.mix.add(sample));
         self.holes.clear();
-        let supplies = supplies(sites);
-        let commonest = supplies
-            .iter()
-            .max_by_key(|(card, supply)| (supply.spare, **card));
-        if let Some((&typical, _)) = commonest {
+        if let Some(typical) = self.supplies.commonest() {
             self.stranding = Stranding::new(&self.mix, typical);
-            self.prices = prices(&self.mix, &supplies, typical);
+            self.prices = prices(&self.mix, &self.supplies, typical);
         }
     }
 

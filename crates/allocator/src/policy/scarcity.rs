@@ -13,31 +13,52 @@ use crate::slot::{Card, WHOLE};
 /// this fraction of the capacity taken. It decides between similar places, not against a good one.
 const PRICE_DIVISOR: i64 = 20;
 
-/// The spare capacity of one kind of card, and one such card to try selectors on.
-pub(super) struct Supply<'a> {
-    pub spare: i64,
-    node: &'a Node,
-    at: usize,
+/// The spare capacity of each kind of card that has any.
+#[derive(Debug, Default)]
+pub(crate) struct Supplies(HashMap<Card, Supply>);
+
+#[derive(Debug)]
+struct Supply {
+    spare: i64,
+    /// A node, and one such card on it, to try selectors on.
+    example: (Node, usize),
 }
 
-pub(super) fn supplies(sites: &[Site]) -> HashMap<Card, Supply<'_>> {
-    let mut supplies = HashMap::default();
-    for Site { node, open, .. } in sites {
-        for (slot, gpus) in open {
-            let at = gpus.first().unwrap_or(0);
-            let supply = supplies
-                .entry(slot.card)
-                .or_insert(Supply { spare: 0, node, at });
-            supply.spare += slot.spare() * gpus.len() as i64;
+impl Supplies {
+    pub fn add(&mut self, site: &Site) {
+        self.count(site, 1);
+    }
+
+    pub fn remove(&mut self, site: &Site) {
+        self.count(site, -1);
+    }
+
+    fn count(&mut self, site: &Site, sign: i64) {
+        for (slot, gpus) in &site.open {
+            let supply = self.0.entry(slot.card).or_insert_with(|| Supply {
+                spare: 0,
+                example: (site.node.clone(), gpus.first().unwrap_or(0)),
+            });
+            supply.spare += sign * slot.spare() * gpus.len() as i64;
+            if supply.spare == 0 {
+                self.0.remove(&slot.card);
+            }
         }
     }
-    supplies
+
+    pub(super) fn commonest(&self) -> Option<Card> {
+        let commonest = self
+            .0
+            .iter()
+            .max_by_key(|(card, supply)| (supply.spare, **card));
+        commonest.map(|(card, _)| *card)
+    }
 }
 
 /// For each card that has a price, what it adds to the cost of one whole GPU.
 pub(super) fn prices(
     mix: &Mix,
-    supplies: &HashMap<Card, Supply<'_>>,
+    Supplies(supplies): &Supplies,
     typical: Card,
 ) -> HashMap<Card, i64> {
     let demand = mix
@@ -50,8 +71,9 @@ pub(super) fn prices(
     // A request that came once is no trend, and there may be thousands, each with its own selector.
     for (need, count) in mix.needs.iter().filter(|(_, count)| **count > 1) {
         let suitable = supplies.iter().filter(|(card, supply)| {
+            let (node, at) = &supply.example;
             card.books(need.share).memory <= card.bookable
-                && matches(&need.selectors, supply.node, supply.at) == Ok(true)
+                && matches(&need.selectors, node, *at) == Ok(true)
         });
         let suitable: Vec<_> = suitable.collect();
         if suitable.len() == supplies.len() {

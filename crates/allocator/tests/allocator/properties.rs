@@ -16,6 +16,8 @@ use serde_json::json;
 use crate::cluster::*;
 use crate::exhaustive::{Use, has_solution, is_valid};
 
+type Change = Box<dyn Fn(&mut Cluster)>;
+
 static SELECTORS: LazyLock<Vec<Vec<Selector>>> = LazyLock::new(|| {
     let tests = [
         "index < 2",
@@ -179,7 +181,7 @@ proptest! {
     ) {
         let build = || cluster(inventories.iter().map(|inventory| Node::new(inventory, [])));
         let mut asked = build();
-        let mut changes: Vec<Box<dyn Fn(&mut Cluster)>> = Vec::new();
+        let mut changes: Vec<Change> = Vec::new();
         for (pod, other, new_hardware) in steps {
             let (pod, other) = (pod.get(&pods), other.get(&pods));
             let mut fresh = build();

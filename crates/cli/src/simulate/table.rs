@@ -81,9 +81,22 @@ impl Row<'_> {
         Ok(first)
     }
 
+    /// The cell that names the row, unless the row is a spreadsheet's sum of the others.
+    pub fn name(&self, column: &str) -> anyhow::Result<&str> {
+        let name = self.text(column)?;
+        let is_sum = ["total", "totals", "grand total", "sum"].contains(&&*name.to_lowercase());
+        ensure!(
+            !is_sum,
+            "{name:?} looks like a row of totals; remove or rename it"
+        );
+        Ok(name)
+    }
+
     pub fn number(&self, column: &str, range: RangeInclusive<u32>) -> anyhow::Result<u32> {
         let text = self.text(column)?;
-        let number = text.parse().ok().filter(|number| range.contains(number));
+        // Data frames write whole numbers so. `.000` could be a separator of thousands.
+        let digits = text.strip_suffix(".0").unwrap_or(text);
+        let number = digits.parse().ok().filter(|number| range.contains(number));
         number.ok_or_else(|| {
             let (text, (least, most)) = (text.chars().take(40).collect::<String>(), range.into_inner());
             anyhow!("{column} is {text:?}, but must be a whole number from {least} to {most}, in digits only")

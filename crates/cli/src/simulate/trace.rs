@@ -56,7 +56,7 @@ impl Trace {
         let nodes = table::read(nodes_path, &columns, Machine::parse)?;
         let columns = ["name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli"];
         let mut pods = table::read(pods_path, &columns, |row| {
-            Ok((row.text("name")?.to_owned(), Task::parse(row)?))
+            Ok((row.name("name")?.to_owned(), Task::parse(row)?))
         })?;
         pods.sort();
         let pods = pods.into_iter().map(|(_, task)| task).collect();
@@ -97,6 +97,7 @@ impl Host {
 
 impl Machine {
     fn parse(row: &Row<'_>) -> anyhow::Result<Self> {
+        row.name("sn")?;
         let total = Host::parse(row)?;
         Ok(Self {
             model: row.text("model")?.to_owned(),
