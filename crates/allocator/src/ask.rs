@@ -39,6 +39,8 @@ pub(crate) struct Ask<'a> {
     pub claim: usize,
     /// Its own position among the request's alternatives.
     pub rank: usize,
+    /// The alternatives before it, within [`Asks::all`].
+    earlier: Range<usize>,
     pub selection: SelectionId,
     /// One bit for each of the claim's constraints that covers it.
     covered_by: u64,
@@ -69,13 +71,15 @@ impl<'a> Asks<'a> {
         let (mut all, mut requests) = (Vec::new(), Vec::new());
         for (position, claim) in pod.claims.iter().enumerate() {
             for alternatives in &claim.requests {
-                requests.push(all.len()..all.len() + alternatives.len());
+                let first = all.len();
+                requests.push(first..first + alternatives.len());
                 all.extend(alternatives.iter().enumerate().map(|(rank, want)| {
                     Ask {
                         fitting: Fitting::new(&claim.claim, want),
                         want,
                         claim: position,
                         rank,
+                        earlier: first..first + rank,
                         selection: selections.id(&want.selectors),
                         covered_by: (claim.constraints.iter().zip(0..u64::BITS))
                             .filter(|(constraint, _)| constraint.covers(want))
@@ -127,6 +131,14 @@ impl<'a> Asks<'a> {
         (id, site): (NodeId, &Site),
         selections: &mut Selections,
     ) -> Offer {
+        // As in Kubernetes, a selector that fails is an error, and no reason to try the next.
+        let is_broken = |earlier: &Ask<'_>| {
+            let verdict = selections.verdict(earlier.selection, id, site);
+            verdict.matched.is_empty() && !verdict.failed.is_empty()
+        };
+        if self.all[ask.earlier.clone()].iter().any(is_broken) {
+            return Offer::NONE;
+        }
         let mut verdict = || selections.verdict(ask.selection, id, site);
         let count = match ask.want.count {
             Count::Exactly(count) => count,

@@ -159,11 +159,10 @@ impl Inquiry<'_> {
                     let claim = asks.all[ask].claim;
                     return Some(Cause::TooManyDevices { claim });
                 }
-                if !telling
-                    .as_ref()
-                    .is_some_and(|(_, kept)| kept.has_selector_error())
-                {
-                    telling = Some((ask, survey));
+                let is_broken = survey.has_selector_error();
+                telling = Some((ask, survey));
+                if is_broken {
+                    break;
                 }
             }
             let alone = alternatives.len() == 1;

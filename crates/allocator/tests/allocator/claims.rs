@@ -72,6 +72,14 @@ fn a_selector_that_fails_is_quoted() {
 }
 
 #[test]
+fn a_selector_that_fails_is_not_hidden_by_a_later_alternative() {
+    let broken = selecting("colour == 'green'", whole("gpu/green", 1));
+    let pod = first_available(vec![broken, whole("gpu/any", 1)]);
+    let error = run_pod(&mut cluster([node(&[80])]), &pod).unwrap_err();
+    assert!(error.to_string().contains("colour"), "{error}");
+}
+
+#[test]
 fn a_request_that_no_gpu_suits_is_not_told_to_wait() {
     let want = selecting("index > 5", whole("gpu", 1));
     let error = run(&mut cluster([node(&[80])]), &[want])
