@@ -60,6 +60,7 @@ bench: ## Run every benchmark
 	@$(MAKE) bench-start
 	@$(MAKE) bench-allocate
 	@$(MAKE) bench-scale
+	cargo bench --workspace --bench decisions
 
 bench-start: ## Compare the start of pods with and without a GPU claim
 	@PROFILE=release e2e/cluster/with-cluster $(release)/aliquot-bench-start
