@@ -34,8 +34,14 @@ impl Machine for Host {
     }
 
     fn inventory(&self) -> Result<Inventory, Error> {
-        self.driver.nvml()?;
-        Ok(self.driver.inventory().borrow().clone())
+        match self.driver.inventory().borrow().clone() {
+            Inventory {
+                gpus,
+                problem: Some(problem),
+                ..
+            } if gpus.is_empty() => Err(Error::NoDriver(problem)),
+            inventory => Ok(inventory),
+        }
     }
 
     async fn observe(&self, need: &Need) -> Result<BTreeMap<GpuUuid, Found>, Error> {
@@ -97,7 +103,7 @@ impl Machine for Host {
         if let Need::Mps { .. } = setup.need {
             self.daemons.stop(id).await?;
         }
-        let inventory = self.inventory()?;
+        let inventory = self.driver.inventory().borrow().clone();
         // A GPU that has left the node has no settings to put back.
         let is_gone = |gpu: &GpuUuid| {
             inventory.problem.is_none() && inventory.gpus.iter().all(|other| other.uuid != *gpu)
@@ -125,7 +131,7 @@ impl Machine for Host {
                     .dir(id)
                     .add_client(&client_plan(request, client), &mut files);
             }
-            requests.push((request.name.as_str(), files));
+            requests.push((request.request_name(), files));
         }
         let path = cdi::spec_path(&self.cdi_dir, &grant.claim.uid);
         let spec = cdi::spec(&grant.claim.uid, &requests);

@@ -3,16 +3,23 @@
 use std::fmt::Debug;
 use std::sync::LazyLock;
 
-use kube::api::{ListParams, PostParams};
+use futures::{StreamExt, stream};
+use kube::api::{DeleteParams, ListParams, PostParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Api, Client, Config};
+use kube::{Api, Client, Config, Resource, ResourceExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::runtime::Runtime;
+use tokio::task::JoinHandle;
+
+use crate::Undo;
 
 /// Where the chart is installed.
 pub const SYSTEM_NAMESPACE: &str = "aliquot-system";
+
+/// Enough calls at once to keep an API server busy.
+const CONCURRENCY: usize = 32;
 
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().expect("a runtime starts"));
 
@@ -37,13 +44,10 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     RUNTIME.block_on(future)
 }
 
-/// Parses a fragment of a manifest, such as `{memory: 25%}`.
-#[track_caller]
-pub fn yaml(text: &str) -> Value {
-    match serde_saphyr::from_str(text) {
-        Ok(value) => value,
-        Err(error) => panic!("{text} is not YAML: {error}"),
-    }
+pub(crate) fn spawn<T: Send + 'static>(
+    task: impl Future<Output = T> + Send + 'static,
+) -> JoinHandle<T> {
+    RUNTIME.spawn(task)
 }
 
 #[track_caller]
@@ -61,6 +65,38 @@ where
 {
     let object = serde_json::from_value(object).expect("the manifest is of the API's kind");
     call(api.create(&PostParams::default(), &object))
+}
+
+/// Creates a cluster-scoped object, which is deleted when the result is dropped.
+#[track_caller]
+pub fn create_global<K>(object: Value) -> Undo<'static>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Serialize + 'static,
+{
+    let api = Api::<K>::all(client());
+    let name = create(&api, object).name_any();
+    Undo::new(move || drop(call(api.delete_opt(&name, &DeleteParams::default()))))
+}
+
+pub async fn create_all<K>(api: &Api<K>, objects: impl IntoIterator<Item = Value>)
+where
+    K: Clone + Debug + DeserializeOwned + Serialize,
+{
+    concurrently(objects, async |object| {
+        let object = serde_json::from_value(object).expect("the manifest is of the API's kind");
+        api.create(&PostParams::default(), &object).await
+    })
+    .await;
+}
+
+pub(crate) async fn concurrently<T, Reply>(
+    items: impl IntoIterator<Item = T>,
+    request: impl AsyncFn(T) -> kube::Result<Reply>,
+) {
+    let call = async |item| drop(request(item).await.expect("the API server accepts it"));
+    stream::iter(items)
+        .for_each_concurrent(CONCURRENCY, &call)
+        .await;
 }
 
 #[track_caller]

@@ -18,8 +18,10 @@
 mod claim;
 mod cluster;
 pub mod controller;
+mod fake;
 mod kubectl;
 mod lease;
+mod manifest;
 mod namespace;
 mod node;
 mod pod;
@@ -30,12 +32,14 @@ mod undo;
 mod wait;
 
 pub use claim::{Claim, DeviceClass, Request, gpu};
-pub use cluster::{SYSTEM_NAMESPACE, block_on, client, yaml};
+pub use cluster::{SYSTEM_NAMESPACE, block_on, client, create_all, create_global};
+pub use fake::{FakeNode, Fleet};
 pub use kubectl::kubectl;
+pub use manifest::yaml;
 pub use namespace::Namespace;
 pub use node::{Daemon, Node};
 pub use pod::Pod;
 pub use pod_builder::{IMAGE, PodBuilder};
 pub use probe::CudaGpu;
 pub use undo::Undo;
-pub use wait::{eventually, until};
+pub use wait::{eventually, until, within};

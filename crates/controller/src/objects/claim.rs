@@ -1,16 +1,24 @@
 use aliquot_api::{API_VERSION, ClaimUid, DRIVER, Grant, GrantId};
-use k8s_openapi::api::resource::v1::{AllocationResult, DeviceClaim, ResourceClaim};
+use k8s_openapi::api::resource::v1::{DeviceAllocationResult, DeviceClaim, ResourceClaim};
+use kube::ResourceExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::suit::NodeTerms;
+
 /// While this is on a claim, Kubernetes deallocates it when its last pod is done.
 const FINALIZER: &str = "resource.kubernetes.io/delete-protection";
+
+/// The annotation of a claim that was made from a template.
+const GENERATED: &str = "resource.kubernetes.io/pod-claim-name";
 
 #[derive(Clone, Debug)]
 pub struct Claim {
     pub uid: ClaimUid,
     pub version: u64,
     pub deleting: bool,
+    /// Kubernetes made it from a template, for one pod.
+    pub generated: bool,
     /// What the finalizers must become before the claim is allocated, unless they are so already.
     pub missing_finalizers: Option<Vec<String>>,
     /// The UIDs of the pods that may use it.
@@ -22,8 +30,8 @@ pub struct Claim {
 pub enum ClaimState {
     Pending(Box<DeviceClaim>),
     Allocated(Allocation),
-    /// Someone else allocated it.
-    Foreign,
+    /// Someone else allocated it, for these nodes or for all.
+    Foreign(Option<NodeTerms>),
 }
 
 /// One of our allocations. It carries its whole grant, from which a lost ledger is rebuilt.
@@ -31,20 +39,30 @@ pub enum ClaimState {
 pub struct Allocation {
     pub node: String,
     pub id: GrantId,
-    pub grant: Grant,
+    /// As JSON, which takes a quarter of the memory. It is seldom read.
+    grant: Box<str>,
+}
+
+/// One GPU of one request, as Kubernetes names it.
+#[derive(Clone, Debug)]
+pub struct Device {
+    pub request: String,
+    pub name: String,
+    pub admin: bool,
 }
 
 impl Claim {
     pub fn allocation(&self) -> Option<&Allocation> {
         match &self.state {
             ClaimState::Allocated(allocation) => Some(allocation),
-            ClaimState::Pending(_) | ClaimState::Foreign => None,
+            ClaimState::Pending(_) | ClaimState::Foreign(_) => None,
         }
     }
 }
 
 impl From<ResourceClaim> for Claim {
     fn from(claim: ResourceClaim) -> Self {
+        let generated = claim.annotations().contains_key(GENERATED);
         let status = claim.status.unwrap_or_default();
         let version = super::version(&claim.metadata);
         let mut finalizers = claim.metadata.finalizers.unwrap_or_default();
@@ -54,6 +72,7 @@ impl From<ResourceClaim> for Claim {
             uid: ClaimUid::new(claim.metadata.uid.unwrap_or_default()),
             version,
             deleting: claim.metadata.deletion_timestamp.is_some(),
+            generated,
             missing_finalizers: (!protected).then_some(finalizers),
             reserved_for: status
                 .reserved_for
@@ -65,22 +84,32 @@ impl From<ResourceClaim> for Claim {
                 None => ClaimState::Pending(Box::new(
                     claim.spec.and_then(|spec| spec.devices).unwrap_or_default(),
                 )),
-                Some(result) => {
-                    Allocation::read(result).map_or(ClaimState::Foreign, ClaimState::Allocated)
-                }
+                Some(result) => match result.devices.and_then(Allocation::read) {
+                    Some(allocation) => ClaimState::Allocated(allocation),
+                    None => ClaimState::Foreign(result.node_selector.map(NodeTerms::from)),
+                },
             },
         }
     }
 }
 
 impl Allocation {
-    /// As a claim's `status.allocation`. `devices` pairs a request's name with each GPU's.
-    pub fn to_json(&self, devices: &[(String, String)], timestamp: Value) -> Value {
-        let results = devices.iter().map(|(request, device)| {
-            json!({"request": request, "driver": DRIVER, "pool": self.node, "device": device})
+    pub fn new(node: String, id: GrantId, grant: &Grant) -> Self {
+        let grant = json!(grant).to_string().as_str().into();
+        Self { node, id, grant }
+    }
+
+    pub fn grant(&self) -> Grant {
+        serde_json::from_str(&self.grant).expect("it was written from a grant")
+    }
+
+    /// As a claim's `status.allocation`.
+    pub fn to_json(&self, devices: &[Device], timestamp: Value) -> Value {
+        let results = devices.iter().map(|Device { request, name, admin }| {
+            let admin = admin.then_some(true);
+            json!({"request": request, "driver": DRIVER, "pool": self.node, "device": name, "adminAccess": admin})
         });
-        let parameters =
-            json!({"apiVersion": API_VERSION, "kind": "Grant", "id": self.id, "grant": self.grant});
+        let parameters = json!({"apiVersion": API_VERSION, "kind": "Grant", "id": self.id, "grant": self.grant()});
         json!({
             "devices": {
                 "results": results.collect::<Value>(),
@@ -94,14 +123,13 @@ impl Allocation {
         })
     }
 
-    fn read(result: AllocationResult) -> Option<Self> {
+    fn read(devices: DeviceAllocationResult) -> Option<Self> {
         #[derive(Deserialize)]
         struct Parameters {
             id: GrantId,
             grant: Grant,
         }
 
-        let devices = result.devices?;
         let first = devices
             .results?
             .into_iter()
@@ -113,10 +141,6 @@ impl Allocation {
             .into_iter()
             .find(|config| config.source == "FromClass")?;
         let Parameters { id, grant } = serde_json::from_value(config.opaque?.parameters.0).ok()?;
-        Some(Self {
-            node: first.pool,
-            id,
-            grant,
-        })
+        Some(Self::new(first.pool, id, &grant))
     }
 }

@@ -13,10 +13,13 @@ use kube::runtime::events::{Recorder, Reporter};
 use tokio::sync::Semaphore;
 use tracing::{debug, warn};
 
-use crate::objects::{Allocation, Claim, Key, Ledger, Verdict};
+use crate::objects::{Allocation, Claim, Device, Key, Ledger, Verdict};
 
 /// Enough to keep an API server busy, and few enough to leave it to others too.
 const MAX_IN_FLIGHT: usize = 32;
+
+/// Reports get few of those, so that thousands of pods that cannot fit do not hold up one that can.
+const MAX_REPORTS_IN_FLIGHT: usize = 8;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -60,10 +63,10 @@ pub enum Edit {
 pub struct Allocate {
     pub claim: Key,
     pub version: u64,
+    pub generated: bool,
     pub missing_finalizers: Option<Vec<String>>,
     pub allocation: Allocation,
-    /// A request's name and a GPU's, for each GPU.
-    pub devices: Vec<(String, String)>,
+    pub devices: Vec<Device>,
     pub pod: PodRef,
     /// The pod is bound already, so its kubelet has tried the claim and given up for a minute.
     pub wake_kubelet: bool,
@@ -95,6 +98,7 @@ pub struct Writer {
     client: Client,
     recorder: Recorder,
     slots: Arc<Semaphore>,
+    report_slots: Arc<Semaphore>,
 }
 
 impl Writer {
@@ -108,10 +112,20 @@ impl Writer {
             client,
             recorder,
             slots: Arc::new(Semaphore::new(MAX_IN_FLIGHT)),
+            report_slots: Arc::new(Semaphore::new(MAX_REPORTS_IN_FLIGHT)),
         }
     }
 
     pub async fn write(self, write: Write) -> Outcome {
+        let _turn = match write {
+            Write::Report { .. } => Some(self.report_slots.acquire().await),
+            _ => None,
+        };
+        // Boxed, so that the thousands that may be waiting their turn are small.
+        Box::pin(self.carry_out(write)).await
+    }
+
+    async fn carry_out(&self, write: Write) -> Outcome {
         match write {
             Write::CreateLedger { node, node_uid } => {
                 let result = self

@@ -4,12 +4,17 @@
 //! several suitable GPUs is picked.
 
 mod claims;
+mod conformance;
 mod driver;
 mod examples;
 mod limits;
 mod modes;
 mod mps;
+mod placement;
+mod policies;
+mod queue;
 mod refusals;
+mod requests;
 mod restarts;
 mod scheduling;
 mod shm;

@@ -1,0 +1,95 @@
+//! Everything that is known of one node, laid out so that thousands can be ranked quickly.
+
+use std::sync::Arc;
+
+use aliquot_api::{Attribute, GpuUuid};
+
+use crate::fingerprint::fingerprint;
+use crate::gpu_set::GpuSet;
+use crate::slot::Slot;
+use crate::topology::{Topologies, Topology};
+use crate::{Node, Resources};
+
+/// What a node has until it is told otherwise.
+const UNLIMITED: Resources = Resources {
+    cpu_millis: u64::MAX,
+    memory_bytes: u64::MAX,
+    pods: u64::MAX,
+};
+
+#[derive(Debug)]
+pub(crate) struct Site {
+    pub node: Node,
+    pub total: Resources,
+    pub free: Resources,
+    pub holds: Vec<(GpuUuid, i32)>,
+    pub topology: Arc<Topology>,
+    /// Equal for nodes in which selectors can find no difference but UUIDs.
+    pub make: u64,
+    /// The GPUs that are not full, with equal ones together. Most nodes have one or two entries.
+    pub open: Vec<(Slot, GpuSet)>,
+    /// The capacity that is left on those.
+    pub spare: i64,
+    /// How many of those are idle.
+    pub idle: usize,
+}
+
+impl Default for Site {
+    fn default() -> Self {
+        Self {
+            node: Node::default(),
+            total: UNLIMITED,
+            free: UNLIMITED,
+            holds: Vec::new(),
+            topology: Arc::default(),
+            make: make(&Node::default()),
+            open: Vec::new(),
+            spare: 0,
+            idle: 0,
+        }
+    }
+}
+
+impl Site {
+    pub fn has_hardware_of(&self, node: &Node) -> bool {
+        self.node.driver == node.driver
+            && (Arc::ptr_eq(&self.node.gpus, &node.gpus) || self.node.gpus == node.gpus)
+    }
+
+    pub fn set_hardware(&mut self, node: &Node, topologies: &mut Topologies) {
+        self.topology = topologies.of(node);
+        self.make = make(node);
+    }
+
+    pub fn set_node(&mut self, node: Node) {
+        self.open.clear();
+        (self.spare, self.idle) = (0, 0);
+        let slots = node.slots.iter().enumerate();
+        for (at, slot) in slots.filter(|(_, slot)| !slot.is_full()) {
+            self.spare += slot.spare();
+            self.idle += usize::from(slot.is_idle());
+            match self.open.iter_mut().find(|(other, _)| other == slot) {
+                Some((_, gpus)) => *gpus = *gpus | GpuSet::of(at),
+                None => self.open.push((slot.clone(), GpuSet::of(at))),
+            }
+        }
+        self.node = node;
+    }
+
+    /// The GPUs that are held at a priority that `counts`.
+    pub fn held(&self, counts: impl Fn(i32) -> bool) -> GpuSet {
+        let holds = self.holds.iter().filter(|(_, priority)| counts(*priority));
+        self.node.set_of(holds.map(|(uuid, _)| uuid))
+    }
+}
+
+fn make(node: &Node) -> u64 {
+    let gpus = node.gpus.iter().map(|gpu| {
+        let value = |attribute: Attribute| match attribute {
+            Attribute::Uuid => None,
+            _ => attribute.of(node.driver.as_ref()?, gpu),
+        };
+        (Attribute::ALL.map(value), gpu.memory)
+    });
+    fingerprint(gpus.collect::<Vec<_>>())
+}

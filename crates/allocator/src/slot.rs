@@ -1,0 +1,172 @@
+//! One GPU, cut down to what decides whether a request fits on it. Equal slots are interchangeable.
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use aliquot_api::{Audience, Bytes, Driver, Gpu, Interval, Percent, Share};
+
+use crate::fingerprint::fingerprint;
+use crate::gpu_set::GpuSet;
+
+/// One GPU's capacity, in the unit in which policies count.
+pub(crate) const WHOLE: i64 = 1 << 20;
+
+/// The most requests on one GPU. An MPS server takes no more clients than this.
+pub(crate) const MAX_REQUESTS: u32 = 48;
+
+/// Before Volta, MPS has no memory limit and its clients share one address space.
+const FIRST_MPS_COMPUTE_CAPABILITY: u64 = 7;
+
+/// The first driver branch that is taken to have a multi-user MPS server. 550 has none.
+pub(crate) const FIRST_MULTI_USER_BRANCH: u64 = 570;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Slot {
+    pub card: Card,
+    /// `None` while the GPU is idle.
+    pub mode: Option<Mode>,
+    pub free: Room,
+    pub requests: u32,
+}
+
+/// What a GPU can do, whatever is booked on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Card {
+    /// The [`fingerprint`] of its product name.
+    model: u64,
+    pub bookable: Bytes,
+    /// One MiB as a part of [`WHOLE`], times `WHOLE`. It saves a division for every GPU judged.
+    per_mib: i64,
+    pub mig: bool,
+    pub mps: bool,
+    pub multi_user: bool,
+}
+
+/// An amount of one GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Room {
+    pub memory: Bytes,
+    pub compute: u32,
+}
+
+/// [`aliquot_api::Mode`], in a form that is cheap to copy and compare.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Mode {
+    Whole,
+    TimeSliced(Interval),
+    Mps {
+        audience: Arc<Audience>,
+        gpus: GpuSet,
+        /// More than `gpus` has, if one of the daemon's GPUs has left the inventory.
+        count: usize,
+    },
+}
+
+/// The two fields that nearly always tell cards apart, since this is hashed for every GPU judged.
+impl Hash for Card {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.model ^ self.bookable.as_mib());
+    }
+}
+
+impl Card {
+    pub fn new(driver: Option<&Driver>, gpu: &Gpu) -> Self {
+        let [capability, ..] = gpu.cuda_compute_capability.parts();
+        Self {
+            model: fingerprint(&gpu.product_name),
+            bookable: gpu.bookable_memory,
+            per_mib: (WHOLE * WHOLE)
+                .cast_unsigned()
+                .div_ceil(gpu.bookable_memory.as_mib().max(1))
+                .cast_signed(),
+            mig: gpu.mig_enabled,
+            mps: driver.is_some_and(|d| d.mps) && capability >= FIRST_MPS_COMPUTE_CAPABILITY,
+            multi_user: driver.is_some_and(|d| d.version.parts()[0] >= FIRST_MULTI_USER_BRANCH),
+        }
+    }
+
+    pub fn whole(self) -> Room {
+        Room {
+            memory: self.bookable,
+            compute: Percent::ALL.get(),
+        }
+    }
+
+    /// What `share` takes of it. `None` takes it all.
+    pub fn books(self, share: Option<Share>) -> Room {
+        share.map_or(self.whole(), |share| Room {
+            memory: share.memory.on(self.bookable),
+            compute: share.compute.map_or(0, Percent::get),
+        })
+    }
+
+    /// `memory` as a part of [`WHOLE`].
+    pub fn part(self, memory: Bytes) -> i64 {
+        (memory.min(self.bookable).as_mib().cast_signed() * self.per_mib) >> WHOLE.ilog2()
+    }
+
+    /// The capacity that free `room` gives: that of its scarcer resource.
+    pub fn least_part(self, room: Room) -> i64 {
+        self.part(room.memory).min(room.compute_part())
+    }
+
+    /// The capacity that booking `room` takes: that of its larger resource.
+    pub fn greatest_part(self, room: Room) -> i64 {
+        self.part(room.memory).max(room.compute_part())
+    }
+}
+
+impl Room {
+    fn compute_part(self) -> i64 {
+        i64::from(self.compute) * WHOLE / i64::from(Percent::ALL.get())
+    }
+
+    pub fn less(self, other: Self) -> Self {
+        Self {
+            memory: self.memory.saturating_sub(other.memory),
+            compute: self.compute.saturating_sub(other.compute),
+        }
+    }
+}
+
+impl Slot {
+    pub fn idle(card: Card) -> Self {
+        Self {
+            card,
+            mode: None,
+            free: card.whole(),
+            requests: 0,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.mode.is_none()
+    }
+
+    pub fn add(&mut self, mode: &Mode, booked: Room) {
+        self.mode.get_or_insert_with(|| mode.clone());
+        self.free = self.free.less(booked);
+        self.requests += 1;
+    }
+
+    pub fn spare(&self) -> i64 {
+        if self.is_idle() {
+            WHOLE
+        } else {
+            self.card.least_part(self.free)
+        }
+    }
+
+    pub fn booked(&self) -> i64 {
+        self.card.greatest_part(self.card.whole().less(self.free))
+    }
+
+    /// Whether no request at all could join.
+    pub fn is_full(&self) -> bool {
+        self.card.mig
+            || self.mode == Some(Mode::Whole)
+            || self.requests >= MAX_REQUESTS
+            || self.free.memory == Bytes::ZERO
+            || self.free.compute == 0
+    }
+}
