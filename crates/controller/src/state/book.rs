@@ -4,7 +4,7 @@
 //! at a time, and takes every edit that was queued during the one before.
 
 use aliquot_allocator::Node;
-use aliquot_api::{Grant, GrantId};
+use aliquot_api::{ClaimUid, Grant, GrantId};
 
 use crate::objects::Ledger;
 use crate::writes::{Edit, Write};
@@ -44,6 +44,14 @@ impl Book {
             .as_ref()
             .map(|stored| Node::new(&stored.status.inventory, requests))
             .unwrap_or_default()
+    }
+
+    /// Whether the ledger has a grant of this claim.
+    pub fn has(&self, claim: &ClaimUid) -> bool {
+        self.stored
+            .iter()
+            .flat_map(|stored| stored.grants.values())
+            .any(|grant| grant.claim.uid == *claim)
     }
 
     pub fn is_idle(&self) -> bool {

@@ -1,11 +1,12 @@
 //! Asks the allocator about one pod, among the nodes that suit it.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
-use aliquot_allocator::{Cluster, NodeId, Placement};
+use aliquot_allocator::{Claim, Cluster, NodeId, Placement};
 
+use super::fleet::Site;
 use super::queue::Hold;
 use super::refusals::Refusals;
 use super::{State, claim_keys};
@@ -17,7 +18,10 @@ pub struct Search<'a> {
     cluster: &'a mut Cluster,
     ask: &'a aliquot_allocator::Pod,
     refusals: &'a Refusals,
+    sites: &'a HashMap<String, Site>,
     nodes: Nodes<'a>,
+    /// A node had room, but also an earlier grant of one of the claims.
+    blocked_by_itself: bool,
 }
 
 /// Decides which nodes the pod may go to.
@@ -68,6 +72,8 @@ impl State {
             cluster: &mut self.fleet.cluster,
             ask: &needs.ask,
             refusals: &entry.refusals,
+            sites: &self.fleet.sites,
+            blocked_by_itself: false,
             nodes: Nodes {
                 names: &self.fleet.names,
                 around: &self.around,
@@ -107,6 +113,9 @@ impl Search<'_> {
     }
 
     pub fn explain(&mut self) -> String {
+        if self.blocked_by_itself {
+            return "the node is still letting go of the claim's previous allocation".into();
+        }
         let mut message = self
             .cluster
             .explain(self.ask, |id| self.nodes.suits(id))
@@ -155,7 +164,15 @@ impl Search<'_> {
     }
 
     fn place_where(&mut self, allowed: impl Fn(&str) -> bool) -> Option<Placement> {
-        let suits = |id: NodeId| allowed(&self.nodes.names[id.index()]) && self.nodes.suits(id);
+        let suits = |id: NodeId| {
+            let name = &self.nodes.names[id.index()];
+            // A kubelet that has yet to let go of a claim would give its next pod the old GPUs.
+            let still_holds = |wanted: &Claim| self.sites[name].book.has(&wanted.claim.uid);
+            let suits = allowed(name) && self.nodes.suits(id);
+            let blocked = suits && self.ask.claims.iter().any(still_holds);
+            self.blocked_by_itself |= blocked;
+            suits && !blocked
+        };
         match &self.nodes.pinned {
             Some(pinned) => self.cluster.place_among(self.ask, pinned, suits),
             None => self.cluster.place(self.ask, suits),

@@ -52,6 +52,23 @@ fn a_gpu_is_free_only_once_its_node_has_let_go() {
 }
 
 #[test]
+fn a_claim_does_not_return_to_a_node_that_still_holds_it() {
+    let mut world = World::new(&[2]);
+    world.submit("a", whole(), any());
+    world.settle();
+    world.bind("a");
+    world.delete("pod", "a");
+    world.edit("claim", "a", |claim| claim["status"] = json!({}));
+    world.pod("next", &["a"], any());
+    world.wait(10);
+    assert!(world.verdicts["next"].message.contains("still letting go"));
+
+    world.acknowledge("n0");
+    world.settle();
+    assert_eq!(world.node_of("a"), Some("n0"));
+}
+
+#[test]
 fn the_gpu_of_a_pod_that_was_never_bound_is_free_at_once() {
     let mut world = World::new(&[1]);
     world.submit("a", whole(), any());
