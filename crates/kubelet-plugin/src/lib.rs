@@ -14,6 +14,7 @@ mod limits;
 mod mps;
 mod need;
 mod node;
+mod tmpfs;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -56,7 +57,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     .await;
     let daemons = Daemons::new(client.clone(), &args.namespace, &args.run_dir, template);
     let ledger = Ledger::new(client, args.node_name.clone());
-    let shim = Shim::install(args.plugin_dir().join("shim"), args.run_dir.join("shares"))?;
+    let shim = Shim::install(
+        args.plugin_dir().join("shim"),
+        args.run_dir.join("shares"),
+        Box::new(tmpfs::PerGpu),
+    )?;
     let host = Host {
         driver: driver.clone(),
         daemons,

@@ -6,10 +6,13 @@
 use core::fmt;
 
 /// In a container, holds a directory for each of its GPUs, named by UUID. Each has either
-/// [`WHOLE`], or [`LIMITS`], [`LEDGER`] and [`NEIGHBOURS`].
+/// [`WHOLE`], or [`LIMITS`], [`LEDGER`], [`NEIGHBOURS`] and a [`SHARE`].
 pub const GPUS_DIR: &str = "/run/aliquot/gpus";
 /// An empty file: the container may use the GPU without limits.
 pub const WHOLE: &str = "whole";
+/// Starts the name of an empty file, which ends in the share's ID. Where two requests' files have
+/// the same path the later hides the earlier, so these are how the library learns that there are two.
+pub const SHARE: &str = "share.";
 /// Read-only [`Limits`].
 pub const LIMITS: &str = "limits";
 /// What the share's processes use. It is the only file that they can write.

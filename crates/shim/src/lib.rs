@@ -7,6 +7,7 @@
 
 mod contract;
 
+use std::fmt;
 use std::fs::{self, DirBuilder, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind, Write};
@@ -16,7 +17,7 @@ use std::sync::{Mutex, PoisonError};
 
 use atomic_write_file::AtomicWriteFile;
 
-use contract::{GPUS_DIR, LEDGER, LEDGER_BYTES, LIMITS, NEIGHBOURS, WHOLE};
+use contract::{GPUS_DIR, LEDGER, LEDGER_BYTES, LIMITS, NEIGHBOURS, SHARE, WHOLE};
 pub use contract::{Limits, MPS_PIPE_DIR, Managed, Mps};
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libaliquot_shim.so"));
@@ -64,18 +65,31 @@ impl Mount {
     }
 }
 
+/// Makes and removes the directory of one GPU's shares. A container can make its ledger grow, so on a
+/// node this is a small file system of its own. Both methods can run twice.
+pub trait Directories: fmt::Debug + Send + Sync {
+    /// The directory exists already, and is empty the first time.
+    fn bound(&self, dir: &Path) -> io::Result<()>;
+    fn remove(&self, dir: &Path) -> io::Result<()>;
+}
+
 /// Every method blocks, and can run twice.
 #[derive(Debug)]
 pub struct Shim {
     library_dir: PathBuf,
     /// Locked so that a GPU's directory is not removed as empty while a share is being added.
     shares_dir: Mutex<PathBuf>,
+    directories: Box<dyn Directories>,
 }
 
 impl Shim {
     /// Puts this release's library in `library_dir`. Running containers keep the one that they
-    /// have. `shares_dir` belongs on a tmpfs.
-    pub fn install(library_dir: PathBuf, shares_dir: PathBuf) -> Result<Self, Error> {
+    /// have.
+    pub fn install(
+        library_dir: PathBuf,
+        shares_dir: PathBuf,
+        directories: Box<dyn Directories>,
+    ) -> Result<Self, Error> {
         fs::create_dir_all(&library_dir).map_err(Error::at("create", &library_dir))?;
         let preload = format!("{LIBRARY_PATH}\n");
         for (name, content) in [
@@ -91,6 +105,7 @@ impl Shim {
         Ok(Self {
             library_dir,
             shares_dir: Mutex::new(shares_dir),
+            directories,
         })
     }
 
@@ -121,6 +136,7 @@ impl Shim {
         let dir = shares_dir.join(gpu);
         // Ledgers are open to every user, so the host's own are stopped above them.
         (DirBuilder::new().recursive(true).mode(0o700).create(&dir))
+            .and_then(|()| self.directories.bound(&dir))
             .and_then(|()| fs::set_permissions(&dir, Permissions::from_mode(0o755)))
             .map_err(Error::at("create", &dir))?;
 
@@ -130,7 +146,13 @@ impl Shim {
         let limits = Limits { id, ..limits }.to_string();
 
         let inside = Path::new(GPUS_DIR).join(gpu);
-        let mut mounts = vec![Mount::read_only(inside.join(NEIGHBOURS), dir.clone())];
+        let mut mounts = vec![
+            Mount::read_only(inside.join(NEIGHBOURS), dir.clone()),
+            Mount::read_only(
+                inside.join(format!("{SHARE}{id}")),
+                self.library_dir.join(WHOLE),
+            ),
+        ];
         // Neighbours look for the limits, so the ledger comes first.
         for (kind, content, writable) in [
             (LEDGER, &[0; LEDGER_BYTES][..], true),
@@ -164,7 +186,9 @@ impl Shim {
                         fs::remove_file(file.path())?;
                     }
                 }
-                remove_if_empty(&dir)?;
+                if fs::read_dir(&dir)?.next().is_none() {
+                    self.directories.remove(&dir)?;
+                }
             }
             remove_if_empty(&shares_dir)
         };

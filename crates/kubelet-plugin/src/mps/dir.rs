@@ -10,17 +10,17 @@
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::PathBuf;
 
 use aliquot_api::Bytes;
 use aliquot_gpu::{ContainerFiles, FileMount, MpsPlan};
 use aliquot_shim::MPS_PIPE_DIR;
 use nix::sys::sysinfo::sysinfo;
-use sys_mount::{Mount, MountFlags, UnmountFlags};
 
 use crate::checkpoint::write_json;
 use crate::error::{Error, already_gone};
+use crate::tmpfs;
 
 const CLIENT_LOG_DIR: &str = "/run/aliquot/mps/log";
 
@@ -83,12 +83,7 @@ impl DaemonDir {
                 .mode(0o700)
                 .create(self.shared())?;
             fs::set_permissions(&self.0, Permissions::from_mode(0o755))?;
-            if self.is_mounted()? {
-                // Refused only below what is in use, and then the tmpfs is large enough.
-                let _ = self.resize(shm_size);
-            } else {
-                self.mount(shm_size, MountFlags::empty())?;
-            }
+            tmpfs::ensure(&self.shared(), capped(shm_size)?)?;
             for (dir, mode) in [
                 (self.pipe(), 0o755),
                 (self.log(), 0o755),
@@ -103,39 +98,23 @@ impl DaemonDir {
         write_json(&self.plan(), plan)
     }
 
-    /// Fails if more than `shm_size` is in use. This blocks.
+    /// This blocks.
     pub fn resize(&self, shm_size: Bytes) -> io::Result<()> {
-        self.mount(shm_size, MountFlags::REMOUNT)
+        if tmpfs::is_mounted(&self.shared())? {
+            tmpfs::ensure(&self.shared(), capped(shm_size)?)?;
+        }
+        Ok(())
     }
 
     /// This blocks.
     pub fn remove(&self) -> Result<(), Error> {
-        let remove = || {
-            if self.is_mounted()? {
-                // The daemon's container may hold it for a moment longer. sys-mount's NOFOLLOW has
-                // a value that the kernel refuses, and no client could put a link here anyway.
-                sys_mount::unmount(self.shared(), UnmountFlags::DETACH)?;
-            }
-            fs::remove_dir_all(&self.0).or_else(already_gone)
-        };
-        remove().map_err(Error::io("remove", &self.0))
+        tmpfs::remove(&self.shared())
+            .and_then(|()| fs::remove_dir_all(&self.0).or_else(already_gone))
+            .map_err(Error::io("remove", &self.0))
     }
+}
 
-    fn mount(&self, shm_size: Bytes, flags: MountFlags) -> io::Result<()> {
-        // Files outlive the pod that wrote them, and so its memory limit. They must not sink the node.
-        let size = (shm_size + OVERHEAD).min(Bytes::floor(sysinfo()?.ram_total() / 2));
-        Mount::builder()
-            .fstype("tmpfs")
-            .flags(flags | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC)
-            .data(&format!("size={}m,mode=0755", size.as_mib()))
-            .mount("aliquot-mps", self.shared())?;
-        Ok(())
-    }
-
-    fn is_mounted(&self) -> io::Result<bool> {
-        match fs::metadata(self.shared()) {
-            Ok(shared) => Ok(shared.dev() != fs::metadata(&self.0)?.dev()),
-            Err(error) => already_gone(error).map(|()| false),
-        }
-    }
+/// Files outlive the pod that wrote them, and so its memory limit. They must not sink the node.
+fn capped(shm_size: Bytes) -> io::Result<Bytes> {
+    Ok((shm_size + OVERHEAD).min(Bytes::floor(sysinfo()?.ram_total() / 2)))
 }

@@ -2,7 +2,7 @@
 //! code, kernel stacks and the driver's rounding.
 //!
 //! NVML knows each process's total, but by its PID on the host, which a container cannot learn. So
-//! this process is taken to be among those that appeared while it made its first context.
+//! this process is taken to be among those that appeared or grew while it made its first context.
 
 use alloc::vec::Vec;
 
@@ -76,9 +76,17 @@ impl Contexts {
         let context = create()?;
         let after = self.processes();
         if let Some(before) = before {
-            let is_new = |pid: &u32| before.iter().all(|process| process.pid != *pid);
-            let pids = after.iter().map(|process| process.pid);
-            self.candidates = pids.filter(is_new).collect();
+            // This process may have been listed already, as an MPS client or for an earlier context.
+            let grew = |now: &&nvml::Process| {
+                before
+                    .iter()
+                    .all(|then| then.pid != now.pid || then.bytes < now.bytes)
+            };
+            self.candidates = after
+                .iter()
+                .filter(grew)
+                .map(|process| process.pid)
+                .collect();
         }
         let measured = (self.excess(&after, &charge)).filter(|bytes| *bytes >= SMALLEST_CONTEXT);
         if let Err(error) = charge.resize(measured.unwrap_or_else(|| self.estimate())) {

@@ -45,7 +45,14 @@ pub struct Location {
 impl Location {
     /// `None` for host memory, whose `id` is a NUMA node.
     pub fn device(self) -> Option<Device> {
-        (self.kind == 1).then_some(self.id)
+        const DEVICE: c_int = 1;
+        const LOCALITY_DOMAIN: c_int = 6;
+        match self.kind {
+            DEVICE => Some(self.id),
+            // The next byte says which part of the device.
+            LOCALITY_DOMAIN => Some(self.id & 0xff),
+            _ => None,
+        }
     }
 }
 

@@ -152,6 +152,10 @@ impl Function {
 
     #[cold]
     fn look_up(&self) -> Result<Address> {
+        // A library's own stub, which would have loaded the driver, loses its name to the hook.
+        if self.driver.library().is_none() {
+            self.driver.pin();
+        }
         let may_cache = self.driver.pinned.load(Relaxed);
         let address = (self.driver.library()).and_then(|library| library.function(self.name));
         let address = address.ok_or(self.driver.missing)?;

@@ -102,14 +102,18 @@ fn hook_for(name: &CStr) -> Option<Address> {
     Library::own()?.function(name)
 }
 
+/// Goes on to [`substitute_for`], with the return address as its third argument.
+#[unsafe(naked)]
+unsafe extern "C" fn substitute() {
+    #[cfg(target_arch = "x86_64")]
+    core::arch::naked_asm!("mov rdx, [rsp]", "jmp {}", sym substitute_for);
+    #[cfg(target_arch = "aarch64")]
+    core::arch::naked_asm!("mov x2, x30", "b {}", sym substitute_for);
+}
+
 /// `dlsym`, for a name that has a hook. The hook stands in only for NVIDIA's own function, so a
 /// program that probes for CUDA gets a true answer, and another wrapper is not called in a circle.
-extern "C" fn substitute(handle: usize, name: Text) -> Option<Address> {
-    type Dlsym = unsafe extern "C" fn(usize, *const c_char) -> Option<Address>;
-    // SAFETY: that is `dlsym`'s signature. The handle is the program's own, or a pseudo-handle.
-    let real = |handle, name: &CStr| unsafe {
-        mem::transmute::<*const c_void, Dlsym>(real_dlsym())(handle, name.as_ptr())
-    };
+extern "C" fn substitute_for(handle: usize, name: Text, caller: usize) -> Option<Address> {
     let name = name.get();
     let hook = hook_for(name);
     let found = match handle {
@@ -120,11 +124,54 @@ extern "C" fn substitute(handle: usize, name: Text) -> Option<Address> {
         let is_nvidias = found.is_some_and(|found| CUDA.choose(found) || NVML.choose(found));
         return if is_nvidias { hook } else { found };
     }
-    let mut loaded = [&CUDA, &NVML].into_iter().filter_map(|d| d.library());
-    match loaded.any(|library| library.function(name).is_some()) {
+    // The caller must be able to find the rest of the library in the same way, or it would get half.
+    let libraries = [(&CUDA, c"cuDeviceGetCount"), (&NVML, c"nvmlShutdown")];
+    let is_offered = libraries.into_iter().any(|(driver, unhooked)| {
+        driver
+            .library()
+            .is_some_and(|library| library.function(name).is_some())
+            && match handle {
+                RTLD_DEFAULT | RTLD_NEXT => {
+                    real(RTLD_DEFAULT, unhooked).is_some() || links_to(caller, unhooked)
+                }
+                _ => real(handle, unhooked).is_some(),
+            }
+    });
+    match is_offered {
         true => hook,
         // A failure has to leave a message for `dlerror`, and on old glibc, `RTLD_NEXT` does not.
         false => real(RTLD_NEXT, name).or_else(|| real(RTLD_DEFAULT, c"of NVIDIA's driver")),
+    }
+}
+
+/// glibc's own `dlsym`.
+fn real(handle: usize, name: &CStr) -> Option<Address> {
+    type Dlsym = unsafe extern "C" fn(usize, *const c_char) -> Option<Address>;
+    // SAFETY: that is `dlsym`'s signature. The handle is an open one, or a pseudo-handle.
+    unsafe { mem::transmute::<*const c_void, Dlsym>(real_dlsym())(handle, name.as_ptr()) }
+}
+
+/// Whether the library that holds the address `caller`, or one that it needs, defines `name`.
+fn links_to(caller: usize, name: &CStr) -> bool {
+    const RTLD_LAZY_NOLOAD: c_int = 5;
+    type Dlopen = unsafe extern "C" fn(*const c_char, c_int) -> usize;
+    type Dlclose = unsafe extern "C" fn(usize) -> c_int;
+    let (Some(library), Some(dlopen), Some(dlclose)) = (
+        Library::containing(caller),
+        glibc(c"dlopen"),
+        glibc(c"dlclose"),
+    ) else {
+        return false;
+    };
+    // SAFETY: those are the two signatures, the path is a C string, and the handle is closed once.
+    unsafe {
+        let handle = mem::transmute::<Address, Dlopen>(dlopen)(library.path(), RTLD_LAZY_NOLOAD);
+        if handle == 0 {
+            return false;
+        }
+        let found = real(handle, name).is_some();
+        mem::transmute::<Address, Dlclose>(dlclose)(handle);
+        found
     }
 }
 

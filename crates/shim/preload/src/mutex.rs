@@ -28,6 +28,11 @@ impl<T> Mutex<T> {
         }
     }
 
+    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
+        let taken = self.state.compare_exchange(FREE, HELD, Acquire, Relaxed);
+        taken.ok().map(|_| Guard(self))
+    }
+
     pub fn lock(&self) -> Guard<'_, T> {
         if (self.state.compare_exchange(FREE, HELD, Acquire, Relaxed)).is_err() {
             while self.state.swap(AWAITED, Acquire) != FREE {

@@ -3,13 +3,14 @@
 //! Whatever goes wrong here fails the call, and later ones too, so nothing runs without its limits.
 
 use alloc::boxed::Box;
+use alloc::format;
 use alloc::vec::Vec;
 use core::ffi::{c_int, c_uint, c_void};
 use core::ptr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr};
 
-use crate::contract::GPUS_DIR;
+use crate::contract::{GPUS_DIR, Limits, SHARE};
 use crate::cuda::{self, CUDA, Context, Device, INVALID_DEVICE, NOT_INITIALIZED, NOT_PERMITTED};
 use crate::ffi::{Result, hook, output};
 use crate::mutex::Mutex;
@@ -49,17 +50,42 @@ fn init(real: impl Fn() -> Result) -> Result {
     if is_forked() || started().is_some() {
         return real();
     }
-    for uuid in sys::list(GPUS_DIR) {
-        if let Access::Share(limits) = Access::read(&uuid)? {
-            limits.mps.map_or(Ok(()), mps::prepare)?;
-        }
-    }
+    granted()?
+        .into_iter()
+        .filter_map(|limits| limits.mps)
+        .try_for_each(mps::prepare)?;
     real()?;
     start()
 }
 
+/// The limits on each GPU. The controller refuses a pod whose claims clash, but it cannot stop one
+/// whose claims were all allocated for other pods before.
+fn granted() -> Result<Vec<Limits>> {
+    let mut all = Vec::new();
+    for uuid in sys::list(GPUS_DIR) {
+        let files = sys::list(&format!("{GPUS_DIR}/{uuid}"));
+        if files.iter().filter(|name| name.starts_with(SHARE)).count() > 1 {
+            return Err(NOT_PERMITTED.because(format_args!(
+                "this container names two shares of {uuid}; name one claim that is large enough"
+            )));
+        }
+        if let Access::Share(limits) = Access::read(&uuid)? {
+            all.push(limits);
+        }
+    }
+    let clashes =
+        |limits: &Limits| limits.mps.is_some() && all.iter().any(|other| other.id != limits.id);
+    if all.iter().any(clashes) {
+        return Err(NOT_PERMITTED.because(format_args!(
+            "this container names an MPS request beside another GPU request; name only one"
+        )));
+    }
+    Ok(all)
+}
+
 fn start() -> Result {
     *STARTED.lock().get_or_insert_with(|| {
+        granted()?;
         CUDA.pin();
         let devices = 0..output(cuda::cuDeviceGetCount)?;
         let gpus = devices.map(open).collect::<Result<Vec<_>>>()?;

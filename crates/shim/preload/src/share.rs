@@ -76,12 +76,14 @@ impl Share {
 
     /// Makes sure that a context that is being used has been charged for.
     pub fn notice(&self, context: Context) {
-        if !self.has_context.load(Relaxed) {
-            self.with_contexts(|contexts| {
-                if contexts.is_empty() {
-                    contexts.adopt(context);
-                }
-            });
+        // The holder may be this thread, in a tool's callback from the call that makes the context.
+        if !self.has_context.load(Relaxed)
+            && let Some(mut contexts) = self.contexts.try_lock()
+        {
+            if contexts.is_empty() {
+                contexts.adopt(context);
+            }
+            self.has_context.store(true, Relaxed);
         }
     }
 

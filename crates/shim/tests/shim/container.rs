@@ -15,7 +15,7 @@ const ENTER: &str = r#"
     mkdir /run/upper /run/work
     mount -t overlay -o lowerdir=/etc,upperdir=/run/upper,workdir=/run/work overlay /etc
     while [ "$1" != -- ]; do
-        if [ -d "$2" ]; then mkdir -p "$3"; else mkdir -p "${3%/*}" && : >"$3"; fi
+        if [ -d "$2" ]; then mkdir -p "$3"; else mkdir -p "${3%/*}" && { [ -e "$3" ] || : >"$3"; }; fi
         mount -o "$1" "$2" "$3"
         shift 3
     done

@@ -92,6 +92,20 @@ fn a_user_that_the_mps_server_would_keep_waiting_fails() {
 }
 
 #[test]
+fn a_container_whose_claims_clash_fails() {
+    let gpu = Gpu::simulated("T4:2");
+    let another = |uuid| gpu.shim.add_share("other", 0, uuid, memory(512)).unwrap();
+    let same_gpu = gpu.share(memory(1024)).mount(another(&gpu.uuid));
+    assert_refused(&same_gpu, "names two shares of", 800);
+    let second = gpu.state().remove(1).uuid;
+    assert_refused(
+        &mps_client(&gpu, 0).mount(another(&second)),
+        "an MPS request beside another",
+        800,
+    );
+}
+
+#[test]
 fn a_newer_version_of_a_hooked_function_is_withheld() {
     let gpu = Gpu::null(Glibc::Host);
     let mut command = gpu

@@ -1,15 +1,35 @@
 //! The files on the node.
 
-use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::{fs, io};
 
-use aliquot_shim::{Limits, Managed, Mps, Shim};
+use aliquot_shim::{Directories, Limits, Managed, Mps, Shim};
 use tempfile::TempDir;
 
 use crate::gpu::memory;
 
-fn install(dir: &TempDir) -> Shim {
-    Shim::install(dir.path().join("shim"), dir.path().join("shares")).unwrap()
+/// Mounts nothing.
+#[derive(Debug)]
+struct Plain;
+
+impl Directories for Plain {
+    fn bound(&self, _: &Path) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn remove(&self, dir: &Path) -> io::Result<()> {
+        fs::remove_dir(dir)
+    }
+}
+
+pub fn install(dir: &TempDir) -> Shim {
+    Shim::install(
+        dir.path().join("shim"),
+        dir.path().join("shares"),
+        Box::new(Plain),
+    )
+    .unwrap()
 }
 
 #[test]

@@ -82,7 +82,7 @@ impl Gpu {
     fn new(dir: TempDir, uuid: String, libraries: String, simulator: Option<Running>) -> Self {
         Self {
             uuid,
-            shim: Shim::install(dir.path().join("shim"), dir.path().join("shares")).unwrap(),
+            shim: crate::files::install(&dir),
             libraries,
             claims: Cell::new(0),
             _simulator: simulator,

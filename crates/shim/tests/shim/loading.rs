@@ -63,6 +63,24 @@ fn dlsym_is_unchanged_for_a_program_that_does_not_use_cuda() {
 }
 
 #[test]
+fn a_hook_is_found_only_where_the_rest_of_the_driver_is() {
+    let line = format!(
+        "lookup scopes {}",
+        Glibc::Host.library_linked_to_cuda("linked")
+    );
+    assert_eq!(
+        Gpu::null(Glibc::Host).share(memory(1024)).numbers(&line),
+        [0, 0, 1, 1]
+    );
+}
+
+#[test]
+fn a_library_that_loads_the_driver_through_its_own_stubs_still_gets_it() {
+    let line = format!("lookup stub {}", Glibc::Host.library("stub"));
+    assert_eq!(Gpu::null(Glibc::Host).share(memory(1024)).run(&line), "0");
+}
+
+#[test]
 fn it_holds_the_cap_on_glibc_2_17() {
     let line = format!("{} fill dlsym libcuda.so.1", Glibc::Old.program("lookup"));
     assert_eq!(
@@ -132,7 +150,7 @@ fn every_hook_stands_in_for_an_export_of_nvidias_libraries() {
     hooks.retain(|name| !name.starts_with("dl"));
     hooks.sort();
     // These came after r550.
-    let newer = "cuCtxCreate_v4\ncuMemGetDefaultMemPool\ncuMemGetMemPool";
+    let newer = "cuCtxCreate_v4\ncuGraphAddNode_v3\ncuMemGetDefaultMemPool\ncuMemGetMemPool";
     assert_eq!(
         container.run(&format!("lookup unhooked {}", hooks.join(" "))),
         newer

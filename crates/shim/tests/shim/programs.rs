@@ -51,6 +51,14 @@ impl Glibc {
         self.compile(name, &format!("{name}.so"), "-shared -ldl")
     }
 
+    pub fn library_linked_to_cuda(self, name: &str) -> String {
+        let flags = format!(
+            "-shared -ldl -Wl,--no-as-needed -L{} -l:libcuda.so.1",
+            self.null_driver()
+        );
+        self.compile(name, &format!("{name}.so"), &flags)
+    }
+
     /// Every program but `lookup` is linked to whichever `libcuda.so.1` the loader finds.
     pub fn program(self, name: &str) -> String {
         if name == "lookup" {

@@ -22,7 +22,7 @@ hook!(CUDA: cuGraphAddNode,
     (out: Opaque, graph: Opaque, after: Opaque, count: Opaque, kind: Pointer<c_int>),
     |real| add_node(kind, real));
 
-hook!(CUDA: cuGraphAddNode_v2,
+hook!(CUDA: cuGraphAddNode_v2 | cuGraphAddNode_v3,
     (out: Opaque, graph: Opaque, after: Opaque, edges: Opaque, count: Opaque, kind: Pointer<c_int>),
     |real| add_node(kind, real));
 

@@ -79,4 +79,17 @@ static void bystander(char **arguments) {
     CHECK(!((void *(*)(void *))dlsym(library, "find_own"))(RTLD_NEXT));
 }
 
-MAIN(COMMAND(fill), COMMAND(resolve), COMMAND(unhooked), COMMAND(runtime), COMMAND(bystander))
+// Prints which of a hooked and an unhooked function are found from here, and from the library named,
+// which links to libcuda and so loads it for itself alone.
+static void scopes(char **arguments) {
+    void *(*find_there)(const char *) = dlsym(dlopen(arguments[0], RTLD_NOW), "find");
+    printf("%d %d ", !!dlsym(RTLD_NEXT, "cuInit"), !!dlsym(RTLD_NEXT, "cuDeviceGetCount"));
+    printf("%d %d\n", is_hook(find_there("cuInit")), !!find_there("cuDeviceGetCount"));
+}
+
+// Prints what `cuInit` returns to stub.c's library, which is the argument.
+static void stub(char **arguments) {
+    printf("%d\n", ((int (*)(void))dlsym(dlopen(arguments[0], RTLD_NOW), "start"))());
+}
+
+MAIN(COMMAND(scopes), COMMAND(stub), COMMAND(fill), COMMAND(resolve), COMMAND(unhooked), COMMAND(runtime), COMMAND(bystander))
