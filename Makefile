@@ -64,6 +64,7 @@ bench: ## Run every benchmark
 	@$(MAKE) bench-start
 	@$(MAKE) bench-allocate
 	@$(MAKE) bench-scale
+	@$(MAKE) bench-shim
 	cargo bench --workspace --bench decisions
 
 bench-start: ## Compare the start of pods with and without a GPU claim

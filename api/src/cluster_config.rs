@@ -4,7 +4,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Policies;
+use crate::{ManagedMemory, Policies};
 
 /// What applies to a claim that does not say. A grant keeps the defaults that it was made under.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
@@ -17,6 +17,7 @@ use crate::Policies;
 #[serde(default, rename_all = "camelCase")]
 pub struct ClusterDefaults {
     pub placement: Policies,
+    pub managed_memory: ManagedMemory,
 }
 
 impl AliquotConfig {

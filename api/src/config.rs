@@ -36,6 +36,7 @@ pub struct GpuConfig {
     pub(crate) compute: Option<Percent>,
     pub(crate) sharing: Option<SharingConfig>,
     pub(crate) placement: Option<Policies>,
+    pub(crate) managed_memory: Option<bool>,
 }
 
 /// How to choose among the places where a request fits. One that is unset is the cluster's.

@@ -47,6 +47,13 @@ pub struct GrantedRequest {
     /// No other request may use these GPUs.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub whole: bool,
+    /// Its claim or its class said whether it has managed memory, so the cluster's default did not.
+    #[serde(
+        default,
+        rename = "setsManagedMemory",
+        skip_serializing_if = "std::ops::Not::not"
+    )]
+    pub sets_managed_memory: bool,
     pub sharing: Sharing,
     /// By UUID, which is also the order in which MPS clients number them.
     pub gpus: BTreeMap<GpuUuid, Booking>,
@@ -56,12 +63,25 @@ pub struct GrantedRequest {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Booking {
+    /// Real memory. With managed memory, it bounds only what cannot page.
     pub memory: Bytes,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub compute: Option<Percent>,
     /// Under MPS, the most that one process may allocate.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub process_memory_limit: Option<Bytes>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub managed: Option<ManagedBooking>,
+}
+
+/// What a request with managed memory may use of one GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ManagedBooking {
+    /// All of its memory, whether on the GPU or paged out.
+    pub memory: Bytes,
+    #[schemars(with = "i64")]
+    pub quantum_seconds: u32,
 }
 
 /// How processes take turns on the request's GPUs.
@@ -99,6 +119,7 @@ pub struct Audience {
 pub enum Mode {
     Whole,
     TimeSliced(Interval),
+    Managed(Interval),
     Mps {
         audience: Audience,
         gpus: BTreeSet<GpuUuid>,
@@ -113,9 +134,20 @@ impl GrantedRequest {
             .map_or(&self.name, |(request, _)| request)
     }
 
+    pub fn is_managed(&self) -> bool {
+        self.gpus.values().any(|booking| booking.managed.is_some())
+    }
+
+    /// Whether the cluster's default decided if it has managed memory.
+    pub fn follows_managed_default(&self) -> bool {
+        let is_time_sliced = matches!(self.sharing, Sharing::TimeSlicing { .. });
+        is_time_sliced && !self.whole && !self.admin && !self.sets_managed_memory
+    }
+
     pub fn mode(&self) -> Mode {
         match &self.sharing {
             _ if self.whole => Mode::Whole,
+            Sharing::TimeSlicing { interval } if self.is_managed() => Mode::Managed(*interval),
             Sharing::TimeSlicing { interval } => Mode::TimeSliced(*interval),
             Sharing::Mps(client) => Mode::Mps {
                 audience: client.audience.clone(),

@@ -12,6 +12,7 @@ mod ids;
 mod inventory;
 #[cfg(feature = "crd")]
 mod ledger;
+mod managed;
 mod quantity;
 mod resolve;
 mod units;
@@ -20,11 +21,14 @@ pub use attribute::{Attribute, AttributeValue};
 #[cfg(feature = "crd")]
 pub use cluster_config::{AliquotConfig, ClusterDefaults};
 pub use config::{GpuConfig, Interval, InvalidConfig, Policies, Policy, Scope};
-pub use grant::{Audience, Booking, ClaimRef, Grant, GrantedRequest, Mode, MpsClient, Sharing};
+pub use grant::{
+    Audience, Booking, ClaimRef, Grant, GrantedRequest, ManagedBooking, Mode, MpsClient, Sharing,
+};
 pub use ids::{ClaimUid, GpuUuid, GrantId};
 pub use inventory::{Driver, Gpu, Inventory, Version};
 #[cfg(feature = "crd")]
 pub use ledger::{LedgerSpec, LedgerStatus, NodeAllocationState};
+pub use managed::{ManagedMemory, Paging, Ratio};
 pub use quantity::{InvalidQuantity, Quantity};
 pub use resolve::{Demand, MpsSettings, Share, Strategy};
 pub use units::{Bytes, InvalidValue, Memory, Percent};

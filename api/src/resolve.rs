@@ -4,7 +4,13 @@
 use std::collections::BTreeMap;
 
 use crate::config::{MpsConfig, StrategyName};
-use crate::{Bytes, GpuConfig, GpuUuid, Interval, InvalidConfig, Memory, Percent, Policies, Scope};
+use crate::{
+    Bytes, GpuConfig, GpuUuid, Interval, InvalidConfig, ManagedMemory, Memory, Paging, Percent,
+    Policies, Ratio, Scope,
+};
+
+/// A context cannot page, so a share with managed memory keeps this much real memory for it.
+const LEAST_REAL_MEMORY: Bytes = Bytes::gib(1);
 
 /// What one request asks of each of its GPUs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -13,6 +19,10 @@ pub struct Demand {
     pub share: Option<Share>,
     pub strategy: Strategy,
     pub placement: Policies,
+    /// `Some` with managed memory.
+    pub paging: Option<Paging>,
+    /// Whether that was the config's choice, rather than the cluster's.
+    pub sets_managed_memory: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,6 +30,23 @@ pub struct Share {
     pub memory: Memory,
     /// `None` books no compute.
     pub compute: Option<Percent>,
+    /// How many times its real memory `memory` is. More than one only with managed memory.
+    pub ratio: Ratio,
+}
+
+impl Share {
+    /// What it books of a GPU with `bookable` memory.
+    #[inline]
+    pub fn real_memory(self, bookable: Bytes) -> Bytes {
+        let size = self.memory.on(bookable);
+        let real = match self.memory {
+            _ if self.ratio == Ratio::ONE => return size,
+            Memory::Size(_) => self.ratio.divide_rounding_up(size),
+            // So that parts that add up to the ratio fit.
+            Memory::Part(_) => self.ratio.divide(size),
+        };
+        real.max(size.min(LEAST_REAL_MEMORY))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -52,14 +79,28 @@ impl MpsSettings {
 
 impl GpuConfig {
     /// What this config demands of each GPU, in a request for `count` of them.
-    pub fn resolve(&self, count: usize) -> Result<Demand, InvalidConfig> {
+    pub fn resolve(&self, count: usize, managed: ManagedMemory) -> Result<Demand, InvalidConfig> {
         let memory = self.memory.or(self.compute.map(Memory::from));
+        let sharing = self.sharing.clone().unwrap_or_default();
+        let is_mps = sharing.strategy == Some(StrategyName::Mps);
+        if is_mps && self.managed_memory == Some(true) {
+            return Err(InvalidConfig::field(
+                "managedMemory",
+                "needs sharing.strategy: TimeSlicing",
+            ));
+        }
+        // A whole GPU has nobody to make room for, and managed memory would break its CUDA IPC.
+        let by_default = managed.enabled && memory.is_some() && !is_mps;
+        let paging = self.managed_memory.unwrap_or(by_default).then_some(Paging {
+            ratio: managed.ratio,
+            quantum_seconds: managed.quantum_seconds,
+        });
         let share = memory.map(|memory| Share {
             memory,
             compute: self.compute,
+            ratio: paging.map_or(Ratio::ONE, |paging| paging.ratio),
         });
 
-        let sharing = self.sharing.clone().unwrap_or_default();
         let strategy = match sharing.strategy.unwrap_or_default() {
             StrategyName::TimeSlicing if sharing.mps_config.is_some() => {
                 let problem = "needs sharing.strategy: MPS";
@@ -83,6 +124,8 @@ impl GpuConfig {
             share,
             strategy,
             placement,
+            paging,
+            sets_managed_memory: self.managed_memory.is_some(),
         })
     }
 }
@@ -166,29 +209,70 @@ mod tests {
             share: None,
             strategy: Strategy::TimeSlicing(Interval::Default),
             placement: Policies::default(),
+            paging: None,
+            sets_managed_memory: false,
         };
-        assert_eq!(config("").resolve(1).unwrap(), whole);
+        assert_eq!(
+            config("").resolve(1, ManagedMemory::default()).unwrap(),
+            whole
+        );
         let empty_blocks = config("sharing: {timeSlicingConfig: {}}");
-        assert_eq!(empty_blocks.resolve(1).unwrap(), whole);
+        assert_eq!(
+            empty_blocks.resolve(1, ManagedMemory::default()).unwrap(),
+            whole
+        );
     }
 
     #[test]
     fn compute_alone_implies_as_much_memory() {
-        let share = config("compute: 30").resolve(1).unwrap().share.unwrap();
+        let share = config("compute: 30")
+            .resolve(1, ManagedMemory::default())
+            .unwrap()
+            .share
+            .unwrap();
         assert_eq!(share.memory.to_string(), "30%");
     }
 
     #[test]
     fn memory_alone_books_no_compute() {
-        let share = config("memory: 30%").resolve(1).unwrap().share.unwrap();
+        let share = config("memory: 30%")
+            .resolve(1, ManagedMemory::default())
+            .unwrap()
+            .share
+            .unwrap();
         assert_eq!(share.compute, None);
+    }
+
+    #[test]
+    fn the_clusters_managed_memory_reaches_only_time_sliced_shares_that_do_not_say() {
+        for (fields, when_off, when_on) in [
+            ("memory: 1Gi", false, true),
+            ("memory: 1Gi\nmanagedMemory: false", false, false),
+            ("memory: 1Gi\nmanagedMemory: true", true, true),
+            ("memory: 1Gi\nsharing: {strategy: MPS}", false, false),
+            ("", false, false),
+            ("managedMemory: true", true, true),
+        ] {
+            let is_managed = [false, true].map(|enabled| {
+                let setting = ManagedMemory {
+                    enabled,
+                    ..ManagedMemory::default()
+                };
+                config(fields).resolve(1, setting).unwrap().paging.is_some()
+            });
+            assert_eq!(is_managed, [when_off, when_on], "{fields}");
+        }
     }
 
     #[test]
     fn a_uuid_beats_an_index_which_beats_the_default() {
         let config = mps("defaultPinnedDeviceMemoryLimit: 1Gi, \
              defaultPerDevicePinnedMemoryLimit: {'1': 2Gi, gpu-AB: 3Gi}");
-        let Strategy::Mps(settings) = config.resolve(2).unwrap().strategy else {
+        let Strategy::Mps(settings) = config
+            .resolve(2, ManagedMemory::default())
+            .unwrap()
+            .strategy
+        else {
             panic!("not MPS");
         };
         let limit = |index, uuid: &str| settings.memory_limit_on(index, &GpuUuid::new(uuid));
@@ -208,6 +292,10 @@ mod tests {
             (
                 config("sharing: {strategy: MPS, timeSlicingConfig: {}}"),
                 "needs sharing.strategy: TimeSlicing",
+            ),
+            (
+                config("managedMemory: true\nsharing: {strategy: MPS}"),
+                "managedMemory: needs sharing.strategy: TimeSlicing",
             ),
             (
                 mps("defaultActiveThreadPercentage: 51"),
@@ -230,7 +318,10 @@ mod tests {
                 "the request's count is 1",
             ),
         ] {
-            let error = config.resolve(1).unwrap_err().to_string();
+            let error = config
+                .resolve(1, ManagedMemory::default())
+                .unwrap_err()
+                .to_string();
             assert!(error.ends_with(reason), "{error}");
         }
     }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use aliquot_api::{Audience, Booking, ClaimRef, Gpu, GrantedRequest, Interval, Percent, Strategy};
+use aliquot_api::{
+    Audience, Booking, ClaimRef, Gpu, GrantedRequest, Interval, ManagedBooking, Percent, Strategy,
+};
 
 use crate::Want;
 use crate::fingerprint::fingerprint;
@@ -34,6 +36,8 @@ pub(crate) enum Misfit {
     InUse,
     #[error("shared in another mode")]
     OtherMode,
+    #[error("shared by claims that differ from it in managedMemory")]
+    OtherMemory,
     #[error("under an MPS daemon for another namespace, user or set of GPUs")]
     OtherDaemon,
     #[error("with the most claims that a GPU takes ({MAX_REQUESTS})")]
@@ -66,6 +70,7 @@ impl Misfit {
 pub(crate) enum Company {
     Alone,
     TimeSliced(Interval),
+    Managed(Interval),
     Mps(u64),
 }
 
@@ -85,7 +90,10 @@ impl<'a> Fitting<'a> {
         let company = match (&audience, &want.demand.strategy) {
             (Some(audience), _) => Company::Mps(fingerprint((audience, want.count))),
             (None, Strategy::TimeSlicing(interval)) if want.demand.share.is_some() => {
-                Company::TimeSliced(*interval)
+                match want.demand.paging {
+                    Some(_) => Company::Managed(*interval),
+                    None => Company::TimeSliced(*interval),
+                }
             }
             (None, _) => Company::Alone,
         };
@@ -163,6 +171,7 @@ impl<'a> Fitting<'a> {
                 count: gpus.len(),
             },
             (None, Company::TimeSliced(interval)) => Mode::TimeSliced(interval),
+            (None, Company::Managed(interval)) => Mode::Managed(interval),
             (None, _) => Mode::Whole,
         }
     }
@@ -191,6 +200,7 @@ impl<'a> Fitting<'a> {
             admin: self.want.admin,
             owner: owner.map(str::to_owned),
             whole: self.is_whole(),
+            sets_managed_memory: self.want.demand.sets_managed_memory,
             sharing: self.want.sharing(self.claim),
             gpus: bookings.collect::<Option<_>>()?,
         })
@@ -200,8 +210,18 @@ impl<'a> Fitting<'a> {
         let share = self.want.demand.share.filter(|_| !self.want.admin);
         let size = share.map(|share| share.memory.on(gpu.bookable_memory));
         let all = self.is_whole().then_some(Percent::ALL);
+        let memory = share.map_or(gpu.bookable_memory, |s| s.real_memory(gpu.bookable_memory));
+        let paging = self.want.demand.paging.filter(|_| !self.want.admin);
+        let managed = paging.map(|paging| {
+            let most = paging.ratio.times(memory);
+            ManagedBooking {
+                memory: size.map_or(most, |size| size.min(most)),
+                quantum_seconds: paging.quantum_seconds,
+            }
+        });
         let booking = Booking {
-            memory: size.unwrap_or(gpu.bookable_memory),
+            memory,
+            managed,
             compute: share.map_or(all, |share| share.compute),
             process_memory_limit: (self.want.mps())
                 .and_then(|mps| mps.memory_limit_on(index, &gpu.uuid).or(size)),
@@ -212,7 +232,15 @@ impl<'a> Fitting<'a> {
     fn joins(&self, mode: &Mode, wanted: usize) -> Result<(), Misfit> {
         match (mode, &self.want.demand.strategy) {
             (Mode::Whole, _) => Err(Misfit::InUse),
-            (Mode::TimeSliced(held), Strategy::TimeSlicing(interval)) if held == interval => Ok(()),
+            (Mode::TimeSliced(held) | Mode::Managed(held), Strategy::TimeSlicing(interval))
+                if held == interval =>
+            {
+                let is_managed = matches!(mode, Mode::Managed(_));
+                ensure(
+                    is_managed == self.want.demand.paging.is_some(),
+                    Misfit::OtherMemory,
+                )
+            }
             (
                 Mode::Mps {
                     audience, count, ..

@@ -134,6 +134,7 @@ impl Node {
     fn mode_of(&self, request: &GrantedRequest) -> Mode {
         match &request.sharing {
             _ if request.whole => Mode::Whole,
+            Sharing::TimeSlicing { interval } if request.is_managed() => Mode::Managed(*interval),
             Sharing::TimeSlicing { interval } => Mode::TimeSliced(*interval),
             Sharing::Mps(client) => Mode::Mps {
                 audience: Arc::new(client.audience.clone()),

@@ -54,6 +54,7 @@ pub(crate) struct Room {
 pub(crate) enum Mode {
     Whole,
     TimeSliced(Interval),
+    Managed(Interval),
     Mps {
         audience: Arc<Audience>,
         gpus: GpuSet,
@@ -95,7 +96,7 @@ impl Card {
     /// What `share` takes of it. `None` takes it all.
     pub fn books(self, share: Option<Share>) -> Room {
         share.map_or(self.whole(), |share| Room {
-            memory: share.memory.on(self.bookable),
+            memory: share.real_memory(self.bookable),
             compute: share.compute.map_or(0, Percent::get),
         })
     }

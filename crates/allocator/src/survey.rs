@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use aliquot_api::{Bytes, Memory, Share, Strategy};
+use aliquot_api::{Bytes, Memory, Ratio, Share, Strategy};
 use aliquot_selector::EvalError;
 
 use crate::ask::{Ask, Asks, MAX_DEVICES};
@@ -106,6 +106,7 @@ fn smallest_share(want: &Want) -> Want {
     want.demand.share = Some(Share {
         memory: Memory::Size(Bytes::mib(1)),
         compute: None,
+        ratio: Ratio::ONE,
     });
     if let Strategy::Mps(settings) = &mut want.demand.strategy {
         settings.memory_limit = None;

@@ -168,8 +168,12 @@ impl Want {
                 format!("memory {}{compute}{each}", share.memory)
             }
         };
-        let mps = self.mps().map_or("", |_| " under MPS");
+        let how = match (self.mps(), self.demand.paging) {
+            (Some(_), _) => " under MPS",
+            (None, Some(_)) => " with managed memory",
+            (None, None) => "",
+        };
         let (request, claim) = (&self.name, &claim.name);
-        format!("request {request} of claim {claim} asks for {what}{mps}")
+        format!("request {request} of claim {claim} asks for {what}{how}")
     }
 }

@@ -1,6 +1,7 @@
 //! `kubectl aliquot`.
 #![forbid(unsafe_code)]
 
+mod managed_memory;
 mod simulate;
 
 use std::io::{self, ErrorKind, Write};
@@ -13,12 +14,15 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "kubectl-aliquot", bin_name = "kubectl aliquot", version)]
 enum Command {
+    /// Show or set whether shares have managed memory by default
+    ManagedMemory(managed_memory::Args),
     /// Replay a workload on a list of nodes, offline, and report how much gets allocated
     Simulate(simulate::Args),
 }
 
 fn main() -> ExitCode {
     let output = match Command::parse() {
+        Command::ManagedMemory(args) => managed_memory::run(&args),
         Command::Simulate(args) => simulate::run(&args),
     };
     match output.and_then(|text| print(&text)) {

@@ -2,7 +2,7 @@
 
 use aliquot_api::{Booking, Bytes, Grant, GrantedRequest, Percent, Sharing};
 use aliquot_gpu::FileMount;
-use aliquot_shim::{Limits, Mps, Shim};
+use aliquot_shim::{Limits, Managed, Mps, Shim};
 
 /// Creates the files of each of the grant's requests, and returns each request's mounts. A request
 /// that has no limits gets no library. This blocks.
@@ -29,14 +29,19 @@ pub fn mounts(shim: &Shim, grant: &Grant) -> Result<Vec<Vec<FileMount>>, aliquot
 }
 
 fn is_limited(request: &GrantedRequest) -> bool {
-    !request.admin && (!request.whole || matches!(request.sharing, Sharing::Mps(_)))
+    let is_mps = matches!(request.sharing, Sharing::Mps(_));
+    !request.admin && (!request.whole || is_mps || request.is_managed())
 }
 
 fn limits(request: &GrantedRequest, booking: &Booking) -> Limits {
     let bytes = |size: Bytes| size.as_mib() << 20;
     let percent = |percent: Percent| u64::from(percent.get());
     let mut limits = Limits {
-        memory: bytes(booking.memory),
+        memory: bytes(booking.managed.map_or(booking.memory, |m| m.memory)),
+        managed: booking.managed.map(|managed| Managed {
+            resident_memory: bytes(booking.memory),
+            quantum_ms: u64::from(managed.quantum_seconds) * 1000,
+        }),
         ..Limits::default()
     };
     match &request.sharing {

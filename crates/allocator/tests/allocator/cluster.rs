@@ -5,7 +5,7 @@ use aliquot_allocator::{
 };
 use aliquot_api::{
     API_VERSION, Attribute, Bytes, ClaimRef, ClaimUid, DRIVER, Driver, Gpu, GpuConfig, GpuUuid,
-    Inventory, Policy, Version,
+    Inventory, ManagedMemory, Policy, Version,
 };
 use aliquot_selector::Selector;
 use serde_json::{Value, json};
@@ -66,7 +66,8 @@ pub fn cluster(nodes: impl IntoIterator<Item = Node>) -> Cluster {
 pub fn wants(count: usize, mut config: Value) -> Want {
     config["apiVersion"] = json!(API_VERSION);
     config["kind"] = json!("GpuConfig");
-    let demand = GpuConfig::parse(&config).and_then(|config| config.resolve(count));
+    let demand = GpuConfig::parse(&config)
+        .and_then(|config| config.resolve(count, ManagedMemory::default()));
     Want {
         name: "gpu".into(),
         count: Count::Exactly(count),

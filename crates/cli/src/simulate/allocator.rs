@@ -3,7 +3,7 @@
 use aliquot_allocator::{Claim, Cluster, Count, Node, NodeId, Pod, Resources, Want};
 use aliquot_api::{
     Bytes, ClaimRef, ClaimUid, DRIVER, Demand, Driver, Gpu, GpuUuid, Interval, Inventory, Memory,
-    Policies, Policy, Share, Strategy, Version,
+    Policies, Policy, Ratio, Share, Strategy, Version,
 };
 use aliquot_selector::Selectors;
 use anyhow::Context;
@@ -61,9 +61,12 @@ impl Allocator {
                 share: (task.share < GPU).then_some(Share {
                     memory,
                     compute: None,
+                    ratio: Ratio::ONE,
                 }),
                 strategy: Strategy::TimeSlicing(Interval::Default),
                 placement: Policies::default(),
+                paging: None,
+                sets_managed_memory: false,
             },
             user: 0,
             own_shm: None,

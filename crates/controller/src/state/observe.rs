@@ -5,7 +5,7 @@ use std::hash::Hash;
 use std::mem::discriminant;
 use std::time::Instant;
 
-use aliquot_api::{AliquotConfig, Policies};
+use aliquot_api::AliquotConfig;
 use k8s_openapi::api::core::v1::Namespace;
 use tracing::info;
 
@@ -226,7 +226,7 @@ impl State {
     }
 
     fn put_config(&mut self, _: Key, config: Option<AliquotConfig>, _: Instant) {
-        self.offer.policies = config.map_or_else(Policies::default, |config| config.spec.placement);
+        self.offer.defaults = config.map(|config| config.spec).unwrap_or_default();
     }
 
     fn put_namespace(&mut self, key: Key, namespace: Option<Namespace>, _: Instant) {

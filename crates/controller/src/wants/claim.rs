@@ -104,7 +104,9 @@ impl Offer {
                 selectors.push(self.selectors.get(&large_enough)?);
             }
         }
-        let demand = config.under_class(&terms.config)?.resolve(at_most)?;
+        let demand = config
+            .under_class(&terms.config)?
+            .resolve(at_most, self.defaults.managed_memory)?;
         Ok(Want {
             name,
             count,
@@ -113,7 +115,7 @@ impl Offer {
             policy: demand
                 .placement
                 .gpu
-                .or(self.policies.gpu)
+                .or(self.defaults.placement.gpu)
                 .unwrap_or_default(),
             demand,
             user: 0,

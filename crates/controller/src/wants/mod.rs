@@ -6,7 +6,7 @@ mod containers;
 use std::collections::HashMap;
 
 use aliquot_allocator::Resources;
-use aliquot_api::{InvalidConfig, Policies};
+use aliquot_api::{ClusterDefaults, InvalidConfig};
 use aliquot_selector::{InvalidSelector, Selectors};
 
 use crate::objects::{Claim, ClaimState, Class, Key, Pod};
@@ -83,7 +83,7 @@ pub struct Needs {
 #[derive(Default)]
 pub struct Offer {
     pub classes: HashMap<String, Class>,
-    pub policies: Policies,
+    pub defaults: ClusterDefaults,
     selectors: Selectors,
 }
 
@@ -131,7 +131,7 @@ impl Offer {
             .flat_map(|claim| claim.requests.iter().flatten());
         let policy = wants
             .find_map(|want| want.demand.placement.node)
-            .or(self.policies.node);
+            .or(self.defaults.placement.node);
         let ask = aliquot_allocator::Pod {
             claims,
             // A pod that is bound has been counted on its node already.

@@ -23,6 +23,32 @@ spec:
               What applies to a claim that does not say. A grant keeps the defaults that it
               was made under.
             properties:
+              managedMemory:
+                default:
+                  enabled: false
+                  quantumSeconds: 30
+                  ratio: 2.0
+                description: Lets claims' memory page to host RAM, so that a GPU can be oversubscribed.
+                properties:
+                  enabled:
+                    default: false
+                    description: Whether a time-sliced share has it, unless its claim or its class says.
+                    type: boolean
+                  quantumSeconds:
+                    default: 30
+                    description: How long each has the GPU, when their memory does not fit on it together.
+                    format: int32
+                    maximum: 3600.0
+                    minimum: 1.0
+                    type: integer
+                  ratio:
+                    default: 2.0
+                    description: How many times over such claims may book a GPU's memory.
+                    format: double
+                    maximum: 10.0
+                    minimum: 1.0
+                    type: number
+                type: object
               placement:
                 default: {}
                 description: >-

@@ -72,8 +72,22 @@ spec:
                                   minimum: 1.0
                                   nullable: true
                                   type: integer
+                                managed:
+                                  description: What a request with managed memory may use of one GPU.
+                                  nullable: true
+                                  properties:
+                                    memory:
+                                      description: All of its memory, whether on the GPU or paged out.
+                                      type: string
+                                    quantumSeconds:
+                                      format: int64
+                                      type: integer
+                                  required:
+                                  - memory
+                                  - quantumSeconds
+                                  type: object
                                 memory:
-                                  description: "An amount of memory, in whole MiB: the finest step that MPS limits have."
+                                  description: Real memory. With managed memory, it bounds only what cannot page.
                                   type: string
                                 processMemoryLimit:
                                   description: Under MPS, the most that one process may allocate.
@@ -91,6 +105,11 @@ spec:
                             description: The UID of the pod's controller. Its replicas prefer different GPUs.
                             nullable: true
                             type: string
+                          setsManagedMemory:
+                            description: >-
+                              Its claim or its class said whether it has managed memory, so the cluster's
+                              default did not.
+                            type: boolean
                           sharing:
                             description: How processes take turns on the request's GPUs.
                             oneOf:

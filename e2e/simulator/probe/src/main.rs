@@ -3,8 +3,9 @@
 
 mod cuda;
 
+use std::path::PathBuf;
 use std::process::{self, ExitCode};
-use std::thread;
+use std::{fs, thread};
 
 use anyhow::{Result, ensure};
 use clap::Parser;
@@ -25,7 +26,10 @@ struct Args {
     /// Allocate this much on each GPU, or fail
     #[arg(long, value_name = "MIB", conflicts_with = "fill")]
     allocate: Option<usize>,
-    /// After reporting, run this many kernels of about a millisecond on the last GPU
+    /// After reporting, read this file to its end; with a FIFO, that waits for a writer
+    #[arg(long, value_name = "FILE")]
+    pause: Option<PathBuf>,
+    /// After that, run this many kernels of about a millisecond on the last GPU
     #[arg(long, default_value_t = 0)]
     kernels: u64,
     /// Keep the contexts and memory until SIGTERM or SIGINT
@@ -74,6 +78,7 @@ fn run(args: &Args) -> Result<()> {
         .map(|device| probe(cuda, device, args));
     let gpus = gpus.collect::<Result<_>>()?;
     println!("{}", serde_json::to_string(&Report { gpus })?);
+    args.pause.as_ref().map(fs::read).transpose()?;
     if args.kernels > 0 {
         cuda.run_kernels(args.kernels, KERNEL_MICROSECONDS)?;
     }

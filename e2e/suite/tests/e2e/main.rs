@@ -8,6 +8,7 @@ mod conformance;
 mod driver;
 mod examples;
 mod limits;
+mod managed_memory;
 mod modes;
 mod mps;
 mod placement;
