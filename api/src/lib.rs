@@ -39,5 +39,8 @@ pub const DRIVER: &str = "gpu.aliquot.dev";
 /// The group and version of every kind that Aliquot defines.
 pub const API_VERSION: &str = "aliquot.dev/v1alpha1";
 
+/// The label on an MPS daemon's pod. Its value is the daemon's ID.
+pub const MPS_DAEMON_LABEL: &str = "aliquot.dev/mps-daemon";
+
 /// Aliquot serves the nodes on which this label is `"true"`, and no others.
 pub const ENABLED_LABEL: &str = "aliquot.dev/enabled";

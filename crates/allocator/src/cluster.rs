@@ -80,7 +80,8 @@ impl Cluster {
         &self.sites[id.0].node
     }
 
-    /// `free` must already leave out the pod slots of the MPS daemons that the node's grants need.
+    /// `total` is what would be free once every pod with GPUs had left. `free` must already leave
+    /// out the pod slots of the MPS daemons that the node's grants need.
     pub fn set_resources(&mut self, id: NodeId, total: Resources, free: Resources) {
         let site = &mut self.sites[id.0];
         if (site.total, site.free) != (total, free) {
@@ -128,7 +129,8 @@ impl Cluster {
     /// The GPUs that `pod` would fit on once they were vacated, with the least to vacate.
     ///
     /// They are on one node, whose other resources are judged by their total, and none is held at
-    /// the pod's priority or above. `None` if there are no such GPUs.
+    /// the pod's priority or above. If those resources are short now, the pods on any of the node's
+    /// GPUs are in the way, so all count. `None` if there are no such GPUs.
     pub fn nearest(
         &mut self,
         pod: &Pod,
@@ -138,7 +140,12 @@ impl Cluster {
         let (id, picks) =
             decide(&asks, &self.sites, self.ids(), &mut self.knowledge, suits).ok()?;
         let booked = picks.iter().filter(|pick| !asks.all[pick.ask].want.admin);
-        let gpus: GpuSet = booked.map(|pick| pick.gpus).collect();
+        let site = &self.sites[id.0];
+        let gpus: GpuSet = if site.free.covers(pod.resources) {
+            booked.map(|pick| pick.gpus).collect()
+        } else {
+            site.node.all()
+        };
         let uuids = gpus.iter().map(|at| self.gpus(id).gpus[at].uuid.clone());
         Some((id, uuids.collect()))
     }
@@ -157,7 +164,7 @@ impl Cluster {
             let ask = &asks.all[pick.ask];
             let gpus = pick.gpus.iter().map(|at| &self.gpus(node).gpus[at]);
             let request = ask.fitting.grant(gpus.collect(), pod.owner.as_deref());
-            claims[ask.claim].push(request.expect("the search has checked each request's limits"));
+            claims[ask.claim].push(request?);
         }
         Some(Placement { node, claims })
     }

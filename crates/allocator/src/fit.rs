@@ -28,7 +28,7 @@ pub(crate) enum Misfit {
     NoMultiUser,
     #[error("too small")]
     TooSmall,
-    #[error("on which the share is smaller than its MPS memory limit")]
+    #[error("on which the claim would have less than its MPS memory limit")]
     LimitAboveShare,
     #[error("already held by the same container")]
     Excluded,
@@ -122,9 +122,6 @@ impl<'a> Fitting<'a> {
             ensure(slot.card.mps, Misfit::NoMps)?;
             ensure(slot.card.multi_user || !mps.multi_user, Misfit::NoMultiUser)?;
         }
-        let Some(share) = self.want.demand.share else {
-            return ensure(slot.is_idle(), Misfit::InUse);
-        };
         let Room { memory, compute } = self.books(slot.card);
         ensure(memory <= slot.card.bookable, Misfit::TooSmall)?;
         let limit = mps.and_then(|mps| mps.memory_limit);
@@ -133,6 +130,9 @@ impl<'a> Fitting<'a> {
             Misfit::LimitAboveShare,
         )?;
 
+        let Some(share) = self.want.demand.share else {
+            return ensure(slot.is_idle(), Misfit::InUse);
+        };
         let Some(mode) = &slot.mode else {
             return Ok(());
         };

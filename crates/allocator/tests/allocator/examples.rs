@@ -211,6 +211,17 @@ fn a_limit_above_a_percentage_share_needs_a_larger_gpu() {
 }
 
 #[test]
+fn a_limit_above_a_whole_gpu_needs_a_larger_one() {
+    let sharing =
+        json!({"strategy": "MPS", "mpsConfig": {"defaultPinnedDeviceMemoryLimit": "20Gi"}});
+    let pod = [want(json!({"sharing": sharing}))];
+    let cluster = &mut cluster([node(&[16, 80])]);
+    assert_eq!(gpus(&run(cluster, &pod).unwrap()), "1");
+    let error = run(cluster, &pod).unwrap_err().to_string();
+    assert!(error.contains("less than its MPS memory limit"), "{error}");
+}
+
+#[test]
 fn one_container_never_holds_two_shares_of_a_gpu() {
     let of = |container: &str| Want {
         containers: [container.to_owned()].into(),

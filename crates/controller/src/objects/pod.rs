@@ -101,6 +101,7 @@ impl From<core::Pod> for Pod {
             labels: metadata.labels.unwrap_or_default(),
             cpu_millis,
             memory_bytes,
+            has_claims: !claims.is_empty(),
             terminating: metadata.deletion_timestamp.is_some(),
         });
         Self {

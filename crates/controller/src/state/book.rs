@@ -3,8 +3,10 @@
 //! A grant counts from the moment it is queued until its removal is stored. One write is under way
 //! at a time, and takes every edit that was queued during the one before.
 
+use std::collections::BTreeSet;
+
 use aliquot_allocator::Node;
-use aliquot_api::{ClaimUid, Grant, GrantId};
+use aliquot_api::{ClaimUid, Grant, GrantId, Sharing};
 
 use crate::objects::Ledger;
 use crate::writes::{Edit, Write};
@@ -44,6 +46,15 @@ impl Book {
             .as_ref()
             .map(|stored| Node::new(&stored.status.inventory, requests))
             .unwrap_or_default()
+    }
+
+    /// How many MPS daemons those grants need. Each has GPUs of its own.
+    pub fn daemons(&self) -> u64 {
+        let requests = self.grants().flat_map(|grant| &grant.requests);
+        let clients =
+            requests.filter(|request| !request.admin && matches!(request.sharing, Sharing::Mps(_)));
+        let first_gpus: BTreeSet<_> = clients.map(|request| request.gpus.keys().next()).collect();
+        first_gpus.len() as u64
     }
 
     /// Whether the ledger has a grant of this claim.

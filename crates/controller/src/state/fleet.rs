@@ -32,6 +32,8 @@ pub struct Site {
     holds: BTreeMap<Key, Vec<(GpuUuid, i32)>>,
     id: Option<NodeId>,
     free: Resources,
+    /// How many MPS daemons its grants need.
+    daemons: u64,
 }
 
 impl Fleet {
@@ -82,6 +84,9 @@ impl Fleet {
         if *self.cluster.gpus(id) != gpus {
             self.cluster.set_gpus(id, gpus);
             self.version += 1;
+            let site = self.site(name);
+            site.daemons = site.book.daemons();
+            self.sync_resources(name, around);
         }
     }
 
@@ -90,9 +95,11 @@ impl Fleet {
         let (Some(id), Some(node)) = (self.id(name), around.nodes.get(name)) else {
             return;
         };
-        let free = around.residents.free(name, node.allocatable);
+        let (vacated, mut free) = around.residents.room(name, node.allocatable);
+        free.pods = free.pods.saturating_sub(self.site(name).daemons);
         let before = std::mem::replace(&mut self.site(name).free, free);
-        self.cluster.set_resources(id, node.allocatable, free);
+        self.cluster.set_resources(id, vacated, free);
+        self.version += u64::from(free != before);
         if free.cpu_millis > before.cpu_millis
             || free.memory_bytes > before.memory_bytes
             || free.pods > before.pods

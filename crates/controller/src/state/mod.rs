@@ -78,6 +78,13 @@ struct PodEntry {
     reports: Reports,
 }
 
+impl PodEntry {
+    /// The least goes first.
+    fn turn(&self) -> (Reverse<i32>, i64, u64) {
+        (Reverse(self.pod.priority), self.pod.created, self.arrival)
+    }
+}
+
 impl State {
     /// The writes that bring the cluster closer to what it should be.
     pub fn decide(&mut self, now: Instant) -> Vec<Write> {
@@ -92,16 +99,9 @@ impl State {
         let opened = Vec::from_iter(take(&mut self.fleet.opened));
         let stale = take(&mut self.stale_pods);
         let hopeful = self.hopeful(&opened);
-        let turns = stale.iter().chain(&hopeful).filter_map(|key| {
-            let entry = self.pods.get(key)?;
-            Some((
-                Reverse(entry.pod.priority),
-                entry.pod.created,
-                entry.arrival,
-                key,
-            ))
-        });
-        for (.., pod) in turns.collect::<BTreeSet<_>>() {
+        let turns = (stale.iter().chain(&hopeful))
+            .filter_map(|key| Some((self.pods.get(key)?.turn(), key)));
+        for (_, pod) in turns.collect::<BTreeSet<_>>() {
             // The pods before it may have taken the room that it hoped for.
             if stale.contains(pod) || self.might_fit(pod, &opened) {
                 self.serve(pod, now);

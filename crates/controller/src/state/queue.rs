@@ -30,6 +30,8 @@ pub struct Waiting {
     /// The fleet's version when the pod was told why it waits.
     pub explained_at: u64,
     pub hold: Option<Hold>,
+    /// It would hold GPUs, but other pods hold all that it could use.
+    pub next_to_hold: bool,
 }
 
 /// GPUs that pods of lower priority are kept off, so that they come free for a waiting pod.

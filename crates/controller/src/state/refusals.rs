@@ -50,7 +50,7 @@ impl Refusals {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.nodes.is_empty()
+        self.nodes.is_empty() && self.everywhere.is_none()
     }
 
     pub fn has_refused(&self, node: &str) -> bool {

@@ -154,6 +154,16 @@ impl Search<'_> {
         })
     }
 
+    pub fn would_fit_but_for_holds(&mut self) -> bool {
+        let outranking = aliquot_allocator::Pod {
+            priority: i32::MAX,
+            ..self.ask.clone()
+        };
+        self.cluster
+            .nearest(&outranking, |id| self.nodes.suits(id))
+            .is_some()
+    }
+
     /// Whether other pods' places have ruled out a node in this search.
     pub fn depends_on_neighbours(&self) -> bool {
         self.nodes

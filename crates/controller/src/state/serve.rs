@@ -1,6 +1,6 @@
 //! Gets one pod its GPUs, or a place in the queue.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::time::Instant;
 
 use aliquot_allocator::NodeId;
@@ -21,13 +21,13 @@ impl State {
             .get(key)
             .and_then(|waiting| waiting.hold.as_ref());
         if let Some(held) = held.filter(|held| holds != Some(held)) {
-            self.fleet.open(&held.node);
+            self.pass_on(&held);
         }
     }
 
     pub(super) fn dequeue(&mut self, key: &Key) {
         if let Some(held) = self.leave_queue(key) {
-            self.fleet.open(&held.node);
+            self.pass_on(&held);
         }
     }
 
@@ -59,6 +59,19 @@ impl State {
             .is_some_and(|mut search| search.might_fit(nodes));
         self.queue.waiting.insert(key, waiting);
         fits
+    }
+
+    /// Gives other waiting pods their turn at a hold's GPUs, before any of lower priority sees them.
+    fn pass_on(&mut self, hold: &Hold) {
+        self.fleet.open(&hold.node);
+        let next = self
+            .queue
+            .waiting
+            .iter()
+            .filter(|(_, waiting)| waiting.next_to_hold);
+        let next: BTreeSet<_> = next.map(|(key, _)| (self.pods[key].turn(), key)).collect();
+        let next = next.into_iter().take(hold.gpus.len());
+        self.stale_pods.extend(next.map(|(_, key)| key.clone()));
     }
 
     fn leave_queue(&mut self, key: &Key) -> Option<Hold> {
@@ -124,19 +137,19 @@ impl State {
         let Some(mut search) = self.search(key, &needs) else {
             return;
         };
-        let (reason, message, until, hold) = match search.place(now) {
+        let wait = match search.place(now) {
             Ok(placement) => return self.allocate(key, needs.ask, placement),
-            Err(Wait::NoRoom) => (
-                "NoRoom",
-                search.explain(),
-                None,
-                may_hold.then(|| search.nearest()).flatten(),
-            ),
-            Err(Wait::Refused { until }) => {
-                ("NodeRejected", search.explain_refusal(), Some(until), None)
-            }
+            Err(wait) => wait,
         };
+        // Asked now, when only nodes with room have been looked at. An explanation looks at all.
         let on_neighbours = search.depends_on_neighbours();
+        let (reason, message, until) = match wait {
+            Wait::NoRoom => ("NoRoom", search.explain(), None),
+            Wait::Refused { until } => ("NodeRejected", search.explain_refusal(), Some(until)),
+        };
+        let may_hold = may_hold && until.is_none();
+        let hold = may_hold.then(|| search.nearest()).flatten();
+        let next_to_hold = may_hold && hold.is_none() && search.would_fit_but_for_holds();
 
         let hold = hold.filter(|hold| self.is_occupied(hold));
         if let Some(hold) = &hold {
@@ -149,6 +162,7 @@ impl State {
             until,
             explained_at: self.fleet.version,
             hold,
+            next_to_hold,
         };
         self.queue.waiting.insert(key.clone(), waiting);
         self.report_waiting(key, reason, message);

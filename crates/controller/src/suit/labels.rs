@@ -42,6 +42,10 @@ impl Selector {
             .all(|required| required.holds(labels.get(&required.key).map(String::as_str)))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// This selector, narrowed to objects that have all of `labels`.
     pub fn and(mut self, labels: impl IntoIterator<Item = (String, String)>) -> Self {
         let equals = |(key, value)| Requirement {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use aliquot_allocator::Resources;
+use aliquot_api::MPS_DAEMON_LABEL;
 
 use super::{Labels, PodTerm};
 use crate::objects::Key;
@@ -17,6 +18,7 @@ pub struct Profile {
     pub memory_bytes: u64,
     pub anti_affinity: Vec<PodTerm>,
     pub terminating: bool,
+    pub has_claims: bool,
 }
 
 impl Profile {
@@ -24,7 +26,8 @@ impl Profile {
         Resources {
             cpu_millis: self.cpu_millis,
             memory_bytes: self.memory_bytes,
-            pods: 1,
+            // A daemon is counted from the grants that need it, which come before its pod.
+            pods: (!self.labels.contains_key(MPS_DAEMON_LABEL)).into(),
         }
     }
 }
@@ -38,7 +41,8 @@ pub struct Residents {
     /// Apart from the rest, because every placement has to ask these.
     repelling: Cohorts,
     others: Cohorts,
-    used: HashMap<String, Resources>,
+    /// By node: what its pods without claims request, and what those with claims do.
+    used: HashMap<String, [Resources; 2]>,
 }
 
 impl Residents {
@@ -61,7 +65,7 @@ impl Residents {
             .entry(profile.clone())
             .or_default();
         *cohort.entry(node.into()).or_default() += 1;
-        let used = self.used.entry(node.into()).or_default();
+        let used = &mut self.used.entry(node.into()).or_default()[usize::from(profile.has_claims)];
         *used = combine(*used, profile.resources(), u64::wrapping_add);
         self.homes.insert(pod, (node.into(), profile));
     }
@@ -79,9 +83,10 @@ impl Residents {
         if cohort.is_empty() {
             cohorts.remove(&profile);
         }
-        let used = self.used.get_mut(&node)?;
+        let both = self.used.entry(node.clone()).or_default();
+        let used = &mut both[usize::from(profile.has_claims)];
         *used = combine(*used, profile.resources(), u64::wrapping_sub);
-        if used.pods == 0 {
+        if *both == <[Resources; 2]>::default() {
             self.used.remove(&node);
         }
         Some(node)
@@ -91,13 +96,11 @@ impl Residents {
         self.homes.keys()
     }
 
-    /// What is left of `total` on a node.
-    pub fn free(&self, node: &str, total: Resources) -> Resources {
-        combine(
-            total,
-            self.used.get(node).copied().unwrap_or_default(),
-            u64::saturating_sub,
-        )
+    /// What would be left of a node's `allocatable` without its pods that have claims, and what is.
+    pub fn room(&self, node: &str, allocatable: Resources) -> (Resources, Resources) {
+        let [plain, with_claims] = self.used.get(node).copied().unwrap_or_default();
+        let vacated = allocatable.saturating_sub(plain);
+        (vacated, vacated.saturating_sub(with_claims))
     }
 
     pub(super) fn all(&self) -> impl Iterator<Item = (&Arc<Profile>, &HashMap<String, usize>)> {

@@ -131,9 +131,11 @@ impl Spread {
         let count = |number: i32| usize::try_from(number).unwrap_or(1);
         Self {
             term: PodTerm {
-                pods: spread
+                // Here, unlike anywhere else, the scheduler takes an empty selector to match no pod.
+                pods: (spread
                     .label_selector
-                    .map(|selector| Selector::from(selector).and(own)),
+                    .map(|selector| Selector::from(selector).and(own)))
+                .filter(|selector| !selector.is_empty()),
                 namespaces: vec![namespace.into()],
                 more_namespaces: None,
                 topology_key: spread.topology_key,

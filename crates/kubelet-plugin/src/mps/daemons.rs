@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use aliquot_api::Bytes;
+use aliquot_api::{Bytes, MPS_DAEMON_LABEL};
 use aliquot_gpu::MpsPlan;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Pod;
@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::dir::DaemonDir;
 use super::protocol::{Command, State, ask};
-use super::template::{ID_LABEL, Template, deployment_name};
+use super::template::{Template, deployment_name};
 use crate::error::{Error, already_gone, call_api};
 
 /// How often to try the socket of a supervisor whose pod is starting.
@@ -185,7 +185,7 @@ impl Daemons {
         }
 
         let params = ListParams::default()
-            .labels(&format!("{ID_LABEL}={id}"))
+            .labels(&format!("{MPS_DAEMON_LABEL}={id}"))
             .limit(5);
         let pods = call_api("list the MPS daemon's pods", self.pods.list(&params)).await?;
         Ok(pods.into_iter().find_map(pod_obstacle))

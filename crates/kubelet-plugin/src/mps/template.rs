@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use aliquot_api::GpuUuid;
+use aliquot_api::{GpuUuid, MPS_DAEMON_LABEL};
 use aliquot_gpu::MpsPlan;
 use handlebars::Handlebars;
 use k8s_openapi::api::apps::v1::Deployment;
@@ -14,9 +14,6 @@ use crate::Args;
 use crate::error::Error;
 
 const BUILT_IN: &str = include_str!("../../../../templates/mps-daemon.yaml.hbs");
-
-/// The label on a daemon's pod whose value is the daemon's ID.
-pub const ID_LABEL: &str = "aliquot.dev/mps-daemon";
 
 pub fn deployment_name(id: &str) -> String {
     format!("aliquot-mps-{id}")
@@ -96,7 +93,7 @@ impl Template {
                 "the pod's nodeName: {{node}}",
             ),
             (
-                &pod["metadata"]["labels"][ID_LABEL],
+                &pod["metadata"]["labels"][MPS_DAEMON_LABEL],
                 id,
                 "the pod's label aliquot.dev/mps-daemon: {{id}}",
             ),
@@ -160,7 +157,7 @@ mod tests {
         let pod = &deployment["spec"]["template"];
         assert_eq!(pod["spec"]["volumes"][0]["hostPath"]["path"], root);
         assert_eq!(pod["spec"]["nodeName"], "123");
-        assert_eq!(pod["metadata"]["labels"][ID_LABEL], "1e3");
+        assert_eq!(pod["metadata"]["labels"][MPS_DAEMON_LABEL], "1e3");
     }
 
     #[test]

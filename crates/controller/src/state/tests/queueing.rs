@@ -195,3 +195,92 @@ fn a_pod_waits_for_its_volume_and_then_goes_where_it_is() {
     world.settle();
     assert_eq!(world.node_of("a"), Some("n1"));
 }
+
+fn plain_pod(world: &mut World, node: &str, cpu: &str) {
+    let mut spec = asking_cpu("none", cpu);
+    spec["nodeName"] = json!(node);
+    world.pod("plain", &[], spec);
+}
+
+fn urgent_pod(world: &mut World, gpus: u32, cpu: &str) {
+    let mut spec = asking_cpu("urgent", cpu);
+    spec["priority"] = json!(9);
+    world.claim("urgent", json!({"count": gpus}), json!({}));
+    world.pod("urgent", &["urgent"], spec);
+}
+
+/// Whether an urgent pod gets in, among small ones that each arrive before the last has left.
+fn gets_past_a_stream(mut world: World, gpus: u32, cpu: &str, each: &str) -> bool {
+    world.submit("first", quarter(), asking_cpu("first", each));
+    world.settle();
+    urgent_pod(&mut world, gpus, cpu);
+    world.submit("second", quarter(), asking_cpu("second", each));
+    world.settle();
+    world.remove("first");
+    world.settle();
+    world.node_of("urgent").is_some()
+}
+
+#[test]
+fn idle_gpus_on_a_node_without_cpu_do_not_distract_a_large_pod() {
+    let mut world = World::new(&[8, 8]);
+    plain_pod(&mut world, "n0", "4");
+    assert!(gets_past_a_stream(world, 8, "1", "100m"));
+}
+
+#[test]
+fn small_shares_cannot_starve_a_large_pod_of_cpu_either() {
+    assert!(gets_past_a_stream(World::new(&[8]), 4, "3", "1500m"));
+}
+
+#[test]
+fn a_pod_whose_cpu_can_never_be_free_blocks_nobody() {
+    let mut world = World::new(&[8]);
+    plain_pod(&mut world, "n0", "100m");
+    world.submit("first", quarter(), json!({}));
+    world.settle();
+    urgent_pod(&mut world, 8, "4");
+    world.submit("second", quarter(), json!({}));
+    world.settle();
+    assert_eq!(world.node_of("second"), Some("n0"));
+}
+
+#[test]
+fn a_hold_passes_to_the_next_pod_of_its_priority() {
+    let mut world = World::new(&[8]);
+    for (name, count, priority) in [("running", 1, 0), ("a", 8, 9), ("b", 8, 9), ("small", 1, 0)] {
+        wants_gpus(&mut world, name, count, priority);
+        world.settle();
+    }
+    world.remove("a");
+    world.settle();
+    assert_eq!(world.node_of("small"), None);
+}
+
+#[test]
+fn each_mps_daemon_keeps_its_pod_slot_before_its_pod_exists() {
+    let mut world = World::new(&[8]);
+    world.edit("node", "n0", |node| {
+        node["status"]["allocatable"]["pods"] = json!("5")
+    });
+    for name in ["a", "b", "c"] {
+        world.submit(name, json!({"sharing": {"strategy": "MPS"}}), json!({}));
+    }
+    world.settle();
+    assert_eq!(world.grants("n0").len(), 2);
+}
+
+#[test]
+fn a_pod_that_timed_out_on_anothers_claim_is_tried_again() {
+    let mut world = World::new(&[1]);
+    world.submit("shared", quarter(), json!({}));
+    world.settle();
+    world.pod("second", &["shared"], json!({}));
+    let unschedulable = json!({"conditions": [{"type": "PodScheduled", "status": "False"}]});
+    world.edit("pod", "second", |pod| pod["status"] = unschedulable);
+    world.wait(6);
+    assert_eq!(world.node_of("shared"), None);
+    world.delete("pod", "shared");
+    world.wait(2);
+    assert_eq!(world.node_of("shared"), Some("n0"));
+}
