@@ -22,7 +22,7 @@ help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' Makefile
 
 demo: ## Show pods sharing simulated GPUs, on a temporary cluster
-	@e2e/cluster/with-cluster e2e/demo
+	@PROFILE=$(or $(PROFILE),dev) e2e/cluster/with-cluster e2e/demo
 
 test: ## Run lint and unit, then e2e on a temporary cluster
 	@CLUSTER_DIR=/nonexistent e2e/cluster/preflight
@@ -68,7 +68,7 @@ bench: ## Run every benchmark
 	cargo bench --workspace --bench decisions
 
 bench-start: ## Compare the start of pods with and without a GPU claim
-	@PROFILE=release e2e/cluster/with-cluster $(release)/aliquot-bench-start
+	@PROFILE=release e2e/cluster/with-cluster $(release)/aliquot-bench-start $(BENCH_ARGS)
 
 bench-shim: tools ## Measure what the shim adds to a launch, an allocation and a start
 	cargo test -p aliquot-shim --test shim -- --ignored --nocapture --test-threads 1 bench::
