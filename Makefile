@@ -65,7 +65,7 @@ bench: ## Run every benchmark
 	@$(MAKE) bench-allocate
 	@$(MAKE) bench-scale
 	@$(MAKE) bench-shim
-	cargo bench --workspace --bench decisions
+	cargo bench -p aliquot-allocator
 
 bench-start: ## Compare the start of pods with and without a GPU claim
 	@PROFILE=release e2e/cluster/with-cluster $(release)/aliquot-bench-start $(BENCH_ARGS)

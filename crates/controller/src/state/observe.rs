@@ -226,7 +226,11 @@ impl State {
     }
 
     fn put_config(&mut self, _: Key, config: Option<AliquotConfig>, _: Instant) {
-        self.offer.defaults = config.map(|config| config.spec).unwrap_or_default();
+        let defaults = config.map(|config| config.spec).unwrap_or_default();
+        if self.offer.defaults != defaults {
+            self.offer.defaults = defaults;
+            self.stale_pods.extend(self.queue.waiting.keys().cloned());
+        }
     }
 
     fn put_namespace(&mut self, key: Key, namespace: Option<Namespace>, _: Instant) {

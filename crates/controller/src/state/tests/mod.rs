@@ -1,3 +1,4 @@
 mod allocation;
+mod churn;
 mod queueing;
 mod world;

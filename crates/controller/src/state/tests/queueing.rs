@@ -284,3 +284,18 @@ fn a_pod_that_timed_out_on_anothers_claim_is_tried_again() {
     world.wait(2);
     assert_eq!(world.node_of("shared"), Some("n0"));
 }
+
+#[test]
+fn a_waiting_pod_gets_the_clusters_new_defaults() {
+    let mut world = World::new(&[1]);
+    world.submit("large", json!({"memory": "100Gi"}), json!({}));
+    world.wait(1);
+    assert_eq!(world.node_of("large"), None);
+    world.put(
+        "config",
+        "default",
+        json!({"spec": {"managedMemory": {"enabled": true}}}),
+    );
+    world.settle();
+    assert_eq!(world.node_of("large"), Some("n0"));
+}

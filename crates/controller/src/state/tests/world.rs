@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use aliquot_allocator::{Conflict, Node};
 use aliquot_api::{API_VERSION, DRIVER, Grant, NodeAllocationState};
 use k8s_openapi::api::{core::v1 as core, resource::v1 as resource};
 use serde::de::DeserializeOwned;
@@ -161,6 +162,17 @@ impl World {
     pub fn grants(&self, node: &str) -> Vec<Grant> {
         let ledger: NodeAllocationState = from_value(self.get("ledger", node).clone()).unwrap();
         ledger.spec.grants.into_values().collect()
+    }
+
+    /// Books all of the ledger's grants on an empty node, as its plugin would.
+    pub fn rebook(&self, node: &str) -> Result<(), Conflict> {
+        let ledger: NodeAllocationState = from_value(self.get("ledger", node).clone()).unwrap();
+        let mut empty = Node::new(&ledger.status.unwrap().inventory, []);
+        ledger
+            .spec
+            .grants
+            .values()
+            .try_for_each(|grant| empty.book(&grant.requests))
     }
 
     /// Does what the node's plugin does once it holds no releasing grant.
