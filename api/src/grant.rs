@@ -126,12 +126,15 @@ pub enum Mode {
     },
 }
 
+/// The request in a name that is `request` or `request/alternative`.
+pub fn request_of(name: &str) -> &str {
+    name.split_once('/').map_or(name, |(request, _)| request)
+}
+
 impl GrantedRequest {
     /// The name by which containers ask for it.
     pub fn request_name(&self) -> &str {
-        self.name
-            .split_once('/')
-            .map_or(&self.name, |(request, _)| request)
+        request_of(&self.name)
     }
 
     pub fn is_managed(&self) -> bool {

@@ -23,6 +23,7 @@ pub use cluster_config::{AliquotConfig, ClusterDefaults};
 pub use config::{GpuConfig, Interval, InvalidConfig, Policies, Policy, Scope};
 pub use grant::{
     Audience, Booking, ClaimRef, Grant, GrantedRequest, ManagedBooking, Mode, MpsClient, Sharing,
+    request_of,
 };
 pub use ids::{ClaimUid, GpuUuid, GrantId};
 pub use inventory::{Driver, Gpu, Inventory, Version};

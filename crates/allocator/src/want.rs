@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use aliquot_api::{
     Attribute, Audience, Bytes, ClaimRef, Demand, GpuUuid, MpsClient, MpsSettings, Policy, Scope,
-    Sharing, Strategy,
+    Sharing, Strategy, request_of,
 };
 use aliquot_selector::Selector;
 
@@ -107,9 +107,9 @@ impl Resources {
 
 impl Constraint {
     pub(crate) fn covers(&self, want: &Want) -> bool {
-        let request = want.name.split('/').next();
+        let request = request_of(&want.name);
         self.requests.is_empty()
-            || (self.requests.iter()).any(|name| *name == want.name || Some(&**name) == request)
+            || (self.requests.iter()).any(|name| *name == want.name || name == request)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Reads one claim, with nothing yet of the pod that names it.
 
 use aliquot_allocator::{Claim, Constraint, Count, Relation, Want};
-use aliquot_api::{API_VERSION, Attribute, ClaimRef, DRIVER, GpuConfig, InvalidConfig};
+use aliquot_api::{API_VERSION, Attribute, ClaimRef, DRIVER, GpuConfig, InvalidConfig, request_of};
 use k8s_openapi::api::resource::v1::{
     DeviceClaim, DeviceConstraint, DeviceRequest, DeviceSubRequest, ExactDeviceRequest,
 };
@@ -188,7 +188,7 @@ fn constraint(written: &DeviceConstraint) -> Result<Constraint, Problem> {
 
 /// The claim's configs for one request: those for all, then for the request, then for its alternative.
 fn config_for(spec: &DeviceClaim, name: &str) -> Result<GpuConfig, InvalidConfig> {
-    let request = name.split('/').next().unwrap_or(name);
+    let request = request_of(name);
     let applying = spec.config.iter().flatten().filter_map(|config| {
         let opaque = config
             .opaque

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use aliquot_allocator::Claim;
-use aliquot_api::{GpuUuid, Sharing, Strategy};
+use aliquot_api::{GpuUuid, Sharing, Strategy, request_of};
 
 use super::{Named, Refusal};
 use crate::objects::{Container, Pod};
@@ -43,7 +43,7 @@ pub fn connect(
 }
 
 fn names(container: &Container, claim: &Named<'_>, request: &str) -> bool {
-    let request = request.split('/').next().unwrap_or(request);
+    let request = request_of(request);
     claim
         .aliases
         .iter()
