@@ -11,8 +11,9 @@ use sys_mount::{Mount, MountFlags, UnmountFlags};
 
 use crate::error::already_gone;
 
-/// Twice what the files of a GPU's shares take, of which there are at most 128.
-const SHARES_SIZE: Bytes = Bytes::mib(12);
+/// Twice what the files of a GPU's shares take, of which there are at most 128. Each has two,
+/// and on arm64 even the smallest can take a page of 64 KiB.
+const SHARES_SIZE: Bytes = Bytes::mib(32);
 
 /// Mounts a tmpfs on `dir`, or resizes the one that is there. One that holds more than `size` stays
 /// as large as it is.

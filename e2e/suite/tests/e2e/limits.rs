@@ -106,8 +106,12 @@ fn only_limited_containers_get_the_shim_and_each_of_their_gpus_has_its_own_limit
     assert!(has_shim(&pod));
     assert!(!has_shim(&pod.container("whole")) && !has_shim(&pod.container("none")));
     assert_eq!(totals(&pod), [1024, totals(&pod.container("whole"))[0]]);
-    pod.sh("if head -c 8M /dev/zero >>$(echo /run/aliquot/gpus/*/ledger); then exit 1; fi");
-    pod.sh("for file in /run/aliquot/gpus/*/limits /etc/ld.so.preload; do test -s $file; if (: >$file); then exit 1; fi; done");
+    let flood = "dd if=/dev/zero bs=1M count=64 2>&1 >>$(echo /run/aliquot/gpus/*/ledger) || true";
+    assert_mentions(&pod.sh(flood), &["No space left on device"]);
+    for file in ["/run/aliquot/gpus/*/limits", "/etc/ld.so.preload"] {
+        let error = pod.sh(&format!("echo | tee $(ls {file}) 2>&1 || true"));
+        assert_mentions(&error, &["Read-only file system"]);
+    }
     pod.delete();
 
     let pod = namespace.pod("two").claim(&small).claim(&large).start();
