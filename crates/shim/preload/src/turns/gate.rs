@@ -1,7 +1,7 @@
 //! Where one process's work for one GPU waits.
 
 use alloc::string::String;
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use super::board::{Board, Pulse};
@@ -15,8 +15,9 @@ use crate::mutex::Mutex;
 use crate::sys::{self, MILLISECOND, SECOND};
 use crate::thread;
 
-/// How long after its last launch or allocation a process still counts as using the GPU. Launches are followed
-/// only beside such a neighbour, so this has to outlast the longest that they queue unseen.
+/// How long after its last launch or allocation a process still counts as using the GPU. Launches
+/// are followed only beside such a neighbour, so this has to outlast the longest that they queue
+/// unseen.
 const ACTIVE_TIME: u64 = 10 * SECOND;
 /// How often a launch looks for room in the queue.
 const QUEUE_POLL: u64 = MILLISECOND / 5;
@@ -94,7 +95,9 @@ impl Gate {
 
     fn pass(&self) {
         if self.state.load(Relaxed) == CLOSED {
-            self.waiters.fetch_add(1, Relaxed);
+            // Either the next tick sees this, or `hurry` sees that it has begun. Only x86 would
+            // keep that order unasked.
+            self.waiters.fetch_add(1, SeqCst);
             super::hurry();
             let began = sys::now();
             // Between turns, the policy sets a deadline of its own.
@@ -121,7 +124,7 @@ impl Gate {
         let busy = is_queued || (was_used && !is_sampled);
 
         let now = sys::now();
-        let waiting = self.waiters.load(Relaxed) > 0;
+        let waiting = self.waiters.load(SeqCst) > 0;
         let mut board = self.board.lock();
         // Programs allocate before they launch, which gives the neighbours time to get ready.
         let is_working = was_used || busy || waiting;
