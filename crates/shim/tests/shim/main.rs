@@ -1,5 +1,5 @@
 //! Loads the shim into C programs as the plugin would, in a mount namespace of their own. The tests
-//! need root, a C compiler, `make tools` and `cargo build --workspace`.
+//! need x86-64, root, a C compiler, `make tools` and `cargo build --workspace`.
 //!
 //! Those in [`any_gpu`] use the machine's first GPU if `ALIQUOT_REAL_GPU` is set.
 

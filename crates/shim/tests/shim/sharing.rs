@@ -23,7 +23,7 @@ fn processes_that_race_for_a_share_get_exactly_that_between_them() {
 }
 
 #[test]
-fn a_killed_processs_memory_comes_back_and_a_stopped_ones_does_not() {
+fn memory_comes_back_from_a_killed_process_and_not_from_a_stopped_one() {
     let gpu = Gpu::simulated("H100:1");
     let container = gpu.share(memory(4096));
     let (holder, _) = container.hold(3072);

@@ -2,7 +2,7 @@
 
 use alloc::collections::BTreeMap;
 
-use crate::account::Charge;
+use crate::account::{Charge, Kind};
 use crate::cuda::{Context, Device};
 use crate::ffi::Result;
 use crate::mutex::Mutex;
@@ -26,6 +26,18 @@ static ALLOCATIONS: Mutex<BTreeMap<Key, Allocation>> = Mutex::new(BTreeMap::new(
 pub fn footprint(bytes: u64) -> u64 {
     let unit = if bytes <= 1 << 20 { 512 } else { 2 << 20 };
     bytes.checked_next_multiple_of(unit).unwrap_or(u64::MAX)
+}
+
+/// Calls `allocate` if the share has room for `bytes`, and keeps the charge until they are freed.
+pub fn make(
+    owner @ (share, _): (&Share, Context),
+    kind: Kind,
+    bytes: u64,
+    allocate: impl FnOnce() -> Result<Key>,
+) -> Result {
+    let charge = share.charge(kind, footprint(bytes))?;
+    insert(allocate()?, owner, charge);
+    Ok(())
 }
 
 pub fn insert(key: Key, (share, context): (&Share, Context), charge: Charge) {

@@ -3,7 +3,7 @@
 
 use core::ffi::c_uint;
 
-use super::allocations::{self, Key, footprint};
+use super::allocations::{self, Key};
 use crate::account::Kind;
 use crate::cuda::{CUDA, INVALID_VALUE};
 use crate::ffi::{Pointer, Result, hook};
@@ -56,10 +56,9 @@ fn create(
     let Some((owner, shape)) = process::current()?.zip(shape) else {
         return real();
     };
-    let charge = (owner.0).charge(Kind::Resident, footprint(shape.bytes(levels)))?;
-    real()?;
-    allocations::insert(Key::Array(out.get().ok_or(INVALID_VALUE)?), owner, charge);
-    Ok(())
+    allocations::make(owner, Kind::Resident, shape.bytes(levels), || {
+        real().and_then(|()| out.get().map(Key::Array).ok_or(INVALID_VALUE))
+    })
 }
 
 impl From<Plane> for Volume {

@@ -39,23 +39,19 @@ fn allocate(out: Pointer<DevicePointer>, bytes: u64, real: impl Fn() -> Result) 
     match process::current()? {
         None => real(),
         Some((share, _)) if share.limits.managed.is_some() => allocate_pageable(out, bytes),
-        Some(owner) => {
-            let charge = owner.0.charge(Kind::Resident, footprint(bytes))?;
-            real()?;
-            allocations::insert(key(out)?, owner, charge);
-            Ok(())
-        }
+        Some(owner) => allocations::make(owner, Kind::Resident, bytes, || {
+            real().and_then(|()| key(out))
+        }),
     }
 }
 
 fn allocate_managed(out: Pointer<DevicePointer>, bytes: u64, real: impl Fn() -> Result) -> Result {
-    let Some(owner) = process::current()? else {
-        return real();
-    };
-    let charge = owner.0.charge(Kind::Pageable, footprint(bytes))?;
-    real()?;
-    allocations::insert(key(out)?, owner, charge);
-    Ok(())
+    match process::current()? {
+        None => real(),
+        Some(owner) => allocations::make(owner, Kind::Pageable, bytes, || {
+            real().and_then(|()| key(out))
+        }),
+    }
 }
 
 fn allocate_pageable(out: Pointer<DevicePointer>, bytes: u64) -> Result {
