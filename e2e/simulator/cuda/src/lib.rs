@@ -21,7 +21,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use nvidia_sim_protocol::{Driver, MIB};
+use nvidia_sim_protocol::MIB;
+use uuid::Uuid;
 
 use error::{Error, Status, status};
 use session::Session;
@@ -95,15 +96,6 @@ extern "C" fn cuInit(_flags: c_uint) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuDriverGetVersion(out: Out<c_int>) -> Status {
-    let state = Driver::open().and_then(|mut driver| driver.state());
-    status(put(
-        out,
-        state.map_or(0, |state| state.driver_version.cuda()),
-    ))
-}
-
-#[unsafe(no_mangle)]
 extern "C" fn cuGetErrorName(code: Status, out: Out<*const c_char>) -> Status {
     status(match error::name(code) {
         Some(name) => put(out, name.as_ptr()),
@@ -148,9 +140,8 @@ extern "C" fn cuDeviceGetUuid_v2(out: Out<[u8; 16]>, device: c_int) -> Status {
 }
 
 fn uuid_bytes(uuid: &str) -> Result<[u8; 16], Error> {
-    let digits = uuid["GPU-".len()..].replace('-', "");
-    let uuid = u128::from_str_radix(&digits, 16).map_err(|_| Error::Unknown)?;
-    Ok(uuid.to_be_bytes())
+    let uuid = Uuid::parse_str(&uuid["GPU-".len()..]).map_err(|_| Error::Unknown)?;
+    Ok(uuid.into_bytes())
 }
 
 /// Only the second version knows of MIG.

@@ -7,7 +7,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use anyhow::Result;
@@ -22,7 +22,7 @@ use requests::Module;
 /// The module, and what callers wait on without holding it.
 struct Shared {
     module: Mutex<Module>,
-    event_raised: Condvar,
+    controlled: Condvar,
     /// By GPU, each held for as long as a change to its MIG takes.
     mig_changes: [Mutex<()>; MOST_GPUS],
 }
@@ -40,7 +40,7 @@ pub fn run(root: Root, node: Node) -> Result<()> {
 
     let shared = Arc::new(Shared {
         module: Mutex::new(Module::loaded(root, node)?),
-        event_raised: Condvar::new(),
+        controlled: Condvar::new(),
         mig_changes: Default::default(),
     });
     let serving = shared.clone();
@@ -90,8 +90,7 @@ impl Shared {
         match request {
             Request::ChangeMig { gpu, .. } => {
                 let _turn = turn_on(gpu);
-                thread::sleep(self.set_changing(gpu, true)?);
-                self.set_changing(gpu, false)?;
+                self.delay_change(gpu)?;
                 handle(request)
             }
             Request::AwaitMig { gpu } => {
@@ -102,21 +101,28 @@ impl Shared {
                 let is_early = |module: &mut Module| module.node.events.len() <= position;
                 let module = lock(&self.module);
                 drop(
-                    self.event_raised
+                    self.controlled
                         .wait_timeout_while(module, timeout, is_early),
                 );
                 handle(request)
             }
-            Request::Control { .. } => handle(request).inspect(|_| self.event_raised.notify_all()),
+            Request::Control { .. } => handle(request).inspect(|_| self.controlled.notify_all()),
             _ => handle(request),
         }
     }
 
-    /// Returns how long a change takes.
-    fn set_changing(&self, gpu: usize, changing: bool) -> Result<Duration, Refusal> {
-        let mut module = lock(&self.module);
-        let mig = &mut module.node.gpu_mut(gpu)?.mig;
-        mig.changing = changing;
-        Ok(Duration::from_millis(mig.delay_ms))
+    /// Lasts for the GPU's delay, which a control can shorten meanwhile.
+    fn delay_change(&self, gpu: usize) -> Result<(), Refusal> {
+        let (start, mut module) = (Instant::now(), lock(&self.module));
+        loop {
+            let mig = &mut module.node.gpu_mut(gpu)?.mig;
+            let left = Duration::from_millis(mig.delay_ms).saturating_sub(start.elapsed());
+            mig.changing = !left.is_zero();
+            if !mig.changing {
+                return Ok(());
+            }
+            let woken = self.controlled.wait_timeout(module, left);
+            (module, _) = woken.unwrap_or_else(PoisonError::into_inner);
+        }
     }
 }

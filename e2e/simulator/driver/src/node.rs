@@ -13,6 +13,7 @@ use nvidia_sim_protocol::{
     ComputeMode, Control, Device, DriverVersion, Event, Fault, Gpu, Health, MIB, Mig, Model,
     Refusal, State, Target, Timeslice,
 };
+use uuid::Uuid;
 
 use crate::engine::SAMPLE_PERIOD;
 use contexts::Context;
@@ -128,7 +129,7 @@ impl Node {
                 start,
                 bare,
             } => self.create_by_name(gpu, &profile, start, bare)?,
-            Control::DestroyInstance { start } => self.destroy_at(gpu, start)?,
+
             Control::DelayMig { milliseconds } => self.gpus[gpu].mig.delay_ms = milliseconds,
             Control::Xid {
                 number,
@@ -210,11 +211,7 @@ fn uuid(kind: &str, seed: impl Hash) -> String {
         (&seed, which).hash(&mut hasher);
         hasher.finish()
     };
-    let mut digits = format!("{:016x}{:016x}", half(0), half(1));
-    for position in [20, 16, 12, 8] {
-        digits.insert(position, '-');
-    }
-    format!("{kind}-{digits}")
+    format!("{kind}-{}", Uuid::from_u64_pair(half(0), half(1)))
 }
 
 #[cfg(test)]

@@ -87,15 +87,6 @@ unsafe extern "C" fn nvmlDeviceGetGpuInstances(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetGpuInstanceById(device: Device, id: c_uint, out: Out<Gi>) -> Status {
-    with_gpu(device, |gpu| {
-        require_admin()?;
-        with_mig(gpu)?.mig.instance(id).ok_or(Error::NotFound)?;
-        put(out, Handle::of(device).with_gi(id).raw())
-    })
-}
-
-#[unsafe(no_mangle)]
 extern "C" fn nvmlGpuInstanceGetInfo(gi: Gi, out: Out<sys::nvmlGpuInstanceInfo_t>) -> Status {
     with_instance(Handle::of(gi), |_, gpu, instance| {
         let shape = gpu.model.profile_of(instance).shape;

@@ -103,11 +103,6 @@ extern "C" fn nvmlInit_v2() -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvmlInitWithFlags(_flags: c_uint) -> Status {
-    session::init()
-}
-
-#[unsafe(no_mangle)]
 extern "C" fn nvmlShutdown() -> Status {
     session::shutdown()
 }

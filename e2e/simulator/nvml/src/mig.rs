@@ -136,41 +136,10 @@ extern "C" fn nvmlDeviceGetMigDeviceHandleByIndex(
     })
 }
 
-/// Answers from a handle alone, once it is found to be valid.
-fn from_handle<T>(
-    device: Device,
-    out: Out<T>,
-    read: impl FnOnce(Handle) -> Result<T, Error>,
-) -> Status {
-    with(|session| {
-        session.device(device)?;
-        put(out, read(Handle::of(device))?)
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceIsMigDeviceHandle(device: Device, out: Out<c_uint>) -> Status {
-    from_handle(device, out, |handle| Ok(handle.gi.is_some().into()))
-}
-
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetGpuInstanceId(device: Device, out: Out<c_uint>) -> Status {
-    from_handle(device, out, |handle| Ok(handle.instance()?.gi))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetComputeInstanceId(device: Device, out: Out<c_uint>) -> Status {
-    from_handle(device, out, |handle| Ok(handle.instance()?.ci))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetDeviceHandleFromMigDeviceHandle(
-    device: Device,
-    out: Out<Device>,
-) -> Status {
-    from_handle(device, out, |handle| {
-        handle
-            .instance()
-            .map(|_| Handle::gpu(handle.position).raw())
+    with(|session| {
+        session.device(device)?;
+        put(out, Handle::of(device).instance()?.gi)
     })
 }

@@ -7,6 +7,7 @@ use std::{ptr, thread};
 
 use anyhow::{Context, Result};
 use libloading::Library;
+use uuid::Uuid;
 
 const OUT_OF_MEMORY: c_uint = 2;
 const KERNEL: &str = concat!(include_str!("../pause.ptx"), "\0");
@@ -77,16 +78,12 @@ impl Cuda {
     pub fn uuid(&self, device: Device) -> Result<String> {
         let mut bytes = [0; 16];
         call!(self, cuDeviceGetUuid_v2(&mut bytes => *mut [u8; 16], device.0 => c_int));
-        let mut digits = format!("{:032x}", u128::from_be_bytes(bytes));
-        for position in [20, 16, 12, 8] {
-            digits.insert(position, '-');
-        }
         let kind = if self.name(device)?.contains(" MIG ") {
             "MIG"
         } else {
             "GPU"
         };
-        Ok(format!("{kind}-{digits}"))
+        Ok(format!("{kind}-{}", Uuid::from_bytes(bytes)))
     }
 
     pub fn attribute(&self, device: Device, attribute: Attribute) -> Result<c_int> {

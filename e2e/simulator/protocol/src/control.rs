@@ -20,8 +20,6 @@ pub enum Control {
         #[arg(long)]
         bare: bool,
     },
-    /// Destroy the GPU instance at a memory slice
-    DestroyInstance { start: u32 },
     /// Make each NVML call that changes MIG take this long
     DelayMig { milliseconds: u64 },
     /// Raise an XID, with the harm that it stands for

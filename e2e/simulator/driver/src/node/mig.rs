@@ -89,16 +89,6 @@ impl Node {
         Ok(())
     }
 
-    pub(super) fn destroy_at(&mut self, gpu: usize, start: u32) -> Result<()> {
-        let instances = &self.with_mig(gpu)?.mig.instances;
-        let position = instances.iter().position(|gi| gi.start == start);
-        let position = position.ok_or(Refusal::Invalid)?;
-        let partition = (gpu, Some(instances[position].id));
-        self.ensure_idle(|on| on.partition() == partition)?;
-        self.gpus[gpu].mig.instances.remove(position);
-        Ok(())
-    }
-
     fn with_mig(&mut self, gpu: usize) -> Result<&mut Gpu> {
         let gpu = self.reachable(gpu)?;
         (gpu.model.supports_mig().then_some(gpu)).ok_or(Refusal::NotSupported)

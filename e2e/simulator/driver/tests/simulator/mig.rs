@@ -227,11 +227,12 @@ fn a_slow_change_holds_up_no_other_gpu() {
     let nvml = node.nvml().unwrap();
     node.sim("gpu 0 delay-mig 600000");
     std::thread::scope(|scope| {
-        scope.spawn(|| Gpu::of(&nvml, 0).set_mode(1));
+        let slow = scope.spawn(|| Gpu::of(&nvml, 0).set_mode(1));
         eventually("the change starts", || node.state().gpus[0].mig.changing);
         let other = Gpu::of(&nvml, 1).set_mode(1);
         let first = modes(&node, 0);
-        node.sim("unload --force");
+        node.sim("gpu 0 delay-mig 0");
         assert_eq!((other, first), (Ok(0), (false, false)));
+        assert_eq!(slow.join().unwrap(), Ok(0));
     });
 }

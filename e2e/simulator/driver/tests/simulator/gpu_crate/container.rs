@@ -1,3 +1,5 @@
+//! The driver's files and device nodes that a container gets.
+
 use std::env::consts::ARCH;
 use std::fs;
 use std::path::Path;

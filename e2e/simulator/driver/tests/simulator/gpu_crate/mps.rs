@@ -1,3 +1,5 @@
+//! Starting, stopping and losing an MPS daemon.
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;

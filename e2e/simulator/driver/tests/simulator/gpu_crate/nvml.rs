@@ -1,3 +1,5 @@
+//! The inventory and the compute mode.
+
 use std::fs;
 use std::os::unix::fs::symlink;
 

@@ -1,3 +1,5 @@
+//! Setting the time slice, and reading it back.
+
 use aliquot_api::Interval;
 use nvidia_sim_protocol::Timeslice;
 

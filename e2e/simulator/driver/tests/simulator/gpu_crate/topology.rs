@@ -1,3 +1,5 @@
+//! NVLink peers and NUMA nodes.
+
 use crate::fixture::Node;
 
 #[test]
