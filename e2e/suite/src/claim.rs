@@ -75,7 +75,8 @@ pub(crate) fn devices(requests: &[Request]) -> Value {
     json!({"requests": exact.collect::<Value>(), "config": config.collect::<Value>()})
 }
 
-fn opaque(config: &str) -> Value {
+/// The `opaque` of a claim's or a class's config, with these fields of a `GpuConfig`.
+pub fn opaque(config: &str) -> Value {
     let mut parameters = yaml(config);
     parameters["apiVersion"] = API_VERSION.into();
     parameters["kind"] = "GpuConfig".into();

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1 as core;
 use kube::Api;
 
 use crate::cluster::{call, list};
-use crate::{Node, Pod, SYSTEM_NAMESPACE, Undo, client, eventually, kubectl, until};
+use crate::{Node, Pod, SYSTEM_NAMESPACE, Undo, client, eventually, kubectl_line, until};
 
 /// Of both the Deployment and the Lease.
 const NAME: &str = "aliquot-controller";
@@ -43,15 +43,9 @@ pub fn try_webhook() -> Result<(), String> {
 }
 
 fn set_replicas(count: usize) {
-    let replicas = format!("--replicas={count}");
-    kubectl(&[
-        "scale",
-        "deployment",
-        NAME,
-        "-n",
-        SYSTEM_NAMESPACE,
-        &replicas,
-    ]);
+    kubectl_line(&format!(
+        "scale deployment {NAME} -n {SYSTEM_NAMESPACE} --replicas={count}"
+    ));
     until(&format!("{count} controllers"), || {
         let pods = pods();
         pods.len() == count && pods.iter().all(is_ready)

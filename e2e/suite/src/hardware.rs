@@ -1,7 +1,8 @@
-//! What a test can do to a node's simulated GPUs: an admin's MIG, faults, and processes that
-//! Kubernetes does not know of. Each change that would outlast the test returns its [`Undo`].
+//! What a test can see of a node's simulated GPUs, and do to them: an admin's settings, faults, and
+//! processes that Kubernetes does not know of. A change that would outlast the test returns its
+//! [`Undo`].
 
-use nvidia_sim_protocol::{GpuInstance, MpsServer};
+use nvidia_sim_protocol::{Gpu, GpuInstance, MpsServer, State};
 
 use crate::{Node, Undo, eventually};
 
@@ -16,6 +17,30 @@ const OUTSIDER: &str = r#"
 "#;
 
 impl Node {
+    /// Gives a GPU one of the simulator's faults.
+    pub fn fault(&self, uuid: &str, fault: &str) -> Undo<'_> {
+        let clear = format!("nvidia-sim fault {uuid}");
+        self.change(&format!("{clear} {fault}"), &clear)
+    }
+
+    /// Sets a GPU up as an admin might have, with options of `nvidia-sim set`.
+    pub fn preset(&self, uuid: &str, options: &str) -> Undo<'_> {
+        let set = format!("nvidia-sim set {uuid}");
+        let defaults = format!("{set} --compute-mode Default --timeslice Default");
+        self.change(&format!("{set} {options}"), &defaults)
+    }
+
+    /// The truth about the node's GPUs.
+    pub fn driver(&self) -> State {
+        serde_json::from_str(&self.sh("nvidia-sim state")).expect("the simulator prints its state")
+    }
+
+    #[track_caller]
+    pub fn driver_gpu(&self, uuid: &str) -> Gpu {
+        let gpu = self.driver().gpus.into_iter().find(|gpu| gpu.uuid == uuid);
+        gpu.expect("the GPU is one of this node's")
+    }
+
     /// Runs `nvidia-sim gpu UUID COMMAND`.
     #[track_caller]
     pub fn control(&self, uuid: &str, command: &str) {

@@ -10,12 +10,19 @@ pub fn kubectl(args: &[&str]) -> String {
     expect(run("kubectl", args))
 }
 
+/// [`kubectl`] with the words of one line, which has no quoting.
+#[track_caller]
+pub fn kubectl_line(line: &str) -> String {
+    kubectl(&Vec::from_iter(line.split_whitespace()))
+}
+
 /// Returns what the program printed, and if it failed, its errors too.
 pub fn run(program: &str, args: &[&str]) -> Result<String, String> {
     output_of(Command::new(program).args(args))
 }
 
-pub(crate) fn output_of(command: &mut Command) -> Result<String, String> {
+/// Like [`run`].
+pub fn output_of(command: &mut Command) -> Result<String, String> {
     // For the check that KUBECONFIG is set.
     crate::client();
     let output = (command.output()).map_err(|error| format!("cannot run {command:?}: {error}"))?;

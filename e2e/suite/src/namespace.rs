@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::thread;
 
 use k8s_openapi::NamespaceResourceScope;
-use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet};
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet};
 use k8s_openapi::api::core::v1::{self as core, ServiceAccount};
 use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimTemplate};
 use kube::api::{DeleteParams, ListParams};
@@ -135,6 +135,8 @@ impl<'a> Namespace<'a> {
     pub fn clear(&self) {
         self.delete_all::<Deployment>();
         self.delete_all::<ReplicaSet>();
+        self.delete_all::<StatefulSet>();
+        self.delete_all::<DaemonSet>();
         until("the namespace's pods to go", || {
             let pods = list::<core::Pod>(&self.api(), "");
             if pods.iter().any(|p| p.meta().deletion_timestamp.is_none()) {

@@ -10,7 +10,6 @@ use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1 as core;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
-use nvidia_sim_protocol as sim;
 use serde_json::json;
 
 use crate::audit::{Snapshot, Traces};
@@ -229,30 +228,6 @@ impl Node {
             self.changes.fetch_sub(1, Ordering::Relaxed);
             self.sh(&script);
         })
-    }
-
-    /// Gives a GPU one of the simulator's faults.
-    pub fn fault(&self, uuid: &str, fault: &str) -> Undo<'_> {
-        let clear = format!("nvidia-sim fault {uuid}");
-        self.change(&format!("{clear} {fault}"), &clear)
-    }
-
-    /// Sets a GPU up as an admin might have, with options of `nvidia-sim set`.
-    pub fn preset(&self, uuid: &str, options: &str) -> Undo<'_> {
-        let set = format!("nvidia-sim set {uuid}");
-        let defaults = format!("{set} --compute-mode Default --timeslice Default");
-        self.change(&format!("{set} {options}"), &defaults)
-    }
-
-    /// The truth about the node's GPUs.
-    pub fn driver(&self) -> sim::State {
-        serde_json::from_str(&self.sh("nvidia-sim state")).expect("the simulator prints its state")
-    }
-
-    #[track_caller]
-    pub fn driver_gpu(&self, uuid: &str) -> sim::Gpu {
-        let gpu = self.driver().gpus.into_iter().find(|gpu| gpu.uuid == uuid);
-        gpu.expect("the GPU is one of this node's")
     }
 
     fn print_plugin_log(&self) {

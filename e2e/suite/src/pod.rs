@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::pin::pin;
 use std::time::Duration;
 
+use aliquot_api::CONDITION;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{self as core, ContainerState, Event, PodCondition};
 use kube::api::{DeleteParams, ListParams, LogParams, Patch};
@@ -16,8 +17,6 @@ use crate::cluster::{call, unique_name};
 use crate::kubectl::{expect, run};
 use crate::wait::PATIENCE;
 use crate::{CudaGpu, block_on, client, eventually, kubectl};
-
-const CONDITION: &str = "aliquot.dev/GPUsAllocated";
 
 /// A pod, and the container that commands run in: the first, unless [another](Self::container) is
 /// chosen.

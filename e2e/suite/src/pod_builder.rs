@@ -116,6 +116,18 @@ impl<'a> PodBuilder<'a> {
         json!({"metadata": self.metadata, "spec": self.spec})
     }
 
+    /// A Deployment, StatefulSet or DaemonSet of such pods, which has the pod's name. So has the
+    /// pods' label `app`.
+    pub fn workload(mut self, replicas: usize) -> Value {
+        let name = self.metadata["name"].take();
+        self.metadata["labels"]["app"] = name.clone();
+        json!({"metadata": {"name": name}, "spec": {
+            "replicas": replicas,
+            "selector": {"matchLabels": {"app": name}},
+            "template": self.spec("restartPolicy: Always").manifest(),
+        }})
+    }
+
     #[track_caller]
     pub fn create(self) -> Pod {
         Pod::new(&self.namespace.create(self.manifest()))

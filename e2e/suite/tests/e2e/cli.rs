@@ -5,7 +5,7 @@ use std::thread;
 use aliquot_api::CORDONED_ANNOTATION;
 use aliquot_e2e::{
     FakeNode, Fleet, Namespace, Node, SYSTEM_NAMESPACE, Undo, aliquot, controller, eventually, gpu,
-    kubectl, until,
+    kubectl_line, run, until,
 };
 use k8s_openapi::api::apps::v1::Deployment;
 use nvidia_sim_protocol::Model;
@@ -13,18 +13,14 @@ use serde_json::{Value, json};
 
 use crate::assert_mentions;
 
-fn run(words: &str) -> String {
-    kubectl(&Vec::from_iter(words.split_whitespace()))
-}
-
 /// The flags of a user who may read the namespace's pods, claims and workloads, and nothing else.
 fn tenant(namespace: &Namespace<'_>) -> String {
     let name = namespace.name();
     let resources = "pods,resourceclaims,events,deployments,replicasets";
-    run(&format!(
+    kubectl_line(&format!(
         "create role reader -n {name} --verb get,list --resource {resources}"
     ));
-    run(&format!(
+    kubectl_line(&format!(
         "create rolebinding reader -n {name} --role reader --user {name}"
     ));
     format!("-n {name} --as {name}")
@@ -34,20 +30,20 @@ fn tenant(namespace: &Namespace<'_>) -> String {
 fn operator(namespace: &Namespace<'_>) -> (String, Undo<'static>) {
     let user = format!("{}-operator", namespace.name());
     let flag = format!("--as {user}");
-    run(&format!(
+    kubectl_line(&format!(
         "create clusterrolebinding {user} --clusterrole aliquot-operator --user {user}"
     ));
-    run(&format!(
+    kubectl_line(&format!(
         "create clusterrolebinding {user}-cordon --clusterrole aliquot-cordon --user {user}"
     ));
-    run(&format!(
+    kubectl_line(&format!(
         "create rolebinding {user} -n {SYSTEM_NAMESPACE} --role aliquot-operator --user {user}"
     ));
     let undo = Undo::new(move || {
         let bindings = format!(
             "clusterrolebinding/{user} clusterrolebinding/{user}-cordon rolebinding/{user}"
         );
-        run(&format!("delete -n {SYSTEM_NAMESPACE} {bindings}"));
+        kubectl_line(&format!("delete -n {SYSTEM_NAMESPACE} {bindings}"));
     });
     (flag, undo)
 }
@@ -135,7 +131,11 @@ fn cordons_made_at_once_all_last_and_keep_claims_off() {
     let node = Node::lease().with_gpus(2);
     let (namespace, name) = (node.namespace(), node.name());
     let (operator, _bound) = operator(&namespace);
-    let _open = Undo::new(|| drop(run(&format!("annotate node {name} {CORDONED_ANNOTATION}-"))));
+    let _open = Undo::new(|| {
+        drop(kubectl_line(&format!(
+            "annotate node {name} {CORDONED_ANNOTATION}-"
+        )))
+    });
     let commands = node
         .gpus()
         .iter()
@@ -227,16 +227,10 @@ fn a_tenant_is_told_of_a_stuck_rolling_update_and_first_of_a_missing_leader() {
     let namespace = nodes[0].namespace();
     let (tenant, name) = (tenant(&namespace), namespace.name());
     let only_gpu = gpu("{}").on(nodes[0].gpus()[0].uuid.as_str());
-    let pod = namespace
-        .pod("web")
-        .label("app", "web")
-        .gpu(only_gpu)
-        .spec("restartPolicy: Always");
-    let spec = json!({"selector": {"matchLabels": {"app": "web"}}, "template": pod.manifest()});
-    namespace.create::<Deployment>(json!({"metadata": {"name": "web"}, "spec": spec}));
+    namespace.create::<Deployment>(namespace.pod("web").gpu(only_gpu).workload(1));
     let finish = format!("rollout status deployment/web -n {name} --timeout 50s");
-    run(&finish);
-    run(&format!("rollout restart deployment/web -n {name}"));
+    kubectl_line(&finish);
+    kubectl_line(&format!("rollout restart deployment/web -n {name}"));
     let surge = eventually("a surge pod", || {
         namespace.pods().into_iter().find(|pod| !pod.is_running())
     });
@@ -256,10 +250,6 @@ fn a_tenant_is_told_of_a_stuck_rolling_update_and_first_of_a_missing_leader() {
     drop(stopped);
 
     let fix = &explained[explained.find("kubectl patch").expect("it gives a fix")..];
-    let fixed = std::process::Command::new("sh")
-        .args(["-c", fix])
-        .output()
-        .unwrap();
-    assert!(fixed.status.success(), "{fixed:?}");
-    run(&finish);
+    run("sh", &["-c", fix]).unwrap();
+    kubectl_line(&finish);
 }

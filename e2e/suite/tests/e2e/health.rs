@@ -1,5 +1,7 @@
 //! GPUs that fail, come back, or are used from outside Kubernetes.
 
+use std::collections::BTreeSet;
+
 use aliquot_e2e::{Node, gpu, kubectl, until};
 
 use crate::assert_mentions;
@@ -28,10 +30,15 @@ fn xid_79_moves_claims_elsewhere_until_the_gpu_is_back_and_xid_31_changes_nothin
     let first = namespace.pod("first").gpu(share).start();
     let uuid = first.probe().remove(0).uuid;
 
+    // An earlier test may have raised one too.
+    let counts = || {
+        let metrics = node.plugin_get("/metrics");
+        let lines = metrics.lines().filter(|line| line.contains(r#"xid="31""#));
+        BTreeSet::from_iter(lines.map(String::from))
+    };
+    let before = counts();
     node.control(&uuid, "xid 31");
-    until("the XID to be counted", || {
-        node.plugin_get("/metrics").contains(r#"xid="31"} "#)
-    });
+    until("the XID to be counted", || counts() != before);
     assert_eq!(gpu_of("after-31"), uuid);
     assert_eq!(first.events("GPUUnhealthy"), [""; 0]);
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use aliquot_e2e::{Node, SYSTEM_NAMESPACE, Undo, controller, kubectl, run, until};
+use aliquot_e2e::{Node, SYSTEM_NAMESPACE, Undo, controller, kubectl_line, run, until};
 
 use crate::assert_mentions;
 use crate::survivors::{PLUGIN_DIR, Survivors};
@@ -14,12 +14,10 @@ pub fn helm(args: &[&str]) -> Result<String, String> {
 }
 
 fn wait_for_rollout() {
-    let workloads = [
-        "daemonset/aliquot-kubelet-plugin",
-        "deployment/aliquot-controller",
-    ];
-    let status = ["rollout", "status", "--timeout=2m", "-n", SYSTEM_NAMESPACE];
-    kubectl(&[&status[..], &workloads].concat());
+    let workloads = "daemonset/aliquot-kubelet-plugin deployment/aliquot-controller";
+    kubectl_line(&format!(
+        "rollout status --timeout=2m -n {SYSTEM_NAMESPACE} {workloads}"
+    ));
 }
 
 #[test]
@@ -76,13 +74,9 @@ fn an_upgrade_disturbs_no_pod_and_an_uninstall_waits_for_the_last_and_leaves_not
     namespace.clear();
     helm(&["uninstall", "aliquot"]).unwrap();
     until("its pods to go", || {
-        kubectl(&[
-            "get",
-            "pods,deployments,jobs",
-            "--output=name",
-            "-n",
-            SYSTEM_NAMESPACE,
-        ])
+        kubectl_line(&format!(
+            "get pods,deployments,jobs -o name -n {SYSTEM_NAMESPACE}"
+        ))
         .is_empty()
     });
     for node in &nodes {

@@ -1,11 +1,9 @@
 //! Claims that oversubscribe a GPU, and the cluster's switch for them.
 
 use aliquot_api::AliquotConfig;
-use aliquot_e2e::{
-    Claim, IMAGE, Namespace, Node, aliquot, create_global, gpu, kubectl, until, yaml,
-};
+use aliquot_e2e::{Node, aliquot, create_global, gpu, kubectl, until, yaml};
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, StatefulSet};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::assert_mentions;
 
@@ -61,21 +59,6 @@ fn managed_memory(arguments: &str) -> (bool, String) {
     (ran.succeeded, ran.stderr + &ran.stdout)
 }
 
-fn workload(namespace: &Namespace<'_>, name: &str, claim: &Claim) -> Value {
-    let labels = json!({"app": name});
-    let template = &claim.all()["name"];
-    json!({"metadata": {"name": name}, "spec": {
-        "selector": {"matchLabels": labels},
-        "template": {"metadata": {"labels": labels}, "spec": {
-            "nodeSelector": namespace.node_selector(),
-            "terminationGracePeriodSeconds": 1,
-            "resourceClaims": [{"name": template, "resourceClaimTemplateName": template}],
-            "containers": [{"name": "main", "image": IMAGE, "command": ["cuda-probe", "--hold"],
-                "resources": {"claims": [claim.all()]}}],
-        }},
-    }})
-}
-
 #[test]
 #[ignore = "needs a cluster"]
 fn the_switch_rolls_only_the_workloads_that_differ_and_can_be_run_again() {
@@ -86,21 +69,16 @@ fn the_switch_rolls_only_the_workloads_that_differ_and_can_be_run_again() {
     ));
     let namespace = node.namespace();
     let get = |what: &str, path: &str| {
-        kubectl(&[
-            "get",
-            what,
-            "-n",
-            namespace.name(),
-            "-o",
-            &format!("jsonpath={path}"),
-        ])
+        let output = format!("-o=jsonpath={path}");
+        kubectl(&["get", what, "-n", namespace.name(), &output])
     };
     let share = namespace.template(&[gpu("{memory: 1Gi}")]);
     let fixed = namespace.template(&[gpu("{memory: 1Gi, managedMemory: false}")]);
-    namespace.create::<Deployment>(workload(&namespace, "web", &share));
-    namespace.create::<StatefulSet>(workload(&namespace, "db", &share));
-    namespace.create::<DaemonSet>(workload(&namespace, "agent", &share));
-    namespace.create::<Deployment>(workload(&namespace, "fixed", &fixed));
+    let workload = |name, claim| namespace.pod(name).claim(claim).holding().workload(1);
+    namespace.create::<Deployment>(workload("web", &share));
+    namespace.create::<StatefulSet>(workload("db", &share));
+    namespace.create::<DaemonSet>(workload("agent", &share));
+    namespace.create::<Deployment>(workload("fixed", &fixed));
     namespace.pod("bare").claim(&share).create();
     until("five pods", || namespace.pods().len() == 5);
     namespace
@@ -149,11 +127,4 @@ fn the_switch_rolls_only_the_workloads_that_differ_and_can_be_run_again() {
         let requests = node.grants().into_iter().flat_map(|grant| grant.requests);
         requests.filter(|request| request.is_managed()).count() == 3
     });
-    kubectl(&[
-        "delete",
-        "statefulsets,daemonsets",
-        "--all",
-        "-n",
-        namespace.name(),
-    ]);
 }

@@ -5,9 +5,7 @@
 
 mod prometheus;
 
-use std::time::Duration;
-
-use aliquot_e2e::{Node, controller, gpu, within};
+use aliquot_e2e::{Node, controller, eventually, gpu};
 use serde_json::Value;
 
 use prometheus::{Prometheus, chart_object, list};
@@ -17,10 +15,7 @@ const GIB: f64 = (1 << 30) as f64;
 /// Waits for a query to return something, and gives the first value.
 #[track_caller]
 fn value(prometheus: &Prometheus, query: &str) -> f64 {
-    within(Duration::from_secs(30), || {
-        let values = prometheus.query(query);
-        values.first().copied().ok_or(format!("{query} is empty"))
-    })
+    eventually(query, || prometheus.query(query).first().copied())
 }
 
 /// With Grafana's variables as they are when it opens.

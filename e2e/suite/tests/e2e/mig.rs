@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use aliquot_api::MigMode;
-use aliquot_e2e::{Node, Pod, Request, gpu, until};
+use aliquot_e2e::{Node, Pod, Request, gpu, opaque, until};
 use serde_json::json;
 
 fn mig(profile: &str, uuid: &str) -> Request {
@@ -29,7 +29,7 @@ fn seven_namespaces_share_an_h100_which_then_serves_a_whole_claim() {
     let node = Node::lease().with_gpus(2);
     let [uuid, other] = [0, 1].map(|at| node.gpus()[at].uuid.to_string());
     let namespaces = [(); 7].map(|()| node.namespace());
-    let slow = node.delay_mig(&uuid, 8000);
+    let slow = node.delay_mig(&uuid, 30_000);
     let pods = (namespaces.each_ref()).map(|namespace| {
         namespace
             .pod("a")
@@ -100,8 +100,8 @@ fn an_a100_keeps_the_admins_mode_and_takes_four_sizes_at_once() {
         ("d", "3g.20gb"),
     ];
     let config = |(name, profile)| {
-        json!({"requests": [name], "opaque": {"driver": "gpu.aliquot.dev", "parameters":
-        {"apiVersion": "aliquot.dev/v1alpha1", "kind": "GpuConfig", "mig": {"profile": profile}}}})
+        let opaque = opaque(&format!("mig: {{profile: {profile}}}"));
+        json!({"requests": [name], "opaque": opaque})
     };
     let claim = namespace.claim_for(json!({
         "requests": sizes.map(|(name, _)| json!({"name": name, "exactly": {"deviceClassName": "gpu.aliquot.dev"}})),
@@ -226,9 +226,7 @@ fn an_instance_that_a_reset_destroyed_is_there_for_the_containers_next_start() {
     node.control(&uuid, "reset");
     until("the instance", || node.instances(&uuid).len() == 1);
     pod.sh("(sleep 1; kill 1) >/dev/null 2>&1 &");
-    until("the restart", || {
-        pod.get().status.unwrap().container_statuses.unwrap()[0].restart_count == 1
-    });
+    until("the restart", || pod.restarts() == 1);
     pod.wait_until_running();
     let own = node
         .instances(&uuid)

@@ -60,7 +60,7 @@ fn among_200_nodes_a_pod_is_placed_where_it_can_run_at_the_first_try() {
     let named = anywhere("named").spec(&format!("nodeName: {}", real.name()));
     for (what, pod) in [("a volume on one node", stored), ("a nodeName", named)] {
         let pod = timed(&format!("A pod with {what} running"), || pod.start());
-        real.gpu(&pod.probe()[0].uuid);
+        assert!(real.granted_gpus().contains(&pod.probe()[0].uuid));
     }
 
     // The scheduler may bind a pod out of turn, before its zone is due, and so refuse it once.

@@ -1,30 +1,39 @@
 //! Urgent pods that evict others.
 
-use std::time::Instant;
-
 use aliquot_api::Quantity;
-use aliquot_e2e::{Namespace, Node, kubectl, until, yaml};
+use aliquot_e2e::{Namespace, Node, Pod, PodBuilder, Undo, kubectl, kubectl_line, until};
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::ResourceExt;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::assert_mentions;
 use crate::queue::high_priority;
 
 const PREEMPTS: &str = "PreemptLowerPriority";
 
-/// Runs `replicas` of a pod that has the label `app: batch`, each of which is replaced if it goes.
-fn deploy(namespace: &Namespace<'_>, mut pod: Value, replicas: usize) -> Vec<aliquot_e2e::Pod> {
-    pod["spec"]["restartPolicy"] = json!("Always");
-    let selector = json!({"matchLabels": {"app": "batch"}});
-    let spec = json!({"replicas": replicas, "selector": selector, "template": pod});
-    namespace.create::<Deployment>(json!({"metadata": {"name": "batch"}, "spec": spec}));
+/// Runs `replicas` of a pod, each of which is replaced if it goes.
+fn deploy(namespace: &Namespace<'_>, pod: PodBuilder<'_>, replicas: usize) -> Vec<Pod> {
+    namespace.create::<Deployment>(pod.workload(replicas));
     until("the replicas", || namespace.pods().len() == replicas);
     let pods = namespace.pods();
-    pods.iter().for_each(aliquot_e2e::Pod::wait_until_running);
+    pods.iter().for_each(Pod::wait_until_running);
     pods
+}
+
+/// Gives a running pod the PodDisruptionBudget `kept`, until the result is dropped.
+pub fn forbid_eviction(namespace: &Namespace<'_>, pod: &Pod) -> Undo<'static> {
+    let name = namespace.name();
+    kubectl(&["label", "pod", pod.name(), "-n", name, "kept=yes"]);
+    kubectl_line(&format!(
+        "create pdb kept -n {name} --min-available=1 --selector=kept=yes"
+    ));
+    until("the budget to count its pod", || {
+        json!(namespace.get::<PodDisruptionBudget>("kept").status)["currentHealthy"] == 1
+    });
+    let delete = format!("delete pdb kept -n {name}");
+    Undo::new(move || drop(kubectl_line(&delete)))
 }
 
 /// Those of the scheduler's own preemption are no warnings.
@@ -40,13 +49,8 @@ fn a_whole_gpu_claim_displaces_four_shares_once_none_is_protected() {
     let node = Node::lease().with_cards("A100-40:1");
     let (batch, serving) = (node.namespace(), node.namespace());
     let (_class, high) = high_priority(&serving, PREEMPTS);
-    let share = batch.pod("share").label("app", "batch");
-    let shares = deploy(&batch, share.gpu("{memory: 25%}").manifest(), 4);
-    let kubectl = |args: &[&str]| kubectl(&[args, &["-n", batch.name()]].concat());
-    kubectl(&["label", "pod", shares[3].name(), "kept=yes"]);
-    batch.create::<PodDisruptionBudget>(yaml(
-        "{metadata: {name: kept}, spec: {minAvailable: 1, selector: {matchLabels: {kept: 'yes'}}}}",
-    ));
+    let shares = deploy(&batch, batch.pod("share").gpu("{memory: 25%}"), 4);
+    let protection = forbid_eviction(&batch, &shares[3]);
 
     let urgent = serving.pod("urgent").gpu("{}").spec(&high).create();
     until("the pod to be told of the budget", || {
@@ -56,10 +60,8 @@ fn a_whole_gpu_claim_displaces_four_shares_once_none_is_protected() {
         assert!(share.is_running() && share.get().metadata.deletion_timestamp.is_none());
     }
 
-    kubectl(&["delete", "poddisruptionbudget", "kept"]);
-    let start = Instant::now();
+    drop(protection);
     urgent.wait_until_running();
-    eprintln!("it ran {:?} after the budget had gone", start.elapsed());
     assert_eq!(urgent.probe().len(), 1);
     assert_mentions(&urgent.wait_for_event("Preempting"), &[node.name()]);
     for share in &shares {
@@ -81,8 +83,7 @@ fn a_pod_without_claims_is_evicted_for_its_cpu() {
     let cpu = &described.status.unwrap().allocatable.unwrap()["cpu"];
     let most = cpu.0.parse::<Quantity>().unwrap().millis().unwrap() * 6 / 10;
     let most = format!("resources: {{requests: {{cpu: {most}m}}}}");
-    let hog = batch.pod("hog").label("app", "batch").main(&most);
-    let hog = deploy(&batch, hog.manifest(), 1).remove(0);
+    let hog = deploy(&batch, batch.pod("hog").main(&most), 1).remove(0);
 
     let urgent = serving.pod("urgent").gpu("{}").main(&most).spec(&high);
     urgent.start();

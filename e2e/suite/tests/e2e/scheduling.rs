@@ -36,7 +36,8 @@ fn a_pod_is_placed_again_when_the_scheduler_rejects_its_node() {
     pod.wait_for_event("NodeRejected");
 
     others.clear();
-    wanted.gpu(&pod.report()[0].uuid);
+    let uuid = pod.report().remove(0).uuid;
+    assert!(wanted.granted_gpus().contains(&uuid));
     pod.wait_for_verdict("Allocated");
     assert_eq!(nodes[0].grants(), []);
 }

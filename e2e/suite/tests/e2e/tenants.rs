@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use aliquot_api::{API_VERSION, DRIVER};
-use aliquot_e2e::{DeviceClass, Namespace, Node, gpu, kubectl, until, within, yaml};
+use aliquot_e2e::{DeviceClass, Namespace, Node, gpu, kubectl, output_of, until, within, yaml};
 use serde_json::{Value, json};
 
 use crate::assert_mentions;
@@ -44,15 +44,8 @@ impl Tenant {
     /// What `kubectl` prints if it succeeds, or else its complaint.
     fn kubectl(&self, args: &str) -> Result<String, String> {
         let mut kubectl = Command::new("kubectl");
-        kubectl
-            .args(args.split(' '))
-            .env("KUBECONFIG", self.kubeconfig.path());
-        let output = kubectl.output().expect("kubectl is on the PATH");
-        let text = |bytes| String::from_utf8(bytes).expect("it prints text");
-        match output.status.success() {
-            true => Ok(text(output.stdout)),
-            false => Err(text(output.stderr)),
-        }
+        kubectl.env("KUBECONFIG", self.kubeconfig.path());
+        output_of(kubectl.args(args.split(' ')))
     }
 }
 
@@ -148,10 +141,10 @@ fn a_tenant_sees_the_catalog_with_what_its_ancestors_budget_leaves() {
     }
     pod.wait_until_running();
     wait_for("Available", 2, units - 1);
-    let on_that_gpu = format!(r#"device.attributes["{DRIVER}"].uuid == "{uuid}""#);
+
     sibling
         .pod("neighbour")
-        .gpu(gpu("{memory: 8Gi}").selecting(&on_that_gpu))
+        .gpu(gpu("{memory: 8Gi}").on(uuid.as_str()))
         .start();
     wait_for("Spent", 0, units - 3);
 

@@ -1,7 +1,7 @@
 //! Claims, templates and classes.
 
-use aliquot_api::{API_VERSION, DRIVER};
-use aliquot_e2e::{DeviceClass, Node, dry_run, eventually, gpu, yaml};
+use aliquot_api::DRIVER;
+use aliquot_e2e::{DeviceClass, Node, dry_run, eventually, gpu, opaque};
 use k8s_openapi::api::resource::v1::{self as resource, ResourceClaim, ResourceClaimTemplate};
 use kube::Api;
 use serde_json::{Value, json};
@@ -10,9 +10,7 @@ use super::sizes;
 use crate::assert_mentions;
 
 fn config(fields: &str) -> Value {
-    let mut parameters = yaml(fields);
-    (parameters["apiVersion"], parameters["kind"]) = (API_VERSION.into(), "GpuConfig".into());
-    json!([{"opaque": {"driver": DRIVER, "parameters": parameters}}])
+    json!([{"opaque": opaque(fields)}])
 }
 
 /// This passes whether or not the API server has `DRAConsumableCapacity`.

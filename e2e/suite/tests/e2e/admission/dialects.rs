@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use aliquot_api::API_VERSION;
-use aliquot_e2e::{Node, Pod, eventually, kubectl, until, yaml};
+use aliquot_e2e::{Node, Pod, eventually, until, yaml};
 use k8s_openapi::api::core::v1::{self as core, ResourceQuota};
 use serde_json::json;
 
 use super::{DIALECT, limited, sizes};
 use crate::assert_mentions;
+use crate::budgets::{child, limit};
 
 #[test]
 #[ignore = "needs a cluster"]
@@ -130,9 +130,8 @@ fn a_dialect_is_read_only_where_a_label_switches_it_on() {
 #[ignore = "needs a cluster"]
 fn a_quota_on_a_removed_name_refuses_pods_until_a_budget_covers_them() {
     let node = Node::lease();
-    let (parent, namespace) = (node.namespace(), node.namespace().speaking("hami"));
-    let label = format!("aliquot.dev/parent={}", parent.name());
-    kubectl(&["label", "namespace", namespace.name(), &label]);
+    let parent = node.namespace();
+    let namespace = child(&node, &parent).speaking("hami");
     let quota = "{metadata: {name: gpus}, spec: {hard: {limits.nvidia.com/gpumem: 4k}}}";
     namespace.create::<ResourceQuota>(yaml(quota));
     let admit =
@@ -140,10 +139,7 @@ fn a_quota_on_a_removed_name_refuses_pods_until_a_budget_covers_them() {
 
     let refusal = eventually("a refusal", || admit("nvidia.com/gpu: '1'").err());
     assert_mentions(&refusal, &["gpus", "limits.nvidia.com/gpumem", "GpuBudget"]);
-    parent.create::<aliquot_api::GpuBudget>(json!({
-        "apiVersion": API_VERSION, "kind": "GpuBudget", "metadata": {"name": "gpus"},
-        "spec": {"limits": {"memory": "4Gi"}},
-    }));
+    limit(&parent, "{memory: 4Gi}");
     until("admission", || admit("nvidia.com/gpu: '1'").is_ok());
 }
 

@@ -2,7 +2,8 @@
 
 use aliquot_api::DRIVER;
 use aliquot_e2e::{
-    DeviceClass, Node, SYSTEM_NAMESPACE, block_on, client, controller, gpu, kubectl, until, yaml,
+    DeviceClass, Node, SYSTEM_NAMESPACE, block_on, client, controller, gpu, kubectl_line, until,
+    yaml,
 };
 use k8s_openapi::ByteString;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
@@ -53,7 +54,10 @@ fn while_it_is_down_only_what_would_be_misread_waits() {
                 {{deviceClassName: {class}, capacity: {{requests: {{{capacity}: 1Gi}}}}}}}}]}}}}}}"
         )))
     };
-    assert!(claim(DRIVER, "memory").is_err() && claim(class.name(), "memory").is_err());
+    for class in [DRIVER, class.name()] {
+        let refusal = claim(class, "memory").unwrap_err();
+        assert_mentions(&refusal, &["failed calling webhook"]);
+    }
     claim("nic.example.com", "bandwidth").unwrap();
 
     drop(stopped);
@@ -114,25 +118,15 @@ fn replicas_renew_their_certificate_without_a_gap_and_repair_what_is_lost() {
     let second = trusted();
     assert_ne!(second, first);
 
-    let remove = r#"[{"op": "remove", "path": "/webhooks/0/clientConfig/caBundle"}]"#;
-    kubectl(&[
-        "patch",
-        "mutatingwebhookconfiguration",
-        NAME,
-        "--type=json",
-        "-p",
-        remove,
-    ]);
+    let remove = json!([{"op": "remove", "path": "/webhooks/0/clientConfig/caBundle"}]);
+    kubectl_line(&format!(
+        "patch mutatingwebhookconfiguration {NAME} --type=json -p {remove}"
+    ));
     until("the bundle to come back", || trusted() == second);
 
-    kubectl(&[
-        "delete",
-        "secret",
-        NAME,
-        "-n",
-        SYSTEM_NAMESPACE,
-        "--wait=false",
-    ]);
+    kubectl_line(&format!(
+        "delete secret {NAME} -n {SYSTEM_NAMESPACE} --wait=false"
+    ));
     until("a new certificate", || trusted() != second);
     until("both replicas to serve it", || {
         (0..20).all(|_| controller::try_webhook().is_ok())

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use aliquot_e2e::{Node, Pod, kubectl, until, yaml};
+use aliquot_e2e::{IMAGE, Node, Pod, kubectl, kubectl_line, until, yaml};
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{self as core, ResourceQuota};
 use serde_json::json;
@@ -16,13 +16,10 @@ fn each_container_of_a_workloads_pods_gets_its_own_limits() {
     let node = Node::lease().with_gpus(3);
     let namespace = node.namespace();
     let own = namespace.template(&["{memory: 5Gi}".into()]);
-    let pod = limited(
-        &namespace,
-        "",
-        "aliquot.dev/gpu-memory: 2Gi, aliquot.dev/gpu: '2'",
-    );
-    let pod = pod.label("app", "a").spec("restartPolicy: Always");
-    let mut pod = pod.declare(&own).container("own", &[own.all()]).manifest();
+    let limits = "aliquot.dev/gpu-memory: 2Gi, aliquot.dev/gpu: '2'";
+    let pod = limited(&namespace, "a", limits).declare(&own);
+    let mut deployment = pod.container("own", &[own.all()]).workload(2);
+    let pod = &mut deployment["spec"]["template"];
     let with = |name: &str, memory: &str| {
         let mut container = pod["spec"]["containers"][0].clone();
         container["name"] = name.into();
@@ -33,10 +30,7 @@ fn each_container_of_a_workloads_pods_gets_its_own_limits() {
     sidecar["restartPolicy"] = "Always".into();
     init["command"] = json!(["cuda-probe"]);
     pod["spec"]["initContainers"] = json!([sidecar, init]);
-    namespace.create::<Deployment>(json!({
-        "metadata": {"name": "a"},
-        "spec": {"replicas": 2, "selector": {"matchLabels": {"app": "a"}}, "template": pod},
-    }));
+    namespace.create::<Deployment>(deployment);
 
     until("two pods", || namespace.pods().len() == 2);
     for pod in namespace.pods() {
@@ -68,14 +62,8 @@ fn a_pod_that_is_applied_again_copied_or_recreated_has_one_claim_of_its_own() {
     run(&["apply", "-f", &file]);
     assert_eq!(claim_count(&namespace), 1);
 
-    let image = format!("--set-image=main={}", aliquot_e2e::IMAGE);
-    run(&[
-        "debug",
-        "pod",
-        "--copy-to=copy",
-        "--profile=baseline",
-        &image,
-    ]);
+    let copy = "debug pod --copy-to=copy --profile=baseline --set-image";
+    kubectl_line(&format!("-n {} {copy} main={IMAGE}", namespace.name()));
     pod("pod").delete();
     run(&["apply", "-f", &file]);
     fs::remove_file(file).unwrap();

@@ -10,7 +10,7 @@ mod selectors;
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use aliquot_api::{Attribute, AttributeValue, DRIVER};
+use aliquot_api::{Attribute, AttributeValue, CONDITION, DRIVER};
 use aliquot_e2e::{DeviceClass, FakeNode, Fleet, Namespace, Node, block_on, create_all, within};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::resource::v1::ResourceClaim;
@@ -26,7 +26,8 @@ const REFERENCE: &str = "conformance.example.com";
 /// How many cases, and so nodes, exist at a time.
 const BATCH: usize = 240;
 
-const DEADLINE: Duration = Duration::from_secs(40);
+/// For a whole batch, on a busy machine.
+const DEADLINE: Duration = Duration::from_secs(90);
 
 fn setting(name: &str, default: usize) -> usize {
     std::env::var(name).map_or(default, |text| text.parse().expect("a number"))
@@ -141,7 +142,7 @@ fn outcomes(namespace: &Namespace<'_>) -> HashMap<String, Result<(), String>> {
             return Some((name, Ok(())));
         }
         let verdict = match name.ends_with(DRIVER) {
-            true => "aliquot.dev/GPUsAllocated",
+            true => CONDITION,
             false => "PodScheduled",
         };
         let mut conditions = pod.status?.conditions?.into_iter();

@@ -1,17 +1,18 @@
 //! A Prometheus on loopback, set up from the chart's PodMonitor as the Prometheus Operator would
 //! do it. Pods cannot be reached from the host, so it scrapes them through `kubectl proxy`.
 
+use std::env;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
-use std::{env, str};
 
-use aliquot_e2e::{Pod, SYSTEM_NAMESPACE, eventually, kubectl, yaml};
+use aliquot_e2e::{Pod, SYSTEM_NAMESPACE, eventually, kubectl, output_of, yaml};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/helm/aliquot");
+use crate::helm::CHART;
+
 const PROMTOOL: &str = "debian/promtool/usr/bin/promtool";
 
 pub struct Prometheus {
@@ -148,10 +149,7 @@ fn tool(path: &str) -> Command {
 
 #[track_caller]
 fn run(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    let [out, errors] = [&output.stdout, &output.stderr].map(|text| str::from_utf8(text).unwrap());
-    assert!(output.status.success(), "{command:?}: {out}{errors}");
-    out.to_owned()
+    output_of(command).unwrap_or_else(|failure| panic!("{failure}"))
 }
 
 /// Waits for a line with `text` in a log, and returns the rest of that line.

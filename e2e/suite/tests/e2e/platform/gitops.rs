@@ -2,9 +2,8 @@
 
 use std::fs;
 
-use aliquot_e2e::{Node, SYSTEM_NAMESPACE, Undo, aliquot, controller, run};
+use aliquot_e2e::{Node, SYSTEM_NAMESPACE, Undo, aliquot, controller, kubectl_line, run};
 
-use super::say;
 use crate::assert_mentions;
 use crate::helm::{CHART, helm};
 
@@ -15,7 +14,7 @@ fn written_at_run_time() -> [String; 3] {
         "secret/aliquot-webhook -o jsonpath={.data}",
         "aliquotconfig/default -o jsonpath={.spec}",
     ]
-    .map(|what| say(&format!("get -n {SYSTEM_NAMESPACE} {what}")))
+    .map(|what| kubectl_line(&format!("get -n {SYSTEM_NAMESPACE} {what}")))
 }
 
 #[test]
@@ -39,14 +38,18 @@ fn the_chart_renders_the_same_without_a_cluster_and_applying_it_again_changes_no
     assert_eq!(rendered, render());
     let rendered = file("rendered.yaml", &rendered);
 
-    let _config = Undo::new(|| drop(say("delete --ignore-not-found aliquotconfig default")));
+    let _config = Undo::new(|| {
+        drop(kubectl_line(
+            "delete --ignore-not-found aliquotconfig default",
+        ))
+    });
     assert_mentions(&aliquot("managed-memory on").text(), &["is on"]);
     let before = written_at_run_time();
     assert!(before.iter().all(|written| !written.is_empty()));
     // The controller would put a bundle back too soon for its loss to be seen, but not this count.
     let generations = || {
         let kinds = "mutatingwebhookconfigurations,validatingwebhookconfigurations";
-        say(&format!("get {kinds} -o jsonpath={{..generation}}"))
+        kubectl_line(&format!("get {kinds} -o jsonpath={{..generation}}"))
     };
     let generations_before = generations();
 

@@ -1,27 +1,23 @@
 //! Taking a node out of service.
 
-use aliquot_e2e::{
-    Namespace, Node, Pod, PodBuilder, Undo, aliquot, controller, gpu, run, until, yaml,
-};
-use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use aliquot_e2e::{Namespace, Node, Pod, PodBuilder, Undo, aliquot, controller, gpu, run, until};
 use kube::ResourceExt;
 
-use super::{change, say, wait_for_node_event};
+use super::{change, wait_for_node_event};
 use crate::assert_mentions;
+use crate::preemption::forbid_eviction;
 
 const MPS: &str = "{memory: 1Gi, sharing: {strategy: MPS}}";
 const UPGRADE_STATE: &str = "nvidia.com/gpu-driver-upgrade-state";
 
 /// Starts a pod that has work in flight, and that cannot be evicted until the result is dropped.
 fn protect(namespace: &Namespace<'_>, pod: PodBuilder<'_>) -> (Pod, Undo<'static>) {
-    let pod = (pod.label("kept", "yes")).main("command: [cuda-probe, --until-error, --hold]");
-    let pod = pod.create();
-    namespace.create::<PodDisruptionBudget>(yaml(
-        "{metadata: {name: kept}, spec: {minAvailable: 1, selector: {matchLabels: {kept: 'yes'}}}}",
-    ));
+    let pod = pod
+        .main("command: [cuda-probe, --until-error, --hold]")
+        .create();
     pod.report();
-    let let_go = format!("delete poddisruptionbudget kept -n {}", namespace.name());
-    (pod, Undo::new(move || drop(say(&let_go))))
+    let protection = forbid_eviction(namespace, &pod);
+    (pod, protection)
 }
 
 #[track_caller]

@@ -1,10 +1,10 @@
 //! A node that another GPU system has not let go of.
 
-use aliquot_e2e::{Node, aliquot, create_global};
+use aliquot_e2e::{Node, aliquot, create_global, kubectl_line, until};
 use k8s_openapi::api::resource::v1::ResourceSlice;
 use serde_json::{Value, json};
 
-use super::{change, say, wait_for_node_event};
+use super::{change, wait_for_node_event};
 use crate::assert_mentions;
 
 /// The command that writes what a kubelet would for a device plugin.
@@ -30,7 +30,7 @@ fn a_node_gets_no_claim_while_another_system_advertises_or_holds_its_gpus() {
     assert!(!doctor.succeeded);
     assert_mentions(&doctor.stdout, &["nvidia.com/gpu", "keep that plugin off"]);
 
-    say(&advertise(&node, json!("0")));
+    kubectl_line(&advertise(&node, json!("0")));
     wait_for_node_event(&node, "/theirs holds its GPUs");
     let slice = create_global::<ResourceSlice>(json!({
         "metadata": {"name": namespace.name()},
@@ -38,8 +38,10 @@ fn a_node_gets_no_claim_while_another_system_advertises_or_holds_its_gpus() {
             "pool": {"name": node.name(), "generation": 1, "resourceSliceCount": 1}},
     }));
     theirs.delete();
-    let closure = node.ledger().spec.closed.unwrap();
-    assert_mentions(&closure.cause, &["DRA driver gpu.nvidia.com"]);
+    until("the slice to be named", || {
+        let closure = node.ledger().spec.closed.expect("the node stays closed");
+        closure.cause.contains("DRA driver gpu.nvidia.com")
+    });
     assert_eq!(node.grants(), []);
 
     drop(slice);
