@@ -1,12 +1,15 @@
 //! What can happen to the control plane, and to the objects that Aliquot relies on.
 
+mod hold;
+
 use std::thread::sleep;
 use std::time::Duration;
 
 use aliquot_e2e::{
-    Local, Namespace, Node, SYSTEM_NAMESPACE, Undo, controller, gpu, kubectl, until,
+    Local, Namespace, Node, SYSTEM_NAMESPACE, Undo, controller, gpu, kubectl, kubectl_line, until,
 };
 
+use self::hold::{Hold, refused_ledger_writes};
 use crate::assert_mentions;
 use crate::survivors::Survivors;
 
@@ -57,21 +60,31 @@ fn a_leader_that_was_paused_past_its_lease_gives_out_nothing_twice() {
     let old = controller::leader();
     let restarts = old.restarts();
 
+    // The API server has its first grant, decided on an empty GPU, but has not stored it.
+    let hold = Hold::ledger_writes_of(&old, node, &namespace);
+    let first = namespace.pod("a").claim(&half).create();
+    hold.wait_for_a_write();
     let paused = local.pause(&old);
-    let pods = ["a", "b", "c"].map(|name| namespace.pod(name).claim(&half).create());
-    until("another leader", || {
-        controller::leader().name() != old.name()
-    });
-    until("its grants", || node.grants().len() == 2);
-    let grants = node.ledger().spec.grants;
+    let [second, third] = ["b", "c"].map(|name| namespace.pod(name).claim(&half).create());
+    until("another leader's grants", || node.grants().len() == 2);
+    let (ledger, refused) = (node.ledger(), refused_ledger_writes());
 
-    // It wakes to three pods that it believes to be waiting, and an empty GPU.
+    hold.release();
+    until("the stale write to be refused", || {
+        assert_eq!(
+            node.ledger().metadata.generation,
+            ledger.metadata.generation
+        );
+        refused_ledger_writes() > refused
+    });
+
     drop(paused);
     until("the old leader to give up", || old.restarts() > restarts);
     until("two pods to run", || {
-        pods.iter().filter(|pod| pod.is_running()).count() == 2
+        let pods = [&first, &second, &third].into_iter();
+        pods.filter(|pod| pod.is_running()).count() == 2
     });
-    assert_eq!(node.ledger().spec.grants, grants);
+    assert_eq!(node.ledger().spec.grants, ledger.spec.grants);
 }
 
 #[test]
@@ -131,9 +144,16 @@ fn a_deleted_namespace_goes_and_takes_its_setups_with_it() {
 #[ignore = "needs a cluster"]
 fn a_daemon_whose_pod_is_refused_fails_the_claim_with_the_cause() {
     let nodes = Node::lease_all();
-    let quota = |words: &[&str]| drop(kubectl(&[words, &["-n", SYSTEM_NAMESPACE]].concat()));
-    quota(&["create", "quota", "no-pods", "--hard=pods=0"]);
-    let _quota = Undo::new(|| quota(&["delete", "quota", "no-pods"]));
+    let quota = |verb, options| {
+        kubectl_line(&format!(
+            "{verb} quota no-pods -n {SYSTEM_NAMESPACE} {options}"
+        ))
+    };
+    quota("create", "--hard=pods=0");
+    let _quota = Undo::new(|| drop(quota("delete", "")));
+    until("the quota to be in force", || {
+        quota("get", "-o jsonpath={.status.hard.pods}") == "0"
+    });
     let namespace = nodes[0].namespace();
 
     let pod = namespace
