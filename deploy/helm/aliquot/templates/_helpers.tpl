@@ -1,5 +1,5 @@
 {{- define "aliquot.image" -}}
-{{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) }}
+{{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) }}
 {{- end }}
 
 {{/* The labels that select one component's pods. Takes the component's name. */}}

@@ -1,8 +1,8 @@
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: {{ .Release.Name }}
-  namespace: {{ .Release.Namespace }}
+  name: {{ quote .Release.Name }}
+  namespace: {{ quote .Release.Namespace }}
   labels:
     app: nvidia-simulator
 spec:
@@ -26,15 +26,15 @@ spec:
       - operator: Exists
       containers:
       - name: driver
-        image: {{ .Values.image }}
+        image: {{ quote .Values.image }}
         imagePullPolicy: IfNotPresent
         command:
         - nvidia-sim
         - run
         - --tmpfs
         - --node=$(NODE_NAME)
-        - --gpus={{ .Values.gpus }}
-        - --driver-version={{ .Values.driverVersion }}
+        - {{ print "--gpus=" .Values.gpus | quote }}
+        - {{ print "--driver-version=" .Values.driverVersion | quote }}
         env:
         - name: NODE_NAME
           valueFrom:

@@ -1,0 +1,98 @@
+//! What Helm makes of the chart's values. These need `make tools`, but no cluster.
+
+use std::process::Command;
+use std::{env, fs};
+
+use aliquot_e2e::yaml;
+use serde_json::{Value, json};
+
+const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
+
+fn chart_file(name: &str) -> Value {
+    let path = format!("{REPOSITORY}/deploy/helm/aliquot/{name}");
+    yaml(&fs::read_to_string(path).expect("the chart has this file"))
+}
+
+/// The objects, or why Helm refuses the values.
+fn render(values: &Value) -> Result<Vec<Value>, String> {
+    let cache = env::var("CACHE_DIR").unwrap_or(format!("{REPOSITORY}/.cache"));
+    let file = tempfile::NamedTempFile::new().expect("there is a temporary directory");
+    fs::write(&file, values.to_string()).expect("it can be written");
+    let mut helm = Command::new(format!("{cache}/tools/bin/helm"));
+    helm.args(["template", "deploy/helm/aliquot", "--values"]);
+    let output = helm.arg(file.path()).current_dir(REPOSITORY).output();
+    let output = output.expect("`make tools` has fetched helm");
+    if !output.status.success() {
+        return Err(String::from_utf8_lossy(&output.stderr).into());
+    }
+    let rendered = String::from_utf8_lossy(&output.stdout);
+    Ok(rendered.split("\n---\n").map(yaml).collect())
+}
+
+#[test]
+fn the_chart_and_its_image_have_the_crates_version() {
+    let version = env!("CARGO_PKG_VERSION");
+    let chart = chart_file("Chart.yaml");
+    assert_eq!([&chart["version"], &chart["appVersion"]], [version; 2]);
+    let objects = json!(render(&json!({})).unwrap()).to_string();
+    assert!(objects.contains(&format!("\"localhost/aliquot:{version}\"")));
+}
+
+#[test]
+fn a_typo_or_a_wrong_type_is_refused_by_name() {
+    for (values, named) in [
+        ("driverroot: /", "'driverroot'"),
+        ("driverRoot: run/nvidia/driver", "/driverRoot"),
+        ("driverRoot: null", "'driverRoot'"),
+        ("logLevel: verbose", "/logLevel"),
+        ("image: {tag: 1.10}", "/image/tag"),
+        ("image: {pullSecrets: [{name: a}]}", "/image/pullSecrets/0"),
+        ("controller: {replicas: two}", "/controller/replicas"),
+        ("controller: {resources: {limit: {}}}", "'limit'"),
+        ("admission: {enabled: 'false'}", "/admission/enabled"),
+        ("mps: {lingerSeconds: 10s}", "/mps/lingerSeconds"),
+        ("health: {fatalXids: 79}", "/health/fatalXids"),
+        ("dialects: {hami: {memoryUnits: 2Mi}}", "'memoryUnits'"),
+        ("dialects: {none: {count: a.com/gpu}}", "'none'"),
+        ("security: {networkPolicy: {enable: true}}", "'enable'"),
+    ] {
+        let refusal = render(&yaml(values)).expect_err(values);
+        assert!(refusal.contains(named), "{values}: {refusal}");
+    }
+}
+
+#[test]
+fn a_parent_charts_values_and_every_field_of_a_dialect_are_accepted() {
+    let mut dialects = chart_file("dialects.yaml");
+    dialects["hami"]["defaultMemory"] = Value::Null;
+    dialects["own"] = yaml("{count: example.com/gpu, deviceClass: shared}");
+    render(&json!({"global": {"any": 1}, "enabled": true, "dialects": dialects})).unwrap();
+}
+
+#[test]
+fn values_that_look_like_yaml_stay_text() {
+    let objects = |text: &str| {
+        let labels = json!({text: text});
+        let values = json!({
+            "image": {"repository": text, "tag": text, "pullSecrets": [text]},
+            "driverRoot": text,
+            "defaultClass": {"annotations": labels},
+            "controller": {"nodeSelector": labels, "tolerations": [{"key": text}]},
+            "admission": {"otherClasses": [text]},
+            "dialects": {"own": {"count": text, "migPrefix": text}},
+            "kubeletPlugin": {"kubeletRoot": text, "cdiDir": text},
+            "monitoring": {
+                "podMonitor": {"enabled": true, "labels": labels, "interval": text},
+                "dashboard": {"enabled": true, "labels": labels, "namespace": text},
+            },
+        });
+        json!(render(&values).unwrap()).to_string()
+    };
+    let escaped = |text: &str| json!(text).to_string().trim_matches('"').to_owned();
+
+    let text = "/a\": b, 'c' #{{ d }}\n---\n- e\\f";
+    // Inside CEL and --dialects, it is escaped twice.
+    let (once, twice) = (escaped(text), escaped(&escaped(text)));
+    let undone = objects(text).replace(&twice, "/a").replace(&once, "/a");
+    assert_eq!(undone, objects("/a"));
+}
