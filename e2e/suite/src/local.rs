@@ -106,13 +106,17 @@ impl Local {
         size.trim().parse().expect("a running process has a size")
     }
 
+    /// Runs a script on the node itself, which has the cluster's tools, and returns what it printed.
+    pub fn sh(&self, node: &Node, script: &str) -> String {
+        self.script(&["enter", node.name(), "bash", "-ec", script])
+    }
+
     fn signal(&self, pod: &Pod, signal: &str) {
         self.beside(pod, &format!("ctr tasks kill --signal SIG{signal} \"$1\""));
     }
 
     fn signal_kubelet(&self, node: &Node, signal: &str) {
-        let kill = format!("kill -{signal} $(cat /run/kubelet.pid)");
-        self.script(&["enter", node.name(), "sh", "-ec", &kill]);
+        self.sh(node, &format!("kill -{signal} $(cat /run/kubelet.pid)"));
     }
 
     /// Runs `script` on the pod's node, with the ID of its first container as the argument.

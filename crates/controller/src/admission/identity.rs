@@ -26,6 +26,9 @@ use super::certificates::Certificates;
 
 const KEY: &str = "certificates.json";
 
+/// The mutating configuration that runs after other systems' webhooks.
+const LAST: &str = "zz-aliquot-webhook";
+
 /// How often the certificates' age is looked at.
 const PERIOD: Duration = Duration::from_secs(600);
 
@@ -34,18 +37,18 @@ const RETRY_DELAY: Duration = Duration::from_millis(500);
 pub struct Identity {
     host: String,
     secrets: Api<DynamicObject>,
-    configurations: [Api<DynamicObject>; 2],
+    configurations: [(Api<DynamicObject>, &'static str); 3],
 }
 
 impl Identity {
     pub fn new(client: Client, namespace: String) -> Self {
-        let configurations = [
-            ApiResource::erase::<MutatingWebhookConfiguration>(&()),
-            ApiResource::erase::<ValidatingWebhookConfiguration>(&()),
-        ];
+        let mutating = ApiResource::erase::<MutatingWebhookConfiguration>(&());
+        let validating = ApiResource::erase::<ValidatingWebhookConfiguration>(&());
+        let configurations = [(&mutating, NAME), (&mutating, LAST), (&validating, NAME)];
         Self {
             host: format!("{NAME}.{namespace}.svc"),
-            configurations: configurations.map(|kind| Api::all_with(client.clone(), &kind)),
+            configurations: configurations
+                .map(|(kind, name)| (Api::all_with(client.clone(), kind), name)),
             secrets: Api::namespaced_with(client, &namespace, &ApiResource::erase::<Secret>(&())),
         }
     }
@@ -66,8 +69,9 @@ impl Identity {
 
     /// Renews what `tls` serves, and repairs what others change. Runs until its watches end.
     pub async fn maintain(&self, tls: RustlsConfig) {
-        let apis = self.configurations.iter().chain([&self.secrets]);
-        let watches = apis.map(|api| watch_object(api.clone(), NAME).default_backoff().boxed());
+        let secret = (self.secrets.clone(), NAME);
+        let objects = self.configurations.iter().cloned().chain([secret]);
+        let watches = objects.map(|(api, name)| watch_object(api, name).default_backoff().boxed());
         let mut changes = select_all(watches);
         while !matches!(tokio::time::timeout(PERIOD, changes.next()).await, Ok(None)) {
             tls.reload_from_config(self.establish().await.get_inner());
@@ -78,8 +82,10 @@ impl Identity {
         let now = SystemTime::UNIX_EPOCH.elapsed()?.as_secs();
         let certificates = self.renewed(now).await.context("Secret")?;
         let bundle = json!(ByteString(certificates.bundle().into()));
-        for api in &self.configurations {
-            trust(api, &bundle).await.context("webhook configuration")?;
+        for (api, name) in &self.configurations {
+            trust(api, name, &bundle)
+                .await
+                .context("webhook configuration")?;
         }
         let served = certificates.served(now).context("none is valid")?;
         let (certificate, key) = (served.certificate.clone(), served.key.clone());
@@ -112,8 +118,8 @@ fn read(secret: &DynamicObject) -> Option<Certificates> {
 }
 
 /// Sets `caBundle` and no other field. The chart leaves that one out, so neither undoes the other.
-async fn trust(api: &Api<DynamicObject>, bundle: &Value) -> kube::Result<()> {
-    let Some(configuration) = api.get_opt(NAME).await? else {
+async fn trust(api: &Api<DynamicObject>, name: &str, bundle: &Value) -> kube::Result<()> {
+    let Some(configuration) = api.get_opt(name).await? else {
         return Ok(());
     };
     let webhooks = configuration.data["webhooks"]
@@ -128,7 +134,7 @@ async fn trust(api: &Api<DynamicObject>, bundle: &Value) -> kube::Result<()> {
     if !updated.is_empty() {
         let metadata = json!({"resourceVersion": configuration.resource_version()});
         let patch = Patch::Strategic(json!({"metadata": metadata, "webhooks": updated}));
-        api.patch(NAME, &PatchParams::default(), &patch).await?;
+        api.patch(name, &PatchParams::default(), &patch).await?;
     }
     Ok(())
 }

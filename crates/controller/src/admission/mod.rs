@@ -25,7 +25,7 @@ use self::identity::Identity;
 pub use self::owed::make_claims;
 use crate::telemetry::Telemetry;
 
-/// Of the webhook's Service, its Secret and both of its configurations.
+/// Of the webhook's Service, its Secret and its main configurations.
 const NAME: &str = "aliquot-webhook";
 
 #[derive(Debug, clap::Args)]

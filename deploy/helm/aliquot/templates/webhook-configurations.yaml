@@ -1,49 +1,10 @@
 {{- if .Values.admission.enabled }}
-{{- $dialects := include "aliquot.dialects" . | fromJson }}
-{{- $foreign := omit $dialects "aliquot" }}
-{{- $label := "aliquot.dev/dialect" }}
-{{- $newPods := `[{apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}]` }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: aliquot-webhook
 webhooks:
-# This also takes copies of admitted pods. It comes first, or it would take those just admitted too.
-{{ include "aliquot.webhook" (dict "root" $ "name" "short-form" "path" "/pods/aliquot" "onFailure" "Fail") }}
-  reinvocationPolicy: IfNeeded
-  rules: {{ $newPods }}
-  matchConditions:
-  - name: asks-for-gpus
-    expression: |-
-      object.spec.?resourceClaims.orValue([]).exists(claim, claim.name == "aliquot-limits") ||
-      {{- include "aliquot.asksIn" (list $dialects.aliquot) | nindent 6 }}
-
-# Two entries for each dialect, and two that refuse a misspelt label. A pod's label beats its namespace's.
-{{- range $name := append (keys $foreign | sortAlpha) "unknown" }}
-{{- $chosen := list (dict "key" $label "operator" "In" "values" (list $name)) }}
-{{- $spoken := list (get $foreign $name) }}
-{{- if eq $name "unknown" }}
-{{- $known := append (keys $dialects | sortAlpha) "none" }}
-{{- $chosen = list (dict "key" $label "operator" "Exists") (dict "key" $label "operator" "NotIn" "values" $known) }}
-{{- $spoken = list }}
-{{- range keys $foreign | sortAlpha }}{{ $spoken = append $spoken (get $foreign .) }}{{ end }}
-{{- end }}
-{{- range $by := list "pod" "namespace" }}
-{{ include "aliquot.webhook" (dict "root" $ "name" (print $name "." $by) "path" (print "/pods/" $name) "onFailure" "Fail") }}
-  reinvocationPolicy: IfNeeded
-  rules: {{ $newPods }}
-  {{- if eq $by "pod" }}
-  objectSelector: {matchExpressions: {{ toJson $chosen }}}
-  {{- else }}
-  namespaceSelector: {matchExpressions: {{ toJson $chosen }}}
-  objectSelector: {matchExpressions: [{key: {{ $label }}, operator: DoesNotExist}]}
-  {{- end }}
-  matchConditions:
-  - name: asks-for-gpus
-    expression: |-
-      {{- include "aliquot.asksIn" $spoken | nindent 6 }}
-{{- end }}
-{{- end }}
+{{ include "aliquot.podWebhooks" (dict "root" $ "takesCopies" true) }}
 
 # Without this, the API server refuses the update as a change to the pod's resources.
 {{ include "aliquot.webhook" (dict "root" $ "name" "reapplied-pods" "path" "/reapplied-pods" "onFailure" "Ignore") }}
@@ -65,6 +26,15 @@ webhooks:
     expression: |-
       {{- include "aliquot.anyCapacity" (printf "%s && !(%s)" (last $entry) $otherClass) | nindent 6 }}
 {{- end }}
+---
+# Configurations run in the order of their names, and one that a pod did not match is never tried again.
+# This one takes the limits that other webhooks have added.
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: zz-aliquot-webhook
+webhooks:
+{{ include "aliquot.podWebhooks" (dict "root" $ "takesCopies" false) }}
 ---
 # What gets past these while the webhook is down is refused by the controller, for the same reason.
 apiVersion: admissionregistration.k8s.io/v1

@@ -34,7 +34,7 @@ metadata:
 rules:
 - apiGroups: [admissionregistration.k8s.io]
   resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
-  resourceNames: [aliquot-webhook]
+  resourceNames: [aliquot-webhook, zz-aliquot-webhook]
   verbs: [get, list, watch, patch]
 - apiGroups: [""]
   resources: [resourcequotas]

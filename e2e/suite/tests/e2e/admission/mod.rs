@@ -2,6 +2,7 @@
 
 mod claims;
 mod dialects;
+mod other_webhooks;
 mod serving;
 mod short_form;
 

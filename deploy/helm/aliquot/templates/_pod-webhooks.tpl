@@ -1,0 +1,47 @@
+{{/*
+The entries that turn a new pod's limits into a claim. Takes root and takesCopies, which sends copies of
+admitted pods to the first entry. No later one could tell a copy from a pod that has just been admitted.
+*/}}
+{{- define "aliquot.podWebhooks" -}}
+{{- $dialects := include "aliquot.dialects" .root | fromJson }}
+{{- $foreign := omit $dialects "aliquot" }}
+{{- $label := "aliquot.dev/dialect" }}
+{{- $newPods := `[{apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}]` -}}
+{{ include "aliquot.webhook" (dict "root" $.root "name" "short-form" "path" "/pods/aliquot" "onFailure" "Fail") }}
+  reinvocationPolicy: IfNeeded
+  rules: {{ $newPods }}
+  matchConditions:
+  - name: asks-for-gpus
+    expression: |-
+      {{- if .takesCopies }}
+      object.spec.?resourceClaims.orValue([]).exists(claim, claim.name == "aliquot-limits") ||
+      {{- end }}
+      {{- include "aliquot.asksIn" (list $dialects.aliquot) | nindent 6 }}
+
+# Two entries for each dialect, and two that refuse a misspelt label. A pod's label beats its namespace's.
+{{- range $name := append (keys $foreign | sortAlpha) "unknown" }}
+{{- $chosen := list (dict "key" $label "operator" "In" "values" (list $name)) }}
+{{- $spoken := list (get $foreign $name) }}
+{{- if eq $name "unknown" }}
+{{- $known := append (keys $dialects | sortAlpha) "none" }}
+{{- $chosen = list (dict "key" $label "operator" "Exists") (dict "key" $label "operator" "NotIn" "values" $known) }}
+{{- $spoken = list }}
+{{- range keys $foreign | sortAlpha }}{{ $spoken = append $spoken (get $foreign .) }}{{ end }}
+{{- end }}
+{{- range $by := list "pod" "namespace" }}
+{{ include "aliquot.webhook" (dict "root" $.root "name" (print $name "." $by) "path" (print "/pods/" $name) "onFailure" "Fail") }}
+  reinvocationPolicy: IfNeeded
+  rules: {{ $newPods }}
+  {{- if eq $by "pod" }}
+  objectSelector: {matchExpressions: {{ toJson $chosen }}}
+  {{- else }}
+  namespaceSelector: {matchExpressions: {{ toJson $chosen }}}
+  objectSelector: {matchExpressions: [{key: {{ $label }}, operator: DoesNotExist}]}
+  {{- end }}
+  matchConditions:
+  - name: asks-for-gpus
+    expression: |-
+      {{- include "aliquot.asksIn" $spoken | nindent 6 }}
+{{- end }}
+{{- end }}
+{{- end }}
