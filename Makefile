@@ -1,9 +1,9 @@
-# The recipes are thin; the work is in e2e/cluster. docs/local-cluster.md lists the variables.
+# The recipes are thin; the work is in e2e/cluster and deploy/release. docs/local-cluster.md lists the variables.
 
 MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := help
 .PHONY: help demo test test-gpu lint unit fuzz e2e e2e-kind soak cluster cluster-update cluster-down image tools
-.PHONY: test-disruptive test-rest
+.PHONY: dist test-dist test-disruptive test-rest
 .PHONY: bench bench-start bench-allocate bench-scale bench-cli bench-shim bench-admission
 
 export CACHE_DIR ?= $(CURDIR)/.cache
@@ -38,13 +38,17 @@ test: ## Run lint and unit, then e2e on two temporary clusters
 test-disruptive:
 	$(on_test_cluster) $(e2e_tests) $(disruptive)
 
+# This one is installed from a release's files.
 test-rest:
-	$(on_test_cluster) $(e2e_tests) $(addprefix --skip ,$(disruptive))
+	MAKEFLAGS= PROFILE=dev e2e/cluster/compile
+	PROFILE=dev deploy/release/package $(CACHE_DIR)/dist
+	FROM_DIST=$(CACHE_DIR)/dist $(on_test_cluster) $(e2e_tests) $(addprefix --skip ,$(disruptive))
 
-lint: tools ## Check formatting, Clippy, the scripts, the charts and the alerts
+lint: tools ## Check formatting, Clippy, the scripts, the workflows, the charts and the alerts
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
 	@echo shellcheck; $(bin)/shellcheck --external-sources --source-path e2e/cluster $(scripts)
+	$(bin)/actionlint -shellcheck $(bin)/shellcheck .github/workflows/*.yaml
 	$(bin)/helm lint --quiet --strict deploy/helm/aliquot e2e/simulator/chart
 	$(promtool) check rules --lint-fatal deploy/helm/aliquot/files/alerts.yaml
 	$(promtool) test rules e2e/monitoring/alerts.yaml
@@ -109,7 +113,15 @@ bench-cli: ## Time kubectl aliquot at 1,000 nodes and 20,000 claims
 	@PROFILE=release e2e/bench-controller cli $(BENCH_ARGS)
 
 image: ## Build the image for a real cluster [IMAGE=registry/name:tag]
-	@e2e/images/build-release $(IMAGE)
+	@deploy/release/image $(IMAGE)
+
+dist: ## Build a release in dist/: the image, the chart and the kubectl plugin
+	@e2e/cluster/compile
+	@rm -rf dist
+	@deploy/release/package dist
+
+test-dist: ## Install from dist/ on a temporary cluster, and run an example
+	@FROM_DIST=dist e2e/cluster/with-cluster e2e/test-dist
 
 tools: ## Fetch the pinned tools; the other targets do so as needed
 	@e2e/cluster/tools/fetch

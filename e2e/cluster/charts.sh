@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # Installing the simulator and Aliquot in the cluster that KUBECONFIG names.
+source "$REPO/deploy/release/names.sh"
 
 TIMEOUT=180
 
@@ -15,16 +16,16 @@ gpus_by_model() {
 
 # apply_chart RELEASE NAMESPACE CHART OPTION...: keeps the values of an earlier call.
 apply_chart() {
-  helm upgrade --install "$1" "$REPO/$3" --namespace "$2" --create-namespace \
+  helm upgrade --install "$1" "$3" --namespace "$2" --create-namespace \
     --reset-then-reuse-values --force-conflicts "${@:4}" >/dev/null
 }
 
-apply_simulator() { apply_chart nvidia-simulator nvidia-simulator e2e/simulator/chart "$@"; }
+apply_simulator() { apply_chart nvidia-simulator nvidia-simulator "$REPO/e2e/simulator/chart" "$@"; }
 
 apply_aliquot() {
-  apply_chart aliquot aliquot-system deploy/helm/aliquot \
-    --set image.repository=localhost/aliquot --set image.tag=dev --set driverRoot=/run/nvidia/driver "$@" \
-    --set health.recoverySeconds=2
+  local chart=("$REPO/deploy/helm/aliquot" --set image.tag=dev)
+  [[ -z $FROM_DIST ]] || chart=("$FROM_DIST/$CHART_ARCHIVE")
+  apply_chart aliquot aliquot-system "${chart[@]}" --set driverRoot=/run/nvidia/driver --set health.recoverySeconds=2 "$@"
 }
 
 # chart_workloads NAMESPACE OPTION...: leaves out the MPS daemons, which are the plugin's.

@@ -17,15 +17,21 @@ LOCK=$CLUSTER_DIR/aliquot-cluster.lock
 # On 1.34 a kubelet may list a shared claim's GPU twice, and an API server with this gate would then
 # refuse the pod's status.
 : "${KUBELET_GATES=ResourceHealthStatus=true}"
-: "${API_QPS:=}" "${CONTROLLERS:=*}"
+: "${API_QPS:=}" "${CONTROLLERS:=*}" "${FROM_DIST:=}"
+[[ -z $FROM_DIST ]] || FROM_DIST=$(realpath -m "$FROM_DIST")
+
+# The processor, as the kernel names it and as Debian and Kubernetes do.
+MACHINE=$(uname -m)
+ARCH=${MACHINE/x86_64/amd64}
+ARCH=${ARCH/aarch64/arm64}
 
 BINARIES=$(realpath -m "${CARGO_TARGET_DIR:-$REPO/target}")/$PROFILE
 [[ $PROFILE != dev ]] || BINARIES=${BINARIES%dev}debug
 IMAGES=$CACHE_DIR/images/$PROFILE
 
 [[ $PATH == "$TOOLS/bin:"* ]] || PATH=$TOOLS/bin:$PATH
-export REPO SCRIPTS CACHE_DIR CLUSTER_DIR TOOLS BINARIES IMAGES
-export NODES GPUS MODEL PROFILE FEATURE_GATES KUBELET_GATES API_QPS CONTROLLERS
+export REPO SCRIPTS CACHE_DIR CLUSTER_DIR TOOLS BINARIES IMAGES MACHINE ARCH
+export NODES GPUS MODEL PROFILE FEATURE_GATES KUBELET_GATES API_QPS CONTROLLERS FROM_DIST
 
 say() { echo "==> $*" >&2; }
 

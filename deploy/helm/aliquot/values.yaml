@@ -1,5 +1,5 @@
 image:
-  # Where you pushed the image that `make image` builds.
+  # Where you pushed the image of a release, or of `make image`.
   repository: localhost/aliquot
   # The chart's appVersion if empty.
   tag: ""

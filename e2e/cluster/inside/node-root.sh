@@ -15,7 +15,7 @@ install_system() {
   # At the same path, which conda's programs have built in.
   mount --mkdir --bind -o ro "$TOOLS" ".$TOOLS"
   mkdir -p opt/cni
-  ln -s "$TOOLS/conda/lib/cni" opt/cni/bin
+  ln -s "$TOOLS/conda-cluster/lib/cni" opt/cni/bin
 }
 
 # install_configuration NODE
