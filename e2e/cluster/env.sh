@@ -61,6 +61,13 @@ use_kubeconfig() {
   export KUBECONFIG KUBECACHEDIR=$KUBECONFIG.cache
 }
 
+# swap_in NEW DIRECTORY: replaces a directory within an instant, since a running cluster may use it.
+swap_in() {
+  [[ ! -e $2 ]] || mv "$2" "$1.old"
+  mv "$1" "$2"
+  rm -rf "$1.old"
+}
+
 # wait_all PID...: unlike `wait`, fails if any of them did.
 wait_all() {
   local pid status=0
