@@ -9,7 +9,7 @@ REPO=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
 SCRIPTS=$REPO/e2e/cluster
 CACHE_DIR=$(realpath -m "${CACHE_DIR:-$REPO/.cache}")
 CLUSTER_DIR=$(realpath -m "${CLUSTER_DIR:-$REPO/.cluster}")
-TOOLS=$CACHE_DIR/tools
+TOOLS=$(realpath -m "$CACHE_DIR/tools")
 # Marks a directory as a cluster's. The supervisor locks it while it lives, so a stale pid misleads nobody.
 LOCK=$CLUSTER_DIR/aliquot-cluster.lock
 
