@@ -13,6 +13,7 @@ mod check;
 #[cfg(feature = "crd")]
 mod cluster_config;
 mod config;
+mod demand;
 mod grant;
 #[cfg(feature = "crd")]
 mod guarded;
@@ -24,7 +25,6 @@ mod managed;
 mod mig;
 mod mig_demand;
 mod quantity;
-mod resolve;
 mod restrictions;
 mod units;
 mod upgrade;
@@ -46,6 +46,7 @@ pub use check::{Check, Outcome};
 #[cfg(feature = "crd")]
 pub use cluster_config::{AliquotConfig, ClusterDefaults};
 pub use config::{GpuConfig, Interval, InvalidConfig, Policies, Policy, Scope};
+pub use demand::{Demand, MpsSettings, Share, Strategy};
 pub use grant::{
     Audience, Booking, ClaimRef, Grant, GrantedRequest, ManagedBooking, Mode, MpsClient, Sharing,
     request_of,
@@ -60,7 +61,6 @@ pub use managed::{ManagedMemory, Paging, Ratio};
 pub use mig::{Mig, MigMode, MigPlacement, MigProfile};
 pub use mig_demand::{MigDemand, ProfileName};
 pub use quantity::{InvalidQuantity, Quantity};
-pub use resolve::{Demand, MpsSettings, Share, Strategy};
 pub use restrictions::{
     CORDONED_ANNOTATION, Cordon, GpuName, InvalidRestriction, Restrictions, STRATEGIES_ANNOTATION,
     Strategies,

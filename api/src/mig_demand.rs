@@ -1,21 +1,12 @@
-//! What a claim says under `mig`, and which profiles answer to it.
+//! What a request asks of a MIG instance, and which profiles answer to it.
 
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde::Serialize;
 
-use crate::config::StrategyName;
 use crate::units::from_scalar;
-use crate::{GpuConfig, Interval, InvalidConfig, InvalidValue, Memory, MigProfile, Percent};
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[serde(expecting = "a map, such as {profile: 1g.10gb} or {}")]
-pub(crate) struct MigConfig {
-    pub profile: Option<ProfileName>,
-}
+use crate::{InvalidValue, Memory, MigProfile, Percent};
 
 /// A MIG instance on each GPU: of the profile that is named, or else of the smallest that will do.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -23,40 +14,6 @@ pub struct MigDemand {
     pub profile: Option<ProfileName>,
     pub memory: Option<Memory>,
     pub compute: Option<Percent>,
-}
-
-impl GpuConfig {
-    /// For a request of `count` GPUs. It refuses the fields that cannot go with `mig`.
-    pub(crate) fn resolve_mig(&self, count: usize) -> Result<Option<MigDemand>, InvalidConfig> {
-        let Some(mig) = &self.mig else {
-            return Ok(None);
-        };
-        let sharing = self.sharing.clone().unwrap_or_default();
-        let interval = sharing.time_slicing_config.and_then(|c| c.interval);
-        if interval.unwrap_or_default() != Interval::Default {
-            return Err(InvalidConfig::field(
-                "sharing.timeSlicingConfig.interval",
-                "cannot be set with mig, since a MIG instance's time slice is not adjustable",
-            ));
-        }
-        if self.managed_memory == Some(true) {
-            return Err(InvalidConfig::field(
-                "managedMemory",
-                "cannot be set with mig, since no other claim can use an instance's memory",
-            ));
-        }
-        if sharing.strategy == Some(StrategyName::Mps) && count > 1 {
-            return Err(InvalidConfig::field(
-                "sharing.strategy",
-                "MPS with mig needs a count of 1, since its daemon serves one MIG instance",
-            ));
-        }
-        Ok(Some(MigDemand {
-            profile: mig.profile.clone(),
-            memory: self.memory,
-            compute: self.compute,
-        }))
-    }
 }
 
 impl MigDemand {

@@ -5,8 +5,7 @@ use std::iter::Sum;
 use std::str::FromStr;
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde::Serialize;
 
 use crate::Quantity;
 
@@ -31,10 +30,10 @@ impl InvalidValue {
 /// Reads a type from its text, whether YAML made a string or a number of it.
 macro_rules! from_scalar {
     ($($name:ty),*) => {$(
-        impl<'de> Deserialize<'de> for $name {
+        impl<'de> serde::Deserialize<'de> for $name {
             fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-                match Value::deserialize(from)? {
-                    Value::String(text) => text.trim().parse(),
+                match serde::Deserialize::deserialize(from)? {
+                    serde_json::Value::String(text) => text.trim().parse(),
                     other => other.to_string().parse(),
                 }
                 .map_err(serde::de::Error::custom)

@@ -1,88 +1,11 @@
 //! From a combined [`GpuConfig`] to the [`Demand`] that it makes: defaults filled in, and the rules
 //! that span several fields checked.
 
-use std::collections::BTreeMap;
-
-use crate::config::{MpsConfig, StrategyName};
+use super::{GpuConfig, Interval, InvalidConfig, MpsConfig, StrategyName};
 use crate::{
-    Bytes, GpuConfig, GpuUuid, Interval, InvalidConfig, ManagedMemory, Memory, MigDemand, Paging,
-    Percent, Policies, Ratio, Scope,
+    Bytes, Demand, GpuUuid, ManagedMemory, Memory, MigDemand, MpsSettings, Paging, Ratio, Share,
+    Strategy,
 };
-
-/// A context cannot page, so a share with managed memory keeps this much real memory for it.
-const LEAST_REAL_MEMORY: Bytes = Bytes::gib(1);
-
-/// What one request asks of each of its GPUs.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Demand {
-    /// With neither this nor `mig`, it is the whole GPU.
-    pub share: Option<Share>,
-    pub mig: Option<MigDemand>,
-    pub strategy: Strategy,
-    pub placement: Policies,
-    /// `Some` with managed memory.
-    pub paging: Option<Paging>,
-    /// Whether that was the config's choice, rather than the cluster's.
-    pub sets_managed_memory: bool,
-}
-
-impl Demand {
-    pub fn is_whole(&self) -> bool {
-        self.share.is_none() && self.mig.is_none()
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Share {
-    pub memory: Memory,
-    /// `None` books no compute.
-    pub compute: Option<Percent>,
-    /// How many times its real memory `memory` is. More than one only with managed memory.
-    pub ratio: Ratio,
-}
-
-impl Share {
-    /// What it books of a GPU with `bookable` memory.
-    #[inline]
-    pub fn real_memory(self, bookable: Bytes) -> Bytes {
-        let size = self.memory.on(bookable);
-        let real = match self.memory {
-            _ if self.ratio == Ratio::ONE => return size,
-            Memory::Size(_) => self.ratio.divide_rounding_up(size),
-            // So that parts that add up to the ratio fit.
-            Memory::Part(_) => self.ratio.divide(size),
-        };
-        real.max(size.min(LEAST_REAL_MEMORY))
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Strategy {
-    TimeSlicing(Interval),
-    Mps(MpsSettings),
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct MpsSettings {
-    pub thread_percentage: Option<Percent>,
-    pub memory_limit: Option<Bytes>,
-    /// Keyed by position among the request's GPUs, sorted by UUID.
-    pub memory_limit_by_index: BTreeMap<usize, Bytes>,
-    /// The request gets each GPU that is named here.
-    pub memory_limit_by_uuid: BTreeMap<GpuUuid, Bytes>,
-    pub multi_user: bool,
-    pub shm_size: Option<Bytes>,
-    pub scope: Scope,
-}
-
-impl MpsSettings {
-    /// The memory limit that was written for one of the request's GPUs. A UUID beats an index.
-    pub fn memory_limit_on(&self, index: usize, uuid: &GpuUuid) -> Option<Bytes> {
-        let by_uuid = self.memory_limit_by_uuid.get(uuid);
-        let own = by_uuid.or(self.memory_limit_by_index.get(&index));
-        own.copied().or(self.memory_limit)
-    }
-}
 
 impl GpuConfig {
     /// What this config demands of each GPU, in a request for `count` of them.
@@ -136,6 +59,38 @@ impl GpuConfig {
             paging,
             sets_managed_memory: self.managed_memory.is_some(),
         })
+    }
+
+    /// For a request of `count` GPUs. It refuses the fields that cannot go with `mig`.
+    fn resolve_mig(&self, count: usize) -> Result<Option<MigDemand>, InvalidConfig> {
+        let Some(mig) = &self.mig else {
+            return Ok(None);
+        };
+        let sharing = self.sharing.clone().unwrap_or_default();
+        let interval = sharing.time_slicing_config.and_then(|c| c.interval);
+        if interval.unwrap_or_default() != Interval::Default {
+            return Err(InvalidConfig::field(
+                "sharing.timeSlicingConfig.interval",
+                "cannot be set with mig, since a MIG instance's time slice is not adjustable",
+            ));
+        }
+        if self.managed_memory == Some(true) {
+            return Err(InvalidConfig::field(
+                "managedMemory",
+                "cannot be set with mig, since no other claim can use an instance's memory",
+            ));
+        }
+        if sharing.strategy == Some(StrategyName::Mps) && count > 1 {
+            return Err(InvalidConfig::field(
+                "sharing.strategy",
+                "MPS with mig needs a count of 1, since its daemon serves one MIG instance",
+            ));
+        }
+        Ok(Some(MigDemand {
+            profile: mig.profile.clone(),
+            memory: self.memory,
+            compute: self.compute,
+        }))
     }
 }
 
@@ -205,7 +160,12 @@ fn resolve_mps(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Policies;
     use crate::config::tests::config;
+
+    fn resolve(config: &GpuConfig, count: usize) -> Result<Demand, InvalidConfig> {
+        config.resolve(count, ManagedMemory::default())
+    }
 
     fn mps(fields: &str) -> GpuConfig {
         let sharing = format!("sharing: {{strategy: MPS, mpsConfig: {{{fields}}}}}");
@@ -222,34 +182,20 @@ mod tests {
             paging: None,
             sets_managed_memory: false,
         };
-        assert_eq!(
-            config("").resolve(1, ManagedMemory::default()).unwrap(),
-            whole
-        );
+        assert_eq!(resolve(&config(""), 1).unwrap(), whole);
         let empty_blocks = config("sharing: {timeSlicingConfig: {}}");
-        assert_eq!(
-            empty_blocks.resolve(1, ManagedMemory::default()).unwrap(),
-            whole
-        );
+        assert_eq!(resolve(&empty_blocks, 1).unwrap(), whole);
     }
 
     #[test]
     fn compute_alone_implies_as_much_memory() {
-        let share = config("compute: 30")
-            .resolve(1, ManagedMemory::default())
-            .unwrap()
-            .share
-            .unwrap();
+        let share = resolve(&config("compute: 30"), 1).unwrap().share.unwrap();
         assert_eq!(share.memory.to_string(), "30%");
     }
 
     #[test]
     fn memory_alone_books_no_compute() {
-        let share = config("memory: 30%")
-            .resolve(1, ManagedMemory::default())
-            .unwrap()
-            .share
-            .unwrap();
+        let share = resolve(&config("memory: 30%"), 1).unwrap().share.unwrap();
         assert_eq!(share.compute, None);
     }
 
@@ -279,11 +225,7 @@ mod tests {
     fn a_uuid_beats_an_index_which_beats_the_default() {
         let config = mps("defaultPinnedDeviceMemoryLimit: 1Gi, \
              defaultPerDevicePinnedMemoryLimit: {'1': 2Gi, gpu-AB: 3Gi}");
-        let Strategy::Mps(settings) = config
-            .resolve(2, ManagedMemory::default())
-            .unwrap()
-            .strategy
-        else {
+        let Strategy::Mps(settings) = resolve(&config, 2).unwrap().strategy else {
             panic!("not MPS");
         };
         let limit = |index, uuid: &str| settings.memory_limit_on(index, &GpuUuid::new(uuid));
@@ -295,8 +237,8 @@ mod tests {
     #[test]
     fn mps_serves_one_mig_instance() {
         let config = config("mig: {}\nsharing: {strategy: MPS}");
-        assert!(config.resolve(1, ManagedMemory::default()).is_ok());
-        let error = config.resolve(2, ManagedMemory::default()).unwrap_err();
+        assert!(resolve(&config, 1).is_ok());
+        let error = resolve(&config, 2).unwrap_err();
         assert!(error.to_string().contains("needs a count of 1"), "{error}");
     }
 
@@ -345,10 +287,7 @@ mod tests {
                 "the request's count is 1",
             ),
         ] {
-            let error = config
-                .resolve(1, ManagedMemory::default())
-                .unwrap_err()
-                .to_string();
+            let error = resolve(&config, 1).unwrap_err().to_string();
             assert!(error.ends_with(reason), "{error}");
         }
     }

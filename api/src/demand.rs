@@ -1,0 +1,80 @@
+//! What a request asks of its GPUs, once its config has been checked and its defaults filled in.
+
+use std::collections::BTreeMap;
+
+use crate::{Bytes, GpuUuid, Interval, Memory, MigDemand, Paging, Percent, Policies, Ratio, Scope};
+
+/// A context cannot page, so a share with managed memory keeps this much real memory for it.
+const LEAST_REAL_MEMORY: Bytes = Bytes::gib(1);
+
+/// What one request asks of each of its GPUs.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Demand {
+    /// With neither this nor `mig`, it is the whole GPU.
+    pub share: Option<Share>,
+    pub mig: Option<MigDemand>,
+    pub strategy: Strategy,
+    pub placement: Policies,
+    /// `Some` with managed memory.
+    pub paging: Option<Paging>,
+    /// Whether that was the config's choice, rather than the cluster's.
+    pub sets_managed_memory: bool,
+}
+
+impl Demand {
+    pub fn is_whole(&self) -> bool {
+        self.share.is_none() && self.mig.is_none()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Share {
+    pub memory: Memory,
+    /// `None` books no compute.
+    pub compute: Option<Percent>,
+    /// How many times its real memory `memory` is. More than one only with managed memory.
+    pub ratio: Ratio,
+}
+
+impl Share {
+    /// What it books of a GPU with `bookable` memory.
+    #[inline]
+    pub fn real_memory(self, bookable: Bytes) -> Bytes {
+        let size = self.memory.on(bookable);
+        let real = match self.memory {
+            _ if self.ratio == Ratio::ONE => return size,
+            Memory::Size(_) => self.ratio.divide_rounding_up(size),
+            // So that parts that add up to the ratio fit.
+            Memory::Part(_) => self.ratio.divide(size),
+        };
+        real.max(size.min(LEAST_REAL_MEMORY))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Strategy {
+    TimeSlicing(Interval),
+    Mps(MpsSettings),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct MpsSettings {
+    pub thread_percentage: Option<Percent>,
+    pub memory_limit: Option<Bytes>,
+    /// Keyed by position among the request's GPUs, sorted by UUID.
+    pub memory_limit_by_index: BTreeMap<usize, Bytes>,
+    /// The request gets each GPU that is named here.
+    pub memory_limit_by_uuid: BTreeMap<GpuUuid, Bytes>,
+    pub multi_user: bool,
+    pub shm_size: Option<Bytes>,
+    pub scope: Scope,
+}
+
+impl MpsSettings {
+    /// The memory limit that was written for one of the request's GPUs. A UUID beats an index.
+    pub fn memory_limit_on(&self, index: usize, uuid: &GpuUuid) -> Option<Bytes> {
+        let by_uuid = self.memory_limit_by_uuid.get(uuid);
+        let own = by_uuid.or(self.memory_limit_by_index.get(&index));
+        own.copied().or(self.memory_limit)
+    }
+}
