@@ -145,6 +145,12 @@ pub fn request_of(name: &str) -> &str {
     name.split_once('/').map_or(name, |(request, _)| request)
 }
 
+/// Whether an entry in the `requests` of a config or a constraint stands for the request `name`.
+/// A request's own name stands for all its alternatives.
+pub fn names_request(entry: &str, name: &str) -> bool {
+    entry == name || entry == request_of(name)
+}
+
 impl GrantedRequest {
     /// The name by which containers ask for it.
     pub fn request_name(&self) -> &str {

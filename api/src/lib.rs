@@ -49,7 +49,7 @@ pub use config::{GpuConfig, Interval, InvalidConfig, Policies, Policy, Scope};
 pub use demand::{Demand, MpsSettings, Share, Strategy};
 pub use grant::{
     Audience, Booking, ClaimRef, Grant, GrantedRequest, ManagedBooking, Mode, MpsClient, Sharing,
-    request_of,
+    names_request, request_of,
 };
 #[cfg(feature = "crd")]
 pub use guarded::Guarded;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use aliquot_api::{
     Allowance, Attribute, Audience, Bytes, ClaimRef, Demand, GpuUuid, Memory, MpsClient,
-    MpsSettings, Percent, Policy, Scope, Sharing, Strategy, request_of,
+    MpsSettings, Percent, Policy, Scope, Sharing, Strategy, names_request,
 };
 use aliquot_selector::Selector;
 
@@ -113,9 +113,8 @@ impl Resources {
 
 impl Constraint {
     pub(crate) fn covers(&self, want: &Want) -> bool {
-        let request = request_of(&want.name);
-        self.requests.is_empty()
-            || (self.requests.iter()).any(|name| *name == want.name || name == request)
+        let mut entries = self.requests.iter();
+        self.requests.is_empty() || entries.any(|entry| names_request(entry, &want.name))
     }
 }
 

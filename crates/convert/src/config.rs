@@ -1,7 +1,7 @@
 //! The two kinds of device that NVIDIA's drivers hand out, and the `GpuConfig` that asks for each.
 
-use aliquot_api::{API_VERSION, Attribute, Bytes, DRIVER, GpuConfig, ManagedMemory};
-use serde_json::{Value, json};
+use aliquot_api::{Attribute, Bytes, DRIVER, GpuConfig, ManagedMemory};
+use serde_json::{Map, Value, json};
 
 use crate::report::{Outcome, Remark};
 
@@ -42,28 +42,26 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn parameters(&self) -> Value {
-        let mut parameters = json!({"apiVersion": API_VERSION, "kind": "GpuConfig"});
+    fn parameters(&self) -> Value {
+        let mut fields = Map::new();
         if let Some(memory) = self.memory {
-            parameters["memory"] = json!(memory);
+            fields.insert("memory".into(), json!(memory));
         }
         if self.device == Device::Mig {
-            parameters["mig"] = self
-                .profile
-                .as_ref()
-                .map_or(json!({}), |p| json!({"profile": p}));
+            let named = self.profile.iter().map(|name| ("profile", name.as_str()));
+            fields.insert("mig".into(), named.collect());
         }
         // NVIDIA accepts time-slicing for MIG, and does nothing about it.
         let is_idle =
             |s: &Value| self.device == Device::Mig && *s == json!({"strategy": "TimeSlicing"});
         if let Some(sharing) = self.sharing.as_ref().filter(|sharing| !is_idle(sharing)) {
-            parameters["sharing"] = sharing.clone();
+            fields.insert("sharing".into(), sharing.clone());
         }
-        parameters
+        GpuConfig::parameters(fields)
     }
 
     /// Whether it asks for nothing but a whole GPU.
-    pub fn is_empty(&self) -> bool {
+    fn is_empty(&self) -> bool {
         *self == Self::default()
     }
 
@@ -78,7 +76,7 @@ impl Config {
     }
 
     /// As an entry of a class's or a claim's `config`. With no `requests`, it applies to all.
-    pub fn entry(&self, requests: &[&str]) -> Value {
+    fn entry(&self, requests: &[&str]) -> Value {
         let opaque = json!({"driver": DRIVER, "parameters": self.parameters()});
         match requests {
             [] => json!({"opaque": opaque}),

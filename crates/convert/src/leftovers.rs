@@ -109,27 +109,18 @@ pub fn check_quotas(objects: &[Object], dialects: &Dialects, report: &mut Report
     };
     let changed = namespaces(|object| object.fate == Fate::Changed);
     let budgeted = namespaces(|object| object.kind() == "GpuBudget");
-    for quota in objects
-        .iter()
-        .filter(|object| object.kind() == "ResourceQuota")
-    {
-        if !changed.contains(&quota.namespace) || budgeted.contains(&quota.namespace) {
+    for quota in objects {
+        let is_escaped = changed.contains(&quota.namespace) && !budgeted.contains(&quota.namespace);
+        if quota.kind() != "ResourceQuota" || !is_escaped {
             continue;
         }
-        for name in quota.value["spec"]["hard"]
-            .as_object()
-            .into_iter()
-            .flat_map(|hard| hard.keys())
-        {
+        let hard = quota.value["spec"]["hard"].as_object();
+        for (name, _) in hard.into_iter().flatten() {
             let resource = name
                 .trim_start_matches("requests.")
                 .trim_start_matches("limits.");
             let is_class = name.ends_with(".nvidia.com.deviceclass.resource.k8s.io/devices");
-            if is_class
-                || dialects
-                    .iter()
-                    .any(|(_, dialect)| dialect.has_name(resource))
-            {
+            if is_class || dialects.iter().any(|(_, one)| one.has_name(resource)) {
                 let problem = "the converted workloads would escape this quota; \
                     add a GpuBudget for the namespace to the input";
                 report.problem(quota, &Remark::new(format!("spec.hard.{name}"), problem));

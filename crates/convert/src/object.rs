@@ -40,7 +40,7 @@ pub enum Fate {
 }
 
 impl Object {
-    pub fn api_version(&self) -> &str {
+    fn api_version(&self) -> &str {
         text(&self.value["apiVersion"])
     }
 
@@ -114,6 +114,12 @@ pub fn set_aside_dependents(objects: &mut [Object]) {
 /// The string, or none of it if `value` is something else.
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
+}
+
+/// A scalar's text, whether YAML made a string or a number of it.
+pub fn written(scalar: &Value) -> String {
+    let text = scalar.as_str();
+    text.map_or_else(|| scalar.to_string(), String::from)
 }
 
 /// The list, or none of it if `value` is something else.

@@ -24,6 +24,7 @@ pub(crate) fn any_uuid<'a>(uuids: impl IntoIterator<Item = &'a str>) -> String {
     format!("{} in [{}]", attribute("uuid"), uuids.join(", "))
 }
 
-fn attribute(name: &str) -> String {
+/// How a selector reads one of Aliquot's attributes.
+pub fn attribute(name: &str) -> String {
     format!("device.attributes[{}].{name}", literal(DRIVER))
 }

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use aliquot_api::{Bytes, Memory};
+use aliquot_api::{Bytes, GpuConfig, Memory};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::Refusal;
-use crate::requests::parameters;
 use crate::variables::Variable;
 
 /// The name of the dialect that is read in every pod.
@@ -90,7 +89,7 @@ impl Dialect {
         if !self.variables.is_empty() && !self.memory_unit.is_some_and(is_plain) {
             return Err(("memoryUnit", "must be 1Mi or 1Gi beside variables".into()));
         }
-        let parse = |fields| aliquot_api::GpuConfig::parse(&parameters(fields));
+        let parse = |fields: &Map<_, _>| GpuConfig::parse(&GpuConfig::parameters(fields.clone()));
         parse(&self.config).map_err(|error| ("config", error.to_string()))?;
         for fields in self.settings.values().flat_map(BTreeMap::values) {
             parse(fields).map_err(|error| ("settings", error.to_string()))?;

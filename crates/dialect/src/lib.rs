@@ -16,7 +16,7 @@ mod translate;
 mod variables;
 
 pub use admitted::{ADMITTED_LABEL, CLAIM_ALIAS, Owed, reapply};
-pub use cel::{any_model, literal};
+pub use cel::{any_model, attribute, literal};
 pub use data::{Dialect, Dialects, InvalidDialect, SHORT_FORM};
 pub use refusal::Refusal;
 pub use translate::Translation;

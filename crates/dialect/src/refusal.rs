@@ -1,6 +1,6 @@
 //! Why a pod's limits cannot become a claim.
 
-use aliquot_api::InvalidConfig;
+use aliquot_api::{InvalidConfig, MAX_DEVICES};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
@@ -10,8 +10,8 @@ pub enum Refusal {
     Annotation { annotation: String, problem: String },
     #[error("the pod's limits and annotations make an invalid GpuConfig: {0}")]
     Config(#[from] InvalidConfig),
-    #[error("the pod asks for {asked} GPUs or shares, but a claim holds at most {most}")]
-    TooMany { asked: u64, most: u64 },
+    #[error("the pod asks for {0} GPUs or shares, but a claim holds at most {MAX_DEVICES}")]
+    TooMany(u64),
     #[error("spec.resourceClaims has an entry named {0} already; give that one another name")]
     AliasTaken(String),
     #[error("there is no dialect {name:?}; there are {known}")]

@@ -6,8 +6,8 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use aliquot_api::{API_VERSION, Attribute, DRIVER, GpuConfig, MAX_DEVICES, ManagedMemory};
-use serde_json::{Map, Value, json};
+use aliquot_api::{Attribute, DRIVER, GpuConfig, MAX_DEVICES, ManagedMemory};
+use serde_json::{Value, json};
 
 use crate::Refusal;
 use crate::annotations::Wishes;
@@ -145,13 +145,10 @@ fn name(request: usize) -> String {
 }
 
 fn within_limit(asked: u64) -> Result<(), Refusal> {
-    match asked {
-        count if count <= MAX_DEVICES as u64 => Ok(()),
-        _ => Err(Refusal::TooMany {
-            asked,
-            most: MAX_DEVICES as u64,
-        }),
+    if asked > MAX_DEVICES as u64 {
+        return Err(Refusal::TooMany(asked));
     }
+    Ok(())
 }
 
 /// `None` if the request needs no config.
@@ -170,14 +167,8 @@ fn config(ask: &Ask, wishes: &Wishes) -> Result<Option<Value>, Refusal> {
     if fields.is_empty() {
         return Ok(None);
     }
-    let parameters = parameters(&fields);
+    let parameters = GpuConfig::parameters(fields);
     let count = usize::try_from(ask.count).expect("it is within the limit");
     GpuConfig::parse(&parameters)?.resolve(count, ManagedMemory::default())?;
     Ok(Some(parameters))
-}
-
-pub fn parameters(fields: &Map<String, Value>) -> Value {
-    let header = [("apiVersion", API_VERSION), ("kind", "GpuConfig")];
-    let header = header.map(|(key, value)| (key.to_owned(), Value::from(value)));
-    header.into_iter().chain(fields.clone()).collect()
 }

@@ -1,21 +1,18 @@
 //! NVIDIA's CEL selectors, rewritten through their syntax trees.
 
+mod scope;
 mod syntax;
 mod terms;
 
 use aliquot_api::DRIVER;
-pub use aliquot_dialect::literal as quote;
+pub use aliquot_dialect::{attribute, literal as quote};
 use aliquot_selector::Selector;
 use serde_json::{Value, json};
 
 pub use self::terms::Terms;
 use crate::report::{Outcome, Remark};
 
-/// How a selector reads one of Aliquot's attributes.
-pub fn attribute(name: &str) -> String {
-    format!("device.attributes[{DRIVER:?}].{name}")
-}
-
+/// How a selector reads a GPU's memory.
 pub fn memory() -> String {
     format!("device.capacity[{DRIVER:?}].memory")
 }

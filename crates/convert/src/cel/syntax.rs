@@ -1,9 +1,10 @@
 //! Parses CEL with its macros left as calls, and prints it again.
 
-use aliquot_dialect::literal as quote;
 use aliquot_selector::Selector;
 use cel::common::ast::{CallExpr, EntryExpr, Expr, LiteralValue, operators as op};
 use cel::{Env, IdedExpr};
+
+use super::quote;
 
 /// The parser recurses with huge frames when it is not optimised. Untouched pages cost nothing.
 const STACK: usize = 64 << 20;
@@ -42,6 +43,13 @@ pub fn parse(expression: &str) -> Result<IdedExpr, String> {
 pub fn as_string(node: &IdedExpr) -> Option<&str> {
     match &node.expr {
         Expr::Literal(LiteralValue::String(text)) => Some(text.inner()),
+        _ => None,
+    }
+}
+
+pub fn as_list(node: &IdedExpr) -> Option<&[IdedExpr]> {
+    match &node.expr {
+        Expr::List(list) => Some(&list.elements),
         _ => None,
     }
 }

@@ -5,6 +5,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::cel::{attribute, memory, quote};
+use crate::object::written;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -92,13 +93,8 @@ fn glob(name: &str, pattern: &str) -> String {
 }
 
 impl Comparison {
-    fn written(&self) -> String {
-        let text = self.value.as_str();
-        text.map_or_else(|| self.value.to_string(), String::from)
-    }
-
     fn of_memory(&self) -> Result<String, String> {
-        let size = self.written();
+        let size = written(&self.value);
         match size.parse::<Quantity>() {
             Ok(_) => Ok(self.of(&memory(), &format!("quantity({})", quote(&size)))),
             Err(error) => Err(format!("the memory {size:?} {error}")),
@@ -106,7 +102,7 @@ impl Comparison {
     }
 
     fn of_version(&self, name: &str) -> Result<String, String> {
-        let written = self.written();
+        let written = written(&self.value);
         let version = written.strip_prefix('v').unwrap_or(&written);
         let parts: Result<Vec<u64>, _> = version.split('.').map(str::parse).collect();
         if !parts.is_ok_and(|parts| parts.len() <= 3) {

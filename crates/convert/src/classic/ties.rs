@@ -69,20 +69,12 @@ impl Ties<'_> {
     /// ResourceClaims are tied whichever pods use them. The GPU's claim takes the others in.
     fn merge_named_claims(&mut self, objects: &mut [Object], report: &mut Report) {
         let mut families = BTreeMap::<_, Vec<_>>::new();
-        for (key, claim) in self
-            .claims
-            .iter()
-            .filter(|(key, _)| key.kind == Kind::Claim)
-        {
-            if let Some(name) = claim.parameters.parent.clone() {
+        for (key, claim) in self.claims {
+            if let (Kind::Claim, Some(name)) = (key.kind, &claim.parameters.parent) {
+                let mut parent = key.clone();
+                parent.name.clone_from(name);
                 let member = (request_name(&key.name), key.clone());
-                families
-                    .entry(Key {
-                        name,
-                        ..key.clone()
-                    })
-                    .or_default()
-                    .push(member);
+                families.entry(parent).or_default().push(member);
             }
         }
         for (parent, members) in families {
@@ -135,23 +127,14 @@ impl Ties<'_> {
         needs: &mut Vec<Value>,
     ) -> Outcome {
         const FIELD: &str = "spec.resourceClaims";
-        for (tie, group) in self
-            .groups(spec, &object.namespace)
-            .map_err(|e| Remark::new(FIELD, e))?
-        {
-            let is_all = |kind| {
-                group
-                    .members
-                    .iter()
-                    .chain(&group.parent)
-                    .all(|(_, key)| key.kind == kind)
-            };
+        let at_field = |problem: String| Remark::new(FIELD, problem);
+        for (tie, group) in self.groups(spec, &object.namespace).map_err(at_field)? {
+            let entries = || group.members.iter().chain(&group.parent);
+            let is_all = |kind| entries().all(|(_, key)| key.kind == kind);
             let (kind, name) = match &group.parent {
                 _ if is_all(Kind::Claim) => (Kind::Claim, tie),
                 Some((_, parent)) if is_all(Kind::Template) => {
-                    let claim = self
-                        .spec(parent, &group.members)
-                        .map_err(|e| Remark::new(FIELD, e))?;
+                    let claim = self.spec(parent, &group.members).map_err(at_field)?;
                     let mut contents = self.templates[parent].clone();
                     contents["spec"] = claim;
                     let template = template_for(object, &parent.name, contents);

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::class::{Class, Classes, replace_configs};
 use super::config::{self, Entry};
 use super::constraint;
-use super::request::{Converted, Request, Taken};
+use super::request::{self, Converted, Request, Taken};
 use super::selection::Selection;
 use crate::claim::{MOST, request_name};
 use crate::config::{Config, Device};
@@ -42,7 +42,7 @@ fn convert_devices(
     classes: &Classes,
     warnings: &mut Vec<Remark>,
 ) -> Outcome<Option<Value>> {
-    let requests = requests(written);
+    let requests = request::list(written);
     if !is_for_aliquot(written, &requests, classes, warnings)? {
         return Ok(None);
     }
@@ -59,15 +59,10 @@ fn convert_devices(
 
     let entries = config::read(&written["config"])?;
     let mut converted = Vec::new();
-    for (index, alternative, request) in &requests {
+    for request in &requests {
         if let Some(Class::Nvidias(class)) = classes.get(text(&request.body["deviceClassName"])) {
             let done = request.convert(class, &entries, warnings)?;
-            let configs = place(
-                &mut devices["requests"][index],
-                *alternative,
-                request,
-                &done,
-            )?;
+            let configs = place(&mut devices["requests"][request.index], request, &done)?;
             converted.push((request, done, configs));
         }
     }
@@ -76,10 +71,8 @@ fn convert_devices(
         .map(|(request, done, _)| (*request, done))
         .collect();
     check_entries(&entries, &taken, warnings)?;
-    for (index, constraint) in items_mut(devices.get_mut("constraints"))
-        .iter_mut()
-        .enumerate()
-    {
+    let constraints = items_mut(devices.get_mut("constraints"));
+    for (index, constraint) in constraints.iter_mut().enumerate() {
         constraint::convert(constraint, &taken).under(format_args!("constraints[{index}]"))?;
     }
     for (request, done) in &taken {
@@ -102,45 +95,15 @@ fn convert_devices(
     Ok(Some(devices))
 }
 
-/// Each request or alternative, after its place in `requests` and in `firstAvailable`.
-fn requests(devices: &Value) -> Vec<(usize, Option<usize>, Request<'_>)> {
-    let mut found = Vec::new();
-    for (index, request) in items(&devices["requests"]).iter().enumerate() {
-        let (name, field) = (text(&request["name"]), format!("requests[{index}]"));
-        let alternatives = items(&request["firstAvailable"]);
-        for (place, body) in alternatives.iter().enumerate() {
-            let name = format!("{name}/{}", text(&body["name"]));
-            let field = format!("{field}.firstAvailable[{place}]");
-            found.push((index, Some(place), Request { name, field, body }));
-        }
-        if alternatives.is_empty() {
-            let (field, body) = match request.get("exactly") {
-                Some(body) => (field + ".exactly", body),
-                None => (field, request),
-            };
-            found.push((
-                index,
-                None,
-                Request {
-                    name: name.into(),
-                    field,
-                    body,
-                },
-            ));
-        }
-    }
-    found
-}
-
 /// Whether all its classes are NVIDIA's or Aliquot's. It is a problem if only a part of it is.
 fn is_for_aliquot(
     devices: &Value,
-    requests: &[(usize, Option<usize>, Request<'_>)],
+    requests: &[Request<'_>],
     classes: &Classes,
     warnings: &mut Vec<Remark>,
 ) -> Outcome<bool> {
     let (mut has_gpus, mut stranger) = (false, None);
-    for (.., request) in requests {
+    for request in requests {
         let name = text(&request.body["deviceClassName"]);
         let field = format!("{}.deviceClassName", request.field);
         let reads_nvidia =
@@ -203,19 +166,18 @@ fn exactly(name: Value, body: &Value) -> Value {
 /// Writes a converted request into its `slot`. Returns its configs, with the names they apply to.
 fn place(
     slot: &mut Value,
-    alternative: Option<usize>,
     request: &Request<'_>,
     done: &Converted<'_>,
 ) -> Outcome<Vec<(String, Config)>> {
     let name = &request.name;
     if let [config] = &done.configs[..] {
-        match alternative {
+        match request.alternative {
             Some(index) => slot["firstAvailable"][index] = done.body.clone(),
             None => *slot = exactly(name.as_str().into(), &done.body),
         }
         return Ok(vec![(name.clone(), config.clone())]);
     }
-    if alternative.is_some()
+    if request.alternative.is_some()
         || done.configs.len() > MOST_ALTERNATIVES
         || done.body["adminAccess"] == true
     {

@@ -1,6 +1,6 @@
 //! NVIDIA's opaque configs, of which a device takes one whole: the last that fits it.
 
-use aliquot_api::request_of;
+use aliquot_api::names_request;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -81,7 +81,7 @@ fn parameters(parameters: &Value) -> Outcome<(Device, Option<Value>)> {
 pub fn choose<'a>(entries: &'a [Entry], name: &str, device: Device) -> Outcome<Option<&'a Entry>> {
     for entry in entries.iter().rev() {
         let mut listed = entry.requests.iter();
-        let is_listed = listed.any(|listed| listed == name || listed == request_of(name));
+        let is_listed = listed.any(|listed| names_request(listed, name));
         if is_listed && entry.device != device {
             let problem = format!("this kind does not fit the devices of the request {name:?}");
             return refuse(format!("{}.kind", entry.field), problem);

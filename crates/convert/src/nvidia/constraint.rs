@@ -1,17 +1,17 @@
 //! A claim's constraints.
 
-use aliquot_api::{Attribute, DRIVER, request_of};
+use aliquot_api::{Attribute, DRIVER, names_request};
 use serde_json::Value;
 
 use super::NVIDIA;
 use super::request::Taken;
-use crate::object::items;
+use crate::object::{items, text};
 use crate::report::{Outcome, Remark, refuse};
 
 pub fn convert(constraint: &mut Value, taken: &Taken<'_>) -> Outcome {
     let listed = items(&constraint["requests"]).to_vec();
     let applies =
-        |name: &str| listed.is_empty() || listed.iter().any(|l| l == name || l == request_of(name));
+        |name: &str| listed.is_empty() || listed.iter().any(|l| names_request(text(l), name));
     for field in ["matchAttribute", "distinctAttribute"] {
         let Some(written) = constraint[field].as_str().map(String::from) else {
             continue;

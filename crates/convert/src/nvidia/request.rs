@@ -10,13 +10,16 @@ use super::selection::Selection;
 use crate::cel::quote;
 use crate::claim::MOST;
 use crate::config::{Config, Device};
-use crate::object::remove;
+use crate::object::{items, remove, text, written};
 use crate::report::{Outcome, Remark, Under, refuse};
 
 pub struct Request<'a> {
     /// `request`, or `request/alternative`.
     pub name: String,
     pub field: String,
+    /// Its place in `requests`, and in that one's `firstAvailable`.
+    pub index: usize,
+    pub alternative: Option<usize>,
     pub body: &'a Value,
 }
 
@@ -32,6 +35,33 @@ pub struct Converted<'a> {
 
 /// A claim's requests for NVIDIA's classes, each with what became of it.
 pub type Taken<'a> = [(&'a Request<'a>, &'a Converted<'a>)];
+
+/// Each request or alternative of a claim's `devices`, in any version.
+pub fn list(devices: &Value) -> Vec<Request<'_>> {
+    let mut found = Vec::new();
+    for (index, request) in items(&devices["requests"]).iter().enumerate() {
+        let (name, field) = (text(&request["name"]), format!("requests[{index}]"));
+        let alternatives = items(&request["firstAvailable"]);
+        found.extend(alternatives.iter().enumerate().map(|(at, body)| Request {
+            name: format!("{name}/{}", text(&body["name"])),
+            field: format!("{field}.firstAvailable[{at}]"),
+            index,
+            alternative: Some(at),
+            body,
+        }));
+        if alternatives.is_empty() {
+            let exactly = request.get("exactly");
+            found.push(Request {
+                name: name.into(),
+                field: field + exactly.map_or("", |_| ".exactly"),
+                index,
+                alternative: None,
+                body: exactly.unwrap_or(request),
+            });
+        }
+    }
+    found
+}
 
 impl Request<'_> {
     pub fn convert<'a>(
@@ -108,16 +138,10 @@ impl Request<'_> {
     fn selection(&self) -> Outcome<Selection> {
         let mut selection = Selection::read(&self.body["selectors"])?;
         // NVIDIA's devices are not divided, so this only rules the smaller ones out.
-        for (name, least) in self.body["capacity"]["requests"]
-            .as_object()
-            .into_iter()
-            .flatten()
-        {
+        let requests = self.body["capacity"]["requests"].as_object();
+        for (name, least) in requests.into_iter().flatten() {
             let (domain, short) = name.split_once('/').unwrap_or((NVIDIA, name));
-            let least = least
-                .as_str()
-                .map_or_else(|| least.to_string(), String::from);
-            let [domain, short, least] = [domain, short, &least].map(quote);
+            let [domain, short, least] = [domain, short, &written(least)].map(quote);
             let term =
                 format!("device.capacity[{domain}][{short}].compareTo(quantity({least})) >= 0");
             selection.push(format!("capacity.requests.{name}"), &term)?;
