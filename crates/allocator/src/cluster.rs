@@ -207,7 +207,7 @@ impl Cluster {
 
     /// What the questions since the last call have taken. Each is bounded, but their number is not.
     pub fn take_effort(&mut self) -> Effort {
-        std::mem::take(&mut self.knowledge.selections.meter.effort)
+        take(&mut self.knowledge.selections.meter.effort)
     }
 
     /// The steps that [`Self::take_effort`] would report.

@@ -95,7 +95,7 @@ impl Node {
             let geometry = both.map(|(table, mig)| Arc::new(Geometry::new(table, mig)));
             (gpus.iter()).map(move |gpu| Slot::idle(Card::new(driver, gpu), geometry.clone()))
         });
-        let mut node = Self {
+        let idle = Self {
             driver: driver.cloned(),
             slots: slots.collect(),
             gpus,
@@ -103,10 +103,7 @@ impl Node {
             replicas: Vec::new(),
             owners: 0,
         };
-        for request in held.into_iter().filter(|request| !request.admin) {
-            node.add(request);
-        }
-        node
+        idle.holding(held)
     }
 
     /// The node under its annotations. They bear on new placements, and never on [`Self::book`].
@@ -129,17 +126,14 @@ impl Node {
     /// The same GPUs, under the same restrictions, with nothing booked but `held`.
     #[must_use]
     pub fn with_only<'a>(&self, held: impl IntoIterator<Item = &'a GrantedRequest>) -> Self {
-        let mut node = Self {
+        let idle = Self {
             driver: self.driver.clone(),
             gpus: self.gpus.clone(),
             slots: self.slots.iter().map(Slot::vacated).collect(),
             misannotation: self.misannotation.clone(),
             ..Self::default()
         };
-        for request in held.into_iter().filter(|request| !request.admin) {
-            node.add(request);
-        }
-        node
+        idle.holding(held)
     }
 
     /// Books all of `requests`, or none if that would overbook a GPU or mix its modes.
@@ -186,6 +180,13 @@ impl Node {
 
         let on = |at| held.clone().filter(|(_, gpus)| gpus.contains(at)).count();
         gpus.iter().map(on).min().unwrap_or(0)
+    }
+
+    fn holding<'a>(mut self, held: impl IntoIterator<Item = &'a GrantedRequest>) -> Self {
+        for request in held.into_iter().filter(|request| !request.admin) {
+            self.add(request);
+        }
+        self
     }
 
     fn position(&self, uuid: &GpuUuid) -> Option<usize> {

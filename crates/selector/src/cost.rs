@@ -8,7 +8,7 @@ use cel::common::types::{CelBytes, CelList, CelMap, CelOptional, CelString, DYN_
 use cel::common::value::Val;
 use cel::{DeclarationError, Env, ExecutionError};
 
-use crate::library::{Args, ENV, Outcome, arg};
+use crate::library::{Args, ENV, Outcome, Semver, arg};
 
 /// A few milliseconds' work. An ordinary selector takes under 100 steps.
 pub(crate) const LIMIT: usize = 100_000;
@@ -113,7 +113,7 @@ fn size(value: &dyn Val) -> usize {
             .sum()
     } else if let Some(optional) = value.downcast_ref::<CelOptional>() {
         optional.option().map_or(0, size)
-    } else if let Some(version) = value.downcast_ref::<crate::library::Semver>() {
+    } else if let Some(version) = value.downcast_ref::<Semver>() {
         version.text_len() / BYTES_PER_STEP
     } else {
         0

@@ -7,9 +7,7 @@ use super::mix::{Mix, Sample};
 use super::scarcity::{Supplies, prices};
 use super::stranding::Stranding;
 use crate::Pod;
-
 use crate::fit::Company;
-
 use crate::slot::Card;
 
 /// The tables are rebuilt once the new pods amount to this fraction of the mix: at first after

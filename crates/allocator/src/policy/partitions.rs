@@ -5,6 +5,9 @@ use aliquot_api::MigMode;
 use crate::fit::Fitting;
 use crate::slot::{Room, Slot, WHOLE};
 
+/// An H100 is worth 31 slices: eight in each of four sizes, less one that no `1g` can use.
+const PER_SLICE: i64 = WHOLE / 32;
+
 /// The instance that a request would get of one GPU.
 pub(super) struct Partition {
     pub books: Room,
@@ -37,6 +40,3 @@ impl Partition {
         })
     }
 }
-
-/// An H100 is worth 31 slices: eight in each of four sizes, less one that no `1g` can use.
-const PER_SLICE: i64 = WHOLE / 32;

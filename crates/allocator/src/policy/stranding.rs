@@ -15,6 +15,9 @@ const STEPS: usize = 256;
 /// Points between two steps, which keep small pods from seeing a flat table.
 const BETWEEN: i64 = 256;
 
+/// 268,000 cores or 256 TiB. It keeps the products here within 64 bits.
+const MAX_AMOUNT: i64 = 1 << 28;
+
 #[derive(Debug, Default)]
 pub(super) struct Stranding {
     cpu: Shortage,
@@ -114,9 +117,6 @@ impl Shortage {
         }
     }
 }
-
-/// 268,000 cores or 256 TiB. It keeps the products above within 64 bits.
-const MAX_AMOUNT: i64 = 1 << 28;
 
 fn cpu_millis(resources: Resources) -> i64 {
     i64::try_from(resources.cpu_millis).map_or(MAX_AMOUNT, |millis| millis.min(MAX_AMOUNT))

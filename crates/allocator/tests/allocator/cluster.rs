@@ -1,10 +1,10 @@
-//! Small builders for nodes and requests.
+//! Small builders for nodes and requests. The benchmark and the fuzz tests use them too.
 
 use aliquot_allocator::{
     Claim, Cluster, Constraint, Count, NoFit, Node, Placement, Pod, Relation, Resources, Want,
 };
 use aliquot_api::{
-    API_VERSION, Attribute, Bytes, ClaimRef, ClaimUid, DRIVER, Driver, Gpu, GpuConfig, GpuUuid,
+    Attribute, Bytes, ClaimRef, ClaimUid, DRIVER, Demand, Driver, Gpu, GpuConfig, GpuUuid,
     Inventory, ManagedMemory, Mig, MigMode, MigPlacement, MigProfile, Percent, Policy, Version,
 };
 use aliquot_selector::Selector;
@@ -113,11 +113,14 @@ pub fn cluster(nodes: impl IntoIterator<Item = Node>) -> Cluster {
 }
 
 /// A request named `gpu`, for `count` GPUs.
-pub fn wants(count: usize, mut config: Value) -> Want {
-    config["apiVersion"] = json!(API_VERSION);
-    config["kind"] = json!("GpuConfig");
-    let demand = GpuConfig::parse(&config)
+pub fn wants(count: usize, config: Value) -> Want {
+    let fields = serde_json::from_value(config).expect("a config is a map");
+    let demand = GpuConfig::parse(&GpuConfig::parameters(fields))
         .and_then(|config| config.resolve(count, ManagedMemory::default()));
+    demanding(count, demand.expect("tests write valid configs"))
+}
+
+pub fn demanding(count: usize, demand: Demand) -> Want {
     Want {
         class: "any".into(),
         name: "gpu".into(),
@@ -126,7 +129,7 @@ pub fn wants(count: usize, mut config: Value) -> Want {
         admin: false,
         selectors: Vec::new(),
         policy: Policy::default(),
-        demand: demand.expect("tests write valid configs"),
+        demand,
         user: 0,
         own_shm: None,
         containers: [].into(),

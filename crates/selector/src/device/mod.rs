@@ -146,7 +146,7 @@ impl Device {
             (Place::Attributes(domain), _) => return self.attribute((domain, key)),
             (Place::Capacity, "memory") => {
                 let (_, gpu) = self.read(Reads::MEMORY)?;
-                let nanos = (i128::from(gpu.memory.as_mib()) << 20) * Quantity::from(1).nanos();
+                let nanos = i128::from(gpu.memory.as_mib()) * Quantity::from(1 << 20).nanos();
                 Box::new(CelQuantity(Quantity::from_nanos(nanos)))
             }
             (Place::Capacity, _) => return self.misspelt(),

@@ -1,6 +1,4 @@
 use std::collections::HashSet;
-use std::hint::black_box;
-use std::time::Instant;
 
 use aliquot_api::{Bytes, Driver, Gpu, Version};
 use aliquot_selector::Selector;
@@ -56,39 +54,4 @@ fn selectors_are_equal_by_their_text() {
     assert_eq!(distinct.len(), 2);
     fn shareable<T: Send + Sync>() {}
     shareable::<Selector>();
-}
-
-#[test]
-#[ignore = "a measurement: run it with --release --nocapture"]
-fn time_per_gpu() {
-    let driver = driver();
-    let mut gpus: Vec<_> = (0..40_000).map(h100).collect();
-    for (n, gpu) in gpus.iter_mut().enumerate() {
-        gpu.uuid = aliquot_api::GpuUuid::new(format!("GPU-{n:036}"));
-    }
-    for expression in [
-        "device.driver == 'gpu.aliquot.dev'",
-        "GPU.productName.lowerAscii().matches('h100')",
-        "MEMORY.isGreaterThan(quantity('40Gi'))",
-        "GPU.cudaComputeCapability.major() >= 8 && GPU.index < 4 && GPU.brand == 'Nvidia'",
-        "GPU.driverVersion.isGreaterThan(semver('550.0.0'))",
-        "GPU.uuid == 'GPU-000000000000000000000000000000000007'",
-        "GPU.uuid.endsWith('7')",
-        "lists.range(999).all(i, lists.range(999).all(j, i + j >= 0))",
-    ] {
-        let start = Instant::now();
-        let selector = selector(expression);
-        let compile = start.elapsed();
-        black_box(selector.matches(&driver, &gpus[0])).ok();
-        let first = start.elapsed() - compile;
-        let pass = |_| {
-            let start = Instant::now();
-            for gpu in &gpus {
-                black_box(selector.matches(&driver, gpu)).ok();
-            }
-            start.elapsed() / 40_000
-        };
-        let each = (0..5).map(pass).min().unwrap();
-        println!("compile {compile:>8.0?}, first {first:>8.0?}, then {each:>8.0?}: {expression}");
-    }
 }

@@ -1,8 +1,9 @@
-use aliquot_api::{API_VERSION, GpuConfig, ManagedMemory};
+use aliquot_api::{GpuConfig, ManagedMemory};
 use aliquot_fuzz::{fuzz, json};
 use serde_json::Value;
 
-use crate::inventory::{cluster, place, want};
+use crate::builders::demanding;
+use crate::inventory::{cluster, place};
 use crate::yaml;
 
 pub const CONFIGS: [&str; 6] = [
@@ -15,11 +16,8 @@ pub const CONFIGS: [&str; 6] = [
     "{mig: {}, memory: 12Gi, compute: 20}",
 ];
 
-pub fn parse(fields: &Value) -> Option<GpuConfig> {
-    let mut fields = fields.as_object()?.clone();
-    fields.insert("apiVersion".into(), API_VERSION.into());
-    fields.insert("kind".into(), "GpuConfig".into());
-    GpuConfig::parse(&fields.into()).ok()
+fn parse(fields: &Value) -> Option<GpuConfig> {
+    GpuConfig::parse(&GpuConfig::parameters(fields.as_object()?.clone())).ok()
 }
 
 #[test]
@@ -38,7 +36,11 @@ fn fuzzed_configs_are_refused_or_can_be_booked() {
         let resolve = |config: GpuConfig| config.resolve(*count, ManagedMemory::default()).ok();
         let demands = configs.into_iter().flatten().filter_map(resolve);
         let placed = demands.filter(|demand| {
-            place(&mut cluster([&inventory]), want(demand.clone(), *count)).is_some()
+            place(
+                &mut cluster([&inventory]),
+                demanding(*count, demand.clone()),
+            )
+            .is_some()
         });
         placed.count() > 0
     };

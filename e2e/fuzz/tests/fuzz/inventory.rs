@@ -1,55 +1,21 @@
 //! A node writes its own inventory, so the controller has to bear any.
 
-use aliquot_allocator::{Claim, Cluster, Count, Node, NodeId, Pod, Want};
-use aliquot_api::{ClaimRef, ClaimUid, Demand, Inventory, ManagedMemory, Policy};
+use aliquot_allocator::{Cluster, Node, NodeId, Want};
+use aliquot_api::Inventory;
 use aliquot_fuzz::{fuzz, json};
 use serde_json::Value;
 
-use crate::config::{CONFIGS, parse};
-use crate::yaml;
+use crate::config::CONFIGS;
+use crate::{builders, yaml};
 
 pub fn cluster<const N: usize>(inventories: [&Inventory; N]) -> Cluster {
-    let mut cluster = Cluster::default();
-    for inventory in inventories {
-        let id = cluster.add_node();
-        cluster.set_gpus(id, Node::new(inventory, []));
-    }
-    cluster
-}
-
-pub fn want(demand: Demand, count: usize) -> Want {
-    Want {
-        class: "any".into(),
-        name: "gpu".into(),
-        most_claims: None,
-        count: Count::Exactly(count),
-        admin: false,
-        selectors: Vec::new(),
-        policy: Policy::default(),
-        demand,
-        user: 0,
-        own_shm: None,
-        containers: [].into(),
-        excluded: [].into(),
-    }
+    builders::cluster(inventories.map(|inventory| Node::new(inventory, [])))
 }
 
 /// Asks all that the controller would, and books the answer.
 pub fn place(cluster: &mut Cluster, want: Want) -> Option<NodeId> {
     cluster.free_units("a", &want, |_| true);
-    let claim = Claim {
-        claim: ClaimRef {
-            namespace: "a".into(),
-            name: "claim".into(),
-            uid: ClaimUid::new("uid"),
-        },
-        requests: vec![vec![want]],
-        constraints: Vec::new(),
-    };
-    let pod = Pod {
-        claims: vec![claim],
-        ..Pod::default()
-    };
+    let pod = builders::pod(&[want]);
     cluster.learn(&pod);
     let Some(placement) = cluster.place(&pod, |_| true) else {
         assert!(!cluster.explain(&pod, |_| true).to_string().is_empty());
@@ -66,12 +32,7 @@ pub fn place(cluster: &mut Cluster, want: Want) -> Option<NodeId> {
 fn fuzzed_inventories_take_nothing_from_another_node_with_the_same_uuids() {
     let seeds = [crate::inventory()];
     let honest: Inventory = serde_json::from_value(seeds[0].clone()).unwrap();
-    let wants = CONFIGS.map(|config| {
-        let demand = parse(&yaml(config))
-            .unwrap()
-            .resolve(1, ManagedMemory::default());
-        want(demand.unwrap(), 1)
-    });
+    let wants = CONFIGS.map(|config| builders::want(yaml(config)));
     let check = |(status, first): &(Value, usize)| {
         let Ok(odd) = serde_json::from_value::<Inventory>(status.clone()) else {
             return false;

@@ -3,6 +3,9 @@
 //! The CSV reader and the shim's files are fuzzed in their own crates.
 #![cfg(test)]
 
+#[expect(dead_code, reason = "the allocator's tests use more of them")]
+#[path = "../../../../crates/allocator/tests/allocator/cluster.rs"]
+mod builders;
 mod config;
 mod convert;
 mod dialects;
