@@ -71,7 +71,8 @@ gpushare:
     ALIYUN_COM_GPU_MEM_IDX: GpuIndex
     ALIYUN_COM_GPU_MEM_POD: PodMemory
     ALIYUN_COM_GPU_MEM_CONTAINER: ContainerMemory
-    ALIYUN_COM_GPU_MEM_DEV: GpuMemory
+    # Programs take _CONTAINER / _DEV of the total that CUDA reports, and that total is the share.
+    ALIYUN_COM_GPU_MEM_DEV: ContainerMemory
 
 nvshare:
   count: nvshare.com/gpu

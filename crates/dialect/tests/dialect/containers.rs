@@ -1,5 +1,6 @@
 //! Pods of several containers, and what stays of a pod.
 
+use aliquot_dialect::Dialects;
 use serde_json::{Value, json};
 
 use crate::{assert_refused, container, items, pod, requests, translate, yaml};
@@ -77,6 +78,21 @@ fn gpushare_keeps_a_pod_on_one_gpu_and_sets_its_variables() {
     let value = |name: &str| &items(env).find(|v| v["name"] == name).unwrap()["value"];
     assert_eq!(value("ALIYUN_COM_GPU_MEM_CONTAINER"), "3");
     assert_eq!(value("ALIYUN_COM_GPU_MEM_POD"), "5");
+    assert_eq!(value("ALIYUN_COM_GPU_MEM_DEV"), "3");
+}
+
+#[test]
+fn a_variable_can_hold_the_cards_size_in_the_dialects_unit() {
+    for (unit, annotation) in [("1Gi", "gpu-total-gib"), ("1Mi", "gpu-total-mib")] {
+        let overrides =
+            json!({"gpushare": {"memoryUnit": unit, "variables": {"CARD": "GpuMemory"}}});
+        let dialects = Dialects::new(&overrides).unwrap();
+        let admitted = dialects.admit(&pod("aliyun.com/gpu-mem: 2"), Some("gpushare"), "a");
+        let pod = admitted.unwrap().unwrap().pod;
+        let card = items(&pod["spec"]["containers"][0]["env"]).find(|v| v["name"] == "CARD");
+        let path = format!("metadata.annotations['aliquot.dev/{annotation}']");
+        assert_eq!(card.unwrap()["valueFrom"]["fieldRef"]["fieldPath"], path);
+    }
 }
 
 #[test]

@@ -72,13 +72,12 @@ fn each_container_of_a_gpushare_pod_has_its_share_and_its_variables() {
     manifest["spec"]["containers"][1]["resources"] = yaml("limits: {aliyun.com/gpu-mem: '3'}");
     let pod = Pod::new(&namespace.create(manifest));
 
-    let gpu = node.gpu(&uuid);
-    let (index, total) = (gpu.index, gpu.memory.as_mib() / 1024);
+    let index = node.gpu(&uuid).index;
     for (container, gib) in [(pod.clone(), 2), (pod.container("second"), 3)] {
         assert_eq!(sizes(&container), [gib * 1024]);
         let values = container.sh("for v in IDX POD CONTAINER DEV; do env | sed -n \
              \"s/^ALIYUN_COM_GPU_MEM_$v=//p\"; done | xargs");
-        assert_eq!(values.trim(), format!("{index} 5 {gib} {total}"));
+        assert_eq!(values.trim(), format!("{index} 5 {gib} {gib}"));
     }
 }
 
