@@ -12,6 +12,8 @@ pub const V1: &str = "resource.k8s.io/v1";
 /// The API's limit on a claim's requests, constraints and configs, and on an allocation's devices.
 pub const MOST: usize = 32;
 
+pub const NO_SUITABLE_NODES: &str = "a class has none now; give the pods a node selector";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Claim,

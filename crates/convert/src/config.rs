@@ -1,6 +1,6 @@
 //! The two kinds of device that NVIDIA's drivers hand out, and the `GpuConfig` that asks for each.
 
-use aliquot_api::{Attribute, Bytes, DRIVER, GpuConfig, ManagedMemory};
+use aliquot_api::{Attribute, Bytes, DRIVER, GpuConfig, MAX_DEVICES, ManagedMemory};
 use serde_json::{Map, Value, json};
 
 use crate::report::{Outcome, Remark};
@@ -73,6 +73,14 @@ impl Config {
                 .map(|_| config)
         });
         checked.map_err(|error| Remark::new("", error))
+    }
+
+    /// Reads it as a class's, for the largest request that it could suit. MPS serves one MIG instance.
+    pub fn check_for_class(&self) -> Outcome<GpuConfig> {
+        self.check(match self.device {
+            Device::Gpu => MAX_DEVICES,
+            Device::Mig => 1,
+        })
     }
 
     /// As an entry of a class's or a claim's `config`. With no `requests`, it applies to all.

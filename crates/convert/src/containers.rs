@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use aliquot_api::{DRIVER, request_of};
 use serde_json::Value;
 
-use crate::claim::Key;
+use crate::claim::{Key, Kind};
 use crate::object::{Fate, Object, items, text};
 use crate::pod::{self, CONTAINER_LISTS};
 use crate::report::{Outcome, Report, refuse};
@@ -28,7 +28,18 @@ pub fn check(objects: &mut [Object], report: &mut Report) {
         let requests = requests(&key.kind.spec(&object.value)["devices"], &classes);
         Some((key, requests))
     };
-    let claims = changed().filter_map(read).collect();
+    let mut claims: BTreeMap<_, _> = changed().filter_map(read).collect();
+    for object in changed() {
+        for template in &object.needs {
+            let key = Key {
+                namespace: object.namespace.clone(),
+                kind: Kind::Template,
+                name: text(&template["metadata"]["name"]).into(),
+            };
+            let devices = &Kind::Template.spec(template)["devices"];
+            claims.insert(key, requests(devices, &classes));
+        }
+    }
     for object in objects {
         pod::edit_each(object, report, |pod, object| {
             check_pod(&pod["spec"], &object.namespace, &claims)

@@ -1,6 +1,5 @@
 //! Which part of NVIDIA's `device` a node of a selector reads, and what stands for it in Aliquot.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 
 use aliquot_api::{Attribute, Bytes, DRIVER, Quantity};
@@ -8,7 +7,7 @@ use cel::IdedExpr;
 use cel::common::ast::{Expr, LiteralValue, operators as op};
 
 use super::quote;
-use super::syntax::{ANYWHERE, Printer, as_call, as_list, as_string};
+use super::syntax::{as_call, as_list, as_string};
 use crate::config::Device;
 use crate::nvidia::NVIDIA;
 
@@ -87,20 +86,6 @@ impl Scope {
         let bytes = quantity.units()?.checked_add(beyond)?;
         let is_memory = self.path(operands[0])? == ["capacity", NVIDIA, "memory"];
         is_memory.then(|| Bytes::mib(bytes.div_ceil(1 << 20).max(1)))
-    }
-
-    pub fn reads_nvidia(&self, term: &IdedExpr) -> bool {
-        let found = Cell::new(false);
-        let look = |node: &IdedExpr| {
-            let in_domain = |path: Path| path.get(1).is_some_and(|domain| domain == NVIDIA);
-            let as_driver = |(path, values): (Path, Vec<String>)| {
-                path == ["driver"] && parts(&values).contains(&NVIDIA)
-            };
-            let reads = self.path(node).is_some_and(in_domain);
-            found.set(found.get() || reads || self.choice(node).is_some_and(as_driver));
-            Ok(None)
-        };
-        Printer(&look).print(term, ANYWHERE).is_ok() && found.get()
     }
 
     /// Aliquot's text for a node that reads the device.

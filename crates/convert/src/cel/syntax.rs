@@ -1,7 +1,7 @@
 //! Parses CEL with its macros left as calls, and prints it again.
 
 use aliquot_selector::Selector;
-use cel::common::ast::{CallExpr, EntryExpr, Expr, LiteralValue, operators as op};
+use cel::common::ast::{CallExpr, EntryExpr, Expr, LiteralValue, MapEntryExpr, operators as op};
 use cel::{Env, IdedExpr};
 
 use super::quote;
@@ -59,8 +59,34 @@ pub fn as_call(node: &IdedExpr) -> Option<(&str, Vec<&IdedExpr>)> {
     let Expr::Call(call) = &node.expr else {
         return None;
     };
-    let operands = call.target.as_deref().into_iter().chain(&call.args);
-    Some((&call.func_name, operands.collect()))
+    Some((&call.func_name, children(node)))
+}
+
+pub fn children(node: &IdedExpr) -> Vec<&IdedExpr> {
+    match &node.expr {
+        Expr::Call(call) => call
+            .target
+            .as_deref()
+            .into_iter()
+            .chain(&call.args)
+            .collect(),
+        Expr::List(list) => list.elements.iter().collect(),
+        Expr::Map(map) => {
+            let entries = map.entries.iter().map(|entry| as_entry(&entry.expr));
+            entries
+                .flat_map(|entry| [&entry.key, &entry.value])
+                .collect()
+        }
+        Expr::Select(select) => vec![&select.operand],
+        _ => Vec::new(),
+    }
+}
+
+fn as_entry(entry: &EntryExpr) -> &MapEntryExpr {
+    match entry {
+        EntryExpr::MapEntry(entry) => entry,
+        EntryExpr::StructField(_) => unreachable!("a map has no struct's fields"),
+    }
 }
 
 /// Gives the text that stands in for a node, if any does. It must bind as tightly as `a.b`.
@@ -148,9 +174,7 @@ impl Printer<'_> {
     }
 
     fn entry(&self, entry: &EntryExpr) -> Result<String, String> {
-        let EntryExpr::MapEntry(entry) = entry else {
-            unreachable!("a map has no struct's fields");
-        };
+        let entry = as_entry(entry);
         let mark = if entry.optional { "?" } else { "" };
         let (key, value) = (self.print(&entry.key, 1)?, self.print(&entry.value, 1)?);
         Ok(format!("{mark}{key}: {value}"))

@@ -20,6 +20,8 @@ pub struct Terms {
     pub profiles: Vec<Vec<String>>,
     /// Whether it names NVIDIA's driver or reads its attributes.
     pub is_nvidias: bool,
+    /// The drivers that its other terms compare `device.driver` with.
+    pub drivers: Vec<String>,
     rest: Vec<(Scope, IdedExpr)>,
 }
 
@@ -70,13 +72,25 @@ impl Terms {
                 self.profiles.push(values);
             }
             _ => {
-                self.is_nvidias |= scope.reads_nvidia(node);
+                self.note_drivers(node, scope);
                 self.rest.push((scope.clone(), node.clone()));
                 return Ok(());
             }
         }
         self.is_nvidias = true;
         Ok(())
+    }
+
+    fn note_drivers(&mut self, term: &IdedExpr, scope: &Scope) {
+        let in_domain = |path: Vec<String>| path.get(1).is_some_and(|domain| domain == NVIDIA);
+        self.is_nvidias |= scope.path(term).is_some_and(in_domain);
+        if let Some((_, drivers)) = scope.choice(term).filter(|(path, _)| *path == ["driver"]) {
+            self.is_nvidias |= parts(&drivers).contains(&NVIDIA);
+            self.drivers.extend(drivers);
+        }
+        for part in syntax::children(term) {
+            self.note_drivers(part, scope);
+        }
     }
 
     /// The remaining terms, for a request that is known to be for this kind of device.

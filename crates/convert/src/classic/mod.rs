@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use self::parameters::Parameters;
-use crate::claim::{GROUP, Key};
+use crate::claim::{GROUP, Key, NO_SUITABLE_NODES};
 use crate::config::{self, Config};
 use crate::nvidia::NVIDIA;
 use crate::object::{Fate, Object, items_mut, remove, text};
@@ -136,10 +136,7 @@ impl Catalog {
             return refuse("driverName", problem);
         }
         if !class["suitableNodes"].is_null() {
-            return refuse(
-                "suitableNodes",
-                "a class has none now; give the pods a node selector",
-            );
+            return refuse("suitableNodes", NO_SUITABLE_NODES);
         }
         let reference: Option<Reference> = typed(&class["parametersRef"]).under("parametersRef")?;
         reference.map_or(Ok(()), |reference| self.find(&reference, "").map(drop))

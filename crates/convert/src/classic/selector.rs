@@ -60,6 +60,10 @@ impl Selector {
             Self::Architecture(pattern) => glob("architecture", pattern),
             Self::Memory(size) => size.of_memory()?,
             Self::CudaComputeCapability(version) => version.of_version("cudaComputeCapability")?,
+            // As a number, 550.90 has already become 550.9.
+            Self::DriverVersion(version) if version.value.is_f64() => {
+                return Err("the driverVersion is a number; put it in quotes".into());
+            }
             Self::DriverVersion(version) => version.of_version("driverVersion")?,
             Self::CudaDriverVersion(version) => version.of_version("cudaDriverVersion")?,
         }))

@@ -14,6 +14,9 @@ use crate::object::{Fate, Object, items, items_mut, text};
 use crate::pod::{self, CONTAINER_LISTS};
 use crate::report::{Outcome, Remark, Report, refuse};
 
+/// A request's name is a DNS label. A claim's may be longer.
+const LONGEST_REQUEST_NAME: usize = 63;
+
 struct Ties<'a> {
     claims: &'a BTreeMap<Key, Claim>,
     /// The templates' specs, which the merged ones start from.
@@ -107,6 +110,16 @@ impl Ties<'_> {
                 "more than {MOST} claims are tied to {:?}",
                 parent.name
             ));
+        }
+        let mut names = BTreeSet::new();
+        for (name, key) in members {
+            if name.len() > LONGEST_REQUEST_NAME || !names.insert(name) {
+                return Err(format!(
+                    "{:?} cannot be a request's name: as {name:?} it is taken, or longer than \
+                     {LONGEST_REQUEST_NAME} characters; rename that claim",
+                    key.name
+                ));
+            }
         }
         let members = members
             .iter()

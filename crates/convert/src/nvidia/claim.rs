@@ -187,7 +187,9 @@ fn place(
     }
     let (mut alternatives, mut configs) = (Vec::new(), Vec::new());
     for config in &done.configs {
-        let profile = request_name(config.profile.as_deref().unwrap_or_default());
+        // `+me` has the media engines, and `-me` lacks them.
+        let profile = config.profile.as_deref().unwrap_or_default();
+        let profile = request_name(&profile.replace('-', "-no-"));
         let mut fields = Map::from_iter([("name".into(), profile.as_str().into())]);
         let own = done.body.as_object().cloned().into_iter().flatten();
         fields.extend(own.filter(|(key, _)| key != "name" && key != "adminAccess"));

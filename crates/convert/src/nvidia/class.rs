@@ -10,7 +10,7 @@ use super::config::{self, Entry};
 use super::selection::Selection;
 use super::{NO_IMEX, NVIDIA};
 use crate::cel;
-use crate::claim::{MOST, V1};
+use crate::claim::{NO_SUITABLE_NODES, V1};
 use crate::config::{Config, Device};
 use crate::object::{Object, items, remove, text};
 use crate::report::{Outcome, Remark, Report, Under, refuse, typed};
@@ -133,10 +133,14 @@ fn convert(spec: &Value, class: &Nvidias) -> Outcome<(Value, Config)> {
         );
     }
     if !spec["suitableNodes"].is_null() {
-        return refuse(
-            "suitableNodes",
-            "a class has none now; give the pods a node selector",
+        return refuse("suitableNodes", NO_SUITABLE_NODES);
+    }
+    if let Some(driver) = class.selection.other_driver() {
+        let problem = format!(
+            "they name the driver {driver:?} too, whose devices the class would lose; \
+             make a class for each driver"
         );
+        return refuse("selectors", problem);
     }
     let device = class.selection.device()?;
     let Ok([profile]) = <[_; 1]>::try_from(class.selection.profiles()?) else {
@@ -156,7 +160,7 @@ fn convert(spec: &Value, class: &Nvidias) -> Outcome<(Value, Config)> {
         sharing,
     };
     config
-        .check(MOST)
+        .check_for_class()
         .under(chosen.map_or("selectors", |entry| &entry.field))?;
 
     let mut spec = spec.clone();

@@ -100,9 +100,9 @@ impl Request<'_> {
                 .check(count)
                 .under(entry.map_or(field, |entry| &entry.field))?;
             let agrees = |fixed: &&Config| {
-                fixed
-                    .check(MOST)
-                    .is_ok_and(|f| wanted.overridden_by(&f) == wanted)
+                let class = fixed.check_for_class().ok();
+                let together = class.and_then(|class| wanted.under_class(&class).ok());
+                together.as_ref() == Some(&wanted)
             };
             fixed = fixed.filter(agrees);
         }

@@ -1,8 +1,9 @@
 //! What several selectors, a class's and a request's, say together.
 
-use aliquot_api::Bytes;
+use aliquot_api::{Bytes, DRIVER};
 use serde_json::Value;
 
+use super::NVIDIA;
 use crate::cel::{self, Terms};
 use crate::config::Device;
 use crate::object::{items, text};
@@ -45,6 +46,13 @@ impl Selection {
 
     pub fn is_nvidias(&self) -> bool {
         self.0.iter().any(|(_, terms)| terms.is_nvidias)
+    }
+
+    /// A driver that they name, beside NVIDIA's and Aliquot.
+    pub fn other_driver(&self) -> Option<&str> {
+        let drivers = self.0.iter().flat_map(|(_, terms)| &terms.drivers);
+        let mut drivers = drivers.map(String::as_str);
+        drivers.find(|driver| ![NVIDIA, DRIVER].contains(driver))
     }
 
     /// The kind of device that they insist on, or else whole GPUs.

@@ -124,6 +124,23 @@ fn tied_resource_claims_become_their_gpus_claim() {
 }
 
 #[test]
+fn a_container_may_not_name_two_instances_that_templates_tie_to_one_gpu() {
+    let text = include_str!("../manifests/classic-mig.yaml")
+        .replace("[{name: large}]", "[{name: large}, {name: small}]");
+    let part = "spec.containers[1].resources.claims: a container may not name two shares";
+    assert_refused(&text, part);
+}
+
+#[test]
+fn a_tied_claims_name_must_make_a_requests_name() {
+    let gpu = both("gpu", GPU, "selector: {migEnabled: true}");
+    let tied = |name: &str| both(name, MIG, "profile: 1g.5gb, gpuClaimName: gpu");
+    for members in [tied("a.b") + &tied("a-b"), tied(&"a".repeat(64))] {
+        assert_refused(&(gpu.clone() + &members), "cannot be a request's name");
+    }
+}
+
+#[test]
 fn what_aliquot_cannot_express_is_named() {
     for (text, part) in [
         (
@@ -137,6 +154,14 @@ fn what_aliquot_cannot_express_is_named() {
         (
             both("a", GPU, "selector: {colour: red}"),
             "unknown variant `colour`",
+        ),
+        (
+            both(
+                "a",
+                GPU,
+                "selector: {driverVersion: {value: 550.90, operator: Equals}}",
+            ),
+            "put it in quotes",
         ),
         (both("a", GPU, "count: 0"), "spec.count: 0 is not between"),
         (

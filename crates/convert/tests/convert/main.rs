@@ -1,6 +1,7 @@
 //! Manifests in, manifests or problems out.
 #![cfg(test)]
 
+mod classes;
 mod classic;
 mod dialects;
 mod nvidia;

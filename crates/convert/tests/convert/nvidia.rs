@@ -1,32 +1,22 @@
-//! NVIDIA's current driver: versions, configs, classes and constraints.
+//! NVIDIA's current driver: versions, configs and constraints.
 
 use serde_json::{Value, json};
 
 use crate::{assert_refused, converted, object, objects, yaml};
 
-const MPS: &str = "{strategy: MPS, mpsConfig: {defaultActiveThreadPercentage: 50}}";
-const LONG: &str = "{strategy: TimeSlicing, timeSlicingConfig: {interval: Long}}";
-const TWO: &str = "requests: [{name: a, deviceClassName: gpu.nvidia.com}, {name: b, deviceClassName: gpu.nvidia.com}]";
+pub const MPS: &str = "{strategy: MPS, mpsConfig: {defaultActiveThreadPercentage: 50}}";
+pub const LONG: &str = "{strategy: TimeSlicing, timeSlicingConfig: {interval: Long}}";
+pub const TWO: &str = "requests: [{name: a, deviceClassName: gpu.nvidia.com}, {name: b, deviceClassName: gpu.nvidia.com}]";
 
-fn claim(devices: &str) -> String {
+pub fn claim(devices: &str) -> String {
     let spec = format!("spec: {{devices: {{{devices}}}}}");
     object("resource.k8s.io/v1beta1", "ResourceClaim", "c", &spec)
 }
 
-fn entry(requests: &str, kind: &str, sharing: &str) -> String {
+pub fn entry(requests: &str, kind: &str, sharing: &str) -> String {
     let parameters =
         format!("{{apiVersion: resource.nvidia.com/v1beta1, kind: {kind}, sharing: {sharing}}}");
     format!("{{{requests} opaque: {{driver: gpu.nvidia.com, parameters: {parameters}}}}}")
-}
-
-fn class(name: &str, sharing: &str) -> String {
-    let expression =
-        "device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].index == 1";
-    let config = entry("", "GpuConfig", sharing);
-    let spec = format!(
-        "spec: {{selectors: [{{cel: {{expression: {expression:?}}}}}], config: [{config}]}}"
-    );
-    object("resource.k8s.io/v1", "DeviceClass", name, &spec)
 }
 
 /// Each entry's requests, and its parameters without their header.
@@ -47,7 +37,7 @@ pub fn configs(owner: &Value) -> Vec<(Value, Value)> {
         .collect()
 }
 
-fn sharing(requests: Value, sharing: &str) -> (Value, Value) {
+pub fn sharing(requests: Value, sharing: &str) -> (Value, Value) {
     (requests, json!({"sharing": yaml(sharing)}))
 }
 
@@ -115,40 +105,6 @@ fn each_alternative_gets_the_config_of_its_kind() {
     );
     let small = (json!(["a/small"]), yaml("mig: {}"));
     assert_eq!(configs(devices), [sharing(json!(["a/big"]), LONG), small]);
-}
-
-#[test]
-fn a_class_keeps_its_config_and_a_claim_that_replaces_it_leaves_the_class() {
-    let requests = "requests: [{name: a, deviceClassName: mine}, {name: b, deviceClassName: mine}]";
-    let claim = claim(&format!(
-        "{requests}, config: [{}]",
-        entry("requests: [b],", "GpuConfig", LONG)
-    ));
-    let objects = objects(&(claim + &class("mine", MPS)));
-    let (devices, class) = (&objects[0]["spec"]["devices"], &objects[1]["spec"]);
-    assert_eq!(configs(class), [sharing(Value::Null, MPS)]);
-    assert_eq!(
-        class["selectors"][0]["cel"]["expression"],
-        r#"device.driver == "gpu.aliquot.dev""#
-    );
-    assert_eq!(
-        devices["requests"][0]["exactly"],
-        json!({"deviceClassName": "mine"})
-    );
-    let left = json!({"deviceClassName": "gpu.aliquot.dev", "selectors": [class["selectors"][1]]});
-    assert_eq!(devices["requests"][1]["exactly"], left);
-    assert_eq!(configs(devices), [sharing(json!(["b"]), LONG)]);
-}
-
-#[test]
-fn nvidias_own_class_stays_its_own_and_its_limits_go_into_the_claims() {
-    let class = class("gpu.nvidia.com", MPS);
-    let objects = objects(&(class.clone() + &claim(TWO)));
-    assert_eq!(objects[0], yaml(&class));
-    assert_eq!(
-        configs(&objects[1]["spec"]["devices"]),
-        [sharing(Value::Null, MPS)]
-    );
 }
 
 #[test]

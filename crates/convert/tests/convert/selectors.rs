@@ -120,6 +120,16 @@ fn a_choice_of_profiles_becomes_alternatives() {
 }
 
 #[test]
+fn profiles_with_and_without_media_engines_get_different_names() {
+    let devices = devices(
+        "mig.nvidia.com",
+        "@.profile in ['1g.24gb+me', '1g.24gb-me']",
+    );
+    let name = |at: usize| &devices["requests"][0]["firstAvailable"][at]["name"];
+    assert_eq!([name(0), name(1)], ["1g-24gb-me", "1g-24gb-no-me"]);
+}
+
+#[test]
 fn what_aliquot_cannot_select_by_is_named() {
     for (class, written, reason) in [
         (
