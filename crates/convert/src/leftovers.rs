@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use aliquot_dialect::{Dialects, SHORT_FORM};
 use serde_json::Value;
 
+use crate::claim::{GROUP, Kind};
 use crate::dialects::opts_out;
 use crate::object::{Fate, Object, children};
 use crate::report::{Outcome, Remark, Report, Under, refuse};
@@ -98,7 +99,13 @@ pub fn doubts(object: &Object, dialects: &Dialects) -> Vec<Remark> {
         }
         doubts
     }
-    within(&object.value, object.fate == Fate::Changed, dialects)
+    let mut doubts = within(&object.value, object.fate == Fate::Changed, dialects);
+    let is_known = Kind::of(object).is_some() || object.kind() == "DeviceClass";
+    if object.version_in(GROUP).is_some() && !is_known {
+        let message = "this was left as it is, since it is no claim, template or class";
+        doubts.push(Remark::new("kind", message));
+    }
+    doubts
 }
 
 /// A quota on the old names stops counting the namespace's converted workloads.

@@ -102,14 +102,18 @@ fn parse(document: &Document) -> Result<(Vec<Value>, bool), String> {
     // Again at its place in the file, so that the error has the file's line numbers.
     let in_place = "\n".repeat(document.line - 1) + body;
     let error = parse_yaml(&in_place, body.len()).err().unwrap_or(error);
+    let error = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
     let mut lines = body.lines().zip(document.line..);
-    Err(match lines.find(|(line, _)| is_template(line)) {
-        Some((_, line)) => format!(
-            "{error}; line {line} looks like a Helm template: \
-             convert the output of `helm template` instead"
-        ),
-        None => error.to_string(),
-    })
+    let hint = lines.find_map(|(line, number)| Some(format!("; line {number} {}", flaw(line)?)));
+    Err(error + &hint.unwrap_or_default())
+}
+
+/// A cause that the parser's own message would not reveal.
+fn flaw(line: &str) -> Option<&'static str> {
+    if is_template(line) {
+        return Some("looks like a Helm template: convert the output of `helm template` instead");
+    }
+    (line.contains('\u{a0}')).then_some("has a no-break space: write a plain one")
 }
 
 fn is_template(line: &str) -> bool {

@@ -90,12 +90,19 @@ fn an_object_whose_owner_is_in_the_input_is_left_to_it() {
 }
 
 #[test]
+fn a_misspelt_kind_does_not_pass_in_silence() {
+    let warnings = converted(&CLAIM.replace("ResourceClaim", "resourceclaim")).warnings;
+    assert!(matches!(&warnings[..], [one] if one.contains("resourceclaim a: kind: ")));
+}
+
+#[test]
 fn unreadable_input_is_named_by_its_line() {
     let bomb: String = (1..12)
         .map(|n| format!("a{n}: &a{n} [{}]\n", format!("*a{}, ", n - 1).repeat(9)))
         .collect();
     for (rest, part) in [
         ("a: 1\na: 2", "line 7"),
+        ("a:\u{a0}1\nb: 2", "line 6 has a no-break space"),
         ("a: [", "in.yaml: "),
         ("replicas: 3", "in.yaml:6: this is no Kubernetes object"),
         (
@@ -106,7 +113,7 @@ fn unreadable_input_is_named_by_its_line() {
             "{{- if .Values.on }}\nkind: Pod\n{{- end }}",
             "line 6 looks like a Helm template",
         ),
-        (&format!("a0: &a0 x\n{bomb}"), "alias"),
+        (&format!("a0: &a0 x\n{bomb}"), "too large or too complex"),
     ] {
         assert_refused(&format!("{CLAIM}---\n{rest}"), part);
     }
