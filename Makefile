@@ -4,7 +4,8 @@ MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := help
 .PHONY: help demo test test-gpu lint unit fuzz e2e e2e-kind soak cluster cluster-update cluster-down image tools
 .PHONY: dist test-dist test-disruptive test-rest
-.PHONY: bench bench-start bench-allocate bench-scale bench-cli bench-shim bench-admission
+benchmarks := $(addprefix bench-,start allocate scale cli admission shim decisions)
+.PHONY: bench $(benchmarks)
 
 export CACHE_DIR ?= $(CURDIR)/.cache
 export CLUSTER_DIR ?= $(CURDIR)/.cluster
@@ -85,20 +86,14 @@ soak: ## Churn pods under random faults [SOAK_SECONDS=2400 SOAK_SEED=1]
 	$(if $(SOAK_SECONDS),,SOAK_SECONDS=2400 SOAK_CLAIMS=2000 SOAK_FAULTS=200) PROFILE=$(or $(PROFILE),dev) API_QPS=2000 \
 	  e2e/cluster/with-cluster $(e2e_tests) --nocapture soak::
 
-bench: ## Run every benchmark
-	@$(MAKE) bench-start
-	@$(MAKE) bench-allocate
-	@$(MAKE) bench-scale
-	@$(MAKE) bench-cli
-	@$(MAKE) bench-shim
-	@$(MAKE) bench-admission
-	cargo bench -p aliquot-allocator
+bench: ## Run every benchmark; it fails if any figure misses its limit
+	@$(MAKE) --jobs 1 --keep-going $(benchmarks)
 
-bench-start: ## Compare the start of pods with and without a GPU claim
-	@PROFILE=release KUBELET_GATES= e2e/cluster/with-cluster $(release)/aliquot-bench-start $(BENCH_ARGS)
+bench-start: ## Compare the start and teardown of pods with and without a GPU claim
+	@PROFILE=release KUBELET_GATES= e2e/cluster/with-cluster $(release)/aliquot-bench start $(BENCH_ARGS)
 
 bench-admission: ## Time the admission of pods with GPU limits, beside those without
-	@PROFILE=release e2e/cluster/with-cluster $(release)/aliquot-bench-admission $(BENCH_ARGS)
+	@PROFILE=release e2e/cluster/with-cluster $(release)/aliquot-bench admission $(BENCH_ARGS)
 
 bench-shim: tools ## Measure what the shim adds to a launch, an allocation and a start
 	cargo test -p aliquot-shim --test shim -- --ignored --nocapture --test-threads 1 bench::
@@ -106,11 +101,14 @@ bench-shim: tools ## Measure what the shim adds to a launch, an allocation and a
 bench-allocate: ## Compare pods bound per second with kube-scheduler's own allocator
 	@PROFILE=release e2e/bench-controller allocate $(BENCH_ARGS)
 
-bench-scale: ## Measure the controller's memory and idle cost at 5,000 nodes
+bench-scale: ## Measure the controller's memory, preemption and failover at 500 and 5,000 nodes
 	@PROFILE=release e2e/bench-controller scale $(BENCH_ARGS)
 
-bench-cli: ## Time kubectl aliquot at 1,000 nodes and 20,000 claims
+bench-cli: ## Time each command of kubectl aliquot at 100 and 1,000 nodes
 	@PROFILE=release e2e/bench-controller cli $(BENCH_ARGS)
+
+bench-decisions: ## Time the allocator's decisions at 5,000 nodes
+	cargo bench -p aliquot-allocator
 
 image: ## Build the image for a real cluster [IMAGE=registry/name:tag]
 	@deploy/release/image $(IMAGE)

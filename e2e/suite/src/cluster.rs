@@ -106,7 +106,7 @@ where
     .await;
 }
 
-pub(crate) async fn concurrently<T, Reply>(
+pub async fn concurrently<T, Reply>(
     items: impl IntoIterator<Item = T>,
     request: impl AsyncFn(T) -> kube::Result<Reply>,
 ) {

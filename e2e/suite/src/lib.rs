@@ -34,7 +34,9 @@ mod undo;
 mod wait;
 
 pub use claim::{Claim, DeviceClass, Request, gpu, opaque};
-pub use cluster::{SYSTEM_NAMESPACE, block_on, client, create_all, create_global, dry_run};
+pub use cluster::{
+    SYSTEM_NAMESPACE, block_on, client, concurrently, create_all, create_global, dry_run,
+};
 pub use fake::{FakeNode, Fleet};
 pub use kubectl::{Ran, aliquot, kubectl, kubectl_line, output_of, run};
 pub use local::Local;

@@ -27,39 +27,59 @@ pub fn compare<const N: usize>(gpu: &Gpu, shimmed: &Container, line: &str) -> [(
     least
 }
 
-#[test]
-#[ignore = "a benchmark"]
-fn launches_and_allocations() {
-    let gpu = gpu();
-    let container = gpu.share(Limits {
-        compute: Some(30),
-        ..memory(16_384)
-    });
-    // Each has a slot that an allocation has to add up. A real GPU has no room for so many.
-    let siblings = if is_real() { 0 } else { 47 };
-    let mut siblings: Vec<_> = (0..siblings)
-        .map(|_| container.start("memory hold 0"))
-        .collect();
-    siblings.iter_mut().for_each(|sibling| drop(sibling.line()));
-
-    let [launch, allocation] = compare(&gpu, &container, "work overhead");
-    println!(
-        "\nlaunch: {} ns without the shim, {} ns with it",
-        launch.0, launch.1
-    );
-    println!(
-        "allocation and free: {} ns without, {} ns with",
-        allocation.0, allocation.1
-    );
-    // A real driver's own time differs by 300 ns from one process to the next.
-    assert!(is_real() || (launch.1 < launch.0 + 50 && allocation.1 < allocation.0 + 1000));
+/// Prints a figure without and with the shim. Returns whether the second is under `limit`.
+fn judge(name: &str, (bare, shimmed): (u64, u64), limit: u64) -> bool {
+    let is_met = shimmed < limit;
+    let verdict = if is_met { "met" } else { "MISSED" };
+    println!("{name:<66}{bare:>6} without{shimmed:>6} with (under {limit}: {verdict})");
+    is_met
 }
 
 #[test]
 #[ignore = "a benchmark"]
-fn a_hundred_processes() {
-    let gpu = Gpu::null(Glibc::Host);
-    let [(bare, shimmed)] = compare(&gpu, &gpu.share(memory(65_536)), "work crowd 100");
-    println!("\n100 processes, 300 ms for each context: {bare} ms without, {shimmed} ms with");
-    assert!(shimmed < 2 * bare);
+fn launches_and_allocations() {
+    println!();
+    // A real GPU has no room for many contexts.
+    let sizes = if is_real() {
+        vec![(1, 10_000)]
+    } else {
+        vec![(48, 10_000), (480, 10_000), (48, 100_000)]
+    };
+    let mut has_met_limits = true;
+    for (processes, live) in sizes {
+        let gpu = gpu();
+        let container = gpu.share(Limits {
+            compute: Some(30),
+            ..memory(if is_real() { 16_384 } else { 1 << 20 })
+        });
+        // Each has a slot that an allocation has to add up.
+        let siblings = (1..processes).map(|_| container.start("memory hold 0"));
+        let mut siblings: Vec<_> = siblings.collect();
+        siblings.iter_mut().for_each(|sibling| drop(sibling.line()));
+
+        let [launch, allocation] = compare(&gpu, &container, &format!("work overhead {live}"));
+        let name = |what| format!("{what}, ns ({processes} processes, {live} live allocations)");
+        has_met_limits &= judge(&name("Launch"), launch, launch.0 + 50)
+            & judge(
+                &name("Allocation and free"),
+                allocation,
+                allocation.0 + 1000,
+            );
+    }
+    // A real driver's own time differs by 300 ns from one process to the next.
+    assert!(is_real() || has_met_limits);
+}
+
+#[test]
+#[ignore = "a benchmark"]
+fn processes_that_start_together() {
+    println!();
+    let met = [100, 1000].map(|processes| {
+        let gpu = Gpu::null(Glibc::Host);
+        let line = format!("work crowd {processes}");
+        let [millis] = compare(&gpu, &gpu.share(memory(1 << 20)), &line);
+        let name = format!("{processes} processes start, with 300 ms for each context, ms");
+        judge(&name, millis, 2 * millis.0)
+    });
+    assert_eq!(met, [true; 2]);
 }

@@ -4,7 +4,7 @@ mod fleet;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use aliquot_api::{API_VERSION, Bytes, ENABLED_LABEL, Inventory};
+use aliquot_api::{API_VERSION, Bytes, ENABLED_LABEL, Inventory, Mig};
 use nvidia_sim_protocol::Model;
 use serde_json::{Value, json};
 
@@ -52,6 +52,24 @@ impl FakeNode {
             labels: json!({ENABLED_LABEL: "true", "kubernetes.io/hostname": name}),
             inventory: serde_json::from_value(inventory).expect("it is an inventory"),
         }
+    }
+
+    /// Lets its GPUs, which are all of this model, enter MIG mode if the model can.
+    pub fn with_mig(mut self, model: Model) -> Self {
+        let profiles = model.profiles().map(|profile| {
+            let shape = profile.shape;
+            json!({"name": profile.name, "memory": Bytes::mib(profile.memory_mib),
+                "compute": shape.slices * 100 / 7, "size": shape.size, "starts": shape.starts,
+                "most": shape.most})
+        });
+        if model.supports_mig() {
+            let profiles = serde_json::from_value(profiles.collect()).expect("they are profiles");
+            (self.inventory.mig_profiles).insert(model.spec().name.into(), profiles);
+            for gpu in &mut self.inventory.gpus {
+                gpu.mig = Some(Mig::default());
+            }
+        }
+        self
     }
 
     pub fn label(mut self, key: &str, value: &str) -> Self {

@@ -69,11 +69,11 @@ static void resets(char **arguments) {
     fastest / (calls) * 1e9; \
 })
 
-// Prints the nanoseconds that a launch takes, and an allocation with its free among 10,000 others.
+// Prints the nanoseconds that a launch takes, and an allocation with its free among that many others.
 static void overhead(char **arguments) {
     CUdeviceptr pointer;
     set_up();
-    for (int i = 0; i < 10000; i++) OK(cuMemAlloc(&pointer, 512));
+    for (long left = atol(arguments[0]); left; left--) OK(cuMemAlloc(&pointer, 512));
     double launching = FASTEST_NANOSECONDS(500, launch(stream, 0));
     double allocating = FASTEST_NANOSECONDS(500, OK(cuMemAlloc(&pointer, 512) || cuMemFree(pointer)));
     printf("%.0f %.0f\n", launching, allocating);

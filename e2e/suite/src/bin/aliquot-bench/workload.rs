@@ -7,41 +7,33 @@ use aliquot_e2e::{FakeNode, IMAGE};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use nvidia_sim_protocol::Model;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::etcd::admit;
+use crate::share::Share;
 
 pub const GPUS: usize = 8;
 
 /// The driver and the class whose devices kube-scheduler allocates.
 const SLICE_DRIVER: &str = "gpu.example.com";
 
-/// Of the pods that are there before anything is measured.
-pub const RESIDENTS: &str = "default";
-
 pub const FINALIZER: &str = "resource.kubernetes.io/delete-protection";
 
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Allocator {
-    /// The pods have no claims
+    /// The pods have no claims.
     Nobody,
-    /// kube-scheduler, from ResourceSlices with consumable capacity
+    /// kube-scheduler, from ResourceSlices with consumable capacity.
     Scheduler,
     Aliquot,
 }
 
-/// A percentage of the memory and compute of each of some GPUs.
-#[derive(Clone)]
-pub struct Share {
+/// A pod that runs before anything is measured.
+pub struct Resident {
+    pub namespace: String,
     pub gpus: Range<usize>,
-    pub percent: u64,
-}
-
-impl Share {
-    fn capacity(&self) -> Value {
-        let memory = Model::H100.spec().usable_mib() * self.percent / 100;
-        json!({"memory": Bytes::mib(memory), "compute": self.percent.to_string()})
-    }
+    pub share: Share,
 }
 
 impl Allocator {
@@ -52,41 +44,45 @@ impl Allocator {
         }
     }
 
-    /// The `spec` of a claim for as much as `share`.
-    pub fn claim_spec(self, share: &Share) -> Value {
-        let mut exactly = json!({"deviceClassName": self.driver(), "count": share.gpus.len()});
+    /// The `spec` of a claim for `share` of each of `count` GPUs.
+    pub fn claim_spec(self, count: usize, share: &Share) -> Value {
+        let driver = self.driver();
+        let mut exactly = json!({"deviceClassName": driver, "count": count});
+        if share.selects_model {
+            let name = share.model.spec().name;
+            let expression = format!("device.attributes[{driver:?}].productName == {name:?}");
+            exactly["selectors"] = json!([{"cel": {"expression": expression}}]);
+        }
         let mut config = Vec::new();
         if self == Self::Scheduler {
             exactly["capacity"] = json!({"requests": share.capacity()});
         } else {
-            let parameters = json!({"apiVersion": API_VERSION, "kind": "GpuConfig",
-                "memory": format!("{}%", share.percent), "compute": share.percent});
-            config.push(json!({"opaque": {"driver": DRIVER, "parameters": parameters}}));
+            config.push(json!({"opaque": {"driver": DRIVER, "parameters": share.config()}}));
         }
         json!({"devices": {"requests": [{"name": "gpu", "exactly": exactly}], "config": config}})
     }
 
-    /// Every object of one node, on which a bound pod holds each of `held`.
-    pub fn node(self, number: usize, held: &[Share]) -> Vec<Value> {
-        let node = FakeNode::new(&format!("node-{number}"), &[Model::H100; GPUS]);
+    /// Every object of one node and its residents. Only with `has_models` can kube-scheduler
+    /// select a model, which slows it down.
+    pub fn objects(self, node: &FakeNode, residents: &[Resident], has_models: bool) -> Vec<Value> {
         let mut manifest = node.manifest();
         let uid = admit(&mut manifest);
         let mut offer = match self {
             Self::Nobody => return vec![manifest],
-            Self::Scheduler => node.slice(SLICE_DRIVER, slice_devices()),
+            Self::Scheduler => node.slice(SLICE_DRIVER, slice_devices(node, has_models)),
             Self::Aliquot => node.ledger(&uid),
         };
         admit(&mut offer);
 
         let (mut objects, mut prepared) = (vec![manifest], Vec::new());
-        for (n, share) in held.iter().enumerate() {
-            let [mut pod, mut claim] = self.pod_and_claim(&format!("job-{number}-{n}"), share);
-            let mut allocation = self.allocation(&node, share);
+        for (n, resident) in residents.iter().enumerate() {
+            let name = format!("{}-job-{n}", node.name);
+            let spec = self.claim_spec(resident.gpus.len(), &resident.share);
+            let [mut pod, mut claim] = stored_pod_and_claim(&resident.namespace, &name, spec);
+            let mut allocation = self.allocation(node, resident);
             if self == Self::Aliquot {
-                let (id, grant) = (
-                    uuid::Uuid::new_v4().to_string(),
-                    grant(&node, &claim, share),
-                );
+                let id = uuid::Uuid::new_v4().to_string();
+                let grant = grant(node, &claim, resident);
                 offer["spec"]["grants"][&id] = grant.clone();
                 prepared.push(id.clone());
                 let parameters =
@@ -111,27 +107,14 @@ impl Allocator {
         objects
     }
 
-    /// A pod that is not bound, and its claim. No two such pods have the same labels.
-    pub fn pod_and_claim(self, name: &str, share: &Share) -> [Value; 2] {
-        let mut pod = pod(name, Some(json!({"resourceClaimName": name})));
-        pod["metadata"]["labels"]["job"] = json!(name);
-        pod["status"] = json!({"phase": "Pending"});
-        let claim = json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim",
-            "metadata": {"name": name}, "spec": self.claim_spec(share)});
-        [pod, claim].map(|mut object| {
-            object["metadata"]["namespace"] = json!(RESIDENTS);
-            admit(&mut object);
-            object
-        })
-    }
-
-    fn allocation(self, node: &FakeNode, share: &Share) -> Value {
-        let results = node.inventory.gpus[share.gpus.clone()].iter().map(|gpu| {
+    fn allocation(self, node: &FakeNode, resident: &Resident) -> Value {
+        let gpus = node.inventory.gpus[resident.gpus.clone()].iter();
+        let results = gpus.map(|gpu| {
             let mut result = json!({"request": "gpu", "driver": self.driver(),
                 "pool": node.name, "device": gpu.device_name()});
             if self == Self::Scheduler {
                 result["shareID"] = json!(uuid::Uuid::new_v4().to_string());
-                result["consumedCapacity"] = share.capacity();
+                result["consumedCapacity"] = resident.share.capacity();
             }
             result
         });
@@ -144,8 +127,12 @@ impl Allocator {
     }
 }
 
+pub fn node(number: usize, model: Model) -> FakeNode {
+    FakeNode::new(&format!("node-{number}"), &[model; GPUS])
+}
+
 /// `claim` is what goes beside the name in `spec.resourceClaims`.
-pub fn pod(name: &str, claim: Option<Value>) -> Value {
+pub fn pod(namespace: &str, name: &str, claim: Option<Value>) -> Value {
     let resources = json!({"requests": {"cpu": "1", "memory": "4Gi"}});
     let mut spec =
         json!({"containers": [{"name": "main", "image": IMAGE, "resources": resources}]});
@@ -154,8 +141,28 @@ pub fn pod(name: &str, claim: Option<Value>) -> Value {
         spec["resourceClaims"] = json!([claim]);
         spec["containers"][0]["resources"]["claims"] = json!([{"name": "gpu"}]);
     }
-    let metadata = json!({"name": name, "labels": {"app": "bench"}});
+    let metadata = json!({"namespace": namespace, "name": name, "labels": {"app": "bench"}});
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+}
+
+/// A pod and its claim, of the same name. No two such pods have the same labels.
+pub fn pod_and_claim(namespace: &str, name: &str, spec: Value) -> [Value; 2] {
+    let mut pod = pod(namespace, name, Some(json!({"resourceClaimName": name})));
+    pod["metadata"]["labels"]["job"] = json!(name);
+    // No kubelet would confirm its end.
+    pod["spec"]["terminationGracePeriodSeconds"] = json!(0);
+    let claim = json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim",
+        "metadata": {"namespace": namespace, "name": name}, "spec": spec});
+    [pod, claim]
+}
+
+/// The same, as the API server would store them.
+pub fn stored_pod_and_claim(namespace: &str, name: &str, spec: Value) -> [Value; 2] {
+    let [mut pod, mut claim] = pod_and_claim(namespace, name, spec);
+    pod["status"] = json!({"phase": "Pending"});
+    admit(&mut pod);
+    admit(&mut claim);
+    [pod, claim]
 }
 
 /// It passes over the first of [`slice_devices`].
@@ -165,29 +172,34 @@ pub fn slice_class() -> Value {
     json!({"metadata": {"name": SLICE_DRIVER}, "spec": {"selectors": [{"cel": {"expression": expression}}]}})
 }
 
-/// The scheduler at its fastest: one slice for a node, and no attributes for its selector to convert.
+/// The scheduler at its fastest: one slice for a node, and no attribute that it can do without.
 ///
 /// Kubernetes 1.34 allocates from a slice only while its first device has room
 /// (kubernetes/kubernetes#133705), so a placeholder that is never allocated comes first.
-fn slice_devices() -> Value {
-    let memory = Bytes::mib(Model::H100.spec().usable_mib());
-    let capacity = json!({"memory": {"value": memory}, "compute": {"value": "100"}});
-    let gpus = (0..GPUS).map(|index| {
-        json!({"name": format!("gpu-{index}"), "allowMultipleAllocations": true, "capacity": capacity})
+fn slice_devices(node: &FakeNode, has_models: bool) -> Value {
+    let capacity =
+        |memory: Bytes| json!({"memory": {"value": memory}, "compute": {"value": "100"}});
+    let gpus = node.inventory.gpus.iter().map(|gpu| {
+        let mut device = json!({"name": gpu.device_name(), "allowMultipleAllocations": true,
+            "capacity": capacity(gpu.bookable_memory)});
+        if has_models {
+            device["attributes"] = json!({"productName": {"string": gpu.product_name}});
+        }
+        device
     });
-    let placeholder = json!({"name": "placeholder", "capacity": capacity});
+    let memory = node.inventory.gpus[0].bookable_memory;
+    let placeholder = json!({"name": "placeholder", "capacity": capacity(memory)});
     std::iter::once(placeholder).chain(gpus).collect()
 }
 
-fn grant(node: &FakeNode, claim: &Value, share: &Share) -> Value {
-    let booking = json!({"memory": share.capacity()["memory"], "compute": share.percent});
-    let gpus = node.inventory.gpus[share.gpus.clone()].iter();
-    let gpus: Value = gpus
-        .map(|gpu| (gpu.uuid.as_str(), booking.clone()))
-        .collect();
+fn grant(node: &FakeNode, claim: &Value, resident: &Resident) -> Value {
+    let mut request = resident.share.granted(&resident.namespace);
+    for gpu in &node.inventory.gpus[resident.gpus.clone()] {
+        request["gpus"][gpu.uuid.as_str()] = resident.share.booking();
+    }
     let metadata = &claim["metadata"];
     json!({
-        "claim": {"namespace": RESIDENTS, "name": metadata["name"], "uid": metadata["uid"]},
-        "requests": [{"name": "gpu", "sharing": {"timeSlicing": {"interval": "Default"}}, "gpus": gpus}],
+        "claim": {"namespace": resident.namespace, "name": metadata["name"], "uid": metadata["uid"]},
+        "requests": [request],
     })
 }

@@ -1,15 +1,41 @@
 //! What the control plane has spent so far.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::time::Duration;
+use std::{fs, thread};
 
 use aliquot_e2e::kubectl;
+
+use crate::times::promptly;
 
 /// `/proc` counts CPU time in hundredths of a second.
 const TICK_MILLIS: f64 = 10.0;
 
 /// As `/proc` has it, cut to 15 characters.
 pub const CONTROLLER: &str = "aliquot-control";
+
+/// Every process that does work for a pod, with a title for it.
+pub const PROCESSES: [(&str, &str); 5] = [
+    ("kube-apiserver", "API server"),
+    ("etcd", "etcd"),
+    ("kube-scheduler", "Scheduler"),
+    ("kube-controller", "Claims"),
+    (CONTROLLER, "Aliquot"),
+];
+
+pub fn cpu_millis_of_each() -> [f64; 5] {
+    PROCESSES.map(|(name, _)| cpu_millis(name))
+}
+
+/// Waits for every component to have taken in what has happened so far.
+pub fn wait_until_quiet() {
+    promptly("the control plane to be quiet", || {
+        let spent = || cpu_millis_of_each().iter().sum::<f64>();
+        let before = spent();
+        thread::sleep(Duration::from_secs(1));
+        spent() - before < 100.0
+    });
+}
 
 /// The CPU time of the process with that name, or 0 if there is none.
 pub fn cpu_millis(name: &str) -> f64 {
@@ -22,7 +48,7 @@ pub fn cpu_millis(name: &str) -> f64 {
 }
 
 /// The writes that the API server has been sent, by verb and resource, leases apart.
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub struct Writes(pub BTreeMap<String, f64>);
 
 impl Writes {
