@@ -85,6 +85,9 @@ pub struct CatalogUnit {
 pub struct AllowanceSpec {
     /// The least that its own and its ancestors' budgets leave. What is left out has no limit.
     pub remaining: Amounts,
+    /// The least of their limits, which is what would remain if nothing were in use.
+    #[serde(default)]
+    pub limits: Amounts,
     /// Those that it and all its ancestors have.
     #[schemars(with = "Vec<String>")]
     pub entitlements: BTreeSet<String>,

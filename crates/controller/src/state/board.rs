@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use aliquot_api::{AllowanceSpec, BudgetStatus, BudgetSummary, GpuAllowance, Measure};
+use aliquot_api::{Allowance, AllowanceSpec, BudgetStatus, BudgetSummary, GpuAllowance, Measure};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -151,7 +151,10 @@ impl State {
     /// `None` if it would say nothing.
     fn allowance(&self, namespace: &str) -> Option<AllowanceSpec> {
         let tenants = &self.accounts.tenants;
+        let limits = self.accounts.limits(namespace).into_iter();
+        let limits = Allowance::from_iter(limits.map(|limit| (limit.measure, limit.most)));
         let spec = AllowanceSpec {
+            limits: limits.iter().collect(),
             remaining: self.accounts.remaining(namespace).iter().collect(),
             entitlements: tenants.entitlements(namespace),
             problem: tenants.broken(namespace).map(|broken| broken.to_string()),

@@ -43,6 +43,28 @@ spec:
                 items:
                   type: string
                 type: array
+              limits:
+                default: {}
+                description: The least of their limits, which is what would remain if nothing were in use.
+                properties:
+                  classes:
+                    additionalProperties:
+                      description: A number or a string, which a CRD's schema has no type for.
+                      x-kubernetes-preserve-unknown-fields: true
+                    description: Units of each DeviceClass. A request takes one for each of its GPUs.
+                    type: object
+                  compute:
+                    description: In percent of a GPU, so 200 is all of two.
+                    x-kubernetes-preserve-unknown-fields: true
+                  gpus:
+                    description: >-
+                      GPUs' worth. A share counts as the larger of its parts of a GPU's memory and
+                      compute.
+                    x-kubernetes-preserve-unknown-fields: true
+                  memory:
+                    description: A size, such as 160Gi.
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
               problem:
                 description: Why it gets no more GPUs, whatever remains.
                 nullable: true

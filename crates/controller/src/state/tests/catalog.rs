@@ -142,6 +142,8 @@ fn an_allowance_is_the_least_over_all_ancestors_and_goes_with_the_last_budget() 
         let remaining = &world.get("allowance", allowance)["spec"]["remaining"];
         assert_eq!(*remaining, json!({"memory": "25Gi", "compute": compute}));
     }
+    let limits = &world.get("allowance", "a/default")["spec"]["limits"];
+    assert_eq!(*limits, json!({"memory": "40Gi", "compute": 30}));
     world.delete("budget", "org/total");
     world.wait(2);
     assert!(world.has("allowance", "a/default"));
