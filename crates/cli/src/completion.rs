@@ -13,12 +13,11 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use clap_complete::env::Shells;
 use clap_complete::{ArgValueCandidates, CompleteEnv, CompletionCandidate};
 use k8s_openapi::api::core::v1::{Namespace, Pod};
-use kube::api::ListParams;
-use kube::{Client, Resource};
+use kube::Client;
 
-use crate::cluster::{self, Connection, Named};
+use crate::cluster::Connection;
 use crate::output::{self, safe};
-use crate::{Cli, ledgers};
+use crate::{Cli, ledgers, lists};
 
 const PROGRAM: &str = "kubectl-aliquot";
 
@@ -123,15 +122,19 @@ pub fn contexts() -> ArgValueCandidates {
 }
 
 pub fn namespaces() -> ArgValueCandidates {
-    from_cluster(async |client, _| names::<Namespace>(client, None).await)
+    from_cluster(async |client, _| lists::names::<Namespace>(client, None).await.ok())
 }
 
 pub fn nodes() -> ArgValueCandidates {
-    from_cluster(async |client, _| names::<NodeAllocationState>(client, None).await)
+    from_cluster(async |client, _| lists::names::<NodeAllocationState>(client, None).await.ok())
 }
 
 pub fn pods() -> ArgValueCandidates {
-    from_cluster(async |client, _| names::<Pod>(client, Some(client.default_namespace())).await)
+    from_cluster(async |client, _| {
+        lists::names::<Pod>(client, Some(client.default_namespace()))
+            .await
+            .ok()
+    })
 }
 
 pub fn gpus() -> ArgValueCandidates {
@@ -146,24 +149,6 @@ pub fn gpus() -> ArgValueCandidates {
                 .collect(),
         )
     })
-}
-
-async fn names<K: Resource<DynamicType = ()>>(
-    client: &Client,
-    namespace: Option<&str>,
-) -> Option<Vec<String>> {
-    #[derive(serde::Deserialize)]
-    struct Object {
-        metadata: Named,
-    }
-    let objects = cluster::list_as::<K, Object>(client, namespace, ListParams::default()).await;
-    Some(
-        objects
-            .ok()?
-            .into_iter()
-            .map(|object| object.metadata.name)
-            .collect(),
-    )
 }
 
 /// Whatever goes wrong, there is simply nothing to offer.

@@ -14,6 +14,7 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 
 use crate::cluster::{self, Connection};
+use crate::lists;
 use crate::pods;
 
 /// On the default DeviceClass, which no tenant can write. Labels on pods would prove nothing.
@@ -72,8 +73,7 @@ impl Installation {
     }
 
     pub async fn pods(&self, params: ListParams) -> anyhow::Result<Vec<Pod>> {
-        let pods = Api::namespaced(self.client.clone(), &self.namespace);
-        cluster::list(&pods, params).await
+        lists::whole(&self.client, Some(&self.namespace), params).await
     }
 
     /// The plugin of `node`, or of every node. Of two on one node, it is the newer.
@@ -112,10 +112,8 @@ impl Plugins {
         questions: impl IntoIterator<Item = (&str, String)>,
     ) -> Vec<anyhow::Result<T>> {
         let ask = async |(at, (node, path)): (usize, (&str, String))| {
-            (
-                at,
-                async { proxy.get(self.running_on(node)?, &path).await }.await,
-            )
+            let answer = async { proxy.get(self.running_on(node)?, &path).await };
+            (at, answer.await)
         };
         // Unordered, so that a node that is silent holds up no other.
         let answers = stream::iter(questions)

@@ -5,7 +5,7 @@ use anyhow::Context;
 use kube::Client;
 use serde::Deserialize;
 
-use crate::cluster::{self, Named};
+use crate::lists;
 
 /// A `NodeAllocationState` without its metadata, which can be larger than the rest.
 #[derive(Deserialize)]
@@ -15,6 +15,11 @@ pub struct Ledger {
     pub spec: LedgerSpec,
     #[serde(default)]
     pub status: LedgerStatus,
+}
+
+#[derive(Deserialize)]
+struct Named {
+    name: String,
 }
 
 impl Ledger {
@@ -32,16 +37,22 @@ impl Ledger {
     }
 }
 
-/// The ledger of `node`, which must have one, or else all of them, by name.
+/// The ledger of `node`, if it has one, or else all of them, by name.
+pub async fn list(client: &Client, node: Option<&str>) -> anyhow::Result<Vec<Ledger>> {
+    let params = lists::named(node);
+    let mut ledgers = lists::partly::<NodeAllocationState, Ledger>(client, None, params).await?;
+    ledgers.sort_by(|a, b| a.node().cmp(b.node()));
+    Ok(ledgers)
+}
+
+/// The same, but `node` must have one.
 pub async fn read(client: &Client, node: Option<&str>) -> anyhow::Result<Vec<Ledger>> {
-    let params = cluster::named(node);
-    let mut ledgers = cluster::list_as::<NodeAllocationState, Ledger>(client, None, params).await?;
+    let ledgers = list(client, node).await?;
     if let Some(node) = node {
         ledgers.first().with_context(|| {
             format!("Aliquot serves no node {node}; it serves those labelled {ENABLED_LABEL}=true")
         })?;
     }
-    ledgers.sort_by(|a, b| a.node().cmp(b.node()));
     Ok(ledgers)
 }
 

@@ -12,6 +12,7 @@ mod failure;
 mod inspect;
 mod installation;
 mod ledgers;
+mod lists;
 mod managed_memory;
 mod output;
 mod pods;

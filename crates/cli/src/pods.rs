@@ -4,9 +4,9 @@ use aliquot_api::CONDITION;
 use k8s_openapi::api::core::v1::{Event, Pod, PodCondition};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ListParams;
-use kube::{Api, Client, Resource, ResourceExt};
+use kube::{Client, Resource, ResourceExt};
 
-use crate::cluster;
+use crate::lists;
 
 pub fn node(pod: &Pod) -> Option<&str> {
     pod.spec.as_ref()?.node_name.as_deref()
@@ -74,12 +74,11 @@ pub async fn last_warning(
     object: &impl Resource,
     wanted: impl Fn(&str) -> bool,
 ) -> Option<String> {
-    let events = Api::<Event>::namespaced(client.clone(), &object.namespace()?);
     let fields = format!("involvedObject.uid={},type=Warning", object.uid()?);
-    let events = cluster::list(&events, ListParams::default().fields(&fields))
-        .await
-        .ok()?;
+    let params = ListParams::default().fields(&fields);
+    let events = lists::whole::<Event>(client, Some(&object.namespace()?), params).await;
     let events = events
+        .ok()?
         .into_iter()
         .filter(|event| event.reason.as_deref().is_some_and(&wanted));
     events

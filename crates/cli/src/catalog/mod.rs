@@ -12,7 +12,8 @@ use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 
 use self::report::Report;
-use crate::cluster::{self, Connection};
+use crate::cluster::Connection;
+use crate::lists;
 use crate::output::{self, Output};
 
 #[derive(clap::Args)]
@@ -24,13 +25,12 @@ pub struct Args {
 pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
     let client = connection.client().await?;
     let namespace = client.default_namespace();
-    let (catalogs, allowances, namespaces) = (
-        Api::<GpuCatalog>::all(client.clone()),
+    let (allowances, namespaces) = (
         Api::<GpuAllowance>::default_namespaced(client.clone()),
         Api::<Namespace>::all(client.clone()),
     );
     let (catalogs, allowance, found) = tokio::join!(
-        cluster::list(&catalogs, ListParams::default()),
+        lists::whole::<GpuCatalog>(&client, None, ListParams::default()),
         allowances.get_opt(GpuAllowance::NAME),
         namespaces.get_metadata_opt(namespace),
     );
@@ -44,7 +44,7 @@ pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
     );
     let allowance = match allowance {
         Ok(allowance) => Some(allowance.map(|a| a.spec).unwrap_or_default()),
-        Err(kube::Error::Api(status)) if status.code == 403 => {
+        Err(kube::Error::Api(status)) if status.is_forbidden() => {
             let advice = "ask for the role view there, or name your own namespace with -n";
             let warning = format!("you may not read the budget of namespace {namespace}; {advice}");
             output::complain("warning", &warning);

@@ -36,6 +36,8 @@ pub enum Budget {
     Unlimited,
     Available,
     Spent,
+    /// It would pay for no unit even if nothing were in use.
+    TooSmall,
     NotEntitled,
     /// A budget over the namespace cannot be read, or its line of ancestors is broken.
     Blocked,
@@ -78,9 +80,12 @@ impl Class {
             Some(own) if needed.is_some_and(|needed| !own.entitlements.contains(needed)) => {
                 (Budget::NotEntitled, Some(0))
             }
-            Some(_) => match affordable(&entry.name, &costs, remaining) {
+            Some(own) => match affordable(&entry.name, &costs, remaining) {
                 None if costs.is_empty() && !remaining.is_unlimited() => (Budget::Unknown, None),
                 None => (Budget::Unlimited, None),
+                Some(0) if affordable(&entry.name, &costs, &own.limits.read()?) == Some(0) => {
+                    (Budget::TooSmall, Some(0))
+                }
                 Some(0) => (Budget::Spent, Some(0)),
                 left => (Budget::Available, left),
             },

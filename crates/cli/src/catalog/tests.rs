@@ -48,6 +48,17 @@ fn a_budget_is_counted_in_units_of_the_cheapest_model() {
 }
 
 #[test]
+fn a_budget_that_never_paid_for_a_unit_is_not_called_spent() {
+    let found = |limit| {
+        let (remaining, limits) = (json!({"memory": 0}), json!({"memory": limit}));
+        let found = budgets(json!({"remaining": remaining, "limits": limits, "entitlements": []}));
+        [found[0].0, found[2].0]
+    };
+    assert_eq!(found("0"), [Budget::TooSmall; 2]);
+    assert_eq!(found("6Gi"), [Budget::TooSmall, Budget::Spent]);
+}
+
+#[test]
 fn no_budget_a_broken_one_and_one_that_may_not_be_read_are_told_apart() {
     let mut allowance = json!({"remaining": {}, "entitlements": []});
     assert_eq!(budgets(allowance.clone())[0], (Budget::Unlimited, None));

@@ -1,9 +1,9 @@
 //! The catalog, for people.
 
-use aliquot_api::{Allowance, CatalogUnit, Measure};
+use aliquot_api::{CatalogUnit, Measure};
 
 use super::report::{Budget, Class, Report};
-use crate::output::{Cell, Screen, Tone};
+use crate::output::{Cell, Screen, Tone, amounts, or_dash};
 
 pub fn draw(report: &Report, screen: &mut Screen) {
     if report.classes.is_empty() {
@@ -28,18 +28,18 @@ pub fn draw(report: &Report, screen: &mut Screen) {
         let text = format!("namespace {namespace} gets no more GPUs, because {problem}");
         screen.item(Tone::Bad, "Blocked: ", &text);
     } else if !report.remaining.is_unlimited() {
-        let left = list(&report.remaining, |_| true);
+        let left = amounts(report.remaining.iter());
         screen.say(&format!("Budget left for namespace {namespace}: {left}."));
     }
 }
 
 fn row(class: &Class) -> [Cell; 6] {
     let entry = &class.entry;
-    let most = entry.listing.max_per_pod.map(|most| most.to_string());
     let budget = match class.budget {
         Budget::Unlimited => "unlimited".into(),
         Budget::Available => class.remaining_budget.unwrap_or(0).to_string().into(),
         Budget::Spent => Cell::new(Tone::Warning, "0 (spent)"),
+        Budget::TooSmall => Cell::new(Tone::Faint, "0 (limit too low)"),
         Budget::NotEntitled => Cell::new(Tone::Faint, "0 (not entitled)"),
         Budget::Blocked => Cell::new(Tone::Bad, "0 (blocked)"),
         Budget::Unknown => Cell::new(Tone::Faint, "unknown"),
@@ -48,7 +48,7 @@ fn row(class: &Class) -> [Cell; 6] {
         (&entry.name).into(),
         entry.free.to_string().into(),
         entry.max_free_per_node.to_string().into(),
-        most.as_deref().unwrap_or("-").into(),
+        or_dash(entry.listing.max_per_pod).into(),
         class.largest_order.to_string().into(),
         budget,
     ]
@@ -75,7 +75,7 @@ fn describe(class: &Class, screen: &mut Screen) {
             ..
         } = unit;
         let how = Vec::from_iter([strategy].into_iter().chain(profile).map(String::as_str));
-        let size = list(cost, |measure| *measure != Measure::Gpus);
+        let size = amounts(cost.iter().filter(|(measure, _)| *measure != Measure::Gpus));
         detail(Tone::Plain, &format!("{model}: {}, {size}", how.join(" ")));
     }
     if class.entry.units.is_empty() {
@@ -87,10 +87,4 @@ fn describe(class: &Class, screen: &mut Screen) {
             &format!("Needs the entitlement {entitlement}."),
         );
     }
-}
-
-fn list(amounts: &Allowance, is_shown: impl Fn(&Measure) -> bool) -> String {
-    let shown = amounts.iter().filter(|(measure, _)| is_shown(measure));
-    let each = shown.map(|(measure, amount)| format!("{measure} {}", measure.show(amount)));
-    Vec::from_iter(each).join(", ")
 }

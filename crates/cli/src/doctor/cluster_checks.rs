@@ -1,13 +1,16 @@
 //! The checks that concern no one node.
 
-use aliquot_api::{Check, DRIVER, Version};
+use std::collections::BTreeSet;
+
+use aliquot_api::{Check, DRIVER, GpuBudget, Version};
 use anyhow::Context;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
+use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
 use super::unreadable;
 use crate::installation::{CONTROLLER, Installation, Proxy};
-use crate::{cluster, failure, pods};
+use crate::{cluster, failure, lists, pods};
 
 /// The first release with `resource.k8s.io/v1`.
 const OLDEST_KUBERNETES: [u64; 3] = [1, 34, 0];
@@ -37,16 +40,33 @@ pub fn version(version: &str) -> Check {
 
 pub async fn all(installation: &Installation, proxy: &Proxy) -> Vec<Check> {
     let namespace = &installation.namespace;
-    let (controller, webhook) =
-        tokio::join!(controller(installation), webhook(installation, proxy));
-    vec![
+    let (controller, webhook, budgets) = tokio::join!(
+        controller(installation),
+        webhook(installation, proxy),
+        budgets(&installation.client)
+    );
+    let mut checks = vec![
         Check::passed(
             "Installation",
             format!("DeviceClass {DRIVER}, namespace {namespace}"),
         ),
         controller.unwrap_or_else(|error| unreadable("Controller", &error)),
         webhook.unwrap_or_else(|error| unreadable("Webhook", &error)),
-    ]
+    ];
+    checks.extend(budgets.unwrap_or_else(|error| vec![unreadable("Budgets", &error)]));
+    checks
+}
+
+/// A warning for each cause that keeps GPUs from the namespaces under some budget.
+async fn budgets(client: &Client) -> anyhow::Result<Vec<Check>> {
+    let budgets = lists::whole::<GpuBudget>(client, None, ListParams::default()).await?;
+    let problems = budgets.into_iter().filter_map(|b| b.status?.problem);
+    let fix = "put that right; until then the namespaces below it get no more GPUs";
+    let warn = |problem| Check::warning("Budgets", problem, fix);
+    Ok(BTreeSet::from_iter(problems)
+        .into_iter()
+        .map(warn)
+        .collect())
 }
 
 async fn controller(installation: &Installation) -> anyhow::Result<Check> {

@@ -49,7 +49,10 @@ pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
             );
             report.installation.extend(checks);
             match nodes {
-                Ok(nodes) => report.nodes = nodes,
+                Ok((nodes, warning)) => {
+                    report.nodes = nodes;
+                    report.installation.extend(warning);
+                }
                 Err(check) => report.installation.push(check),
             }
         }

@@ -1,27 +1,30 @@
 //! Each node's checks: what the API server knows, and then what only its plugin can see.
 
+use std::collections::BTreeMap;
+
 use aliquot_api::{Check, ClosedFor, Closure, ENABLED_LABEL, Restrictions};
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
 use super::plugin_check::{Spawner, plugin};
 use super::{NodeReport, unreadable};
-use crate::cluster;
 use crate::installation::{Installation, Proxy};
 use crate::ledgers::{self, Ledger};
-use crate::output::count;
+use crate::lists;
+use crate::output::{count, some_of};
 
-/// The error is the check that keeps any node from being looked at.
+/// Also returns a warning of nodes that have lost Aliquot's label, if any has. The error is the
+/// check that keeps any node from being looked at.
 pub async fn all(
     installation: &Installation,
     proxy: &Proxy,
     only: Option<&str>,
-) -> Result<Vec<NodeReport>, Check> {
+) -> Result<(Vec<NodeReport>, Option<Check>), Check> {
     let client = &installation.client;
-    let labelled = cluster::named(only).labels(&format!("{ENABLED_LABEL}=true"));
+    let labelled = lists::named(only).labels(&format!("{ENABLED_LABEL}=true"));
     let (mut nodes, ledgers, plugins) = tokio::try_join!(
-        cluster::list_as::<Node, Node>(client, None, labelled),
-        ledgers::read(client, None),
+        lists::whole::<Node>(client, None, labelled),
+        ledgers::list(client, only),
         installation.plugins(only),
     )
     .map_err(|error| unreadable("Nodes", &error))?;
@@ -50,9 +53,10 @@ pub async fn all(
         plugins.ask::<Vec<Check>>(proxy, questions),
         Spawner::read(installation)
     );
+    let mut ledgers = BTreeMap::from_iter(ledgers.iter().map(|ledger| (ledger.node(), ledger)));
     let reports = nodes.iter().zip(answers).map(|(node, answer)| {
         let name = node.name_any();
-        let ledger = ledgers.iter().find(|ledger| ledger.node() == name);
+        let ledger = ledgers.remove(name.as_str());
         let closure = ledger.and_then(|ledger| ledger.spec.closed.as_ref());
         let mut checks = vec![
             settings(node, closure),
@@ -73,7 +77,14 @@ pub async fn all(
         checks.extend(answer.unwrap_or_default());
         NodeReport { name, checks }
     });
-    Ok(reports.collect())
+    Ok((reports.collect(), unlabelled(ledgers.into_keys())))
+}
+
+fn unlabelled<'a>(nodes: impl Iterator<Item = &'a str>) -> Option<Check> {
+    let nodes = Vec::from_iter(nodes.map(String::from));
+    let detail = format!("no longer labelled, so not checked: {}", some_of(&nodes));
+    let fix = format!("to serve one again, kubectl label node NODE {ENABLED_LABEL}=true");
+    (!nodes.is_empty()).then(|| Check::warning("Nodes", detail, fix))
 }
 
 fn checks_path(node: &Node) -> String {

@@ -3,11 +3,11 @@
 use aliquot_api::{Check, HTTP_PORT};
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::Node;
-use kube::{Api, ResourceExt};
+use kube::ResourceExt;
 
 use super::unreadable;
 use crate::installation::{Installation, PLUGIN, Plugins};
-use crate::{cluster, failure, pods};
+use crate::{cluster, failure, lists, pods};
 
 /// The plugin's DaemonSet, and why it last failed to make a pod.
 pub struct Spawner {
@@ -18,8 +18,7 @@ pub struct Spawner {
 
 impl Spawner {
     pub async fn read(Installation { client, namespace }: &Installation) -> Self {
-        let sets = Api::<DaemonSet>::namespaced(client.clone(), namespace);
-        let set = cluster::list(&sets, Installation::selecting(PLUGIN))
+        let set = lists::whole(client, Some(namespace), Installation::selecting(PLUGIN))
             .await
             .map(|mut sets| sets.pop());
         let refusal = match &set {
@@ -115,8 +114,7 @@ pub fn plugin(
                 failure::describe(error)
             ),
             format!(
-                "let the API server reach port {} of its pod, through any firewall or NetworkPolicy",
-                HTTP_PORT
+                "let the API server reach port {HTTP_PORT} of its pod, through any firewall or NetworkPolicy"
             ),
         ),
         (None, None) => Check::passed(NAME, "runs and answers"),

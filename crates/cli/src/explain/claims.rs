@@ -1,12 +1,17 @@
 //! A pod's claims, and what they hold.
 
+use std::collections::BTreeSet;
+
 use aliquot_api::{Allocated, GpuUuid, Grant, Interval, Percent, Sharing};
 use anyhow::Context;
 use k8s_openapi::api::core::v1::{Pod, PodResourceClaim};
-use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult, ResourceClaim};
+use k8s_openapi::api::resource::v1::{
+    DeviceRequestAllocationResult, ResourceClaim, ResourceClaimSpec, ResourceClaimTemplate,
+};
 use kube::{Api, Client};
 use serde::Serialize;
 
+use super::hints;
 use crate::output::size;
 use crate::share::{Share, bytes};
 
@@ -14,7 +19,9 @@ use crate::share::{Share, bytes};
 pub struct Claims {
     /// A sentence for each that does not exist.
     pub missing: Vec<String>,
-    pub unallocated: usize,
+    /// Those that the claims which are not allocated name.
+    pub unallocated_classes: Vec<String>,
+    pub hints: Vec<String>,
     pub held: Vec<Held>,
 }
 
@@ -53,21 +60,46 @@ pub async fn read(client: &Client, pod: &Pod) -> anyhow::Result<Claims> {
         let claim = api.get_opt(name).await;
         let Some(claim) = claim.with_context(|| format!("cannot read ResourceClaim {name}"))?
         else {
-            claims
-                .missing
-                .push(format!("ResourceClaim {name} does not exist"));
+            claims.missing.push(absence(client, name).await);
             continue;
         };
-        let Some(devices) = claim.status.and_then(|status| status.allocation?.devices) else {
-            claims.unallocated += 1;
+        let status = claim.status.unwrap_or_default();
+        let Some(devices) = status.allocation.and_then(|allocation| allocation.devices) else {
+            claims.unallocated_classes.extend(classes(claim.spec));
             continue;
         };
         let results = devices.results.clone().unwrap_or_default();
         if let Some(Allocated { node, grant, .. }) = Allocated::read(devices) {
             claims.held.extend(Held::all(&node, &grant, &results));
+            claims.hints.extend(hints::unused_claim(pod, &entry.name));
+            if let pods @ 2.. = status.reserved_for.map_or(0, |pods| pods.len()) {
+                claims.hints.push(format!(
+                    "{pods} pods share claim {name}, and its limits; a ResourceClaimTemplate \
+                     would give each its own"
+                ));
+            }
         }
     }
     Ok(claims)
+}
+
+async fn absence(client: &Client, name: &str) -> String {
+    let templates = Api::<ResourceClaimTemplate>::default_namespaced(client.clone());
+    let advice = templates.get_metadata(name).await.map_or(
+        "",
+        |_| ". A ResourceClaimTemplate of that name does; name it as resourceClaimTemplateName",
+    );
+    format!("ResourceClaim {name} does not exist{advice}")
+}
+
+fn classes(spec: Option<ResourceClaimSpec>) -> BTreeSet<String> {
+    let requests = spec.and_then(|spec| spec.devices?.requests);
+    let classes = requests.into_iter().flatten().flat_map(|request| {
+        let alternatives = request.first_available.into_iter().flatten();
+        let exact = request.exactly.map(|exact| exact.device_class_name);
+        alternatives.map(|one| one.device_class_name).chain(exact)
+    });
+    classes.collect()
 }
 
 fn name<'a>(pod: &'a Pod, entry: &'a PodResourceClaim) -> Option<&'a str> {

@@ -58,6 +58,10 @@ pub fn draw(explanation: &Explanation, screen: &mut Screen) {
         .flat_map(|message| message.split(". "));
     sentences.for_each(|sentence| draw_sentence(sentence, screen));
 
+    for hint in &explanation.hints {
+        screen.gap();
+        screen.item(Tone::Warning, "Hint: ", &format!("{hint}."));
+    }
     if let Some(rollout) = &explanation.rollout {
         draw_rollout(rollout, namespace, screen);
     }

@@ -6,38 +6,29 @@
 
 mod claims;
 mod draw;
+mod hints;
 mod outages;
 mod rollout;
+mod target;
 
-use anyhow::Context;
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, ResourceExt};
+use kube::ResourceExt;
 use serde::Serialize;
 
 use self::claims::{Claims, Held};
 use self::rollout::Rollout;
-use crate::cluster::{self, Connection};
+use self::target::Target;
+use crate::cluster::Connection;
 use crate::output::Output;
 use crate::{completion, pods};
 
-/// Of the resources by which a container asks for a share without a claim.
-const SHORT_FORM: &str = "aliquot.dev/gpu";
-
 #[derive(clap::Args)]
 pub struct Args {
-    /// Its name, with or without pod/
-    #[arg(value_parser = pod_name, add = completion::pods())]
-    pod: String,
+    /// Its name, or a workload that it belongs to, such as deploy/web
+    #[arg(add = completion::pods())]
+    pod: Target,
     #[command(flatten)]
     output: Output,
-}
-
-fn pod_name(text: &str) -> Result<String, &'static str> {
-    match text.split_once('/') {
-        Some(("pod" | "pods" | "po", name)) => cluster::name(name),
-        Some(_) => Err("name a pod, and give its namespace with -n"),
-        None => cluster::name(text),
-    }
 }
 
 #[derive(Serialize)]
@@ -52,6 +43,8 @@ struct Explanation {
     /// One word for the message, as in a condition.
     reason: Option<String>,
     message: Option<String>,
+    /// What may not be as its author meant, or what to ask for instead.
+    hints: Vec<String>,
     rollout: Option<Rollout>,
     shares: Vec<Held>,
 }
@@ -70,24 +63,24 @@ enum State {
 
 pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
     let client = connection.client().await?;
-    let pod = Api::<Pod>::default_namespaced(client.clone())
-        .get(&args.pod)
-        .await;
-    let pod = pod.with_context(|| {
-        format!(
-            "cannot read the pod in namespace {}",
-            client.default_namespace()
-        )
-    })?;
-    let mut explanation = Explanation::new(&pod, claims::read(&client, &pod).await?);
+    let pod = args.pod.pod(&client).await?;
+    let claims = claims::read(&client, &pod).await?;
+    let classes = claims.unallocated_classes.clone();
+    let mut explanation = Explanation::new(&pod, claims);
     if !matches!(explanation.state, State::NoClaims | State::Ended) {
         explanation.outages = outages::find(&client, explanation.node.as_deref()).await;
     }
-    let lacks_room = matches!(explanation.reason.as_deref(), Some("NoRoom" | "OverBudget"));
-    match explanation.state {
-        State::Waiting if lacks_room => explanation.rollout = Rollout::of(&client, &pod).await,
+    match (explanation.state, explanation.reason.as_deref()) {
+        (_, Some("NoRoom")) => explanation.rollout = Rollout::of(&client, &pod).await,
+        (_, Some("OverBudget")) => {
+            explanation.hints.extend(hints::budget_left(&client).await);
+            explanation.rollout = Rollout::of(&client, &pod).await;
+        }
+        (_, Some("Unanswered")) => {
+            (explanation.hints).extend(hints::unknown_classes(&client, &classes).await);
+        }
         // The kubelet reports a claim that it cannot prepare only in an event.
-        State::Starting if pods::node(&pod).is_some() => {
+        (State::Starting, _) if pods::node(&pod).is_some() => {
             let warning = pods::last_warning(&client, &pod, |reason| {
                 reason.starts_with("Failed") && reason != "FailedScheduling"
             });
@@ -100,6 +93,7 @@ pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
 
 impl Explanation {
     fn new(pod: &Pod, claims: Claims) -> Self {
+        let is_unallocated = !claims.unallocated_classes.is_empty();
         let said =
             |reason: &str, message: String| (State::Waiting, Some(reason.into()), Some(message));
         let (state, reason, message) = match (pods::phase(pod), pods::refusal(pod)) {
@@ -108,16 +102,20 @@ impl Explanation {
             ("Pending", _) if !claims.missing.is_empty() => {
                 said("NoClaim", claims.missing.join(". "))
             }
-            ("Pending", Some(refusal)) if claims.unallocated > 0 => (
+            ("Pending", Some(refusal)) if is_unallocated => (
                 State::Waiting,
                 refusal.reason.clone(),
                 refusal.message.clone(),
             ),
-            ("Pending", _) if claims.unallocated > 0 => said("Unanswered", unanswered(pod)),
-            ("Pending", _) if claims.held.is_empty() && has_short_form(pod) => {
-                let message = "its aliquot.dev limits were not turned into a claim, because the \
-                               webhook did not see the pod. Create the pod again";
-                said("NoClaim", message.into())
+            ("Pending", _) if is_unallocated => said("Unanswered", unanswered(pod)),
+            ("Pending", _)
+                if claims.held.is_empty()
+                    && let Some(cause) = hints::short_form(pod) =>
+            {
+                said("NoClaim", cause)
+            }
+            ("Pending", _) if claims.held.is_empty() => {
+                (State::NoClaims, None, hints::dialect(pod))
             }
             _ if claims.held.is_empty() => (State::NoClaims, None, None),
             ("Pending", _) => (State::Starting, None, pods::trouble(pod)),
@@ -132,22 +130,11 @@ impl Explanation {
             node: pods::node(pod).or(granted_on).map(Into::into),
             reason,
             message,
+            hints: claims.hints,
             rollout: None,
             shares: claims.held,
         }
     }
-}
-
-fn has_short_form(pod: &Pod) -> bool {
-    let containers = pod.spec.iter().flat_map(|spec| {
-        spec.containers
-            .iter()
-            .chain(spec.init_containers.iter().flatten())
-    });
-    let limits = containers.filter_map(|container| container.resources.as_ref()?.limits.as_ref());
-    limits
-        .flatten()
-        .any(|(name, _)| name.starts_with(SHORT_FORM))
 }
 
 /// Why the controller may have said nothing about a pod whose claims are not allocated.
@@ -174,7 +161,7 @@ fn unanswered(pod: &Pod) -> String {
 
 #[cfg(test)]
 mod tests {
-    use aliquot_api::{CONDITION, GrantId};
+    use aliquot_api::{CONDITION, DRIVER, GrantId};
     use serde_json::{Value, json};
 
     use super::*;
@@ -192,7 +179,7 @@ mod tests {
 
     fn unallocated() -> Claims {
         Claims {
-            unallocated: 1,
+            unallocated_classes: vec![DRIVER.into()],
             ..Claims::default()
         }
     }

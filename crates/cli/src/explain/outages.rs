@@ -1,10 +1,11 @@
 //! The parts of Aliquot that are down, as far as the user may see them.
 
+use aliquot_api::NodeAllocationState;
 use kube::Client;
 
 use crate::installation::{Installation, Plugins};
 use crate::output::{count, some_of};
-use crate::{cluster, failure, ledgers, pods};
+use crate::{cluster, failure, lists, pods};
 
 pub const NO_LEADER: &str = "Aliquot's controller has no leader, so no claim is allocated or \
     freed, and what follows may be out of date";
@@ -26,11 +27,9 @@ pub async fn find(client: &Client, node: Option<&str>) -> Vec<String> {
             format!("on {node}, {fault}, so no pod with a claim can start or end there")
         })),
         (Ok(plugins), None) => {
-            let ledgers = ledgers::read(client, None).await.unwrap_or_default();
-            let nodes = ledgers.iter().map(|ledger| ledger.node().to_owned());
-            let dead: Vec<_> = nodes
-                .filter(|node| fault(&plugins, node).is_some())
-                .collect();
+            let served = lists::names::<NodeAllocationState>(client, None).await;
+            let mut dead = served.unwrap_or_default();
+            dead.retain(|node| fault(&plugins, node).is_some());
             if !dead.is_empty() {
                 let (nodes, names) = (count(dead.len(), "node"), some_of(&dead));
                 outages.push(format!(

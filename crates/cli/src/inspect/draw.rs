@@ -54,11 +54,9 @@ pub fn draw(report: &Report, screen: &mut Screen) {
         "+CLAIM",
         "+REQUEST",
     ];
-    screen.section(
-        "Held:",
-        &header,
-        report.holders.iter().flatten().map(holder_row),
-    );
+    let is_wide = screen.wide;
+    let holders = report.holders.iter().flatten();
+    screen.section("Held:", &header, holders.map(|h| holder_row(h, is_wide)));
 
     let unsettled = report.unsettled.iter().map(|claim| {
         let state = match claim.state {
@@ -74,7 +72,6 @@ pub fn draw(report: &Report, screen: &mut Screen) {
         unsettled,
     );
 
-    let is_wide = screen.wide;
     let waiting = report.waiting.iter().map(|pod| {
         let first_sentence = pod.message.split(". ").next().filter(|_| !is_wide);
         [
@@ -188,13 +185,10 @@ fn notes(node: &Node, screen: &mut Screen) {
     }
 }
 
-fn holder_row(holder: &Holder) -> [Cell; 9] {
+fn holder_row(holder: &Holder, is_wide: bool) -> [Cell; 9] {
     [
         Cell::from(&holder.namespace),
-        match holder.pods.is_empty() {
-            true => Cell::new(Tone::Faint, format!("(claim {})", holder.claim)),
-            false => Cell::from(holder.pods.join(",")),
-        },
+        Cell::pods(&holder.pods, &holder.claim, is_wide),
         Cell::from(&holder.node),
         Cell::from(or_dash(holder.gpu)),
         Cell::from(holder.share.mode()),

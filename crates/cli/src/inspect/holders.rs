@@ -9,8 +9,8 @@ use kube::Client;
 use kube::api::ListParams;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster;
 use crate::ledgers::Ledger;
+use crate::lists;
 use crate::share::Share;
 
 /// Up to this many claims are asked for by name, which is quicker than a list of a large cluster's.
@@ -71,13 +71,12 @@ pub async fn pods(
     let wanted: Vec<_> = grants(ledgers, namespace)
         .map(|(_, grant)| &grant.claim)
         .collect();
-    let list =
-        |namespace, params| cluster::list_as::<ResourceClaim, Claim>(client, namespace, params);
+    let list = |namespace, params| lists::partly::<ResourceClaim, Claim>(client, namespace, params);
     let lists = match wanted.len() {
         ..=FEW => Vec::from_iter(wanted.into_iter().map(
             |ClaimRef {
                  namespace, name, ..
-             }| { list(Some(namespace.as_str()), cluster::named(Some(name))) },
+             }| { list(Some(namespace.as_str()), lists::named(Some(name))) },
         )),
         _ => vec![list(namespace, ListParams::default())],
     };

@@ -16,7 +16,7 @@ use kube::api::ListParams;
 use self::report::Report;
 use crate::cluster::{self, Connection, Namespaces};
 use crate::output::{self, Output};
-use crate::{completion, failure, ledgers};
+use crate::{completion, failure, ledgers, lists};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -56,7 +56,7 @@ pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
 
 async fn pending(client: &Client, namespace: Option<&str>) -> anyhow::Result<Vec<Pod>> {
     let params = ListParams::default().fields("status.phase=Pending");
-    cluster::list_as::<Pod, _>(client, namespace, params).await
+    lists::whole(client, namespace, params).await
 }
 
 /// Whoever may read only the ledgers still sees the GPUs.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Debug};
 
-use aliquot_api::{Grant, NodeAllocationState};
+use aliquot_api::Grant;
 use anyhow::Context;
 use k8s_openapi::api::apps::v1::ReplicaSet;
 use k8s_openapi::api::core::v1::Pod;
@@ -14,7 +14,8 @@ use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
 
 use super::workload::Workload;
-use crate::cluster::{self, controller};
+use crate::cluster::controller;
+use crate::ledgers;
 
 pub struct Difference {
     /// With its namespace.
@@ -45,8 +46,7 @@ impl fmt::Display for Remedy {
 type Objects = BTreeMap<String, ObjectMeta>;
 
 pub async fn differing(client: &Client, enabled: bool) -> anyhow::Result<Vec<Difference>> {
-    let ledgers = Api::<NodeAllocationState>::all(client.clone());
-    let ledgers = cluster::list(&ledgers, ListParams::default()).await?;
+    let ledgers = ledgers::read(client, None).await?;
     let grants = ledgers
         .into_iter()
         .flat_map(|ledger| ledger.spec.grants.into_values());
@@ -55,9 +55,12 @@ pub async fn differing(client: &Client, enabled: bool) -> anyhow::Result<Vec<Dif
         return Ok(Vec::new());
     }
 
-    let mut objects = list::<ResourceClaim>(client).await?;
-    objects.extend(list::<Pod>(client).await?);
-    objects.extend(list::<ReplicaSet>(client).await?);
+    let (claims, pods, sets) = tokio::try_join!(
+        list::<ResourceClaim>(client),
+        list::<Pod>(client),
+        list::<ReplicaSet>(client)
+    )?;
+    let objects = Objects::from_iter(claims.into_iter().chain(pods).chain(sets));
     let differences = grants.iter().filter_map(|grant| {
         Some(Difference {
             claim: grant.claim.to_string(),

@@ -12,6 +12,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::workload::{Progress, Workload};
+use crate::{failure, output};
 
 /// On the pod template: the version of the setting that it was last rolled for.
 const ANNOTATION: &str = "aliquot.dev/restarted-for-managed-memory";
@@ -31,7 +32,7 @@ pub async fn roll(
         match start(client, workload, stamp).await {
             Ok(()) => drop(rolling.insert(*workload, String::new())),
             Err(error) => {
-                eprintln!("{workload}: {error:#}");
+                output::complain(&workload.to_string(), &failure::describe(&error));
                 failures += 1;
             }
         }
@@ -43,7 +44,7 @@ pub async fn roll(
             let progress = get(client, workload).await?.map(|o| workload.progress(&o));
             let line = describe(progress.as_ref());
             if line != shown {
-                eprintln!("{workload}: {line}");
+                output::complain(&workload.to_string(), &line);
             }
             if let Some(Progress::Rolling { .. }) = progress {
                 rolling.insert(workload, line);

@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+use aliquot_api::Measure;
+
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
 
@@ -48,6 +50,12 @@ pub fn percent(percent: Option<u32>) -> String {
 
 pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or_else(|| "-".into(), |value| value.to_string())
+}
+
+/// Such as `memory 4Gi, compute 10`.
+pub fn amounts(amounts: impl Iterator<Item = (Measure, u64)>) -> String {
+    let each = amounts.map(|(measure, amount)| format!("{measure} {}", measure.show(amount)));
+    Vec::from_iter(each).join(", ")
 }
 
 /// In its largest unit, as kubectl gives ages.

@@ -13,7 +13,7 @@ use anstream::AutoStream;
 use anyhow::Context;
 use serde::Serialize;
 
-pub use self::figures::{age, count, gauge, or_dash, percent, percent_of, size, some_of};
+pub use self::figures::{age, amounts, count, gauge, or_dash, percent, percent_of, size, some_of};
 pub use self::screen::{Screen, Tone, safe};
 pub use self::table::Cell;
 

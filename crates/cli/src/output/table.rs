@@ -22,6 +22,17 @@ impl Cell {
             Tone::Bad => cell.fg(Color::DarkRed),
         })
     }
+
+    /// The pods that use a claim, or else the claim itself.
+    pub fn pods(pods: &[String], claim: &str, is_wide: bool) -> Self {
+        match pods {
+            [] => Self::new(Tone::Faint, format!("(claim {claim})")),
+            [first, rest @ ..] if !rest.is_empty() && !is_wide => {
+                format!("{first} +{}", rest.len()).into()
+            }
+            _ => pods.join(",").into(),
+        }
+    }
 }
 
 impl<T: AsRef<str>> From<T> for Cell {

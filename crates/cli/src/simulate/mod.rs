@@ -23,7 +23,7 @@ use serde::Serialize;
 
 use self::report::Report;
 use self::trace::Trace;
-use crate::output::Output;
+use crate::output::{self, Output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -80,7 +80,8 @@ enum Policy {
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let trace = Trace::read(&args.nodes, &args.pods)?;
     for model in trace.missing_models() {
-        eprintln!("warning: gpu_spec names the model {model:?}, which no node has");
+        let warning = format!("gpu_spec names the model {model:?}, which no node has");
+        output::complain("warning", &warning);
     }
 
     // It draws nothing unless standard error is a terminal.

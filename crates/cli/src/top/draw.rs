@@ -18,20 +18,18 @@ pub fn draw(report: &Report, screen: &mut Screen) {
     screen.section("", &header, report.gpus.iter().map(gpu_row));
     let header = [
         "NAMESPACE",
-        "CLAIM",
+        "POD",
         "NODE",
         "GPU",
         "MEMORY",
         "COMPUTE",
         "IDLE",
+        "+CLAIM",
         "+REQUEST",
-        "+PODS",
     ];
-    screen.section(
-        "Used of granted:",
-        &header,
-        report.shares.iter().map(share_row),
-    );
+    let is_wide = screen.wide;
+    let shares = report.shares.iter().map(|share| share_row(share, is_wide));
+    screen.section("Used of granted:", &header, shares);
 
     screen.gap();
     if report.shares.is_empty() {
@@ -83,29 +81,25 @@ fn gpu_row(gpu: &Gpu) -> [Cell; 7] {
     ]
 }
 
-fn share_row(
-    Share {
-        node,
-        index,
-        usage,
-        idle,
-    }: &Share,
-) -> [Cell; 9] {
-    let (used, granted) = (usage.used, usage.granted);
+fn share_row(share: &Share, is_wide: bool) -> [Cell; 9] {
+    let usage = &share.usage;
+    let tone = if share.idle {
+        Tone::Warning
+    } else {
+        Tone::Plain
+    };
+    let cell = |text: &str| Cell::new(tone, text);
+    let memory = [usage.used, usage.granted].map(|amount| size(amount.memory_bytes));
+    let compute = [usage.used, usage.granted].map(|amount| percent(amount.compute_percent));
     [
-        usage.claim.namespace.clone(),
-        usage.claim.name.clone(),
-        node.clone(),
-        or_dash(*index),
-        format!("{}/{}", size(used.memory_bytes), size(granted.memory_bytes)),
-        format!(
-            "{}/{}",
-            percent(used.compute_percent),
-            percent(granted.compute_percent)
-        ),
-        or_dash(usage.idle_seconds.filter(|_| *idle).map(age)),
-        usage.request.clone(),
-        usage.pods.join(","),
+        cell(&usage.claim.namespace),
+        Cell::pods(&usage.pods, &usage.claim.name, is_wide),
+        cell(&share.node),
+        cell(&or_dash(share.index)),
+        cell(&memory.join("/")),
+        cell(&compute.join("/")),
+        cell(&or_dash(usage.idle_seconds.filter(|_| share.idle).map(age))),
+        cell(&usage.claim.name),
+        cell(&usage.request),
     ]
-    .map(|text| Cell::new(if *idle { Tone::Warning } else { Tone::Plain }, text))
 }

@@ -101,7 +101,12 @@ impl Report {
 
 impl Share {
     fn order(&self) -> impl Ord + '_ {
-        let ShareUsage { claim, request, .. } = &self.usage;
-        (&claim.namespace, &claim.name, request, self.index)
+        let ShareUsage {
+            claim,
+            request,
+            pods,
+            ..
+        } = &self.usage;
+        (&claim.namespace, pods, &claim.name, request, self.index)
     }
 }

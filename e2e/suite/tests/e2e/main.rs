@@ -12,6 +12,7 @@ mod conformance;
 mod convert;
 mod driver;
 mod examples;
+mod explain;
 mod health;
 mod helm;
 mod limits;
