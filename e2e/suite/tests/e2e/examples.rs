@@ -1,20 +1,18 @@
-//! The manifests in `deploy/examples`, unchanged but for their image and node.
+//! The manifests in `deploy/examples`, unchanged but for their image, node and namespace.
 
 use std::fs;
 use std::path::Path;
 
-use aliquot_e2e::{DeviceClass, IMAGE, Namespace, Node, until};
-use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimTemplate};
+use aliquot_e2e::{DeviceClass, IMAGE, Namespace, Node, Pod, gpu, kubectl, until};
 use serde_json::Value;
+use tempfile::NamedTempFile;
 
 use crate::assert_mentions;
 
 #[test]
 #[ignore = "needs a cluster"]
 fn every_example_runs() {
-    let node = Node::lease().with_gpus(2);
+    let node = Node::lease().with_gpus(4);
     let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../deploy/examples");
     let files: Vec<_> = fs::read_dir(examples).unwrap().collect();
     assert!(!files.is_empty());
@@ -29,9 +27,18 @@ fn every_example_runs() {
     }
 }
 
-/// Applies the manifest, and checks that each of its containers prints a GPU.
-fn run(namespace: &Namespace<'_>, manifest: &str) {
+/// Applies the manifest, and checks that each of its containers prints a GPU. One without pods has
+/// to be a budget, of less than four GPUs.
+pub fn run(namespace: &Namespace<'_>, manifest: &str) {
     let (_classes, pods) = apply(namespace, manifest);
+    if pods.is_empty() {
+        until("a budget to be counted", || {
+            let status = ["get", "gpubudgets", "--output=jsonpath={..status}"];
+            !kubectl(&[&status[..], &["--namespace", namespace.name()]].concat()).is_empty()
+        });
+        let greedy = namespace.pod("greedy").gpu(gpu("{}").count(4)).create();
+        greedy.wait_for_verdict("OverBudget");
+    }
     for pod in pods {
         for container in pod.get().spec.expect("a pod has a spec").containers {
             let line = pod.container(&container.name).first_line();
@@ -41,35 +48,40 @@ fn run(namespace: &Namespace<'_>, manifest: &str) {
 }
 
 /// Creates the manifest's objects, and waits until its pods exist. Its classes last until dropped.
-pub fn apply(
-    namespace: &Namespace<'_>,
-    manifest: &str,
-) -> (Vec<DeviceClass>, Vec<aliquot_e2e::Pod>) {
-    let (mut classes, mut pods) = (Vec::new(), 0);
+pub fn apply(namespace: &Namespace<'_>, manifest: &str) -> (Vec<DeviceClass>, Vec<Pod>) {
+    let (mut classes, mut objects, mut pods) = (Vec::new(), String::new(), 0);
     for mut object in serde_saphyr::from_multiple::<Value>(manifest).expect("it is YAML") {
         match object["kind"].as_str() {
-            Some("DeviceClass") => classes.push(DeviceClass::from_manifest(object)),
-            Some("ResourceClaim") => drop(namespace.create::<ResourceClaim>(object)),
-            Some("ResourceClaimTemplate") => {
-                namespace.create::<ResourceClaimTemplate>(object);
+            Some("DeviceClass") => {
+                classes.push(DeviceClass::from_manifest(object));
+                continue;
             }
+            Some("ResourceClaim" | "ResourceClaimTemplate" | "GpuBudget") => {}
             Some("Pod") => {
                 pods += 1;
                 localize(&mut object["spec"], namespace);
-                namespace.create::<Pod>(object);
             }
             Some("Deployment") => {
                 pods += object["spec"]["replicas"].as_u64().unwrap_or(1);
                 localize(&mut object["spec"]["template"]["spec"], namespace);
-                namespace.create::<Deployment>(object);
             }
             kind => panic!("this test cannot create a {kind:?}"),
         }
+        object["metadata"]["namespace"] = namespace.name().into();
+        objects += &object.to_string();
     }
+    // Unlike a typed client, kubectl refuses a misspelt field.
+    with_file(&objects, |file| kubectl(&["create", "--filename", file]));
 
-    assert!(pods > 0, "the example has no pod");
     until("its pods", || namespace.pods().len() as u64 == pods);
     (classes, namespace.pods())
+}
+
+/// Calls `read` with the path of a file that holds `text`.
+pub fn with_file<T>(text: &str, read: impl FnOnce(&str) -> T) -> T {
+    let file = NamedTempFile::new().expect("a temporary file can be made");
+    fs::write(&file, text).expect("it can be written");
+    read(&file.path().to_string_lossy())
 }
 
 fn localize(spec: &mut Value, namespace: &Namespace<'_>) {
