@@ -10,6 +10,7 @@ mod cli;
 mod cluster_faults;
 mod conformance;
 mod convert;
+mod docs;
 mod driver;
 mod examples;
 mod explain;
