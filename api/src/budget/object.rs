@@ -1,8 +1,9 @@
 //! `GpuBudget`.
 
 use kube::CustomResource;
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use crate::{Allowance, Amounts};
 
@@ -23,8 +24,26 @@ use crate::{Allowance, Amounts};
 )]
 pub struct BudgetSpec {
     /// What is left out has no limit.
-    #[schemars(extend("minProperties" = 1))]
+    #[schemars(extend("minProperties" = 1), transform = check_memory)]
     pub limits: Amounts,
+}
+
+/// Has the API server refuse a slip such as `6GB` or `6144`, which would close the whole subtree.
+fn check_memory(limits: &mut Schema) {
+    let Some(memory) = limits.pointer_mut("/properties/memory") else {
+        return;
+    };
+    *memory = json!({
+        "description": memory["description"],
+        "maxLength": 64,
+        "nullable": true,
+        "x-kubernetes-int-or-string": true,
+        "x-kubernetes-validations": [{
+            "rule": "type(self) == int ? self == 0 || self >= 1048576 : isQuantity(self) && \
+                (quantity(self) == quantity('0') || !quantity(self).isLessThan(quantity('1Mi')))",
+            "message": "write 0, or a size from 1Mi up in Kubernetes' units, such as 160Gi",
+        }],
+    });
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

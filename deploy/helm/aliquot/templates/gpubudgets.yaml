@@ -61,7 +61,12 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                   memory:
                     description: A size, such as 160Gi.
-                    x-kubernetes-preserve-unknown-fields: true
+                    maxLength: 64
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: write 0, or a size from 1Mi up in Kubernetes' units, such as 160Gi
+                      rule: "type(self) == int ? self == 0 || self >= 1048576 : isQuantity(self) && (quantity(self) == quantity('0') || !quantity(self).isLessThan(quantity('1Mi')))"
                 type: object
             required:
             - limits

@@ -16,18 +16,22 @@ use kube::api::{Patch, PatchParams};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, ResourceExt};
 use nvidia_sim_protocol::Model;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
 use crate::assert_mentions;
 
 pub fn limit(namespace: &Namespace<'_>, limits: &str) {
-    namespace.create::<GpuBudget>(json!({
+    namespace.create::<GpuBudget>(budget(limits));
+}
+
+fn budget(limits: &str) -> Value {
+    json!({
         "apiVersion": API_VERSION,
         "kind": "GpuBudget",
         "metadata": {"name": "gpus"},
         "spec": {"limits": yaml(limits)},
-    }));
+    })
 }
 
 pub fn label(namespace: &Namespace<'_>, label: &str) {
@@ -184,12 +188,27 @@ fn a_pod_over_budget_is_told_why_and_starts_when_a_siblings_ends() {
     second.wait_until_running();
     until("the new use", || budgets(&parent).contains("5Gi/12Gi"));
 
-    limit(&a, "{memory: lots}");
+    limit(&a, "{gpus: lots}");
     until("the problem", || budgets(&a).contains("cannot be read"));
     let blocked = a.pod("blocked").gpu("{memory: 1Gi}").create();
     assert_mentions(
         &blocked.wait_for_verdict("InvalidBudget"),
-        &["spec.limits.memory"],
+        &["spec.limits.gpus"],
     );
     b.pod("unharmed").gpu("{memory: 1Gi}").start();
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn a_size_that_cannot_be_read_is_refused_when_it_is_applied() {
+    let node = Node::lease();
+    let namespace = node.namespace();
+    let apply = |size| namespace.dry_run::<GpuBudget>(budget(&format!("{{memory: {size}}}")));
+    for size in ["6Gi", "1.5Ti", "6G", "6442450944", "0", "'0'", "0Gi"] {
+        apply(size).unwrap().limits().unwrap();
+    }
+    for size in ["6GB", "6gi", "6144", "'6144'", "6144m", "50%", "-1Gi"] {
+        let refusal = apply(size).unwrap_err();
+        assert_mentions(&refusal, &["spec.limits.memory", "such as 160Gi"]);
+    }
 }
