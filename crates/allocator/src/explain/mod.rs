@@ -21,9 +21,9 @@ const MAX_KEPT: usize = 32;
 pub enum NoFit {
     #[error("no node that the pod may run on offers a GPU")]
     NoGpus,
-    #[error("{want}, which no node has free. {survey}")]
+    #[error("{want}, which {}. {survey}", survey.shortage())]
     Request { want: String, survey: Box<Survey> },
-    #[error("no alternative of the request fits: {want}, which no node has free. {survey}")]
+    #[error("no alternative of the request fits: {want}, which {}. {survey}", survey.shortage())]
     Alternatives { want: String, survey: Box<Survey> },
     #[error("claim {0} needs more than the {MAX_DEVICES} devices that a claim may hold")]
     TooManyDevices(String),

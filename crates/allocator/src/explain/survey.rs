@@ -117,6 +117,16 @@ impl Survey {
         self.fewest_taken.is_some() && !self.fits()
     }
 
+    /// Completes "which ...", so as not to suggest waiting for a size that no GPU has.
+    pub(crate) fn shortage(&self) -> &'static str {
+        let some_fit = matches!(self.largest, Some(Largest::Count(_)));
+        if !some_fit && self.misfits.keys().eq([&Misfit::TooSmall]) {
+            "no GPU is large enough for"
+        } else {
+            "no node has free"
+        }
+    }
+
     pub(crate) fn has_selector_error(&self) -> bool {
         self.selector_error.is_some()
     }

@@ -57,6 +57,17 @@ fn the_share_that_is_said_to_fit_does() {
 }
 
 #[test]
+fn only_a_size_that_no_gpu_has_is_called_too_large() {
+    let why = |count, memory| {
+        let request = wants(count, json!({"memory": memory}));
+        let error = run(&mut cluster([node(&[80, 16])]), &[request]).unwrap_err();
+        error.to_string()
+    };
+    assert!(why(1, "400Gi").contains("which no GPU is large enough for"));
+    assert!(why(2, "40Gi").contains("which no node has free"));
+}
+
+#[test]
 fn too_high_a_count_is_told_the_count_that_fits() {
     let error = run(
         &mut cluster([node(&[80; 2]), node(&[80; 3])]),
