@@ -24,15 +24,27 @@ impl Process {
             && (self.cgroups.contains(id) || self.cgroups.contains(&id.replace('-', "_")))
     }
 
+    /// `None` at the top of the PID namespace.
+    pub fn parent(&self) -> Option<Self> {
+        Self::find(self.status(&["PPid"]).pop()?.parse().ok()?)
+    }
+
     /// Whether it has chosen to outlive SIGTERM, to finish its work.
     pub fn handles_sigterm(&self) -> bool {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap_or_default();
         // A program that waits for signals, rather than catches them, blocks them.
+        (self.status(&["SigCgt", "SigIgn", "SigBlk"]).iter())
+            .filter_map(|mask| u64::from_str_radix(mask, 16).ok())
+            .any(|mask| mask >> (Signal::SIGTERM as i32 - 1) & 1 == 1)
+    }
+
+    /// The values of these fields of its status. There are none once it has exited.
+    fn status(&self, names: &[&str]) -> Vec<String> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap_or_default();
         let fields = status.lines().filter_map(|line| line.split_once(':'));
         fields
-            .filter(|(name, _)| ["SigCgt", "SigIgn", "SigBlk"].contains(name))
-            .filter_map(|(_, mask)| u64::from_str_radix(mask.trim(), 16).ok())
-            .any(|mask| mask >> (Signal::SIGTERM as i32 - 1) & 1 == 1)
+            .filter(|(name, _)| names.contains(name))
+            .map(|(_, value)| value.trim().to_owned())
+            .collect()
     }
 }
 

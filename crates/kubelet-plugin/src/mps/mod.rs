@@ -4,6 +4,7 @@
 mod daemons;
 mod departures;
 mod dir;
+mod mounts;
 mod protocol;
 pub mod supervisor;
 mod template;

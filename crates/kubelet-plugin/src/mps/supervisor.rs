@@ -11,7 +11,6 @@ use aliquot_gpu::{DeviceNode, Installation, MpsControl, MpsDaemon, MpsPlan, Prog
 use anyhow::Context;
 use futures::StreamExt;
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
-use rustix::mount::{MountFlags, mount_bind, mount_remount};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, mpsc, oneshot, watch};
@@ -20,6 +19,7 @@ use tokio_stream::wrappers::UnixListenerStream;
 use tracing::{info, warn};
 
 use super::dir::DaemonDir;
+use super::mounts;
 use super::protocol::{Clients, Command, State, receive, send};
 use crate::error::{already_gone, chain};
 use crate::process::Process;
@@ -37,6 +37,14 @@ pub struct Args {
     /// Where the NVIDIA driver's root is mounted.
     #[arg(long)]
     driver_root: PathBuf,
+
+    /// The host's path to mount at --dir, where no volume is.
+    #[arg(long)]
+    host_dir: Option<PathBuf>,
+
+    /// The host's path to mount at --driver-root, where no volume is.
+    #[arg(long)]
+    host_driver_root: Option<PathBuf>,
 }
 
 struct Supervisor {
@@ -61,6 +69,8 @@ enum Next {
 /// Runs until SIGTERM, even once the daemon is stopped: exiting would only restart the container.
 pub async fn run(args: Args) -> anyhow::Result<()> {
     tracing_subscriber::fmt().init();
+    // This can wait for the host, so it comes while SIGTERM still ends the process.
+    mount(&args)?;
     let mut terminate = signal(SignalKind::terminate())?;
     let (resets, asked_to_reset) = mpsc::channel(1);
     let supervisor = Supervisor {
@@ -71,8 +81,6 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         stop: Notify::new(),
         resets,
     };
-
-    refuse_links(&supervisor.dir).context("cannot mount the shared directories")?;
 
     // This listens before it reads the plan, and the plugin removes the plan before it calls. So
     // a plugin that finds nobody listening knows that no daemon will start.
@@ -94,16 +102,15 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The daemon and its control program run as root where clients can write. A link left there could
-/// lead through `/proc` to the host's files, or to another tenant's daemon.
-fn refuse_links(dir: &DaemonDir) -> io::Result<()> {
-    use MountFlags as Flag;
-    for path in [dir.pipe(), "/dev/shm".into()] {
-        mount_bind(&path, &path)?;
-        let flags = Flag::BIND | Flag::NOSYMFOLLOW | Flag::NOSUID | Flag::NODEV | Flag::NOEXEC;
-        mount_remount(&path, flags, "")?;
+fn mount(args: &Args) -> anyhow::Result<()> {
+    let dir = DaemonDir(args.dir.clone());
+    if let Some(host) = args.host_dir.clone().map(DaemonDir) {
+        mounts::daemon_dir(&host, &dir).context("cannot mount the daemon's directory")?;
     }
-    Ok(())
+    if let Some(host) = &args.host_driver_root {
+        mounts::driver_root(host, &args.driver_root).context("cannot mount the driver's root")?;
+    }
+    mounts::shared_with_clients(&dir).context("cannot mount the shared directories")
 }
 
 fn listen(dir: &DaemonDir) -> io::Result<UnixListener> {

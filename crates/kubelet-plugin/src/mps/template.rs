@@ -155,7 +155,7 @@ mod tests {
         let root = "/a\"b\nhostIPC: true # {{node}} & \\";
         let deployment = render(BUILT_IN, root);
         let pod = &deployment["spec"]["template"];
-        assert_eq!(pod["spec"]["volumes"][0]["hostPath"]["path"], root);
+        assert_eq!(pod["spec"]["containers"][0]["args"][3], root);
         assert_eq!(pod["spec"]["nodeName"], "123");
         assert_eq!(pod["metadata"]["labels"][MPS_DAEMON_LABEL], "1e3");
     }

@@ -23,6 +23,7 @@ mod mig;
 mod modes;
 mod mps;
 mod mps_faults;
+mod mps_mounts;
 mod node_faults;
 mod placement;
 mod platform;
