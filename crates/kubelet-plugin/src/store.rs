@@ -146,7 +146,9 @@ impl Store {
     fn write(&self, next: Checkpoint) -> Result<(), Error> {
         let (path, reserve) = (self.dir.join(CHECKPOINT), self.dir.join(RESERVE));
         let adds_claim = self.read(|current| next.claims.len() > current.claims.len());
-        if adds_claim && !reserve.exists() {
+        // On a disk that stayed full, it may have come back short.
+        let is_whole = |file: fs::Metadata| file.len() == RESERVE_BYTES as u64;
+        if adds_claim && !reserve.metadata().is_ok_and(is_whole) {
             write(&reserve, &vec![0; RESERVE_BYTES])?;
         }
         write_json(&path, &versioned(&next)).or_else(|error| {
@@ -271,6 +273,21 @@ mod tests {
         assert_eq!(files(), 1);
         Store::open(dir.path(), dir.path()).unwrap();
         assert_eq!(files(), 0);
+    }
+
+    #[tokio::test]
+    async fn a_reserve_that_came_back_short_is_made_whole_before_the_next_claim() {
+        let dir = tempfile::tempdir().unwrap();
+        let reserve = dir.path().join(RESERVE);
+        fs::write(&reserve, "short").unwrap();
+        let (store, _) = Store::open(dir.path(), dir.path()).unwrap();
+        let claim = r#"{"grantId": "a", "phase": "Preparing", "grant":
+            {"claim": {"namespace": "a", "name": "a", "uid": "a"}, "requests": []}}"#;
+        let claim = serde_json::from_str(claim).unwrap();
+        let add =
+            store.update(|checkpoint| Ok(checkpoint.claims.insert(ClaimUid::new("a"), claim)));
+        add.await.unwrap();
+        assert_eq!(fs::read(reserve).unwrap().len(), RESERVE_BYTES);
     }
 
     #[test]

@@ -99,20 +99,75 @@ fn a_corrupt_checkpoint_is_set_aside_and_rebuilt_under_running_pods() {
 
 #[test]
 #[ignore = "needs a cluster"]
-fn a_full_disk_fails_only_the_new_claim_and_lets_pods_end() {
+fn a_checkpoint_that_is_lost_with_the_ledger_is_rebuilt_once_the_grants_are_back() {
+    let Some(local) = Local::cluster() else {
+        return;
+    };
     let node = Node::lease();
+    let plugin = fresh_plugin(&node);
+    let namespace = node.namespace();
+    let pods = Survivors::start(&namespace);
+    let checkpoint = format!("{PLUGIN_DIR}/checkpoint.json");
+    let (whole, old) = (
+        node.sh(&format!("cat {checkpoint}")),
+        node.ledger().metadata.uid,
+    );
+
+    let paused = local.pause(&plugin);
+    node.sh(&format!("rm {checkpoint}"));
+    kubectl(&["delete", "nodeallocationstate", node.name(), "--wait=false"]);
+    until("a new ledger, with no grants", || {
+        (node.check_ledger()).is_ok_and(|new| new.metadata.uid != old && new.spec.grants.is_empty())
+    });
+    local.crash(&plugin);
+    drop(paused);
+    node.wait_until_registered();
+
+    assert_eq!(node.sh(&format!("cat {checkpoint}")), whole);
+    pods.assert_undisturbed();
+}
+
+/// Puts the plugin's directory on a disk of its own, which a test can fill.
+fn small_disk(node: &Node) -> Undo<'_> {
     let on_node = |command: &str| {
         let dir = PLUGIN_DIR.trim_start_matches("/proc/1/root");
         node.sh(&format!("nsenter -t 1 -m {command} {dir}"));
         node.restart_plugin();
     };
     on_node("mount -t tmpfs -o size=8m small");
-    let _own_disk = Undo::new(|| on_node("umount -l"));
+    Undo::new(move || on_node("umount -l"))
+}
+
+fn fill_disk(node: &Node) {
+    node.sh(&format!("! cat /dev/zero >>{PLUGIN_DIR}/filler"));
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn one_pod_after_another_can_end_on_a_disk_that_keeps_filling() {
+    let node = Node::lease();
+    let _disk = small_disk(&node);
+    let namespace = node.namespace();
+    let pods = ["a", "b"].map(|name| namespace.pod(name).gpu("{memory: 1Gi}").create());
+    pods.iter().for_each(Pod::wait_until_running);
+
+    for pod in pods {
+        fill_disk(&node);
+        pod.delete();
+    }
+    until("their grants to go", || node.grants().is_empty());
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn a_full_disk_fails_only_the_new_claim_and_lets_pods_end() {
+    let node = Node::lease();
+    let _disk = small_disk(&node);
     let namespace = node.namespace();
     let share = |name| namespace.pod(name).gpu("{memory: 1Gi}");
     let [staying, leaving] = ["staying", "leaving"].map(|name| share(name).start());
 
-    node.sh(&format!("! cat /dev/zero >{PLUGIN_DIR}/filler"));
+    fill_disk(&node);
     let refused = share("refused").create();
     let cause = refused.wait_for_failed_prepare();
     assert_mentions(&cause, &["checkpoint.json", "No space left on device"]);

@@ -77,5 +77,5 @@ fn churn_under_faults_leaves_nothing_overbooked_leaked_or_stuck() {
         claims as u64 >= least_claims && faults as u64 >= least_faults,
         "SOAK_SECONDS is too short"
     );
-    memory.assert_flat();
+    memory.assert_flat(duration);
 }
