@@ -59,8 +59,19 @@ pub struct Found {
 }
 
 impl Checkpoint {
+    pub fn grants(&self) -> impl Iterator<Item = &Grant> {
+        self.claims.values().map(|claim| &claim.grant)
+    }
+
     pub fn requests(&self) -> impl Iterator<Item = &GrantedRequest> {
-        self.claims.values().flat_map(|claim| &claim.grant.requests)
+        self.grants().flat_map(|grant| &grant.requests)
+    }
+
+    /// The claims that containers may be using.
+    pub fn prepared(&self) -> impl Iterator<Item = &Claim> {
+        self.claims
+            .values()
+            .filter(|claim| claim.phase == Phase::Prepared)
     }
 
     /// Whether a claim has the need, or another setup rests on it.

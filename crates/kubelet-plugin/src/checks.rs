@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 
 use aliquot_api::Check;
 use aliquot_gpu::Root;
-use axum::http::StatusCode;
 use axum::routing::get;
 use axum::{Json, Router, extract};
 use tokio::sync::watch;
 
 use crate::Args;
+use crate::calls::blocking;
 use crate::runtime::{Runtime, matching, read_toml};
 
 const CDI: &str = "CDI";
@@ -32,7 +32,7 @@ const NVIDIA_HOOKS: [&str; 3] = [
 pub fn routes(args: &Args, registered: watch::Receiver<Result<(), String>>) -> Router {
     let (host, cdi_dir) = (Root::new(&args.host_root, "/"), args.cdi_dir.clone());
     let check = async move |extract::Path((runtime, major)): extract::Path<(String, u32)>| {
-        let checks = tokio::task::spawn_blocking(move || {
+        let checks = blocking(move || {
             let registration = registration(&registered.borrow());
             [
                 vec![registration],
@@ -40,10 +40,7 @@ pub fn routes(args: &Args, registered: watch::Receiver<Result<(), String>>) -> R
             ]
             .concat()
         });
-        checks
-            .await
-            .map(Json)
-            .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
+        Json(checks.await)
     };
     Router::new().route(
         &format!("{}/{{runtime}}/{{major}}", Check::PATH),

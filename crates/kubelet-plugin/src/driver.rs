@@ -11,6 +11,7 @@ use aliquot_api::{Gpu, Inventory, MigMode};
 use aliquot_gpu::{ContainerFiles, Installation, Nvml, Root};
 use tokio::sync::{Notify, watch};
 
+use crate::calls::blocking;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, chain};
 use crate::findings::Findings;
@@ -128,13 +129,12 @@ impl Driver {
         call: impl FnOnce(&Self, &Nvml) -> Result<T, aliquot_gpu::Error> + Send + 'static,
     ) -> Result<T, Error> {
         let (driver, nvml) = (self.clone(), self.nvml()?);
-        let call = tokio::task::spawn_blocking(move || call(&driver, &nvml));
-        Ok(call.await.expect("driver calls do not panic")?)
+        Ok(blocking(move || call(&driver, &nvml)).await?)
     }
 
     async fn probe(&self) {
         let driver = self.clone();
-        let probe = tokio::task::spawn_blocking(move || {
+        blocking(move || {
             let found = match driver.is_released.load(Ordering::Relaxed) {
                 true => Err(RELEASED.into()),
                 false => driver.look().map_err(|error| chain(&error)),
@@ -151,8 +151,8 @@ impl Driver {
             };
             driver.nvml.send_replace(nvml);
             driver.findings.surveyed(inventory);
-        });
-        probe.await.expect("probes do not panic");
+        })
+        .await;
     }
 
     fn look(&self) -> Result<(Arc<Nvml>, Inventory), aliquot_gpu::Error> {

@@ -79,17 +79,3 @@ pub fn already_gone(error: io::Error) -> io::Result<()> {
         Err(error)
     }
 }
-
-/// Makes one call to the API server, with a deadline.
-pub async fn call_api<T>(
-    action: &'static str,
-    call: impl Future<Output = kube::Result<T>>,
-) -> Result<T, Error> {
-    let source = match tokio::time::timeout(std::time::Duration::from_secs(10), call).await {
-        Ok(Ok(value)) => return Ok(value),
-        Ok(Err(kube::Error::Api(status))) => status.message.into(),
-        Ok(Err(error)) => error.into(),
-        Err(elapsed) => elapsed.into(),
-    };
-    Err(Error::Kubernetes { action, source })
-}

@@ -7,7 +7,8 @@ use kube::runtime::events::{Event, EventType, Recorder, Reporter};
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 
-use crate::error::{call_api, chain};
+use crate::calls::call_api;
+use crate::error::chain;
 use crate::metrics::Counters;
 use crate::pods::Pods;
 

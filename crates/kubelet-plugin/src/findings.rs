@@ -27,21 +27,15 @@ impl Findings {
     }
 
     pub fn surveyed(&self, survey: Inventory) {
-        self.change(
-            |Parts {
-                 survey: last,
-                 is_stale,
-                 ..
-             }| {
-                *is_stale = false;
-                match &survey.problem {
-                    _ if (&survey.problem, &survey.driver) == (&last.problem, &last.driver) => {}
-                    Some(problem) => warn!(problem, "the node is not fully usable"),
-                    None => info!(gpus = survey.gpus.len(), "found the NVIDIA driver"),
-                }
-                *last = survey;
-            },
-        );
+        self.change(|parts| {
+            let last = &parts.survey;
+            match &survey.problem {
+                _ if (&survey.problem, &survey.driver) == (&last.problem, &last.driver) => {}
+                Some(problem) => warn!(problem, "the node is not fully usable"),
+                None => info!(gpus = survey.gpus.len(), "found the NVIDIA driver"),
+            }
+            (parts.survey, parts.is_stale) = (survey, false);
+        });
     }
 
     /// Until the next survey, no GPU counts as healthy.

@@ -12,16 +12,17 @@ use aliquot_gpu::ContainerFiles;
 use aliquot_shim::Shim;
 use tokio::time::Instant;
 
+use crate::calls::blocking;
 use crate::checkpoint::{Found, Setup};
 use crate::driver::Driver;
 use crate::error::{Error, already_gone};
 use crate::events::{Events, News};
+use crate::files::write_json;
 use crate::ledger::Ledger;
 use crate::monitor::Sampler;
 use crate::mps::Daemons;
 use crate::need::{Daemon, Need, client_plan};
 use crate::node::Machine;
-use crate::store::write_json;
 use crate::{cdi, limits, settings};
 
 pub struct Host {
@@ -149,8 +150,7 @@ impl Machine for Host {
         }
         let path = cdi::spec_path(&self.cdi_dir, &grant.claim.uid);
         let spec = cdi::spec(&grant.claim.uid, &requests);
-        let write = tokio::task::spawn_blocking(move || write_json(&path, &spec));
-        write.await.expect("writing does not panic")
+        blocking(move || write_json(&path, &spec)).await
     }
 
     async fn unpublish(&self, claim: &ClaimUid) -> Result<(), Error> {
@@ -169,8 +169,7 @@ impl Host {
         call: impl FnOnce(&Shim) -> Result<T, aliquot_shim::Error> + Send + 'static,
     ) -> Result<T, Error> {
         let shim = self.shim.clone();
-        let call = tokio::task::spawn_blocking(move || call(&shim));
-        Ok(call.await.expect("the shim's calls do not panic")?)
+        Ok(blocking(move || call(&shim)).await?)
     }
 
     async fn driver_files(&self, request: &GrantedRequest) -> Result<ContainerFiles, Error> {

@@ -16,7 +16,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::warn;
 
-use crate::error::{Error, call_api, chain};
+use crate::calls::call_api;
+use crate::error::{Error, chain};
 use crate::host::Host;
 use crate::node::Node;
 

@@ -3,12 +3,14 @@
 #![forbid(unsafe_code)]
 
 mod args;
+mod calls;
 mod cdi;
 mod checkpoint;
 mod checks;
 mod driver;
 mod error;
 mod events;
+mod files;
 mod findings;
 mod host;
 mod http;
@@ -66,7 +68,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         .await
         .context("cannot reach Kubernetes")?;
     let (store, loss) = Store::open(&args.plugin_dir(), &args.run_dir)?;
-    store::sweep(&args.cdi_dir, aliquot_api::DRIVER)?;
+    files::sweep(&args.cdi_dir, aliquot_api::DRIVER)?;
     // Without its template the plugin starts no daemon, but it still lets every pod end.
     let template = Template::new(&args).map_err(|error| error::chain(&error));
     let no_mps = template.as_ref().err().cloned();

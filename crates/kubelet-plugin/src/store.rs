@@ -2,17 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use aliquot_api::ClaimUid;
-use atomic_write_file::AtomicWriteFile;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
+use tracing::warn;
 
+use crate::calls::blocking;
 use crate::checkpoint::{Checkpoint, Claim};
-use crate::error::{Error, already_gone};
+use crate::error::{Error, already_gone, chain};
+use crate::files::{sweep, write, write_json};
 
 const VERSION: &str = "v1";
 
@@ -116,7 +118,7 @@ impl Store {
         change: impl FnOnce(&mut Checkpoint) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let store = self.clone();
-        let update = tokio::task::spawn_blocking(move || {
+        blocking(move || {
             let _writer = store.lock.lock().unwrap_or_else(PoisonError::into_inner);
             let mut next = store.read(Checkpoint::clone);
             let result = change(&mut next)?;
@@ -124,8 +126,8 @@ impl Store {
                 store.write(next)?;
             }
             Ok(result)
-        });
-        update.await.expect("updates do not panic")
+        })
+        .await
     }
 
     /// Removes the files if they record nothing, and returns whether it did. This blocks.
@@ -168,10 +170,7 @@ impl Store {
         if self.current.send_replace(next).setups != setups.setups
             && let Err(error) = write_json(&self.run_dir.join(SETUPS), &versioned(&setups))
         {
-            tracing::warn!(
-                error = crate::error::chain(&error),
-                "cannot keep a second record"
-            );
+            warn!(error = chain(&error), "cannot keep a second record");
         }
         Ok(())
     }
@@ -193,42 +192,11 @@ fn read(path: &Path) -> io::Result<Checkpoint> {
     Ok(serde_json::from_value(content)?)
 }
 
-/// Replaces a file atomically and durably. This blocks.
-pub fn write_json(path: &Path, value: &impl Serialize) -> Result<(), Error> {
-    write(
-        path,
-        &serde_json::to_vec(value).expect("our records have only text for keys"),
-    )
-}
-
-/// Removes the drafts that a killed process left of files whose names start with `prefix`. This blocks.
-pub fn sweep(dir: &Path, prefix: &str) -> Result<(), Error> {
-    let draft = format!(".{prefix}");
-    let sweep = || {
-        for entry in fs::read_dir(dir)? {
-            let entry = entry?;
-            if entry.file_name().to_string_lossy().starts_with(&draft) {
-                fs::remove_file(entry.path())?;
-            }
-        }
-        Ok(())
-    };
-    sweep().map_err(Error::io("clean up", dir))
-}
-
-fn write(path: &Path, bytes: &[u8]) -> Result<(), Error> {
-    let write = || {
-        let mut file = AtomicWriteFile::open(path)?;
-        file.write_all(bytes)?;
-        file.commit()
-    };
-    write().map_err(Error::io("write", path))
-}
-
 #[cfg(test)]
 mod tests {
+    use atomic_write_file::AtomicWriteFile;
+
     use super::*;
-    use crate::error::chain;
 
     fn open_with(contents: &[u8]) -> Result<Option<Loss>, String> {
         let dir = tempfile::tempdir().unwrap();

@@ -6,7 +6,7 @@ use aliquot_api::{Bytes, GpuUuid, Percent};
 use serde::{Deserialize, Serialize};
 
 /// What a daemon serves, and the ceilings that it gives every client.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct MpsPlan {
     /// Each GPU or MIG instance with its memory limit. Clients number the GPUs in this order.

@@ -7,12 +7,13 @@ mod usage;
 
 use std::collections::BTreeMap;
 
-use aliquot_api::Inventory;
+use aliquot_api::{ClaimRef, GpuUuid, Inventory};
 use tokio::sync::watch;
 
 pub use self::faults::HealthRules;
 pub use self::health::Health;
 pub use self::sampler::Sampler;
+use crate::checkpoint::Checkpoint;
 use crate::events::{Events, News};
 use crate::store::Store;
 
@@ -22,37 +23,32 @@ pub async fn announce(mut inventory: watch::Receiver<Inventory>, store: &Store, 
     loop {
         let gpus = inventory.borrow_and_update().gpus.clone();
         for gpu in gpus {
-            let state = (gpu.unhealthy.is_some(), gpu.used_from_outside);
-            let before = last.insert(gpu.uuid.clone(), state).unwrap_or_default();
-            if state.1 && !before.1 {
+            let (is_unhealthy, is_used) = (gpu.unhealthy.is_some(), gpu.used_from_outside);
+            let before = last.insert(gpu.uuid.clone(), (is_unhealthy, is_used));
+            let (was_unhealthy, was_used) = before.unwrap_or_default();
+            if is_used && !was_used {
                 events.tell_node(&News::GpuUsedFromOutside(Box::new(gpu.clone())));
             }
-            if state.0 == before.0 {
-                continue;
+            if is_unhealthy != was_unhealthy {
+                let claims = store.read(|checkpoint| claims_on(checkpoint, &gpu.uuid));
+                let news = match is_unhealthy {
+                    true => News::GpuUnhealthy(Box::new(gpu)),
+                    false => News::GpuHealthy(Box::new(gpu)),
+                };
+                events.tell_node(&news);
+                events.tell_pods(&claims, &news);
             }
-            let claims: Vec<_> = store.read(|checkpoint| {
-                let grants = checkpoint.claims.values().map(|claim| &claim.grant);
-                grants
-                    .filter(|grant| {
-                        grant
-                            .requests
-                            .iter()
-                            .any(|r| r.gpus.contains_key(&gpu.uuid))
-                    })
-                    .map(|grant| grant.claim.clone())
-                    .collect()
-            });
-            let news = if state.0 {
-                News::GpuUnhealthy
-            } else {
-                News::GpuHealthy
-            }(Box::new(gpu));
-            events.tell_node(&news);
-            events.tell_pods(&claims, &news);
         }
         inventory
             .changed()
             .await
             .expect("the driver outlives this task");
     }
+}
+
+fn claims_on(checkpoint: &Checkpoint, gpu: &GpuUuid) -> Vec<ClaimRef> {
+    (checkpoint.grants())
+        .filter(|grant| grant.requests.iter().any(|r| r.gpus.contains_key(gpu)))
+        .map(|grant| grant.claim.clone())
+        .collect()
 }

@@ -9,7 +9,7 @@ use aliquot_api::{
 use aliquot_gpu::Activity;
 use tokio::time::Instant;
 
-use crate::checkpoint::{Checkpoint, Phase};
+use crate::checkpoint::Checkpoint;
 use crate::pods::Pod;
 use crate::process::Process;
 
@@ -32,11 +32,7 @@ pub fn attribute(
 ) -> NodeUsage {
     let last_busy = std::mem::take(&mut idleness.0);
     let mut shares = Vec::new();
-    let prepared = checkpoint
-        .claims
-        .values()
-        .filter(|claim| claim.phase == Phase::Prepared);
-    for grant in prepared.map(|claim| &claim.grant) {
+    for grant in checkpoint.prepared().map(|claim| &claim.grant) {
         let mut pods: Vec<_> = pods.values().filter(|pod| pod.uses(&grant.claim)).collect();
         pods.sort_by_key(|pod| &pod.name);
         for request in grant.requests.iter().filter(|request| !request.admin) {

@@ -3,20 +3,19 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use aliquot_api::{Bytes, MPS_DAEMON_LABEL};
+use aliquot_api::Bytes;
 use aliquot_gpu::{DeviceNode, MpsPlan};
-use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use kube::api::{DeleteParams, ListParams, PostParams};
-use kube::{Api, Client, ResourceExt};
-use tokio::task::spawn_blocking;
+use kube::Client;
+use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::deployments::{Deployments, Obstacle, deployment_name};
 use super::dir::DaemonDir;
 use super::protocol::{Clients, Command, State, ask};
-use super::template::{Template, deployment_name};
-use crate::error::{Error, already_gone, call_api};
+use super::template::Template;
+use crate::calls::blocking;
+use crate::error::{Error, already_gone};
 
 /// How often to try the socket of a supervisor whose pod is starting.
 const DIAL_INTERVAL: Duration = Duration::from_millis(10);
@@ -27,16 +26,9 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Daemons {
-    deployments: Api<Deployment>,
-    pods: Api<Pod>,
+    deployments: Deployments,
     dirs: PathBuf,
     template: Result<Template, String>,
-}
-
-/// Why a daemon's pod is not running.
-enum Obstacle {
-    Lasting(String),
-    Passing(String),
 }
 
 impl Daemons {
@@ -47,8 +39,7 @@ impl Daemons {
         template: Result<Template, String>,
     ) -> Self {
         Self {
-            deployments: Api::namespaced(client.clone(), namespace),
-            pods: Api::namespaced(client, namespace),
+            deployments: Deployments::new(client, namespace),
             dirs: run_dir.join("mps"),
             template,
         }
@@ -69,12 +60,8 @@ impl Daemons {
         owners: Option<Vec<OwnerReference>>,
     ) -> Result<(), Error> {
         let (dir, own_plan) = (self.dir(id), plan.clone());
-        let created = spawn_blocking(move || dir.create(&own_plan, &devices, shm_size));
-        created.await.expect("mounting does not panic")?;
-        if tokio::net::UnixStream::connect(self.dir(id).socket())
-            .await
-            .is_ok()
-        {
+        blocking(move || dir.create(&own_plan, &devices, shm_size)).await?;
+        if UnixStream::connect(self.dir(id).socket()).await.is_ok() {
             return Ok(());
         }
 
@@ -85,20 +72,7 @@ impl Daemons {
         let mut deployment = template.render(id, scope, plan, &self.dir(id))?;
         // So that it goes when its node does, and no plugin is left to delete it.
         deployment.metadata.owner_references = owners;
-        let create = async {
-            match self
-                .deployments
-                .create(&PostParams::default(), &deployment)
-                .await
-            {
-                Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(None),
-                Err(kube::Error::Api(status)) if (400..429).contains(&status.code) => {
-                    Ok(Some(status.message))
-                }
-                other => other.map(|_| None),
-            }
-        };
-        let refusal = call_api("create the MPS daemon's Deployment", create).await?;
+        let refusal = self.deployments.create(&deployment).await?;
         refusal.map_or(Ok(()), |reason| Err(failure(id, reason)))
     }
 
@@ -118,7 +92,7 @@ impl Daemons {
         let obstacle = async {
             loop {
                 sleep(CHECK_INTERVAL).await;
-                match self.obstacle(id).await {
+                match self.deployments.obstacle(id).await {
                     Ok(Some(Obstacle::Lasting(reason))) => return failure(id, reason),
                     Ok(Some(Obstacle::Passing(reason))) => delay = reason,
                     Ok(None) | Err(_) => {}
@@ -160,7 +134,7 @@ impl Daemons {
     /// Gives back what departed claims added to the tmpfs, unless their files still fill it.
     pub async fn shrink(&self, id: &str, shm_size: Bytes) {
         let dir = self.dir(id);
-        let _ = spawn_blocking(move || dir.resize(shm_size)).await;
+        let _ = blocking(move || dir.resize(shm_size)).await;
     }
 
     /// Returns once the daemon has let go of its GPUs and cannot start again.
@@ -175,93 +149,22 @@ impl Daemons {
             .await
             .is_err()
         {
-            self.delete_deployment(id).await?;
+            self.deployments.delete(id).await?;
             return Err(failure(id, "it does not stop".into()));
         }
-        self.delete_deployment(id).await?;
-        spawn_blocking(move || dir.remove())
-            .await
-            .expect("unmounting does not panic")
+        self.deployments.delete(id).await?;
+        blocking(move || dir.remove()).await
     }
 
     /// Stops each daemon that has a pod on `node`, and whose ID is `chosen`.
     pub async fn stop_all(&self, node: &str, chosen: impl Fn(&str) -> bool) -> Result<(), Error> {
-        let params = ListParams::default()
-            .labels(MPS_DAEMON_LABEL)
-            .fields(&format!("spec.nodeName={node}"));
-        for pod in call_api(
-            "list the MPS daemons' pods",
-            self.pods.list_metadata(&params),
-        )
-        .await?
-        {
-            // A label's value has no slash, and does not start with a dot.
-            let id = &pod.labels()[MPS_DAEMON_LABEL];
-            if !id.is_empty() && chosen(id) {
-                self.stop(id).await?;
+        for id in self.deployments.on_node(node).await? {
+            if chosen(&id) {
+                self.stop(&id).await?;
             }
         }
         Ok(())
     }
-
-    async fn delete_deployment(&self, id: &str) -> Result<(), Error> {
-        let delete = async {
-            match self
-                .deployments
-                .delete(&deployment_name(id), &DeleteParams::background())
-                .await
-            {
-                Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
-                other => other.map(drop),
-            }
-        };
-        call_api("delete the MPS daemon's Deployment", delete).await
-    }
-
-    async fn obstacle(&self, id: &str) -> Result<Option<Obstacle>, Error> {
-        let name = deployment_name(id);
-        let get = self.deployments.get_opt(&name);
-        let Some(deployment) = call_api("read the MPS daemon's Deployment", get).await? else {
-            return Ok(Some(Obstacle::Lasting("its Deployment was deleted".into())));
-        };
-        let conditions = deployment.status.and_then(|status| status.conditions);
-        let refused = conditions
-            .into_iter()
-            .flatten()
-            .find(|c| c.type_.as_deref() == Some("ReplicaFailure"));
-        if let Some(message) = refused.and_then(|condition| condition.message) {
-            return Ok(Some(Obstacle::Lasting(message)));
-        }
-
-        let params = ListParams::default()
-            .labels(&format!("{MPS_DAEMON_LABEL}={id}"))
-            .limit(5);
-        let pods = call_api("list the MPS daemon's pods", self.pods.list(&params)).await?;
-        Ok(pods.into_iter().find_map(pod_obstacle))
-    }
-}
-
-fn pod_obstacle(pod: Pod) -> Option<Obstacle> {
-    let status = pod.status?;
-    // The ReplicaSet replaces a pod that the kubelet rejects at once, and without end.
-    if status.phase.as_deref() == Some("Failed") {
-        return Some(Obstacle::Lasting(status.message.or(status.reason)?));
-    }
-    let container = status.container_statuses?.into_iter().next()?;
-    if let Some(message) = container
-        .last_state
-        .and_then(|state| state.terminated?.message)
-    {
-        return Some(Obstacle::Passing(format!(
-            "its container exited: {message}"
-        )));
-    }
-    let waiting = container.state?.waiting?;
-    let reason = [waiting.reason, waiting.message]
-        .into_iter()
-        .flatten()
-        .collect::<Vec<_>>();
-    Some(Obstacle::Passing(reason.join(": ")))
 }
 
 fn failure(id: &str, reason: String) -> Error {

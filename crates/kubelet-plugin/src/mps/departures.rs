@@ -82,8 +82,8 @@ fn steps(pod: &Pod, left: Duration) -> impl Iterator<Item = (Duration, &str, Cli
 }
 
 fn daemons_of(checkpoint: &Checkpoint, pod: &Pod) -> Vec<String> {
-    let grants = checkpoint.claims.values().map(|claim| &claim.grant);
-    let requests = grants
+    let requests = checkpoint
+        .grants()
         .filter(|grant| pod.uses(&grant.claim))
         .flat_map(|grant| &grant.requests);
     let needs: Vec<_> = requests.flat_map(Need::of).collect();

@@ -20,7 +20,7 @@ use aliquot_shim::MPS_PIPE_DIR;
 use nix::sys::sysinfo::sysinfo;
 
 use crate::error::{Error, already_gone};
-use crate::store::write_json;
+use crate::files::write_json;
 use crate::tmpfs;
 
 const CLIENT_LOG_DIR: &str = "/run/aliquot/mps/log";

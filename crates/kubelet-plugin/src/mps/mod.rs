@@ -3,6 +3,7 @@
 
 mod daemons;
 mod departures;
+mod deployments;
 mod dir;
 mod mounts;
 mod protocol;

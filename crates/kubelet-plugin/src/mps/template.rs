@@ -9,15 +9,12 @@ use handlebars::Handlebars;
 use k8s_openapi::api::apps::v1::Deployment;
 use serde_json::{Value, json};
 
+use super::deployments::deployment_name;
 use super::dir::DaemonDir;
 use crate::Args;
 use crate::error::Error;
 
 const BUILT_IN: &str = include_str!("../../../../templates/mps-daemon.yaml.hbs");
-
-pub fn deployment_name(id: &str) -> String {
-    format!("aliquot-mps-{id}")
-}
 
 pub struct Template {
     registry: Handlebars<'static>,
@@ -47,11 +44,7 @@ impl Template {
             image: args.image.clone(),
             driver_root: args.driver_root.clone(),
         };
-        let plan = MpsPlan {
-            gpus: [].into(),
-            thread_percentage: None,
-            user: None,
-        };
+        let plan = MpsPlan::default();
         template.render("trial", "cluster", &plan, &DaemonDir(args.run_dir.clone()))?;
         Ok(template)
     }
@@ -137,11 +130,7 @@ mod tests {
     }
 
     fn render(text: &str, driver_root: &str) -> Value {
-        let plan = MpsPlan {
-            gpus: [].into(),
-            thread_percentage: None,
-            user: None,
-        };
+        let plan = MpsPlan::default();
         let template = template(text, driver_root).unwrap();
         json!(
             template

@@ -42,7 +42,11 @@ impl<M: Machine> Node<M> {
             // The same fault fails the steps below, which retry.
             warn!(claim = %uid, error = chain(&error), "cannot look for lost MIG instances");
         }
-        let lock = self.claims.lock([uid]).await;
+        self.with_claim(uid, self.prepare_by(uid, deadline)).await
+    }
+
+    /// Retries passing faults until the deadline.
+    async fn prepare_by(&self, uid: &ClaimUid, deadline: Instant) -> Result<Vec<Device>, Error> {
         let mut ungranted = None;
         let mut may_pass = |error: &Error| match error {
             Error::NoGrant => ungranted.get_or_insert_with(Instant::now).elapsed() < GRANT_PATIENCE,
@@ -61,19 +65,13 @@ impl<M: Machine> Node<M> {
         {
             warn!(claim = %uid, error = chain(&error), "cannot roll back yet");
         }
-        drop(lock);
-        self.changes.send_replace(());
         result
     }
 
     /// Lets go of the claim. This needs neither the driver nor the API server: the GPUs are put
     /// back afterwards, so that no failure there keeps a pod from terminating.
     pub async fn unprepare(&self, uid: &ClaimUid) -> Result<(), Error> {
-        let lock = self.claims.lock([uid]).await;
-        let result = self.forget(uid).await;
-        drop(lock);
-        self.changes.send_replace(());
-        result
+        self.with_claim(uid, self.forget(uid)).await
     }
 
     pub(super) async fn try_prepare(

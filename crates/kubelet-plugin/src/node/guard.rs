@@ -13,7 +13,7 @@ use tracing::warn;
 
 use super::tend::RETRY_DELAY;
 use super::{Machine, Node, PATIENCE};
-use crate::checkpoint::{Checkpoint, Phase};
+use crate::checkpoint::{Checkpoint, Claim};
 use crate::error::{Error, chain};
 use crate::events::News;
 use crate::need::Need;
@@ -90,18 +90,10 @@ fn clients(checkpoint: &Checkpoint, id: &str) -> Vec<(ClaimRef, GrantedRequest)>
     let Some(setup) = setup.filter(|setup| setup.need.daemon().is_some() && !setup.undoing) else {
         return Vec::new();
     };
-    let prepared = checkpoint
-        .claims
-        .values()
-        .filter(|claim| claim.phase == Phase::Prepared);
-    let requests = prepared.flat_map(|claim| {
-        claim
-            .grant
-            .requests
-            .iter()
-            .map(|request| (&claim.grant.claim, request))
-    });
-    requests
+    (checkpoint.prepared())
+        .flat_map(|Claim { grant, .. }| {
+            grant.requests.iter().map(|request| (&grant.claim, request))
+        })
         .filter(|(_, request)| Need::of(request).contains(&setup.need))
         .map(|(claim, request)| (claim.clone(), request.clone()))
         .collect()

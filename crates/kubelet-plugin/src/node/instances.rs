@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 use tracing::warn;
 
 use super::{Machine, Node, PATIENCE};
-use crate::checkpoint::Phase;
+use crate::checkpoint::Claim;
 use crate::error::{Error, chain};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
@@ -54,17 +54,13 @@ impl<M: Machine> Node<M> {
 
     /// Prepares a claim again, unless it has been unprepared.
     pub(super) async fn mend(&self, uid: &ClaimUid) -> Result<(), Error> {
-        let lock = self.claims.lock([uid]).await;
-        let result = match self.grant(uid) {
-            Some(_) => self
-                .try_prepare(uid, Instant::now() + PATIENCE)
-                .await
-                .map(drop),
-            None => Ok(()),
+        let mend = async {
+            if self.grant(uid).is_some() {
+                self.try_prepare(uid, Instant::now() + PATIENCE).await?;
+            }
+            Ok(())
         };
-        drop(lock);
-        self.changes.send_replace(());
-        result
+        self.with_claim(uid, mend).await
     }
 
     /// Returns the claims whose instance of `gpu` is gone.
@@ -77,24 +73,23 @@ impl<M: Machine> Node<M> {
         }
         let present = self.machine.instances(gpu).await?;
         for (uid, _, at) in held.into_iter().filter(|(.., at)| !present.contains(at)) {
-            let lock = self.claims.lock([&uid]).await;
-            // It may have been mended meanwhile.
-            if !self.machine.instances(gpu).await?.contains(&at) {
-                self.machine.unpublish(&uid).await?;
-                lost.push(uid);
-            }
-            drop(lock);
-            self.changes.send_replace(());
+            let withdraw = async {
+                // It may have been mended meanwhile.
+                if !self.machine.instances(gpu).await?.contains(&at) {
+                    self.machine.unpublish(&uid).await?;
+                    lost.push(uid.clone());
+                }
+                Ok::<_, Error>(())
+            };
+            self.with_claim(&uid, withdraw).await?;
         }
         Ok(lost)
     }
 
     fn held_instances(&self) -> Vec<(ClaimUid, GpuUuid, MigPlacement)> {
         self.store.read(|checkpoint| {
-            let prepared =
-                (checkpoint.claims.iter()).filter(|(_, claim)| claim.phase == Phase::Prepared);
-            let held = prepared.flat_map(|(uid, claim)| {
-                instances(&claim.grant).map(|(gpu, at)| (uid.clone(), gpu.clone(), at.clone()))
+            let held = checkpoint.prepared().flat_map(|Claim { grant, .. }| {
+                instances(grant).map(|(gpu, at)| (grant.claim.uid.clone(), gpu.clone(), at.clone()))
             });
             held.collect()
         })

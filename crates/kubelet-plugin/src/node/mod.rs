@@ -95,6 +95,15 @@ impl<M: Machine> Node<M> {
         !awaits_pods && (self.store).read(|c| c.claims.is_empty() && c.setups.is_empty())
     }
 
+    /// Runs `work` under the claim's lock. A release may be acknowledged once that is free.
+    async fn with_claim<T>(&self, uid: &ClaimUid, work: impl Future<Output = T>) -> T {
+        let lock = self.claims.lock([uid]).await;
+        let result = work.await;
+        drop(lock);
+        self.changes.send_replace(());
+        result
+    }
+
     fn is_serving(&self) -> bool {
         *self.duty.borrow() == Duty::Serving
     }
@@ -127,15 +136,8 @@ impl<M: Machine> Node<M> {
                 status.released.insert(id.clone());
             }
         }
-        self.store.read(|checkpoint| {
-            let prepared = checkpoint
-                .claims
-                .values()
-                .filter(|claim| claim.phase == Phase::Prepared);
-            status
-                .prepared
-                .extend(prepared.map(|claim| claim.grant_id.clone()));
-        });
+        status.prepared =
+            (self.store).read(|c| c.prepared().map(|claim| claim.grant_id.clone()).collect());
         status
     }
 }

@@ -148,9 +148,7 @@ impl<M: Machine> Node<M> {
         let record = self.store.update(move |checkpoint| {
             // A daemon that starts early has no claim yet, and so has not been checked against the
             // claims that needed no setup.
-            let needs = checkpoint.requests().flat_map(Need::of);
-            if needs
-                .into_iter()
+            if (checkpoint.requests().flat_map(Need::of))
                 .any(|other| other != need && other.overlaps(&need))
             {
                 return Err(Error::Occupied);
