@@ -1,10 +1,20 @@
 #![forbid(unsafe_code)]
 
+use std::time::Duration;
+
 use aliquot_kubelet_plugin::Args;
 use clap::Parser;
 
-// The plugin mostly waits, and one thread keeps it small. What blocks has threads of its own.
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> anyhow::Result<()> {
-    aliquot_kubelet_plugin::run(Args::parse()).await
+/// Idle threads take turns at the regular calls to the driver. Under tokio's own 10 s, all that a
+/// burst of pods had started would get a turn in time, and stay.
+const IDLE_THREAD_LIFE: Duration = Duration::from_millis(250);
+
+fn main() -> anyhow::Result<()> {
+    let args = Args::parse();
+    // The plugin mostly waits, and one thread keeps it small. What blocks has threads of its own.
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .thread_keep_alive(IDLE_THREAD_LIFE)
+        .build()?
+        .block_on(aliquot_kubelet_plugin::run(args))
 }
