@@ -3,7 +3,7 @@
 MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := help
 .PHONY: help demo test test-gpu lint unit fuzz e2e e2e-kind soak cluster cluster-update cluster-down image tools
-.PHONY: dist test-dist test-disruptive test-rest
+.PHONY: dist test-dist test-disruptive test-rest stored
 benchmarks := $(addprefix bench-,start allocate scale cli admission shim decisions)
 .PHONY: bench $(benchmarks)
 
@@ -109,6 +109,9 @@ bench-cli: ## Time each command of kubectl aliquot at 100 and 1,000 nodes
 
 bench-decisions: ## Time the allocator's decisions at 5,000 nodes
 	cargo bench -p aliquot-allocator
+
+stored: ## Add what this release stores to e2e/stored
+	@PROFILE=dev NODES=1 GPUS=9 e2e/cluster/with-cluster $(or $(CARGO_TARGET_DIR),target)/debug/aliquot-stored
 
 image: ## Build the image for a real cluster [IMAGE=registry/name:tag]
 	@deploy/release/image $(IMAGE)

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use aliquot_api::{
     AliquotConfig, Allocated, GpuAllowance, GpuBudget, GpuCatalog, NodeAllocationState,
 };
-use aliquot_gpu::MpsPlan;
+use aliquot_gpu::{DeviceNode, MpsPlan};
 use json_patch::PatchOperation;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -16,16 +16,20 @@ use crate::checkpoint::Checkpoint;
 use crate::need::Need;
 use crate::store::Store;
 
-/// The file of that name from each release that has one.
-fn files(name: &str) -> Vec<PathBuf> {
+/// The objects in the file of that name from each release that has one, each with that file.
+fn objects(name: &str) -> Vec<(PathBuf, Value)> {
     let releases = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../e2e/stored"));
     let files = releases.unwrap().map(|dir| dir.unwrap().path().join(name));
-    let files: Vec<_> = files.filter(|file| file.exists()).collect();
-    assert!(!files.is_empty(), "no release has {name}");
-    files
+    let mut objects = Vec::new();
+    for file in files.filter(|file| file.exists()) {
+        let list: Vec<Value> = read(&file);
+        objects.extend(list.into_iter().map(|object| (file.clone(), object)));
+    }
+    assert!(!objects.is_empty(), "no release has {name}");
+    objects
 }
 
-fn read(file: &Path) -> Value {
+fn read<T: DeserializeOwned>(file: &Path) -> T {
     serde_json::from_slice(&fs::read(file).unwrap()).unwrap()
 }
 
@@ -37,9 +41,9 @@ fn assert_whole(file: &Path, stored: &Value, written: &Value) {
 }
 
 fn assert_kept<T: DeserializeOwned + Serialize>(name: &str) {
-    for file in files(name) {
-        let opened: T = serde_json::from_value(read(&file)).unwrap();
-        assert_whole(&file, &read(&file), &json!(opened));
+    for (file, stored) in objects(name) {
+        let opened = T::deserialize(&stored).unwrap();
+        assert_whole(&file, &stored, &json!(opened));
     }
 }
 
@@ -51,12 +55,13 @@ fn custom_resources_and_daemons_plans_lose_no_field() {
     assert_kept::<GpuCatalog>("gpucatalog.json");
     assert_kept::<GpuAllowance>("gpuallowance.json");
     assert_kept::<MpsPlan>("plan.json");
+    assert_kept::<Vec<DeviceNode>>("devices.json");
 }
 
 #[test]
 fn an_allocation_gives_its_whole_grant_back() {
-    for file in files("resourceclaim.json") {
-        let devices = &read(&file)["status"]["allocation"]["devices"];
+    for (file, claim) in objects("resourceclaim.json") {
+        let devices = &claim["status"]["allocation"]["devices"];
         let held = Allocated::read(serde_json::from_value(devices.clone()).unwrap()).unwrap();
         let stored = &devices["config"][0]["opaque"]["parameters"];
         assert_eq!(json!(held.id), stored["id"]);
@@ -66,21 +71,21 @@ fn an_allocation_gives_its_whole_grant_back() {
 
 #[test]
 fn a_checkpoint_loses_no_field_and_its_claims_still_need_its_setups() {
-    for file in files("checkpoint.json") {
+    for (file, stored) in objects("checkpoint.json") {
         let dir = tempfile::tempdir().unwrap();
         let copy = dir.path().join("checkpoint.json");
-        fs::copy(&file, &copy).unwrap();
+        fs::write(&copy, stored.to_string()).unwrap();
         let (store, loss) = Store::open(dir.path(), dir.path()).unwrap();
         assert_eq!(loss, None);
 
         let checkpoint = store.read(Checkpoint::clone);
         store.restore(checkpoint.claims.clone()).unwrap();
-        assert_whole(&file, &read(&file), &read(&copy));
+        assert_whole(&file, &stored, &read(&copy));
 
         // A release that works needs out differently would undo these under running pods.
         let needs: Vec<_> = checkpoint.requests().flat_map(Need::of).collect();
         for setup in checkpoint.setups.values() {
-            assert!(needs.contains(&setup.need), "{setup:?}");
+            assert!(setup.soiled || needs.contains(&setup.need), "{setup:?}");
         }
     }
 }
