@@ -36,7 +36,14 @@ fn read<T: DeserializeOwned>(file: &Path) -> T {
 /// Fields may be added, but none may be dropped or changed.
 fn assert_whole(file: &Path, stored: &Value, written: &Value) {
     let mut losses = json_patch::diff(stored, written).0;
-    losses.retain(|change| !matches!(change, PatchOperation::Add(_)));
+    losses.retain(|change| match change {
+        PatchOperation::Add(_) => false,
+        // The API server stores 2.0 as 2.
+        PatchOperation::Replace(new) if new.value.is_f64() => {
+            stored.pointer(new.path.as_str()).and_then(Value::as_f64) != new.value.as_f64()
+        }
+        _ => true,
+    });
     assert_eq!(losses, [], "{}", file.display());
 }
 
