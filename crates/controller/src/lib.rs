@@ -135,7 +135,10 @@ async fn allocate(client: Client, args: &Args, telemetry: &Telemetry) -> anyhow:
                 Ok(outcome) => state.complete(outcome, Instant::now()),
                 Err(error) => return error.into(),
             },
-            _ = ticks.tick() => { state.tick(Instant::now()); telemetry.record(state.pulse(), Instant::now()); }
+            _ = ticks.tick() => {
+                state.tick(Instant::now());
+                telemetry.record(state.pulse(), Instant::now());
+            }
         }
         let waiting = std::iter::from_fn(|| changes.next().now_or_never().flatten());
         waiting

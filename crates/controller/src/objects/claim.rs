@@ -25,7 +25,7 @@ pub struct Claim {
     /// What the finalizers must become before the claim is allocated, unless they are so already.
     pub missing_finalizers: Option<Vec<String>>,
     /// The UIDs of the pods that may use it.
-    pub reserved_for: Vec<String>,
+    pub reserved_for: Box<[String]>,
     /// A grant that can no longer become its allocation.
     pub past_grant: Option<GrantId>,
     pub state: ClaimState,

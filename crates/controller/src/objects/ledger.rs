@@ -27,6 +27,11 @@ impl From<NodeAllocationState> for Ledger {
         let version = super::version(&ledger.metadata);
         let mut owners = ledger.metadata.owner_references.into_iter().flatten();
         let mut status = ledger.status.unwrap_or_default();
+        let mut grants = ledger.spec.grants;
+        // Decoding leaves room for four requests, and a cluster may have 50,000 grants of one.
+        for grant in grants.values_mut() {
+            grant.requests.shrink_to_fit();
+        }
         Self {
             uid: ledger.metadata.uid.unwrap_or_default(),
             owner: owners
@@ -34,7 +39,7 @@ impl From<NodeAllocationState> for Ledger {
                 .map(|owner| owner.uid),
             version,
             generation: ledger.metadata.generation.unwrap_or(0),
-            grants: ledger.spec.grants,
+            grants,
             closed: ledger.spec.closed,
             mig_profiles: Arc::new(std::mem::take(&mut status.inventory.mig_profiles)),
             status,

@@ -3,6 +3,7 @@
 mod budget;
 mod claim;
 mod class;
+mod container;
 mod disruption;
 mod ledger;
 mod node;
@@ -18,10 +19,11 @@ use kube::api::ObjectMeta;
 pub use budget::Budget;
 pub use claim::{Allocation, Claim, ClaimState, Device, GENERATED, VOID_GRANT};
 pub use class::Class;
+pub use container::Container;
 pub use disruption::DisruptionBudget;
 pub use ledger::{Ledger, MigProfiles};
 pub use node::Node;
-pub use pod::{Container, Pod, Verdict};
+pub use pod::{Pod, PodRef, Verdict};
 pub use rival::{Foothold, Slice};
 pub use volume::{Volume, VolumeClaim};
 

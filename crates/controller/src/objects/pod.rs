@@ -1,10 +1,11 @@
 use std::sync::Arc;
 
-use aliquot_api::{Bytes, CONDITION};
+use aliquot_api::CONDITION;
 use k8s_openapi::api::core::v1::{self as core, PodSpec, PodStatus};
 
-use super::Foothold;
+use super::container::{Container, containers, reads_gpu, uid};
 use super::resources::pod_requests;
+use super::{Foothold, Key};
 use crate::suit::{PodTerm, Profile, Resident, Rules};
 
 /// The lower of Kubernetes' two critical priorities. Aliquot's own pods have one or the other.
@@ -19,7 +20,7 @@ pub struct Pod {
     pub priority: i32,
     /// Its `preemptionPolicy` lets it evict others.
     pub preempts: bool,
-    /// The node on which room is being made for it.
+    /// The node that the scheduler tries first, and on which it keeps room for the pod.
     pub nominated: Option<String>,
     /// In seconds since the epoch.
     pub created: i64,
@@ -27,7 +28,7 @@ pub struct Pod {
     pub node: Option<String>,
     /// It is finished, going away, or still gated by some controller.
     pub dormant: bool,
-    /// The scheduler has found no node for it, and is not making room on one.
+    /// The scheduler has tried it, and found no node.
     pub unschedulable: bool,
     /// It has run to its end, and takes nothing of its node any more.
     pub finished: bool,
@@ -57,15 +58,6 @@ pub struct PodClaim {
     pub name: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Container {
-    pub name: String,
-    pub user: u32,
-    /// The size limit of the volume that it mounts at `/dev/shm`.
-    pub shm: Option<Bytes>,
-    claims: Vec<core::ResourceClaim>,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Verdict {
     pub allocated: bool,
@@ -73,26 +65,27 @@ pub struct Verdict {
     pub message: String,
 }
 
+/// One pod, and no later one of its name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PodRef {
+    pub key: Key,
+    pub uid: String,
+}
+
 impl Pod {
+    pub fn reference(&self, key: &Key) -> PodRef {
+        PodRef {
+            key: key.clone(),
+            uid: self.uid.clone(),
+        }
+    }
+
     pub fn resident(&self) -> Resident {
         Resident {
             uid: self.uid.as_str().into(),
             created: self.created,
             profile: self.profile.clone(),
         }
-    }
-}
-
-impl Container {
-    /// Whether it gets the devices of `request`, in the claim that it knows as `alias`.
-    pub fn names(&self, alias: &str, request: &str) -> bool {
-        self.claims.iter().any(|claim| {
-            claim.name == alias
-                && claim
-                    .request
-                    .as_deref()
-                    .is_none_or(|r| r.is_empty() || r == request)
-        })
     }
 }
 
@@ -143,8 +136,7 @@ impl From<core::Pod> for Pod {
                 .creation_timestamp
                 .map_or(0, |time| time.0.as_second()),
             dormant: profile.terminating || finished || gated,
-            unschedulable: condition("PodScheduled").is_some_and(|c| c.status == "False")
-                && nominated.is_none(),
+            unschedulable: condition("PodScheduled").is_some_and(|c| c.status == "False"),
             nominated,
             finished,
             foothold: Foothold::of_pod(&spec, &status).filter(|_| !finished),
@@ -196,54 +188,4 @@ fn claims(spec: &PodSpec, status: &PodStatus) -> Box<[PodClaim]> {
         })
     });
     claims.collect()
-}
-
-pub(super) fn all_containers(spec: &PodSpec) -> impl Iterator<Item = &core::Container> {
-    (spec.init_containers.iter().flatten()).chain(&spec.containers)
-}
-
-fn reads_gpu(spec: &PodSpec) -> bool {
-    let variables = all_containers(spec).flat_map(|container| container.env.iter().flatten());
-    variables
-        .filter_map(|variable| variable.value_from.as_ref()?.field_ref.as_ref())
-        .any(|field| aliquot_dialect::reads_gpu_annotation(&field.field_path))
-}
-
-fn containers(spec: &PodSpec, pod_user: u32) -> Box<[Container]> {
-    let containers = all_containers(spec).filter_map(|container| {
-        let claims = container.resources.as_ref()?.claims.clone()?;
-        let user = container
-            .security_context
-            .as_ref()
-            .and_then(|context| context.run_as_user);
-        Some(Container {
-            name: container.name.clone(),
-            user: uid(user).unwrap_or(pod_user),
-            shm: shm_limit(spec, container),
-            claims,
-        })
-    });
-    containers.collect()
-}
-
-fn shm_limit(spec: &PodSpec, container: &core::Container) -> Option<Bytes> {
-    let mut mounts = container.volume_mounts.iter().flatten();
-    let mount = mounts.find(|mount| mount.mount_path.trim_end_matches('/') == "/dev/shm")?;
-    let volume = spec
-        .volumes
-        .iter()
-        .flatten()
-        .find(|volume| volume.name == mount.name)?;
-    volume
-        .empty_dir
-        .as_ref()?
-        .size_limit
-        .as_ref()?
-        .0
-        .parse()
-        .ok()
-}
-
-fn uid(run_as_user: Option<i64>) -> Option<u32> {
-    run_as_user?.try_into().ok()
 }

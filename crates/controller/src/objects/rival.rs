@@ -61,7 +61,7 @@ impl Foothold {
     /// A pod holds its devices from when its kubelet admits it.
     pub fn of_pod(spec: &PodSpec, status: &PodStatus) -> Option<Box<Self>> {
         status.start_time.as_ref()?;
-        let limits = super::pod::all_containers(spec).flat_map(|container| {
+        let limits = super::container::all_containers(spec).flat_map(|container| {
             rival_resources(container.resources.as_ref().and_then(|r| r.limits.as_ref()))
         });
         let names = limits.filter_map(|(name, has_any)| has_any.then_some(name));

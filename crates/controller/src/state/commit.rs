@@ -10,7 +10,7 @@ use tracing::info;
 use super::preempt::PREEMPTED;
 use super::{State, claim_keys};
 use crate::objects::{Allocation, Claim, Device, Key};
-use crate::writes::{Allocate, Edit, Failure, Outcome, PodRef, Write};
+use crate::writes::{Allocate, Edit, Failure, Outcome, Write};
 
 impl State {
     /// Queues all of a pod's grants for one ledger write.
@@ -21,6 +21,7 @@ impl State {
         placement: Placement,
     ) {
         let node = self.fleet.names[placement.node.index()].clone();
+        let mut steers = self.steer(key);
         let pod = &self.pods[key].pod;
         let first = placement
             .claims
@@ -77,10 +78,8 @@ impl State {
                 missing_finalizers: missing_finalizers.clone(),
                 allocation: Allocation::new(node.clone(), id, &grant),
                 devices,
-                pod: PodRef {
-                    key: key.clone(),
-                    uid: pod.uid.clone(),
-                },
+                pod: pod.reference(key),
+                nominates: std::mem::take(&mut steers),
                 annotations: annotations.clone(),
                 wake_kubelet: pod.node.is_some(),
             };

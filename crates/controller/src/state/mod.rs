@@ -1,8 +1,9 @@
 //! Everything that the controller knows and decides. It does no I/O and reads no clock.
 //!
 //! Changes ([`observe`]) and the outcomes of writes ([`commit`]) mark pods and nodes as stale. A
-//! decision then brings each stale node's ledger in line with the claims ([`settle`]), and gets each
-//! stale pod its GPUs ([`serve`]) or a place in the [`queue`] and the reason for it ([`report`]).
+//! decision then brings each stale node's ledger in line with the claims ([`settle`]), and gives each
+//! stale pod its turn ([`serve`]), which ends in GPUs ([`place`]) or in the [`queue`], with the reason
+//! for that ([`report`]).
 //!
 //! Budgets are counted in [`accounts`], behind a [`fence`], and bound what a pod may take
 //! ([`allow`]). Tenants read of them, and of the [`catalog`], on the [`board`].
@@ -18,8 +19,10 @@ mod closures;
 mod commit;
 mod fence;
 mod fleet;
+mod nominate;
 mod observe;
 mod pace;
+mod place;
 mod preempt;
 mod pulse;
 mod queue;
@@ -33,6 +36,7 @@ mod tenancy;
 mod tests;
 mod unbound;
 mod vacate;
+mod workload;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -53,12 +57,12 @@ use self::refusals::Refusals;
 use self::report::Reports;
 use self::unbound::Unbound;
 use self::vacate::Leavers;
-use crate::objects::{Claim, Key, Pod, Volume, VolumeClaim};
+use crate::objects::{Claim, Key, Pod, PodRef, Volume, VolumeClaim};
 use crate::suit::{Resident, Surroundings};
 use crate::telemetry::Census;
 use crate::wants::Offer;
 use crate::watch::{Change, KINDS};
-use crate::writes::{Allocate, PodRef, Write};
+use crate::writes::{Allocate, Write};
 
 #[derive(Default)]
 pub struct State {
@@ -114,14 +118,18 @@ struct PodEntry {
     arrived: Instant,
     /// The allocator has counted it into the mix of requests.
     learned: bool,
+    /// This leader has set its `nominatedNodeName`, and so is the one to clear it.
+    has_our_nomination: bool,
     refusals: Refusals,
     prospects: Prospects,
     reports: Reports,
 }
 
+/// A pod's priority, its age and its arrival. The least goes first.
+type Turn = (Reverse<i32>, i64, u64);
+
 impl PodEntry {
-    /// The least goes first.
-    fn turn(&self) -> (Reverse<i32>, i64, u64) {
+    fn turn(&self) -> Turn {
         (Reverse(self.pod.priority), self.pod.created, self.arrival)
     }
 }

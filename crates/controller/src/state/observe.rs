@@ -8,12 +8,9 @@ use std::time::Instant;
 use aliquot_api::{AliquotConfig, GpuCatalog};
 use tracing::info;
 
+use super::State;
 use super::closures::Rival;
-use super::report::Reports;
-use super::{PodEntry, State, claim_keys};
-use crate::objects::{
-    Budget, Claim, Class, Foothold, Key, Ledger, Node, Pod, Slice, Volume, VolumeClaim,
-};
+use crate::objects::{Budget, Class, Foothold, Key, Ledger, Node, Slice, Volume, VolumeClaim};
 use crate::watch::{Change, Delta, KINDS};
 use crate::writes::Notice;
 
@@ -108,144 +105,6 @@ impl State {
             }
         }
         false
-    }
-
-    fn put_pod(&mut self, key: Key, mut pod: Option<Pod>, now: Instant) {
-        let foothold = pod.as_mut().and_then(|pod| pod.foothold.take());
-        self.put_rival(Rival::Pod(key.clone()), foothold);
-        let old = self.pods.remove(&key);
-        for claim in old.iter().flat_map(|old| claim_keys(&key, &old.pod)) {
-            let consumers = self.consumers.entry(claim.clone()).or_default();
-            consumers.retain(|consumer| *consumer != key);
-            if consumers.is_empty() {
-                self.consumers.remove(&claim);
-            }
-        }
-        self.with_volumes.remove(&key);
-        let old = old.filter(|old| pod.as_ref().is_some_and(|pod| pod.uid == old.pod.uid));
-        if old.is_none() {
-            self.dequeue(&key);
-        }
-
-        if let Some(pod) = &mut pod {
-            pod.profile = self.around.residents.intern(pod.profile.clone());
-            self.note_binding(&key, pod, now);
-        }
-        match pod.as_ref().map(|pod| (pod, &pod.node)) {
-            Some((pod, Some(node))) if !pod.finished => {
-                self.set_home(&key, Some((node, pod.resident())))
-            }
-            // Where its claims are, if anywhere, is looked at when it is served.
-            Some((_, None)) if old.is_some() => {}
-            _ => self.set_home(&key, None),
-        }
-        if old.is_none() {
-            self.unbound.remove(&key);
-        }
-        if let Some(pod) = pod.filter(|pod| !pod.claims.is_empty()) {
-            self.track_pod(key, pod, old, now);
-        }
-    }
-
-    fn track_pod(&mut self, key: Key, pod: Pod, old: Option<Box<PodEntry>>, now: Instant) {
-        for claim in claim_keys(&key, &pod) {
-            self.consumers.entry(claim).or_default().push(key.clone());
-        }
-        if pod
-            .rules
-            .as_ref()
-            .is_some_and(|rules| !rules.volumes.is_empty())
-        {
-            self.with_volumes.insert(key.clone());
-        }
-        let entry = if let Some(mut entry) = old {
-            // What the scheduler and we say of a pod changes nothing that it needs.
-            entry.pod.unschedulable = pod.unschedulable;
-            entry.pod.verdict.clone_from(&pod.verdict);
-            if entry.pod != pod {
-                self.stale_pods.insert(key.clone());
-            }
-            entry.pod = pod;
-            entry
-        } else {
-            self.stale_pods.insert(key.clone());
-            self.arrivals += 1;
-            Box::new(PodEntry {
-                arrival: self.arrivals,
-                arrived: now,
-                learned: false,
-                refusals: Default::default(),
-                prospects: Default::default(),
-                reports: Reports::new(pod.verdict.clone()),
-                pod,
-            })
-        };
-        self.pods.insert(key, entry);
-    }
-
-    fn note_binding(&mut self, key: &Key, pod: &Pod, now: Instant) {
-        if pod.node.is_some() {
-            for claim in claim_keys(key, pod) {
-                self.never_bound.remove(&claim);
-            }
-            self.unbound.bound(key, now);
-        }
-    }
-
-    pub(super) fn put_claim(&mut self, key: Key, mut claim: Option<Claim>, now: Instant) {
-        if let Some((old, new)) = self.claims.get(&key).zip(claim.as_ref())
-            && old.uid == new.uid
-            && old.version >= new.version
-        {
-            return;
-        }
-        let foothold = claim.as_mut().and_then(|claim| claim.foothold.take());
-        self.put_rival(Rival::Claim(key.clone()), foothold);
-        let old = self.claims.remove(&key);
-        let before = old.as_ref().and_then(Claim::allocation);
-        let after = claim.as_ref().and_then(Claim::allocation);
-        let consumers = self.consumers.get(&key).into_iter().flatten();
-        self.stale_pods.extend(consumers.clone().cloned());
-
-        if let Some((old, lost)) = old.as_ref().zip(before).filter(|_| before != after) {
-            self.fleet.site(&lost.node).claims.remove(&key);
-            self.stale_nodes.insert(lost.node.clone());
-            // A claim loses its allocation under a waiting pod only if the node did not suit it,
-            // or if its GPU has failed.
-            for consumer in consumers.filter(|_| !self.fleet.is_ailing(lost)) {
-                let entry = self
-                    .pods
-                    .get_mut(consumer)
-                    .filter(|entry| !entry.pod.dormant);
-                if let Some(entry) = entry.filter(|entry| old.reserved_for.contains(&entry.pod.uid))
-                {
-                    entry.refusals.add(
-                        &lost.node,
-                        "the scheduler did not accept the node".into(),
-                        now,
-                    );
-                }
-            }
-        }
-        if let Some(gained) = after.filter(|_| before != after) {
-            self.fleet.site(&gained.node).claims.insert(key.clone());
-            self.stale_nodes.insert(gained.node.clone());
-        }
-        let lost = before
-            .filter(|_| before != after)
-            .map(|lost| lost.id.clone());
-        self.claims.extend(claim.map(|claim| {
-            let past_grant = lost
-                .or(claim.past_grant)
-                .or(old.and_then(|old| old.past_grant));
-            (
-                key,
-                Claim {
-                    past_grant,
-                    ..claim
-                },
-            )
-        }));
     }
 
     fn put_node(&mut self, Key { name, .. }: Key, node: Option<Node>, _: Instant) {

@@ -3,8 +3,9 @@
 //! The allocator bounds the work for one pod, but a tenant can have thousands. A namespace that has
 //! had more than its part gets its further pods tried one after another, as time pays for them.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{BTreeSet, HashMap};
 
+use super::Turn;
 use crate::objects::Key;
 
 /// What trying one pod may take without counting. An ordinary pod among 5,000 nodes takes less.
@@ -27,27 +28,26 @@ pub struct Pace {
 #[derive(Default)]
 struct Tab {
     owed: usize,
-    line: VecDeque<Key>,
-    in_line: HashSet<Key>,
+    line: BTreeSet<(Turn, Key)>,
 }
 
 impl Pace {
     /// Whether the pod may be tried now. If not, [`call`](Self::call) will name it.
-    pub fn admits(&mut self, pod: &Key) -> bool {
-        let is_admitted = !self.delays(pod);
+    pub fn admits(&mut self, pod: &Key, turn: Turn) -> bool {
+        let is_admitted = !self.delays(pod, turn);
         self.called.take_if(|called| called == pod);
         is_admitted
     }
 
     /// The opposite, without using up the pod's turn.
-    pub fn delays(&mut self, pod: &Key) -> bool {
+    pub fn delays(&mut self, pod: &Key, turn: Turn) -> bool {
         let Some(tab) = self.tabs.get_mut(&pod.namespace) else {
             return false;
         };
         let is_called = self.called.as_ref() == Some(pod);
         let is_delayed = !is_called && (tab.owed > CREDIT || !tab.line.is_empty());
-        if is_delayed && tab.in_line.insert(pod.clone()) {
-            tab.line.push_back(pod.clone());
+        if is_delayed {
+            tab.line.insert((turn, pod.clone()));
         }
         is_delayed
     }
@@ -61,7 +61,7 @@ impl Pace {
     /// The next pod in a line whose namespace can afford it. The pod may be gone by now.
     pub fn call(&mut self) -> Option<Key> {
         let mut solvent = self.tabs.values_mut().filter(|tab| tab.owed <= CREDIT);
-        self.called = solvent.find_map(|tab| tab.in_line.take(&tab.line.pop_front()?));
+        self.called = solvent.find_map(|tab| Some(tab.line.pop_first()?.1));
         self.called.clone()
     }
 

@@ -1,8 +1,8 @@
 //! Tells a pod's owner why it has no GPUs. A pod that never had to wait costs no write.
 
 use super::State;
-use crate::objects::{Key, Verdict};
-use crate::writes::{Failure, PodRef, Write};
+use crate::objects::{Key, PodRef, Verdict};
+use crate::writes::{Failure, Write};
 
 /// Why a pod may have to wait.
 pub const REASONS: &[&str] = &[
@@ -94,12 +94,8 @@ impl State {
             .written
             .as_ref()
             .is_none_or(|old| old.reason != verdict.reason);
-        let pod = PodRef {
-            key: key.clone(),
-            uid: entry.pod.uid.clone(),
-        };
         self.writes.push(Write::Report {
-            pod,
+            pod: entry.pod.reference(key),
             verdict,
             new_reason,
         });

@@ -1,16 +1,14 @@
-//! Gets one pod its GPUs, or a place in the queue.
+//! Gives one pod its turn: takes it out of the queue, reads its claims, and charges for the work.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::Instant;
 
 use aliquot_allocator::NodeId;
 
-use super::allow::{Barred, Cap};
-use super::queue::{Hold, Waiting};
-use super::search::Wait;
+use super::queue::Hold;
 use super::{PodEntry, State, claim_keys};
 use crate::objects::{Claim, Key, Pod};
-use crate::wants::{Named, Needs};
+use crate::wants::Named;
 
 /// What compiling a selector takes, in the allocator's steps.
 const STEPS_PER_CEL_BYTE: usize = 300;
@@ -18,8 +16,8 @@ const STEPS_PER_CEL_BYTE: usize = 300;
 impl State {
     pub(super) fn serve(&mut self, key: &Key, now: Instant) {
         // A pod keeps the GPUs that it holds while it waits for its namespace's turn.
-        let waiting = self.queue.waiting.get(key);
-        if waiting.is_some_and(|waiting| waiting.hold.is_some()) && self.pace.delays(key) {
+        let has_hold = (self.queue.waiting.get(key)).is_some_and(|waiting| waiting.hold.is_some());
+        if has_hold && self.pace.delays(key, self.pods[key].turn()) {
             return;
         }
         let was_promised = self.preemption.has_promised(key);
@@ -41,6 +39,9 @@ impl State {
         } else if let Some(id) = closed {
             // Renewing the promise has freed the pod's CPU, but only to take it again.
             self.fleet.opened.remove(&id);
+        }
+        if !is_promised && self.told_to_wait.contains_key(key) {
+            self.withdraw_nomination(key);
         }
     }
 
@@ -81,7 +82,7 @@ impl State {
         let (cluster, pace) = (&mut self.fleet.cluster, &mut self.pace);
         cluster.take_effort();
         let hopeful = self.queue.waiting.iter().filter(|(pod, waiting)| {
-            if !pace.admits(pod) {
+            if !pace.admits(pod, self.pods[*pod].turn()) {
                 return false;
             }
             let fits = cluster.place_among(&waiting.needs.ask, nodes, |_| true);
@@ -141,7 +142,7 @@ impl State {
             .unwrap_or_default();
         claims.retain(|named| self.offer.covers(named.claim));
         let is_pending = |named: &Named<'_>| named.claim.allocation().is_none();
-        if claims.iter().any(is_pending) && !self.pace.admits(key) {
+        if claims.iter().any(is_pending) && !self.pace.admits(key, self.pods[key].turn()) {
             return;
         }
         let needs = (!claims.is_empty()).then(|| self.offer.needs(pod, &claims));
@@ -174,97 +175,8 @@ impl State {
         }
     }
 
-    fn place(&mut self, key: &Key, mut needs: Needs, now: Instant) {
-        if let Some(entry) = self.pods.get_mut(key).filter(|entry| !entry.learned) {
-            entry.learned = true;
-            self.fleet.cluster.learn(&needs.ask);
-            // They hold their GPUs before this pod, the first that they outrank, can take one.
-            for outranking in self.queue.note_priority(needs.ask.priority) {
-                self.serve(&outranking, now);
-            }
-        }
-        let mut caps = match self.caps(key, &needs.ask) {
-            Ok(caps) => caps,
-            Err(Barred::ForNow) => {
-                self.keep_nominated(key);
-                return self.deferred.extend([key.clone()]);
-            }
-            Err(Barred::Broken(broken)) => {
-                self.report_waiting(key, "InvalidBudget", broken.to_string());
-                return self.take_back_own_claims(key);
-            }
-        };
-        self.charge_promises(&mut caps, needs.ask.priority);
-        needs.ask.allowance = caps.iter().map(Cap::left).collect();
-        let may_hold = self.queue.outranks_some(needs.ask.priority);
-        // The scheduler tells the pod's owner of a missing volume.
-        let Some(mut search) = self.search(key, &needs) else {
-            return;
-        };
-        let wait = match search.place(now) {
-            Ok(placement) => return self.allocate(key, needs.ask, placement),
-            Err(wait) => wait,
-        };
-        // Asked now, when only nodes with room have been looked at. An explanation looks at all.
-        let on_neighbours = search.depends_on_neighbours();
-        let ((mut reason, mut message), until) = match wait {
-            Wait::NoRoom => (search.explain(&caps), None),
-            Wait::Refused { until } => (("NodeRejected", search.explain_refusal()), Some(until)),
-        };
-        let short_of = search.short_of.take();
-        let may_hold = may_hold && until.is_none();
-        let hold = may_hold.then(|| search.nearest()).flatten();
-        let next_to_hold = may_hold && hold.is_none() && search.would_fit_but_for_holds();
-
-        let mut hold = hold.filter(|hold| self.is_occupied(hold));
-        let mut held_at = needs.ask.priority;
-        match until.is_none().then(|| self.plan(key, &needs)).flatten() {
-            Some(plan) if plan.is_ready => return self.allocate(key, needs.ask, plan.placement),
-            Some(plan) => {
-                let Hold { node, .. } = hold.insert(self.promise(key, plan));
-                reason = "Preempting";
-                message = format!("room on node {node} is held for the pod until others have left");
-                // Room that was made for one pod is not for its equals either.
-                held_at = held_at.saturating_add(1);
-            }
-            None if self.pods[key].prospects.is_barred => {
-                message += ". Evicting pods of lower priority would make room, \
-                            but a PodDisruptionBudget does not allow it";
-            }
-            None => {}
-        }
-        if let Some(hold) = &hold {
-            (self.fleet).hold(&hold.node, key.clone(), &hold.gpus, held_at);
-        }
-        let waiting = Waiting {
-            needs,
-            remaining: self.accounts.remaining(&key.namespace),
-            short_of,
-            on_neighbours,
-            until,
-            explained_at: self.fleet.version,
-            hold,
-            next_to_hold,
-        };
-        self.queue.waiting.insert(key.clone(), waiting);
-        self.report_waiting(key, reason, message);
-        self.take_back_own_claims(key);
-    }
-
-    /// If the GPUs are idle, the pod waits for something else, and holding them would not help it.
-    fn is_occupied(&self, hold: &Hold) -> bool {
-        let requests = self.fleet.sites[&hold.node]
-            .book
-            .grants()
-            .flat_map(|grant| &grant.requests);
-        let mut used = requests
-            .filter(|request| !request.admin)
-            .flat_map(|request| request.gpus.keys());
-        used.any(|gpu| hold.gpus.contains(gpu))
-    }
-
     /// A pod holds all its claims or none. One that only it has would tie it to a node for nothing.
-    fn take_back_own_claims(&mut self, key: &Key) {
+    pub(super) fn take_back_own_claims(&mut self, key: &Key) {
         for claim in self.own_claims(key) {
             self.deallocate(&claim);
         }
@@ -274,7 +186,7 @@ impl State {
     pub(super) fn own_claims(&self, key: &Key) -> Vec<Key> {
         let pod = &self.pods[key].pod;
         let is_own = |claim: &Claim| {
-            claim.allocation().is_some() && claim.reserved_for == [pod.uid.as_str()]
+            claim.allocation().is_some() && *claim.reserved_for == [pod.uid.as_str()]
         };
         let mut own = claim_keys(key, pod);
         own.retain(|claim| self.claims.get(claim).is_some_and(is_own));

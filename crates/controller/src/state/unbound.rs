@@ -6,8 +6,8 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::{State, claim_keys};
-use crate::objects::Key;
+use super::{PodEntry, State, claim_keys};
+use crate::objects::{Key, Pod};
 
 /// How long a scheduler that is keeping up gets to bind a pod.
 const BIND_TIMEOUT: Duration = Duration::from_secs(5);
@@ -64,7 +64,12 @@ impl State {
             .overdue(now)
             .filter(|key| self.pods[key].pod.unschedulable);
         for key in overdue.cloned().collect::<Vec<_>>() {
-            for claim in claim_keys(&key, &self.pods[&key].pod) {
+            let PodEntry { pod, arrived, .. } = &*self.pods[&key];
+            if self.is_room_on_its_way(pod) {
+                self.unbound.insert(key, *arrived, now);
+                continue;
+            }
+            for claim in claim_keys(&key, pod) {
                 if self.deallocate(&claim)
                     && let Some(entry) = self.pods.get_mut(&key)
                 {
@@ -72,5 +77,12 @@ impl State {
                 }
             }
         }
+    }
+
+    /// Whether the scheduler has preempted for the pod, and waits for a victim to go. A nomination
+    /// alone does not say so: it may be ours, and Kubernetes 1.34 never clears one.
+    fn is_room_on_its_way(&self, pod: &Pod) -> bool {
+        let mut others = (pod.nominated.iter()).flat_map(|node| self.around.residents.on(node));
+        others.any(|(_, other)| other.profile.terminating && other.profile.priority < pod.priority)
     }
 }

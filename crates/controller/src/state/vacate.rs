@@ -10,7 +10,8 @@ use aliquot_api::ClosedFor;
 use kube::runtime::events::EventType;
 
 use super::State;
-use crate::writes::{Evicted, Eviction, Failure, News, PodRef, Subject, Write};
+use crate::objects::PodRef;
+use crate::writes::{Evicted, Eviction, Failure, News, Subject, Write};
 
 /// As often as `kubectl drain` tries.
 const RETRY_DELAY: Duration = Duration::from_secs(5);
@@ -76,10 +77,7 @@ impl State {
         let consumers = claims.filter_map(|claim| self.consumers.get(claim));
         consumers.flatten().filter_map(move |key| {
             let pod = &self.pods.get(key)?.pod;
-            (pod.node.as_deref() == Some(node) && !pod.dormant).then(|| PodRef {
-                key: key.clone(),
-                uid: pod.uid.clone(),
-            })
+            (pod.node.as_deref() == Some(node) && !pod.dormant).then(|| pod.reference(key))
         })
     }
 }

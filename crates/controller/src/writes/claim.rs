@@ -11,31 +11,46 @@ use crate::objects::{Key, VOID_GRANT};
 
 impl Writer {
     pub(super) async fn allocate(&self, write: &Allocate) -> kube::Result<ResourceClaim> {
-        if let Some(annotations) = &write.annotations {
-            self.annotate(&write.pod, json!(annotations)).await?;
-        }
-        let mut version = write.version.to_string();
-        // A write of its own, because the status subresource ignores metadata.
-        if let Some(finalizers) = &write.missing_finalizers {
-            let mut patch =
-                json!({"metadata": {"resourceVersion": version, "finalizers": finalizers}});
-            // Nobody applies to such a claim, and tracking who owns each field makes this write
-            // and every later one dearer.
-            if write.generated {
-                patch["metadata"]["managedFields"] = json!([{}]);
-            }
-            let (claims, params) = (self.claims(&write.claim), PatchParams::default());
-            let claim = claims
-                .patch_metadata(&write.claim.name, &params, &Patch::Merge(patch))
-                .await?;
-            version = claim.metadata.resource_version.unwrap_or_default();
-        }
+        let (version, ()) = futures::try_join!(self.protect(write), self.prepare_pod(write))?;
         // Kubernetes deallocates only a claim that has been reserved, so both go in together.
         let status = json!({
             "allocation": write.allocation.to_json(&write.devices, json!(Time(Timestamp::now()))),
             "reservedFor": [{"resource": "pods", "name": write.pod.key.name, "uid": write.pod.uid}],
         });
         self.set_claim_status(&write.claim, version, status).await
+    }
+
+    /// Adds the finalizer, and returns the claim's version. It is a write of its own, because the
+    /// status subresource ignores metadata.
+    async fn protect(&self, write: &Allocate) -> kube::Result<String> {
+        let version = write.version.to_string();
+        let Some(finalizers) = &write.missing_finalizers else {
+            return Ok(version);
+        };
+        let mut patch = json!({"metadata": {"resourceVersion": version, "finalizers": finalizers}});
+        // Nobody applies to such a claim, and tracking who owns each field makes this write and
+        // every later one dearer.
+        if write.generated {
+            patch["metadata"]["managedFields"] = json!([{}]);
+        }
+        let (claims, params) = (self.claims(&write.claim), PatchParams::default());
+        let claim = claims
+            .patch_metadata(&write.claim.name, &params, &Patch::Merge(patch))
+            .await?;
+        Ok(claim.metadata.resource_version.unwrap_or_default())
+    }
+
+    async fn prepare_pod(&self, write: &Allocate) -> kube::Result<()> {
+        if let Some(annotations) = &write.annotations {
+            self.annotate(&write.pod, json!(annotations)).await?;
+        }
+        if write.nominates {
+            // Without this the scheduler takes longer, and no more.
+            let _ = self
+                .nominate(&write.pod, Some(&write.allocation.node))
+                .await;
+        }
+        Ok(())
     }
 
     pub(super) async fn deallocate(

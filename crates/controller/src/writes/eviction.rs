@@ -3,7 +3,8 @@ use kube::api::{DeleteParams, EvictParams, Preconditions};
 use kube::runtime::events::EventType;
 use kube::{Api, Client, Config};
 
-use super::{Failure, News, PodRef, Subject, Writer};
+use super::{Failure, News, Subject, Writer};
+use crate::objects::PodRef;
 
 #[derive(Clone, Debug)]
 pub struct Eviction {

@@ -5,24 +5,22 @@ mod eviction;
 mod ledger;
 mod news;
 mod notice;
+mod orders;
 mod pod;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aliquot_api::{Closure, Grant, GrantId};
 use kube::Client;
 use kube::runtime::events::Recorder;
 use tokio::sync::Semaphore;
 use tracing::{debug, warn};
 
 pub use self::eviction::{Evicted, Eviction, evictor};
-pub use self::news::{News, Subject};
+pub use self::news::{News, Subject, note, recorder};
 pub use self::notice::Notice;
-pub use self::pod::{note, recorder};
+pub use self::orders::{Allocate, Edit, Failure, Outcome, Write};
 use crate::leader::holds_lease;
-use crate::objects::{Allocation, Claim, Device, Key, Ledger, Verdict};
 
 /// Enough to keep an API server busy, and few enough to leave it to others too.
 const MAX_IN_FLIGHT: usize = 32;
@@ -35,97 +33,6 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 /// A failure is reported this late, so that the watch has shown what became of the write.
 const PAUSE_AFTER_CONFLICT: Duration = Duration::from_millis(50);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Debug)]
-pub enum Write {
-    CreateLedger {
-        node: String,
-        node_uid: String,
-        fence: String,
-    },
-    EditLedger {
-        node: String,
-        uid: String,
-        generation: i64,
-        edits: Vec<Edit>,
-    },
-    Allocate(Box<Allocate>),
-    Deallocate {
-        claim: Key,
-        version: u64,
-    },
-    /// Marks the claim, so that no earlier write to it can land.
-    Void {
-        claim: Key,
-        version: u64,
-        grant: GrantId,
-    },
-    /// Sets the pod's condition. A new reason gets an event too.
-    Report {
-        pod: PodRef,
-        verdict: Verdict,
-        new_reason: bool,
-    },
-    /// With its content, or none to delete it.
-    Post(Notice, Option<serde_json::Value>),
-    /// Reads the Lease.
-    ConfirmLead,
-    Evict(Eviction),
-    /// Sets a pod's `nominatedNodeName`, or clears it.
-    Nominate(PodRef, Option<String>),
-    Tell(Box<News>),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Edit {
-    Add(GrantId, Grant),
-    MarkReleasing(GrantId),
-    Remove(GrantId),
-    Fence(String),
-    /// Or opens the node.
-    Close(Option<Closure>),
-}
-
-#[derive(Clone, Debug)]
-pub struct Allocate {
-    pub claim: Key,
-    pub version: u64,
-    pub generated: bool,
-    pub missing_finalizers: Option<Vec<String>>,
-    pub allocation: Allocation,
-    pub devices: Vec<Device>,
-    pub pod: PodRef,
-    /// For the pod. They go ahead of the allocation, and so are there when it starts.
-    pub annotations: Option<BTreeMap<&'static str, String>>,
-    /// The pod is bound already, so its kubelet has tried the claim and given up for a minute.
-    pub wake_kubelet: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PodRef {
-    pub key: Key,
-    pub uid: String,
-}
-
-pub enum Outcome {
-    Ledger(String, Result<Box<Ledger>, Failure>),
-    Claim(Key, Result<Box<Claim>, Failure>),
-    Report(PodRef, Result<Verdict, Failure>),
-    Posted(Notice, Result<(), Failure>),
-    /// Whether this replica was seen to hold the Lease.
-    Leads(bool),
-    Eviction(Eviction, Result<Evicted, Failure>),
-    Told,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Failure {
-    #[error("the object has changed")]
-    Conflict,
-    /// The write may or may not have happened.
-    #[error("{0}")]
-    Error(String),
-}
 
 #[derive(Clone)]
 pub struct Writer {
@@ -228,7 +135,9 @@ impl Writer {
             }
             Write::Nominate(pod, node) => {
                 // It is written again when the pod is next served.
-                let _ = self.attempt(&pod.key, self.nominate(&pod, node)).await;
+                let _ = self
+                    .attempt(&pod.key, self.nominate(&pod, node.as_deref()))
+                    .await;
                 Outcome::Told
             }
             Write::Tell(news) => {

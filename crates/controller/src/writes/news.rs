@@ -1,7 +1,13 @@
+use aliquot_api::DRIVER;
 use k8s_openapi::api::core::v1::ObjectReference;
-use kube::runtime::events::{Event, EventType};
+use kube::Client;
+use kube::runtime::events::{Event, EventType, Recorder, Reporter};
 
-use super::{PodRef, Writer, note};
+use super::Writer;
+use crate::objects::PodRef;
+
+/// The longest note that an event may have, in bytes.
+const MAX_NOTE: usize = 1024;
 
 /// An event.
 #[derive(Clone, Debug)]
@@ -16,6 +22,19 @@ pub struct News {
 pub enum Subject {
     Pod(PodRef),
     Node(String),
+}
+
+pub fn recorder(client: Client, identity: &str) -> Recorder {
+    let reporter = Reporter {
+        controller: DRIVER.into(),
+        instance: Some(identity.into()),
+    };
+    Recorder::new(client, reporter)
+}
+
+/// As much of `message` as an event can hold.
+pub fn note(message: &str) -> String {
+    message[..message.floor_char_boundary(MAX_NOTE)].to_owned()
 }
 
 impl Writer {

@@ -1,31 +1,14 @@
-use aliquot_api::DRIVER;
 use aliquot_api::{CONDITION, GrantId};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
+use kube::Api;
 use kube::api::{Patch, PatchParams};
-use kube::runtime::events::{EventType, Recorder, Reporter};
-use kube::{Api, Client};
+use kube::runtime::events::EventType;
 use serde_json::{Value, json};
 
-use super::{News, PodRef, Subject, Writer};
-use crate::objects::Verdict;
-
-/// The longest note that an event may have, in bytes.
-const MAX_NOTE: usize = 1024;
-
-pub fn recorder(client: Client, identity: &str) -> Recorder {
-    let reporter = Reporter {
-        controller: DRIVER.into(),
-        instance: Some(identity.into()),
-    };
-    Recorder::new(client, reporter)
-}
-
-/// As much of `message` as an event can hold.
-pub fn note(message: &str) -> String {
-    message[..message.floor_char_boundary(MAX_NOTE)].to_owned()
-}
+use super::{News, Subject, Writer};
+use crate::objects::{PodRef, Verdict};
 
 impl Writer {
     /// An event is gone after an hour. The condition lasts for as long as the pod waits.
@@ -71,8 +54,7 @@ impl Writer {
         Ok(())
     }
 
-    /// The scheduler keeps a nominated pod's CPU and memory from pods of no higher priority.
-    pub(super) async fn nominate(&self, pod: &PodRef, node: Option<String>) -> kube::Result<()> {
+    pub(super) async fn nominate(&self, pod: &PodRef, node: Option<&str>) -> kube::Result<()> {
         let patch = json!({"metadata": {"uid": pod.uid}, "status": {"nominatedNodeName": node}});
         let (pods, params) = (self.pods(pod), PatchParams::default());
         pods.patch_status(&pod.key.name, &params, &Patch::Merge(patch))

@@ -24,9 +24,9 @@ use self::protection::Protection;
 use super::allow::Cap;
 use super::queue::Hold;
 use super::{State, claim_keys};
-use crate::objects::{Claim, DisruptionBudget, Key};
+use crate::objects::{Claim, DisruptionBudget, Key, PodRef};
 use crate::wants::Needs;
-use crate::writes::{Evicted, Eviction, Failure, PodRef, Write};
+use crate::writes::{Evicted, Eviction, Failure, Write};
 
 /// The reason of a victim's event, as under Kubernetes' own preemption.
 pub const PREEMPTED: &str = "Preempted";
@@ -98,7 +98,6 @@ impl State {
         }
         let entry = self.pods.get_mut(key)?;
         let (last, nominated) = (entry.prospects.node.take(), entry.pod.nominated.clone());
-        let is_ours = last.is_some() && last == nominated;
         let outranks = self.around.residents.has_any_below(needs.ask.priority);
         entry.prospects.is_barred &= outranks;
         let is_first = outranks && entry.prospects.failed_at.is_none();
@@ -106,9 +105,6 @@ impl State {
         let mut plan = (last.or(nominated)).and_then(|node| self.hunt_on(key, needs, &node));
         if plan.is_none() && is_first && self.preemption.debt < 2 * WORK_PER_TICK {
             plan = self.hunt(key, needs);
-        }
-        if plan.is_none() && is_ours {
-            self.nominate(key, None);
         }
         plan
     }
@@ -126,7 +122,7 @@ impl State {
             };
         }
         // So that the scheduler keeps the victims' replacements off their CPU.
-        self.nominate(key, Some(node.clone()));
+        self.nominate(key, &node);
         for victim in plan.victims {
             info!(pod = %victim.key, node, by = %key, "preempting");
             self.preemption.protection.asked(&victim);
@@ -309,16 +305,5 @@ impl State {
         let site = self.fleet.sites.get(node);
         let holders = site.into_iter().flat_map(|site| site.holds.keys());
         holders.filter_map(|pod| self.preemption.promises.get_key_value(pod))
-    }
-
-    fn nominate(&mut self, key: &Key, node: Option<String>) {
-        let pod = &self.pods[key].pod;
-        if pod.node.is_none() && pod.nominated != node {
-            let pod = PodRef {
-                key: key.clone(),
-                uid: pod.uid.clone(),
-            };
-            self.writes.push(Write::Nominate(pod, node));
-        }
     }
 }

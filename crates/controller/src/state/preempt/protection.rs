@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::objects::{DisruptionBudget, Key};
+use crate::objects::{DisruptionBudget, Key, PodRef};
 use crate::suit::{Resident, Residents};
-use crate::writes::PodRef;
 
 /// How long an eviction's answer is believed: a yes until the watch has surely caught up, and a no
 /// for as long as other victims are looked for instead.

@@ -12,7 +12,7 @@ use aliquot_allocator::{Cluster, Placement, Pod};
 use super::Plan;
 use super::protection::Cover;
 use super::scene::{Candidate, Gone, Scene};
-use crate::writes::PodRef;
+use crate::objects::PodRef;
 
 /// A hard question counts as a unit of work more for each of this many of the allocator's steps.
 const STEPS_PER_UNIT: usize = 5000;

@@ -45,6 +45,43 @@ fn a_namespace_full_of_costly_claims_waits_for_itself_and_holds_up_no_other() {
 }
 
 #[test]
+fn a_paced_namespace_is_served_by_priority() {
+    let mut world = World::new(&[64]);
+    (0..8).for_each(|nth| submit_costly(&mut world, nth));
+    for (name, priority) in [("early", -1), ("urgent", 9)] {
+        world.claim(name, json!({"count": 32}), json!({}));
+        world.claim(&format!("{name}-too"), json!({}), json!({}));
+        let spec = json!({"priority": priority, "preemptionPolicy": "Never"});
+        world.pod(name, &[name, &format!("{name}-too")], spec);
+        world.settle();
+    }
+    world.wait(3);
+    assert_eq!(world.node_of("urgent"), Some("n0"));
+    assert_eq!(world.node_of("early"), None);
+}
+
+#[test]
+fn a_pod_keeps_its_hold_while_its_namespace_is_paced() {
+    let mut world = World::new(&[64, 2]);
+    let on_n1 = |priority| json!({"nodeSelector": {"host": "n1"}, "priority": priority});
+    world.put("namespace", "other", json!({}));
+    world.submit("other/first", json!({}), on_n1(0));
+    world.settle();
+    world.claim("large", json!({"count": 2}), json!({}));
+    world.pod("large", &["large"], on_n1(9));
+    world.settle();
+    (0..8).for_each(|nth| submit_costly(&mut world, nth));
+    world.settle();
+
+    world.edit("pod", "large", |pod| {
+        pod["metadata"]["labels"]["a"] = json!("b")
+    });
+    world.submit("other/second", json!({}), on_n1(0));
+    world.settle();
+    assert_eq!(world.node_of("other/second"), None);
+}
+
+#[test]
 fn a_selector_that_was_cut_short_gets_to_the_last_node_in_the_end() {
     let mut world = World::new(&[64, 64, 64, 64, 64, 64, 1]);
     let expression = format!("{UUID}.size() + lists.range(18000).size() > 0");

@@ -1,0 +1,44 @@
+//! A pod's `nominatedNodeName`. The scheduler tries that node first, and keeps the pod's CPU and
+//! memory there from pods of no higher priority.
+
+use super::State;
+use crate::objects::Key;
+use crate::writes::Write;
+
+/// The scheduler filters every node for a pod whose claim is tied to one. From about this many, that
+/// costs the control plane more than the write that names the node.
+pub const STEER_FROM_NODES: usize = 300;
+
+impl State {
+    /// Whether to name the pod's node to the scheduler, along with its allocation.
+    pub(super) fn steer(&mut self, key: &Key) -> bool {
+        let is_large = self.around.nodes.len() >= STEER_FROM_NODES;
+        self.pods.get_mut(key).is_some_and(|entry| {
+            let is_open = entry.pod.node.is_none() && entry.pod.nominated.is_none();
+            let steers = is_large && is_open && entry.refusals.is_empty();
+            entry.has_our_nomination |= steers;
+            steers
+        })
+    }
+
+    pub(super) fn nominate(&mut self, key: &Key, node: &str) {
+        if let Some(entry) = self.pods.get_mut(key).filter(|e| e.pod.node.is_none()) {
+            entry.has_our_nomination = true;
+            if entry.pod.nominated.as_deref() != Some(node) {
+                let pod = entry.pod.reference(key);
+                self.writes.push(Write::Nominate(pod, Some(node.into())));
+            }
+        }
+    }
+
+    /// For a pod that has neither GPUs nor a promise of them, so that its CPU is kept from nobody.
+    pub(super) fn withdraw_nomination(&mut self, key: &Key) {
+        if let Some(entry) = self.pods.get_mut(key).filter(|e| e.pod.node.is_none())
+            && entry.pod.nominated.is_some()
+            && std::mem::take(&mut entry.has_our_nomination)
+        {
+            let pod = entry.pod.reference(key);
+            self.writes.push(Write::Nominate(pod, None));
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Finds room for a pod that needs GPUs: at once, by preemption, or by waiting.
+
+use std::time::Instant;
+
+use super::State;
+use super::allow::{Barred, Cap};
+use super::queue::{Hold, Waiting};
+use super::search::Wait;
+use crate::objects::Key;
+use crate::wants::Needs;
+
+impl State {
+    pub(super) fn place(&mut self, key: &Key, mut needs: Needs, now: Instant) {
+        if let Some(entry) = self.pods.get_mut(key).filter(|entry| !entry.learned) {
+            entry.learned = true;
+            self.fleet.cluster.learn(&needs.ask);
+            // They hold their GPUs before this pod, the first that they outrank, can take one.
+            for outranking in self.queue.note_priority(needs.ask.priority) {
+                self.serve(&outranking, now);
+            }
+        }
+        let mut caps = match self.caps(key, &needs.ask) {
+            Ok(caps) => caps,
+            Err(Barred::ForNow) => {
+                self.keep_nominated(key);
+                return self.deferred.extend([key.clone()]);
+            }
+            Err(Barred::Broken(broken)) => {
+                self.report_waiting(key, "InvalidBudget", broken.to_string());
+                return self.take_back_own_claims(key);
+            }
+        };
+        self.charge_promises(&mut caps, needs.ask.priority);
+        needs.ask.allowance = caps.iter().map(Cap::left).collect();
+        let may_hold = self.queue.outranks_some(needs.ask.priority);
+        // The scheduler tells the pod's owner of a missing volume.
+        let Some(mut search) = self.search(key, &needs) else {
+            return;
+        };
+        let wait = match search.place(now) {
+            Ok(placement) => return self.allocate(key, needs.ask, placement),
+            Err(wait) => wait,
+        };
+        // Asked now, when only nodes with room have been looked at. An explanation looks at all.
+        let on_neighbours = search.depends_on_neighbours();
+        let ((mut reason, mut message), until) = match wait {
+            Wait::NoRoom => (search.explain(&caps), None),
+            Wait::Refused { until } => (("NodeRejected", search.explain_refusal()), Some(until)),
+        };
+        let short_of = search.short_of.take();
+        let may_hold = may_hold && until.is_none();
+        let hold = may_hold.then(|| search.nearest()).flatten();
+        let next_to_hold = may_hold && hold.is_none() && search.would_fit_but_for_holds();
+
+        let mut hold = hold.filter(|hold| self.is_occupied(hold));
+        let mut held_at = needs.ask.priority;
+        match until.is_none().then(|| self.plan(key, &needs)).flatten() {
+            Some(plan) if plan.is_ready => return self.allocate(key, needs.ask, plan.placement),
+            Some(plan) => {
+                let Hold { node, .. } = hold.insert(self.promise(key, plan));
+                reason = "Preempting";
+                message = format!("room on node {node} is held for the pod until others have left");
+                // Room that was made for one pod is not for its equals either.
+                held_at = held_at.saturating_add(1);
+            }
+            None if self.pods[key].prospects.is_barred => {
+                message += ". Evicting pods of lower priority would make room, \
+                            but a PodDisruptionBudget does not allow it";
+            }
+            None => {}
+        }
+        if let Some(hold) = &hold {
+            (self.fleet).hold(&hold.node, key.clone(), &hold.gpus, held_at);
+        }
+        let waiting = Waiting {
+            needs,
+            remaining: self.accounts.remaining(&key.namespace),
+            short_of,
+            on_neighbours,
+            until,
+            explained_at: self.fleet.version,
+            hold,
+            next_to_hold,
+        };
+        self.queue.waiting.insert(key.clone(), waiting);
+        self.report_waiting(key, reason, message);
+        self.take_back_own_claims(key);
+    }
+
+    /// If the GPUs are idle, the pod waits for something else, and holding them would not help it.
+    fn is_occupied(&self, hold: &Hold) -> bool {
+        let requests = self.fleet.sites[&hold.node]
+            .book
+            .grants()
+            .flat_map(|grant| &grant.requests);
+        let mut used = requests
+            .filter(|request| !request.admin)
+            .flat_map(|request| request.gpus.keys());
+        used.any(|gpu| hold.gpus.contains(gpu))
+    }
+}

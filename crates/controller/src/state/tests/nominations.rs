@@ -1,0 +1,66 @@
+//! What the scheduler is told of a pod's node.
+
+use serde_json::{Value, json};
+
+use super::world::World;
+use crate::state::nominate::STEER_FROM_NODES;
+
+/// Only `n0` has a GPU.
+fn among(nodes: usize) -> World {
+    let mut world = World::new(&[1]);
+    for n in 1..nodes {
+        world.put("node", &format!("other-{n}"), json!({}));
+    }
+    world
+}
+
+fn nominated<'a>(world: &'a World, pod: &str) -> &'a Value {
+    &world.get("pod", pod)["status"]["nominatedNodeName"]
+}
+
+fn find_unschedulable(world: &mut World, pod: &str) {
+    let conditions = json!([{"type": "PodScheduled", "status": "False"}]);
+    world.edit("pod", pod, |pod| pod["status"]["conditions"] = conditions);
+}
+
+#[test]
+fn a_pods_node_is_named_only_in_a_large_cluster() {
+    for (nodes, named) in [(STEER_FROM_NODES - 1, None), (STEER_FROM_NODES, Some("n0"))] {
+        let mut world = among(nodes);
+        world.submit("a", json!({}), json!({}));
+        world.settle();
+        assert_eq!(world.node_of("a"), Some("n0"));
+        assert_eq!(nominated(&world, "a").as_str(), named);
+    }
+}
+
+#[test]
+fn a_nominated_pod_that_is_not_bound_gives_back_its_gpu_and_its_nomination() {
+    let mut world = among(STEER_FROM_NODES);
+    world.submit("a", json!({}), json!({}));
+    find_unschedulable(&mut world, "a");
+    world.wait(6);
+    assert_eq!(world.verdicts["a"].reason, "NodeRejected");
+    assert!(world.grants("n0").is_empty());
+    assert_eq!(nominated(&world, "a"), &Value::Null);
+}
+
+#[test]
+fn a_pod_keeps_its_gpu_until_the_schedulers_victim_has_gone() {
+    let mut world = among(1);
+    world.submit("a", json!({}), json!({"priority": 9}));
+    let leaving = json!({"deletionTimestamp": "2026-01-01T00:00:00Z"});
+    let spec = json!({"nodeName": "n0", "containers": []});
+    world.put("pod", "victim", json!({"metadata": leaving, "spec": spec}));
+    find_unschedulable(&mut world, "a");
+    world.edit("pod", "a", |pod| {
+        pod["status"]["nominatedNodeName"] = json!("n0");
+    });
+    world.wait(30);
+    assert_eq!(world.verdicts.get("a"), None);
+
+    world.delete("pod", "victim");
+    world.wait(6);
+    assert_eq!(world.verdicts["a"].reason, "NodeRejected");
+    assert_eq!(nominated(&world, "a"), "n0", "it is the scheduler's");
+}

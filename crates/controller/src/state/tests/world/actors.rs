@@ -1,0 +1,100 @@
+//! What users, the scheduler and the nodes' plugins do, and what they see.
+
+use aliquot_allocator::{Conflict, Node};
+use aliquot_api::{API_VERSION, DRIVER, Grant, NodeAllocationState};
+use serde_json::{Value, from_value, json};
+
+use super::{World, key};
+
+impl World {
+    pub fn publish_gpus(&mut self, node: &str, count: u32) {
+        let gpus = (0..count).map(|index| {
+            json!({"uuid": format!("GPU-{node}-{index}"), "index": index, "productName": node,
+                "brand": "", "architecture": "", "cudaComputeCapability": "9.0", "pciBusId": "",
+                "memory": "81Gi", "bookableMemory": "80Gi"})
+        });
+        let driver = json!({"version": "580.1", "cudaVersion": "13.0", "mps": true});
+        let status = json!({"driver": driver, "gpus": gpus.collect::<Value>()});
+        self.edit("ledger", node, |ledger| ledger["status"] = status);
+    }
+
+    /// A claim with one request, `gpu`, to which `request` adds.
+    pub fn claim(&mut self, name: &str, mut request: Value, mut config: Value) {
+        request
+            .as_object_mut()
+            .unwrap()
+            .entry("deviceClassName")
+            .or_insert(json!(DRIVER));
+        config["apiVersion"] = json!(API_VERSION);
+        config["kind"] = json!("GpuConfig");
+        let devices = json!({
+            "requests": [{"name": "gpu", "exactly": request}],
+            "config": [{"opaque": {"driver": DRIVER, "parameters": config}}],
+        });
+        self.put("claim", name, json!({"spec": {"devices": devices}}));
+    }
+
+    /// A pod whose one container names `claims`, unless `spec` has containers.
+    pub fn pod(&mut self, name: &str, claims: &[&str], mut spec: Value) {
+        let named: Value = claims.iter().map(|claim| json!({"name": claim})).collect();
+        let container = json!([{"name": "main", "resources": {"claims": named}}]);
+        spec.as_object_mut()
+            .unwrap()
+            .entry("containers")
+            .or_insert(container);
+        spec["resourceClaims"] = claims
+            .iter()
+            .map(|c| json!({"name": c, "resourceClaimName": c}))
+            .collect();
+        self.put(
+            "pod",
+            name,
+            json!({"metadata": {"labels": {"app": "web"}}, "spec": spec}),
+        );
+    }
+
+    /// A pod and its claim, under one name.
+    pub fn submit(&mut self, name: &str, config: Value, spec: Value) {
+        self.claim(name, json!({}), config);
+        self.pod(name, &[&key("claim", name).name], spec);
+    }
+
+    pub fn bind(&mut self, pod: &str) {
+        let node = self.node_of(pod).unwrap().to_owned();
+        self.edit("pod", pod, |pod| pod["spec"]["nodeName"] = json!(node));
+    }
+
+    pub fn remove(&mut self, pod_and_claim: &str) {
+        self.delete("pod", pod_and_claim);
+        self.delete("claim", pod_and_claim);
+    }
+
+    pub fn node_of(&self, claim: &str) -> Option<&str> {
+        self.get("claim", claim)["status"]["allocation"]["devices"]["results"][0]["pool"].as_str()
+    }
+
+    pub fn grants(&self, node: &str) -> Vec<Grant> {
+        let ledger: NodeAllocationState = from_value(self.get("ledger", node).clone()).unwrap();
+        ledger.spec.grants.into_values().collect()
+    }
+
+    /// Books all of the ledger's grants on an empty node, as its plugin would.
+    pub fn rebook(&self, node: &str) -> Result<(), Conflict> {
+        let ledger: NodeAllocationState = from_value(self.get("ledger", node).clone()).unwrap();
+        let mut empty = Node::new(&ledger.status.unwrap().inventory, []);
+        ledger
+            .spec
+            .grants
+            .values()
+            .try_for_each(|grant| empty.book(&grant.requests))
+    }
+
+    /// Does what the node's plugin does once it holds no releasing grant.
+    pub fn acknowledge(&mut self, node: &str) {
+        self.edit("ledger", node, |ledger| {
+            let grants = ledger["spec"]["grants"].as_object().unwrap().iter();
+            let releasing = grants.filter(|(_, grant)| grant["releasing"] == true);
+            ledger["status"]["released"] = releasing.map(|(id, _)| json!(id)).collect();
+        });
+    }
+}

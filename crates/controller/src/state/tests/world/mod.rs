@@ -1,0 +1,265 @@
+//! A controller's [`State`] beside the API objects that it watches and writes.
+
+mod actors;
+mod server;
+
+use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::time::{Duration, Instant};
+
+use aliquot_api::{DRIVER, GpuAllowance, GpuBudget, GpuCatalog, NodeAllocationState};
+use k8s_openapi::api::{core::v1 as core, policy::v1 as policy, resource::v1 as resource};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, from_value, json};
+
+use crate::objects::{Key, Slice, Verdict};
+use crate::state::State;
+use crate::watch::{Change, Delta};
+use crate::writes::{Failure, News, Outcome, Write};
+
+/// That of an object whose name is not `namespace/name`.
+const NAMESPACE: &str = "ns";
+
+pub struct World {
+    state: State,
+    now: Instant,
+    version: u64,
+    /// By kind and name.
+    objects: BTreeMap<(&'static str, String), Value>,
+    pending: VecDeque<Write>,
+    pub verdicts: BTreeMap<String, Verdict>,
+    /// Those that allocate, release or report.
+    pub writes: usize,
+    pub posts: usize,
+    /// Whether the Lease names this controller.
+    pub leads: bool,
+    pub fails_next_eviction: bool,
+    pub news: Vec<News>,
+    /// The pods that a PodDisruptionBudget holds.
+    pub protected: HashSet<String>,
+    /// The pods that have been evicted, each as often as it was.
+    pub evicted: Vec<String>,
+}
+
+fn key(kind: &str, name: &str) -> Key {
+    match name.split_once('/') {
+        Some((namespace, name)) => Key::new(namespace, name),
+        None if matches!(kind, "pod" | "claim" | "pvc" | "budget" | "pdb") => {
+            Key::new(NAMESPACE, name)
+        }
+        None => Key::new("", name),
+    }
+}
+
+/// The reverse of [`key`].
+fn name(key: &Key) -> String {
+    match key.namespace.as_str() {
+        NAMESPACE => key.name.clone(),
+        _ => key.to_string(),
+    }
+}
+
+fn delta<K: DeserializeOwned, T: From<K>>(key: Key, object: Option<&Value>) -> Delta<T> {
+    match object {
+        Some(object) => Delta::Put(key, Box::new(convert::<K, T>(object))),
+        None => Delta::Gone(key, None),
+    }
+}
+
+fn convert<K: DeserializeOwned, T: From<K>>(object: &Value) -> T {
+    from_value::<K>(object.clone()).unwrap().into()
+}
+
+impl World {
+    /// Nodes `n0`, `n1` and so on, each with 4 CPUs and that many 80Gi GPUs.
+    pub fn new(gpus: &[u32]) -> Self {
+        let mut world = Self {
+            state: State::default(),
+            now: Instant::now(),
+            version: 0,
+            objects: BTreeMap::new(),
+            pending: VecDeque::new(),
+            verdicts: BTreeMap::new(),
+            writes: 0,
+            posts: 0,
+            leads: true,
+            fails_next_eviction: false,
+            news: Vec::new(),
+            protected: HashSet::new(),
+            evicted: Vec::new(),
+        };
+        world.restart();
+        world.put("namespace", NAMESPACE, json!({}));
+        for (class, driver) in [(DRIVER, DRIVER), ("nic", "nic.example.com")] {
+            let selector = json!({"cel": {"expression": format!("device.driver == '{driver}'")}});
+            world.put("class", class, json!({"spec": {"selectors": [selector]}}));
+        }
+        for (n, gpus) in gpus.iter().enumerate() {
+            let name = format!("n{n}");
+            let labels = json!({"aliquot.dev/enabled": "true", "host": name});
+            let status = json!({"allocatable": {"cpu": "4", "memory": "64Gi", "pods": "110"}});
+            world.put(
+                "node",
+                &name,
+                json!({"metadata": {"labels": labels}, "status": status}),
+            );
+            world.settle();
+            world.publish_gpus(&name, *gpus);
+        }
+        world
+    }
+
+    /// Replaces the controller. Returns the writes that it had under way, which may be lost.
+    pub fn restart(&mut self) -> Vec<Write> {
+        self.state = State::default();
+        for change in [
+            Change::Pod(Delta::Listed(HashSet::new())),
+            Change::Claim(Delta::Listed(HashSet::new())),
+            Change::Class(Delta::Listed(HashSet::new())),
+            Change::Node(Delta::Listed(HashSet::new())),
+            Change::Ledger(Delta::Listed(HashSet::new())),
+            Change::Config(Delta::Listed(HashSet::new())),
+            Change::Namespace(Delta::Listed(HashSet::new())),
+            Change::Volume(Delta::Listed(HashSet::new())),
+            Change::VolumeClaim(Delta::Listed(HashSet::new())),
+            Change::Budget(Delta::Listed(HashSet::new())),
+            Change::Allowance(Delta::Listed(HashSet::new())),
+            Change::Catalog(Delta::Listed(HashSet::new())),
+            Change::Disruption(Delta::Listed(HashSet::new())),
+            Change::Slice(Delta::Listed(HashSet::new())),
+        ] {
+            self.state.observe(change, self.now);
+        }
+        self.announce_all();
+        self.pending.drain(..).collect()
+    }
+
+    pub fn announce_all(&mut self) {
+        for (kind, name) in self.objects.keys().cloned().collect::<Vec<_>>() {
+            self.announce(kind, &name);
+        }
+    }
+
+    pub fn get(&self, kind: &'static str, name: &str) -> &Value {
+        &self.objects[&(kind, name.to_owned())]
+    }
+
+    pub fn has(&self, kind: &'static str, name: &str) -> bool {
+        self.objects.contains_key(&(kind, name.to_owned()))
+    }
+
+    pub fn put(&mut self, kind: &'static str, name: &str, mut object: Value) {
+        self.version += 1;
+        let key = key(kind, name);
+        object["metadata"]["name"] = json!(key.name);
+        object["metadata"]["namespace"] = json!(key.namespace);
+        object["metadata"]["uid"] = json!(format!("{kind}-{name}-{}", self.version));
+        self.objects.insert((kind, name.into()), object);
+        self.edit(kind, name, |_| {});
+    }
+
+    pub fn edit(&mut self, kind: &'static str, name: &str, edit: impl FnOnce(&mut Value)) {
+        self.edit_unseen(kind, name, edit);
+        self.announce(kind, name);
+    }
+
+    /// A change that the watch has yet to deliver.
+    pub fn edit_unseen(&mut self, kind: &'static str, name: &str, edit: impl FnOnce(&mut Value)) {
+        self.version += 1;
+        let object = self.objects.get_mut(&(kind, name.to_owned())).unwrap();
+        let spec = object["spec"].clone();
+        edit(object);
+        let generation = object["metadata"]["generation"].as_i64().unwrap_or(1);
+        object["metadata"]["generation"] = json!(generation + i64::from(object["spec"] != spec));
+        object["metadata"]["resourceVersion"] = json!(self.version.to_string());
+    }
+
+    pub fn delete(&mut self, kind: &'static str, name: &str) {
+        self.objects.remove(&(kind, name.to_owned()));
+        self.announce(kind, name);
+    }
+
+    pub fn announce(&mut self, kind: &'static str, name: &str) {
+        let object = self.objects.get(&(kind, name.to_owned()));
+        let key = key(kind, name);
+        let change = match kind {
+            "pod" => Change::Pod(delta::<core::Pod, _>(key, object)),
+            "claim" => Change::Claim(delta::<resource::ResourceClaim, _>(key, object)),
+            "class" => Change::Class(delta::<resource::DeviceClass, _>(key, object)),
+            "node" => Change::Node(delta::<core::Node, _>(key, object)),
+            "ledger" => Change::Ledger(delta::<NodeAllocationState, _>(key, object)),
+            "config" => Change::Config(delta::<aliquot_api::AliquotConfig, _>(key, object)),
+            "pv" => Change::Volume(delta::<core::PersistentVolume, _>(key, object)),
+            "pvc" => Change::VolumeClaim(delta::<core::PersistentVolumeClaim, _>(key, object)),
+            "namespace" => Change::Namespace(delta::<core::Namespace, _>(key, object)),
+            "budget" => match object.map(|budget| from_value::<GpuBudget>(budget.clone())) {
+                Some(Err(error)) => Change::Budget(Delta::Unreadable(key, error.to_string())),
+                _ => Change::Budget(delta::<GpuBudget, _>(key, object)),
+            },
+            "allowance" => Change::Allowance(delta::<GpuAllowance, _>(key, object)),
+            "catalog" => Change::Catalog(delta::<GpuCatalog, _>(key, object)),
+            "slice" => Change::Slice(delta::<Slice, _>(key, object)),
+            "pdb" => Change::Disruption(delta::<policy::PodDisruptionBudget, _>(key, object)),
+            _ => unreachable!("no kind {kind}"),
+        };
+        self.state.observe(change, self.now);
+    }
+
+    pub fn decide(&mut self) {
+        self.pending.extend(self.state.decide(self.now));
+    }
+
+    /// Lets the controller decide, and carries out one write. Returns whether there was one.
+    pub fn step(&mut self) -> bool {
+        self.decide();
+        let Some(write) = self.pending.pop_front() else {
+            return false;
+        };
+        match write {
+            Write::Post(..) => self.posts += 1,
+            Write::ConfirmLead => {}
+            _ => self.writes += 1,
+        }
+        let outcome = self.carry_out(write);
+        self.state.complete(outcome, self.now);
+        true
+    }
+
+    /// Lets the controller decide, and gives up on its next ledger write, which may yet land.
+    pub fn time_out(&mut self) -> Option<Write> {
+        self.decide();
+        let Write::EditLedger { node, .. } = self.pending.front()? else {
+            return None;
+        };
+        let failure = Failure::Error("timed out".into());
+        (self.state).complete(Outcome::Ledger(node.clone(), Err(failure)), self.now);
+        self.pending.pop_front()
+    }
+
+    /// The work that preemption has done since the last tick.
+    pub fn preemption_work(&self) -> usize {
+        self.state.preemption.debt()
+    }
+
+    pub fn pulse(&mut self) -> crate::telemetry::Pulse {
+        self.state.pulse()
+    }
+
+    pub fn settle(&mut self) {
+        for _ in 0..10_000 {
+            // A decision with no write can still leave work for the next one.
+            if !self.step() && !self.step() {
+                return;
+            }
+        }
+        panic!("the controller does not come to rest");
+    }
+
+    pub fn wait(&mut self, seconds: u64) {
+        for _ in 0..seconds * 4 {
+            self.settle();
+            self.now += Duration::from_millis(250);
+            self.state.tick(self.now);
+        }
+        self.settle();
+    }
+}

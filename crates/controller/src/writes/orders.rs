@@ -1,0 +1,95 @@
+//! What the state asks to have written, and what it is told of that.
+
+use std::collections::BTreeMap;
+
+use aliquot_api::{Closure, Grant, GrantId};
+
+use super::{Evicted, Eviction, News, Notice};
+use crate::objects::{Allocation, Claim, Device, Key, Ledger, PodRef, Verdict};
+
+#[derive(Clone, Debug)]
+pub enum Write {
+    CreateLedger {
+        node: String,
+        node_uid: String,
+        fence: String,
+    },
+    EditLedger {
+        node: String,
+        uid: String,
+        generation: i64,
+        edits: Vec<Edit>,
+    },
+    Allocate(Box<Allocate>),
+    Deallocate {
+        claim: Key,
+        version: u64,
+    },
+    /// Marks the claim, so that no earlier write to it can land.
+    Void {
+        claim: Key,
+        version: u64,
+        grant: GrantId,
+    },
+    /// Sets the pod's condition. A new reason gets an event too.
+    Report {
+        pod: PodRef,
+        verdict: Verdict,
+        new_reason: bool,
+    },
+    /// With its content, or none to delete it.
+    Post(Notice, Option<serde_json::Value>),
+    /// Reads the Lease.
+    ConfirmLead,
+    Evict(Eviction),
+    /// Sets a pod's `nominatedNodeName`, or clears it.
+    Nominate(PodRef, Option<String>),
+    Tell(Box<News>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Edit {
+    Add(GrantId, Grant),
+    MarkReleasing(GrantId),
+    Remove(GrantId),
+    Fence(String),
+    /// Or opens the node.
+    Close(Option<Closure>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Allocate {
+    pub claim: Key,
+    pub version: u64,
+    pub generated: bool,
+    pub missing_finalizers: Option<Vec<String>>,
+    pub allocation: Allocation,
+    pub devices: Vec<Device>,
+    pub pod: PodRef,
+    /// For the pod. They go ahead of the allocation, and so are there when it starts.
+    pub annotations: Option<BTreeMap<&'static str, String>>,
+    /// The pod's `nominatedNodeName` is set first, so that the scheduler looks at no other node.
+    pub nominates: bool,
+    /// The pod is bound already, so its kubelet has tried the claim and given up for a minute.
+    pub wake_kubelet: bool,
+}
+
+pub enum Outcome {
+    Ledger(String, Result<Box<Ledger>, Failure>),
+    Claim(Key, Result<Box<Claim>, Failure>),
+    Report(PodRef, Result<Verdict, Failure>),
+    Posted(Notice, Result<(), Failure>),
+    /// Whether this replica was seen to hold the Lease.
+    Leads(bool),
+    Eviction(Eviction, Result<Evicted, Failure>),
+    Told,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("the object has changed")]
+    Conflict,
+    /// The write may or may not have happened.
+    #[error("{0}")]
+    Error(String),
+}
