@@ -119,7 +119,8 @@ impl Amount {
         let is_exact = |number: &u64| i64::try_from(*number).is_ok_and(|n| quantity == n.into());
         let Some(number) = quantity.units().filter(is_exact) else {
             return Err(format!(
-                "{name}: {written:?} is not a whole number from 0 up"
+                "{name}: {written:?} is not a whole number from 0 up; \
+                 for part of a GPU, ask for its memory or compute"
             ));
         };
         Ok(Self {

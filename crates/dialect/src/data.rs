@@ -61,14 +61,19 @@ pub(crate) enum Winner {
 impl Dialect {
     /// Whether `resource` is one of its resource names.
     pub fn has_name(&self, resource: &str) -> bool {
+        self.names().any(|name| name == resource) || self.mig_profile(resource).is_some()
+    }
+
+    /// Its resource names, but for those of MIG profiles.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         let names = [
             &self.count,
             &self.memory,
             &self.memory_percentage,
             &self.compute,
         ];
-        let mut names = names.into_iter().flatten().chain(&self.ignored);
-        names.any(|name| name == resource) || self.mig_profile(resource).is_some()
+        let names = names.into_iter().flatten().chain(&self.ignored);
+        names.map(String::as_str)
     }
 
     /// The name that counts memory in a unit of the dialect's own, and that unit.

@@ -55,6 +55,7 @@ impl<'a> Reading<'a> {
             container: name.clone(),
             problem,
         };
+        check_spelling(container, dialects).map_err(refuse)?;
         let mut spoken = dialects.iter().filter_map(|(name, dialect)| {
             let limits = pod::amounts(container, |resource| dialect.has_name(resource));
             let taken = Taken {
@@ -187,6 +188,18 @@ impl Dialects {
             }
         }
         Ok(rest)
+    }
+}
+
+/// No node has a resource in our domain, so one that no dialect reads would keep its pod pending.
+fn check_spelling(container: &Value, dialects: &[(&str, &Dialect)]) -> Result<(), String> {
+    let is_ours = |name: &str| name.starts_with("aliquot.dev/");
+    let known = dialects.iter().flat_map(|(_, dialect)| dialect.names());
+    let known = Vec::from_iter(known.filter(|name| is_ours(name)));
+    let unknown = pod::amounts(container, |name| is_ours(name) && !known.contains(&name));
+    match unknown.keys().next() {
+        Some(name) => Err(format!("there is no {name}; use {}", known.join(", "))),
+        None => Ok(()),
     }
 }
 

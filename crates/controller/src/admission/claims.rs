@@ -1,13 +1,14 @@
 //! Reviews of claims, their templates and classes.
 
-use aliquot_api::{DRIVER, GpuConfig};
+use aliquot_api::GpuConfig;
 use anyhow::Context;
-use k8s_openapi::api::resource::v1::DeviceClaim;
+use k8s_openapi::api::resource::v1::{DeviceClaim, OpaqueDeviceConfiguration};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::cluster::Cluster;
 use super::review::{Admitted, Subject};
+use crate::objects::gpu_config;
 use crate::wants::{self, Offer};
 
 /// Writes what `capacity.requests` says into fields that no API server drops.
@@ -51,13 +52,15 @@ fn devices(subject: &Subject) -> anyhow::Result<(&'static str, DeviceClaim)> {
 /// Reads each of our configs under `path`, and merges them.
 fn configs(subject: &Subject, path: &str) -> anyhow::Result<GpuConfig> {
     let entries = at(subject, path)["config"].as_array().into_iter().flatten();
-    let mut ours = (entries.map(|entry| &entry["opaque"]).enumerate())
-        .filter(|(_, opaque)| opaque["driver"] == DRIVER);
-    ours.try_fold(GpuConfig::default(), |earlier, (index, opaque)| {
-        let later = GpuConfig::parse(&opaque["parameters"])
-            .with_context(|| format!("{path}.config[{index}].opaque.parameters"))?;
-        Ok(earlier.overridden_by(&later))
-    })
+    let mut merged = GpuConfig::default();
+    for (index, entry) in entries.enumerate() {
+        let opaque = OpaqueDeviceConfiguration::deserialize(&entry["opaque"]).ok();
+        if let Some(config) = opaque.as_ref().and_then(gpu_config) {
+            let config = config.with_context(|| format!("{path}.config[{index}].opaque"))?;
+            merged = merged.overridden_by(&config);
+        }
+    }
+    Ok(merged)
 }
 
 /// With the classes that the claim names.

@@ -2,6 +2,8 @@ use aliquot_api::{DRIVER, GpuConfig, Listing};
 use aliquot_selector::Selector;
 use k8s_openapi::api::resource::v1::DeviceClass;
 
+use super::gpu_config;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Class {
     /// Or why it cannot be used.
@@ -41,17 +43,12 @@ impl From<DeviceClass> for Class {
             return Self::Foreign;
         }
 
-        let configs = spec
-            .config
-            .into_iter()
-            .flatten()
-            .filter_map(|config| config.opaque);
-        let config = (configs.filter(|opaque| opaque.driver == DRIVER)).try_fold(
-            GpuConfig::default(),
-            |earlier, opaque| {
-                GpuConfig::parse(&opaque.parameters.0).map(|later| earlier.overridden_by(&later))
-            },
-        );
+        let entries = spec.config.iter().flatten();
+        let config = entries
+            .filter_map(|entry| gpu_config(entry.opaque.as_ref()?))
+            .try_fold(GpuConfig::default(), |earlier, later| {
+                later.map(|later| earlier.overridden_by(&later))
+            });
         let listing = Listing::of(&class.metadata.annotations.unwrap_or_default());
         Self::Ours(match (selectors.into_iter().collect(), config, listing) {
             (Ok(selectors), Ok(config), Ok(listing)) => Ok(Box::new(Terms {

@@ -3,6 +3,7 @@
 mod budget;
 mod claim;
 mod class;
+mod config;
 mod container;
 mod disruption;
 mod ledger;
@@ -19,11 +20,12 @@ use kube::api::ObjectMeta;
 pub use budget::Budget;
 pub use claim::{Allocation, Claim, ClaimState, Device, GENERATED, VOID_GRANT};
 pub use class::Class;
+pub use config::gpu_config;
 pub use container::Container;
 pub use disruption::DisruptionBudget;
 pub use ledger::{Ledger, MigProfiles};
 pub use node::Node;
-pub use pod::{Pod, PodRef, Verdict};
+pub use pod::{Pod, PodClaim, PodRef, Verdict};
 pub use rival::{Foothold, Slice};
 pub use volume::{Volume, VolumeClaim};
 

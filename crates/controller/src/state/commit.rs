@@ -22,6 +22,7 @@ impl State {
     ) {
         let node = self.fleet.names[placement.node.index()].clone();
         let mut steers = self.steer(key);
+        self.report_unused(key);
         let pod = &self.pods[key].pod;
         let first = placement
             .claims

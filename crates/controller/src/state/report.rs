@@ -1,8 +1,10 @@
-//! Tells a pod's owner why it has no GPUs. A pod that never had to wait costs no write.
+//! Tells a pod's owner why it has no GPUs. A sound pod that never had to wait costs no write.
+
+use kube::runtime::events::EventType;
 
 use super::State;
-use crate::objects::{Key, PodRef, Verdict};
-use crate::writes::{Failure, Write};
+use crate::objects::{Key, PodClaim, PodRef, Verdict};
+use crate::writes::{Failure, News, Subject, Write};
 
 /// Why a pod may have to wait.
 pub const REASONS: &[&str] = &[
@@ -64,6 +66,24 @@ impl State {
                     message,
                 },
             );
+        }
+    }
+
+    /// Kubernetes runs a pod whose containers name none of its claims, and says nothing.
+    pub(super) fn report_unused(&mut self, key: &Key) {
+        let pod = &self.pods[key].pod;
+        if let Some(PodClaim { alias, .. }) = pod.claims.first()
+            && pod.containers.is_empty()
+        {
+            self.writes.push(Write::Tell(Box::new(News {
+                about: Subject::Pod(pod.reference(key)),
+                type_: EventType::Warning,
+                reason: "ClaimUnused".into(),
+                message: format!(
+                    "the pod holds GPUs, but no container sees them; \
+                     give one resources.claims: [{{name: {alias}}}]"
+                ),
+            })));
         }
     }
 

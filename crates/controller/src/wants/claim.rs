@@ -13,7 +13,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde_json::json;
 
 use super::{Named, Offer, Problem};
-use crate::objects::{ClaimState, Class};
+use crate::objects::{ClaimState, Class, gpu_config};
 
 pub fn class_names(spec: &DeviceClaim) -> impl Iterator<Item = &String> {
     spec.requests.iter().flatten().flat_map(|request| {
@@ -218,23 +218,19 @@ fn constraint(written: &DeviceConstraint) -> Result<Constraint, Problem> {
 pub(super) fn config_for(spec: &DeviceClaim, name: &str) -> Result<GpuConfig, InvalidConfig> {
     let request = request_of(name);
     let applying = spec.config.iter().flatten().filter_map(|config| {
-        let opaque = config
-            .opaque
-            .as_ref()
-            .filter(|opaque| opaque.driver == DRIVER)?;
         let listed = config.requests.as_deref().unwrap_or_default();
         let lists = |name: &str| listed.iter().any(|listed| listed == name);
         let rank = [listed.is_empty(), lists(request), lists(name)]
             .iter()
             .rposition(|applies| *applies)?;
-        Some((rank, &opaque.parameters.0))
+        Some((rank, gpu_config(config.opaque.as_ref()?)?))
     });
     let mut applying: Vec<_> = applying.collect();
     applying.sort_by_key(|(rank, _)| *rank);
     applying
         .into_iter()
-        .try_fold(GpuConfig::default(), |earlier, (_, parameters)| {
-            Ok(earlier.overridden_by(&GpuConfig::parse(parameters)?))
+        .try_fold(GpuConfig::default(), |earlier, (_, later)| {
+            Ok(earlier.overridden_by(&later?))
         })
 }
 

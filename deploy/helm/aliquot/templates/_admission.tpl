@@ -18,15 +18,15 @@
 {{- end }}
 
 {{/*
-CEL: a container asks for a resource of one of these dialects. Limits have been copied to requests by
-then. The object has not been validated yet, so any list may be null.
+CEL: a container asks for a resource of one of these dialects, or for one that starts with a `prefix`.
+Limits have been copied to requests by then. The object has not been validated yet, so any list may be null.
 */}}
 {{- define "aliquot.asksIn" -}}
 {{- $names := list }}
 {{- $prefixes := list }}
 {{- range . }}
 {{- $names = concat $names (list .count .memory .memoryPercentage .compute) (.ignored | default list) }}
-{{- $prefixes = append $prefixes .migPrefix }}
+{{- $prefixes = concat $prefixes (list .migPrefix .prefix) }}
 {{- end -}}
 [object.spec.?containers.orValue([]), object.spec.?initContainers.orValue([])].exists(all,
   dyn(all) != null && all.exists(c, c.?resources.?requests.orValue({}).exists(name,

@@ -16,7 +16,7 @@ admitted pods to the first entry. No later one could tell a copy from a pod that
       {{- if .takesCopies }}
       object.spec.?resourceClaims.orValue([]).exists(claim, claim.name == "aliquot-limits") ||
       {{- end }}
-      {{- include "aliquot.asksIn" (list $dialects.aliquot) | nindent 6 }}
+      {{- include "aliquot.asksIn" (list $dialects.aliquot (dict "prefix" "aliquot.dev/")) | nindent 6 }}
 
 # Two entries for each dialect, and two that refuse a misspelt label. A pod's label beats its namespace's.
 {{- range $name := append (keys $foreign | sortAlpha) "unknown" }}

@@ -42,7 +42,7 @@ kind: ValidatingWebhookConfiguration
 metadata:
   name: aliquot-webhook
 webhooks:
-{{- $isOurs := `exists(config, config.?opaque.?driver.orValue("") == "gpu.aliquot.dev")` }}
+{{- $isOurs := `exists(config, config.?opaque.?driver.orValue("") == "gpu.aliquot.dev" || config.?opaque.?parameters.?apiVersion.orValue("") == "aliquot.dev/v1alpha1")` }}
 {{ include "aliquot.webhook" (dict "root" $ "name" "claims" "path" "/claims" "onFailure" "Ignore") }}
   {{- include "aliquot.writtenClaims" $ | nindent 2 }}
   - name: has-gpu-config

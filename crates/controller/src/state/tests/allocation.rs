@@ -157,6 +157,32 @@ fn a_pod_keeps_its_gpu_while_the_scheduler_works_through_pods_that_are_ahead_of_
 }
 
 #[test]
+fn a_pod_whose_containers_name_no_claim_is_warned() {
+    let mut world = World::new(&[2]);
+    world.submit("sound", whole(), any());
+    world.submit("forgot", whole(), json!({"containers": [{"name": "main"}]}));
+    world.settle();
+    let messages = Vec::from_iter(world.news.iter().map(|news| &news.message));
+    assert!(matches!(messages[..], [one] if one.ends_with("claims: [{name: forgot}]")));
+}
+
+#[test]
+fn a_config_for_a_misspelt_driver_is_refused_rather_than_given_a_whole_gpu() {
+    let mut world = World::new(&[1]);
+    world.submit("a", json!({"memory": "1Gi"}), any());
+    world.edit("claim", "a", |claim| {
+        claim["spec"]["devices"]["config"][0]["opaque"]["driver"] = json!("aliquot.dev");
+    });
+    world.settle();
+    assert_eq!(world.node_of("a"), None);
+    assert!(
+        world.verdicts["a"]
+            .message
+            .contains("is for gpu.aliquot.dev")
+    );
+}
+
+#[test]
 fn a_second_claim_follows_the_one_that_is_allocated() {
     let mut world = World::new(&[2, 2]);
     world.submit("shared", whole(), json!({"nodeSelector": {"host": "n1"}}));

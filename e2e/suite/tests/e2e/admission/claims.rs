@@ -52,6 +52,9 @@ fn an_invalid_config_is_refused_in_a_claim_a_template_and_a_class() {
         claim(spec(class.name(), "memory: 4Gi")).err()
     });
     assert_mentions(&fixed, &["memory", "DeviceClass fixes it at \"2Gi\""]);
+    let mut misspelt = spec(DRIVER, "memory: 4Gi");
+    misspelt["devices"]["config"][0]["opaque"]["driver"] = "aliquot.dev".into();
+    assert_mentions(&claim(misspelt).unwrap_err(), &["driver", DRIVER]);
     claim(spec("not-there-yet", "sharing: {mpsConfig: {}}")).unwrap();
 
     let spec = json!({"spec": spec(DRIVER, "sharing: {mpsConfig: {}}")});

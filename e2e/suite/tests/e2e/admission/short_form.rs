@@ -106,4 +106,10 @@ fn a_mistake_in_the_limits_is_refused_with_its_fix() {
         &refusal,
         &["main", "aliquot.dev/gpu-memory", "4096", "10Gi"],
     );
+    let pod = limited(&namespace, "pod", "aliquot.dev/gpumem: 4Gi").manifest();
+    let refusal = namespace.dry_run::<core::Pod>(pod).unwrap_err();
+    assert_mentions(
+        &refusal,
+        &["no aliquot.dev/gpumem", "aliquot.dev/gpu-memory"],
+    );
 }
