@@ -82,8 +82,8 @@ cluster-update: ## Rebuild Aliquot and restart it on that cluster
 cluster-down: ## Remove that cluster
 	@e2e/cluster/down
 
-soak: ## Churn pods under random faults [SOAK_SECONDS=2400 SOAK_SEED=1]
-	$(if $(SOAK_SECONDS),,SOAK_SECONDS=2400 SOAK_CLAIMS=2000 SOAK_FAULTS=200) PROFILE=$(or $(PROFILE),dev) API_QPS=2000 \
+soak: ## Churn pods under random faults [SOAK_SECONDS=1800 SOAK_SEED=1]
+	$(if $(SOAK_SECONDS),,SOAK_SECONDS=1800 SOAK_CLAIMS=2000 SOAK_FAULTS=200) PROFILE=$(or $(PROFILE),dev) API_QPS=2000 \
 	  e2e/cluster/with-cluster $(e2e_tests) --nocapture soak::
 
 bench: ## Run every benchmark; it fails if any figure misses its limit

@@ -6,6 +6,7 @@ use super::closures::Rival;
 use super::report::Reports;
 use super::{PodEntry, State, claim_keys};
 use crate::objects::{Claim, Key, Pod};
+use crate::writes::Write;
 
 impl State {
     pub(super) fn put_pod(&mut self, key: Key, mut pod: Option<Pod>, now: Instant) {
@@ -27,6 +28,9 @@ impl State {
 
         if let Some(pod) = &mut pod {
             pod.profile = self.around.residents.intern(pod.profile.clone());
+            if let Some(old) = &old {
+                self.restore_claim_names(&key, &old.pod, pod);
+            }
             self.note_binding(&key, pod, now);
         }
         match pod.as_ref().map(|pod| (pod, &pod.node)) {
@@ -42,6 +46,24 @@ impl State {
         }
         if let Some(pod) = pod.filter(|pod| !pod.claims.is_empty()) {
             self.track_pod(key, pod, old, now);
+        }
+    }
+
+    /// In Kubernetes 1.34, the claim controller can erase some of a pod's claims from its status
+    /// as it writes the others, over and over (kubernetes/kubernetes#138407). The pod would hold its
+    /// GPUs and never be bound. What we write back has another owner, and so stays.
+    fn restore_claim_names(&mut self, key: &Key, old: &Pod, new: &mut Pod) {
+        let mut erased = Vec::new();
+        for claim in new.claims.iter_mut().filter(|claim| claim.name.is_none()) {
+            let known = old.claims.iter().find(|known| known.alias == claim.alias);
+            if let Some(known) = known.filter(|known| known.name.is_some()) {
+                claim.clone_from(known);
+                erased.push(known.clone());
+            }
+        }
+        let is_ours = |claim| (self.claims.get(claim)).is_some_and(|c| self.offer.covers(c));
+        if !erased.is_empty() && claim_keys(key, new).iter().any(is_ours) {
+            (self.writes).push(Write::NameClaims(new.reference(key), erased));
         }
     }
 

@@ -140,6 +140,13 @@ impl Writer {
                     .await;
                 Outcome::Told
             }
+            Write::NameClaims(pod, claims) => {
+                // It is written again when they are next erased.
+                let _ = self
+                    .attempt(&pod.key, self.name_claims(&pod, &claims))
+                    .await;
+                Outcome::Told
+            }
             Write::Tell(news) => {
                 self.tell(*news).await;
                 Outcome::Told

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use aliquot_api::{Closure, Grant, GrantId};
 
 use super::{Evicted, Eviction, News, Notice};
-use crate::objects::{Allocation, Claim, Device, Key, Ledger, PodRef, Verdict};
+use crate::objects::{Allocation, Claim, Device, Key, Ledger, PodClaim, PodRef, Verdict};
 
 #[derive(Clone, Debug)]
 pub enum Write {
@@ -44,6 +44,8 @@ pub enum Write {
     Evict(Eviction),
     /// Sets a pod's `nominatedNodeName`, or clears it.
     Nominate(PodRef, Option<String>),
+    /// Adds to a pod's `resourceClaimStatuses`.
+    NameClaims(PodRef, Vec<PodClaim>),
     Tell(Box<News>),
 }
 

@@ -8,7 +8,7 @@ use kube::runtime::events::EventType;
 use serde_json::{Value, json};
 
 use super::{News, Subject, Writer};
-use crate::objects::{PodRef, Verdict};
+use crate::objects::{PodClaim, PodRef, Verdict};
 
 impl Writer {
     /// An event is gone after an hour. The condition lasts for as long as the pod waits.
@@ -32,9 +32,7 @@ impl Writer {
         if new_reason {
             condition["lastTransitionTime"] = json!(Time(Timestamp::now()));
         }
-        let patch = json!({"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}});
-        let (pods, params) = (self.pods(pod), PatchParams::default());
-        pods.patch_status(&pod.key.name, &params, &Patch::Strategic(patch))
+        self.add_status(pod, json!({"conditions": [condition]}))
             .await?;
         if !new_reason {
             return Ok(());
@@ -55,11 +53,16 @@ impl Writer {
     }
 
     pub(super) async fn nominate(&self, pod: &PodRef, node: Option<&str>) -> kube::Result<()> {
-        let patch = json!({"metadata": {"uid": pod.uid}, "status": {"nominatedNodeName": node}});
-        let (pods, params) = (self.pods(pod), PatchParams::default());
-        pods.patch_status(&pod.key.name, &params, &Patch::Merge(patch))
-            .await?;
-        Ok(())
+        self.add_status(pod, json!({"nominatedNodeName": node}))
+            .await
+    }
+
+    pub(super) async fn name_claims(&self, pod: &PodRef, claims: &[PodClaim]) -> kube::Result<()> {
+        let entry =
+            |claim: &PodClaim| json!({"name": claim.alias, "resourceClaimName": claim.name});
+        let entries = Value::from_iter(claims.iter().map(entry));
+        self.add_status(pod, json!({"resourceClaimStatuses": entries}))
+            .await
     }
 
     /// Any change to a pod makes its kubelet try it again at once.
@@ -72,6 +75,15 @@ impl Writer {
         let patch = json!({"metadata": {"uid": pod.uid, "annotations": annotations}});
         let (pods, params) = (self.pods(pod), PatchParams::default());
         pods.patch_metadata(&pod.key.name, &params, &Patch::Merge(patch))
+            .await?;
+        Ok(())
+    }
+
+    /// Lists are merged, entry by entry.
+    async fn add_status(&self, pod: &PodRef, status: Value) -> kube::Result<()> {
+        let patch = json!({"metadata": {"uid": pod.uid}, "status": status});
+        let (pods, params) = (self.pods(pod), PatchParams::default());
+        pods.patch_status(&pod.key.name, &params, &Patch::Strategic(patch))
             .await?;
         Ok(())
     }

@@ -6,8 +6,12 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use aliquot_e2e::{
-    Local, Namespace, Node, SYSTEM_NAMESPACE, Undo, controller, gpu, kubectl, kubectl_line, until,
+    Local, Namespace, Node, SYSTEM_NAMESPACE, Undo, block_on, controller, eventually, gpu, kubectl,
+    kubectl_line, until,
 };
+use k8s_openapi::api::core::v1 as core;
+use kube::api::{Patch, PatchParams};
+use serde_json::json;
 
 use self::hold::{Hold, refused_ledger_writes};
 use crate::assert_mentions;
@@ -163,4 +167,41 @@ fn a_daemon_whose_pod_is_refused_fails_the_claim_with_the_cause() {
 
     let cause = pod.wait_for_failed_prepare();
     assert_mentions(&cause, &["MPS daemon aliquot-mps-", "quota: no-pods"]);
+}
+
+/// Kubernetes 1.34's claim controller starts this by itself now and then, and never stops.
+#[test]
+#[ignore = "needs a cluster"]
+fn a_pod_whose_status_has_lost_one_of_its_claims_gets_it_back_for_good() {
+    let node = Node::lease();
+    let namespace = node.namespace();
+    let pod = namespace.pod("pod").gpu(gpu("{memory: 1Gi}"));
+    let pod = pod.declare(&namespace.template(&[gpu("{memory: 2Gi}")]));
+    let pod = pod
+        .spec("schedulingGates: [{name: example.com/wait}]")
+        .create();
+    let claims = || {
+        pod.get()
+            .status?
+            .resource_claim_statuses
+            .filter(|all| all.len() == 2)
+    };
+    let first = eventually("both claims", claims).remove(0);
+
+    let status = json!({"resourceClaimStatuses": [first]});
+    let patch = Patch::Apply(json!({"apiVersion": "v1", "kind": "Pod", "status": status}));
+    let (api, owner) = (
+        namespace.api::<core::Pod>(),
+        PatchParams::apply("ResourceClaimController"),
+    );
+    block_on(api.patch_status("pod", &owner, &patch)).unwrap();
+    until("both claims to stay", || {
+        let version = pod.get().metadata.resource_version;
+        sleep(Duration::from_millis(500));
+        claims().is_some() && pod.get().metadata.resource_version == version
+    });
+
+    let ungate = Patch::Merge(json!({"spec": {"schedulingGates": null}}));
+    block_on(api.patch("pod", &PatchParams::default(), &ungate)).unwrap();
+    pod.wait_until_running();
 }

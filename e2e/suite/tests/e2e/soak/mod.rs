@@ -39,8 +39,13 @@ fn churn_under_faults_leaves_nothing_overbooked_leaked_or_stuck() {
     let mut deck = Deck::new(duration, rng.fork());
     let (mut memory, mut struck) = (Memory::default(), BTreeMap::<_, usize>::new());
 
+    // A slow machine takes longer to get to these.
+    let (least_claims, least_faults) = (setting("SOAK_CLAIMS", 1), setting("SOAK_FAULTS", 1));
     let start = Instant::now();
-    while start.elapsed() < duration {
+    while start.elapsed() < duration
+        || (churn.served().0 as u64) < least_claims
+        || (struck.values().sum::<usize>() as u64) < least_faults
+    {
         let is_calm = start.elapsed() > duration / 2;
         let fault = deck.draw(is_calm);
         let node = &nodes[rng.usize(..nodes.len())];
@@ -72,10 +77,5 @@ fn churn_under_faults_leaves_nothing_overbooked_leaked_or_stuck() {
     let faults: usize = struck.values().sum();
     let (claims, pods) = churn.served();
     println!("seed {seed}: {claims} claims in {pods} pods, and {faults} faults: {struck:#?}");
-    let (least_claims, least_faults) = (setting("SOAK_CLAIMS", 1), setting("SOAK_FAULTS", 1));
-    assert!(
-        claims as u64 >= least_claims && faults as u64 >= least_faults,
-        "SOAK_SECONDS is too short"
-    );
     memory.assert_flat(duration);
 }

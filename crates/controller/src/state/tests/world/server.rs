@@ -125,6 +125,7 @@ impl World {
                 }
                 Outcome::Told
             }
+            Write::NameClaims(..) => unreachable!("no pod here has a template"),
             Write::Tell(news) => {
                 self.news.push(*news);
                 Outcome::Told
