@@ -164,8 +164,14 @@ impl<'a> Fitting<'a> {
     /// The least that it could hold of a GPU that suits it.
     #[inline]
     pub fn least(&self, slot: &Slot) -> Booking {
-        let smallest = |demand| slot.geometry.as_ref()?.smallest(demand).ok();
-        self.booking(slot.card, self.mig.and_then(smallest))
+        self.booking(slot.card, self.smallest_profile(slot))
+    }
+
+    /// `None` unless it asks for MIG.
+    #[inline]
+    pub fn smallest_profile<'s>(&self, slot: &'s Slot) -> Option<&'s Profile> {
+        let demand = self.mig?;
+        slot.geometry.as_ref()?.smallest(demand).ok()
     }
 
     /// The MIG profiles that it could get of `slot`, best first, each with its free spots.

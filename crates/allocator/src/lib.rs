@@ -35,5 +35,5 @@ pub use effort::Effort;
 pub use explain::{Largest, NoFit};
 pub use interned::Interned;
 pub use node::{Conflict, Node};
-pub use units::Units;
+pub use units::{UnitKind, Units};
 pub use want::{Claim, Constraint, Count, Pod, Relation, Resources, Want};

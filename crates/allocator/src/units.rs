@@ -15,8 +15,16 @@ use crate::{NodeId, Pod};
 pub struct Units {
     pub total: u64,
     pub most_on_a_node: u64,
-    /// Each model that could serve it if idle, with what it would book there. Sorted.
-    pub kinds: Vec<(String, Booking)>,
+    /// On each model that could serve it if idle. Sorted.
+    pub kinds: Vec<UnitKind>,
+}
+
+/// What a request would book of one model.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UnitKind {
+    pub model: String,
+    pub booking: Booking,
+    pub mig_profile: Option<String>,
 }
 
 impl Units {
@@ -41,16 +49,20 @@ impl Units {
                 .iter()
                 .filter(|at| ask.fitting.suits(&slots[*at]).is_ok())
             {
-                let (model, least) = (
-                    &site.node.gpus[at].product_name,
-                    ask.fitting.least(&slots[at]),
-                );
-                if !(units.kinds.iter()).any(|kind| (&kind.1, &kind.0) == (&least, model)) {
-                    units.kinds.push((model.clone(), least));
+                let model = &site.node.gpus[at].product_name;
+                let booking = ask.fitting.least(&slots[at]);
+                if !(units.kinds.iter()).any(|kind| kind.booking == booking && kind.model == *model)
+                {
+                    let profile = ask.fitting.smallest_profile(&slots[at]);
+                    units.kinds.push(UnitKind {
+                        model: model.clone(),
+                        booking,
+                        mig_profile: profile.map(|profile| profile.about.name.clone()),
+                    });
                 }
             }
         }
-        (units.kinds).sort_by_key(|(model, booking)| (model.clone(), booking.memory));
+        (units.kinds).sort_by_key(|kind| (kind.model.clone(), kind.booking.memory));
         units
     }
 }

@@ -96,7 +96,7 @@ fn the_kinds_of_a_unit_include_the_models_that_are_full() {
     let kinds = nodes.free_units("a", &want(json!({"memory": "50%"})), |id| id.index() == 0);
     let kinds = kinds.kinds.iter();
     let kinds: Vec<_> = kinds
-        .map(|(model, b)| format!("{model}: {}", b.memory))
+        .map(|kind| format!("{}: {}", kind.model, kind.booking.memory))
         .collect();
     assert_eq!(kinds, ["Card 40GB: 20Gi", "Card 80GB: 40Gi"]);
 }

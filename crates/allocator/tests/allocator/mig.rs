@@ -98,6 +98,12 @@ fn a_grant_has_its_profiles_size_and_is_not_whole() {
 }
 
 #[test]
+fn a_unit_names_its_profile() {
+    let units = on_demand(1).free_units("a", &mig("3g.40gb"), |_| true);
+    assert_eq!(units.kinds[0].mig_profile.as_deref(), Some("3g.40gb"));
+}
+
+#[test]
 fn claims_that_arrive_one_by_one_fill_a_gpu_in_any_order() {
     for names in [
         ["1g.10gb", "1g.10gb", "2g.20gb", "3g.40gb"],

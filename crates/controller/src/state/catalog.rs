@@ -1,7 +1,7 @@
 //! The catalog, which everyone may read. It names no node, no namespace and no claim.
 
-use aliquot_allocator::{NodeId, Want};
-use aliquot_api::{Booking, CatalogEntry, CatalogSpec, CatalogUnit, Charge, Strategy};
+use aliquot_allocator::{NodeId, UnitKind, Want};
+use aliquot_api::{CatalogEntry, CatalogSpec, CatalogUnit, Charge, Strategy};
 
 use super::State;
 use crate::objects::Class;
@@ -43,17 +43,17 @@ impl State {
     }
 }
 
-fn describe(want: &Want, (model, booking): (String, Booking)) -> CatalogUnit {
+fn describe(want: &Want, kind: UnitKind) -> CatalogUnit {
     let strategy = match want.demand.strategy {
-        _ if booking.mig.is_some() => "MIG",
+        _ if kind.mig_profile.is_some() => "MIG",
         Strategy::Mps(_) => "MPS",
         _ if want.demand.is_whole() => "Whole",
         Strategy::TimeSlicing(_) => "TimeSlicing",
     };
     CatalogUnit {
-        model,
+        model: kind.model,
         strategy: strategy.into(),
-        cost: Charge::from_iter(booking.cost()).iter().collect(),
-        profile: booking.mig.map(|mig| mig.profile),
+        cost: Charge::from_iter(kind.booking.cost()).iter().collect(),
+        profile: kind.mig_profile,
     }
 }
