@@ -79,4 +79,9 @@ impl Args {
             self.kubelet_root.join(registration),
         ]
     }
+
+    /// Holds a directory for each MPS daemon.
+    pub(crate) fn mps_dir(&self) -> PathBuf {
+        self.run_dir.join("mps")
+    }
 }

@@ -79,7 +79,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         store.clone(),
     )
     .await;
-    let daemons = Daemons::new(client.clone(), &args.namespace, &args.run_dir, template);
+    let daemons = Daemons::new(client.clone(), &args.namespace, args.mps_dir(), template);
     let daemons = Arc::new(daemons);
     let (pods, counters) = (Pods::default(), Counters::default());
     let (events, send_events) = Events::new(
@@ -137,6 +137,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         () = maintenance::follow(client.clone(), &args.node_name, &node, &driver, &store) => {}
         () = pods.follow(client, &args.node_name) => {}
         () = mps::see_clients_off(&pods, &store, &daemons) => {}
+        () = mps::sweep_strays(args.mps_dir(), &store) => {}
         () = monitor::announce(driver.inventory(), &store, &events) => {}
         () = send_events => {}
         () = ledger.follow(&node) => {}
@@ -154,7 +155,7 @@ async fn leave(args: &Args, node: &Node<Host>, store: &Store) -> anyhow::Result<
     }
     node.undo_unwanted().await?;
     if store.remove_if_empty()? {
-        for dir in [args.shim_dir(), args.run_dir.join("mps")] {
+        for dir in [args.shim_dir(), args.mps_dir()] {
             let removed = std::fs::remove_dir_all(&dir).or_else(error::already_gone);
             removed.map_err(error::Error::io("remove", dir))?;
         }

@@ -1,6 +1,6 @@
 //! Starts and stops MPS daemons from the plugin's side. Each step can run twice.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use aliquot_api::Bytes;
@@ -35,12 +35,12 @@ impl Daemons {
     pub fn new(
         client: Client,
         namespace: &str,
-        run_dir: &Path,
+        dirs: PathBuf,
         template: Result<Template, String>,
     ) -> Self {
         Self {
             deployments: Deployments::new(client, namespace),
-            dirs: run_dir.join("mps"),
+            dirs,
             template,
         }
     }

@@ -7,9 +7,11 @@ mod deployments;
 mod dir;
 mod mounts;
 mod protocol;
+mod strays;
 pub mod supervisor;
 mod template;
 
 pub use daemons::Daemons;
 pub use departures::see_clients_off;
+pub use strays::sweep_strays;
 pub use template::Template;
