@@ -35,6 +35,7 @@ pub use allocated::Allocated;
 pub use attribute::{Attribute, AttributeValue};
 pub use budget::{
     Allowance, Amounts, Broken, Charge, ENTITLEMENT_PREFIX, Measure, PARENT_LABEL, Tenant, Tenants,
+    lineage,
 };
 #[cfg(feature = "crd")]
 pub use budget::{BudgetSpec, BudgetStatus, BudgetSummary, GpuBudget};

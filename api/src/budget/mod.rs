@@ -9,5 +9,5 @@ mod written;
 pub use amounts::{Allowance, Charge, Measure};
 #[cfg(feature = "crd")]
 pub use object::{BudgetSpec, BudgetStatus, BudgetSummary, GpuBudget};
-pub use tenants::{Broken, ENTITLEMENT_PREFIX, PARENT_LABEL, Tenant, Tenants};
+pub use tenants::{Broken, ENTITLEMENT_PREFIX, PARENT_LABEL, Tenant, Tenants, lineage};
 pub use written::Amounts;

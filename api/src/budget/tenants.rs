@@ -82,18 +82,9 @@ impl Tenants {
         (self.namespaces.get(namespace)).is_some_and(|tenant| !tenant.is_being_deleted)
     }
 
-    /// Whether it or an ancestor has a budget, or might have for all that can be told.
-    pub fn is_budgeted(&self, namespace: &str) -> bool {
-        !self.payers(namespace).is_empty() || self.broken(namespace).is_some()
-    }
-
     /// The namespace and then its ancestors, each once, as far as they can be followed.
     pub fn lineage<'a>(&'a self, namespace: &'a str) -> Vec<&'a str> {
-        let mut line = vec![namespace];
-        while let Some(parent) = self.parent_of_last(&line).filter(|p| !line.contains(p)) {
-            line.push(parent);
-        }
-        line
+        lineage(namespace, |name| self.parent(name))
     }
 
     /// Those of its lineage that have budgets.
@@ -134,7 +125,7 @@ impl Tenants {
         if let Some(missing) = line[1..].iter().find(|name| !self.is_active(name)) {
             return Some(Broken::Missing((*missing).into()));
         }
-        if let Some(again) = self.parent_of_last(&line) {
+        if let Some(again) = line.last().and_then(|top| self.parent(top)) {
             return Some(Broken::Cycle(again.into()));
         }
         line.iter().find_map(|namespace| {
@@ -157,7 +148,16 @@ impl Tenants {
             .unwrap_or_default()
     }
 
-    fn parent_of_last(&self, line: &[&str]) -> Option<&str> {
-        self.namespaces.get(*line.last()?)?.parent.as_deref()
+    fn parent(&self, namespace: &str) -> Option<&str> {
+        self.namespaces.get(namespace)?.parent.as_deref()
     }
+}
+
+/// A namespace and then its ancestors, each once, since the labels may form a cycle.
+pub fn lineage<T: PartialEq>(namespace: T, parent: impl Fn(&T) -> Option<T>) -> Vec<T> {
+    let mut line = vec![namespace];
+    while let Some(next) = line.last().and_then(&parent).filter(|p| !line.contains(p)) {
+        line.push(next);
+    }
+    line
 }

@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::future::ready;
 
-use aliquot_api::{GpuBudget, Guarded, PARENT_LABEL};
+use aliquot_api::{GpuBudget, Guarded, PARENT_LABEL, lineage};
 use futures::future::{BoxFuture, select_all};
 use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::{Namespace, ResourceQuota};
@@ -70,15 +70,12 @@ impl Cluster {
 
     /// Whether the namespace or an ancestor has a budget.
     pub fn is_budgeted(&self, namespace: &str) -> bool {
-        let find = |name: &str| self.namespaces.get(&ObjectRef::new(name));
-        let lineage = std::iter::successors(find(namespace), |child| {
-            find(child.labels().get(PARENT_LABEL)?)
+        let line = lineage(namespace.to_owned(), |name| {
+            let child = self.namespaces.get(&ObjectRef::new(name))?;
+            child.labels().get(PARENT_LABEL).cloned()
         });
-        // The labels may form a cycle.
-        lineage.take(self.namespaces.len()).any(|namespace| {
-            let name = namespace.name_any();
-            self.budgets.find(|budget| is_in(budget, &name)).is_some()
-        })
+        let budget = (self.budgets).find(|budget| line.iter().any(|name| is_in(budget, name)));
+        budget.is_some()
     }
 }
 

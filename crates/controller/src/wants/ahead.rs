@@ -1,6 +1,6 @@
 //! What the webhook makes of a claim or a class ahead of any pod, by the rules of allocation.
 
-use aliquot_api::{API_VERSION, DRIVER, GpuConfig, InvalidConfig, MAX_DEVICES, ManagedMemory};
+use aliquot_api::{DRIVER, GpuConfig, InvalidConfig, MAX_DEVICES, ManagedMemory};
 use k8s_openapi::api::resource::v1::{
     CELDeviceSelector, DeviceClaim, DeviceClaimConfiguration, DeviceRequest, DeviceSelector,
     ExactDeviceRequest, OpaqueDeviceConfiguration,
@@ -8,7 +8,9 @@ use k8s_openapi::api::resource::v1::{
 use k8s_openapi::apimachinery::pkg::runtime::RawExtension;
 use serde_json::json;
 
-use super::claim::{alternatives, capacity_requests, config_for, size_selectors, with_capacity};
+use super::claim::{
+    alternatives, capacity_requests, config_for, only, size_selectors, with_capacity,
+};
 use super::{Offer, Problem};
 use crate::objects::Class;
 
@@ -72,12 +74,11 @@ fn size_config(
     if with_capacity(own.clone(), exact)? == own {
         return Ok(None);
     }
-    let parameters = json!({"apiVersion": API_VERSION, "kind": "GpuConfig", "memory": memory});
     Ok(Some(DeviceClaimConfiguration {
         requests: Some(vec![request.into()]),
         opaque: Some(OpaqueDeviceConfiguration {
             driver: DRIVER.into(),
-            parameters: RawExtension(parameters),
+            parameters: RawExtension(only("memory", json!(memory))),
         }),
     }))
 }
@@ -100,8 +101,7 @@ fn add_selector(request: &mut DeviceRequest, alternative: usize, expression: Str
 /// Refuses a class's config that no claim could complete. It may leave the strategy to its claims.
 pub fn check_class_config(config: &GpuConfig) -> Result<(), InvalidConfig> {
     let resolve = |config: &GpuConfig| config.resolve(MAX_DEVICES, ManagedMemory::default());
-    let mps =
-        json!({"apiVersion": API_VERSION, "kind": "GpuConfig", "sharing": {"strategy": "MPS"}});
+    let mps = only("sharing", json!({"strategy": "MPS"}));
     if resolve(&GpuConfig::parse(&mps)?.overridden_by(config)).is_err() {
         resolve(config)?;
     }
@@ -110,6 +110,7 @@ pub fn check_class_config(config: &GpuConfig) -> Result<(), InvalidConfig> {
 
 #[cfg(test)]
 mod tests {
+    use aliquot_api::API_VERSION;
     use serde_json::Value;
 
     use super::*;

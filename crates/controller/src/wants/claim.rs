@@ -3,14 +3,12 @@
 use std::collections::HashSet;
 
 use aliquot_allocator::{Claim, Constraint, Count, Relation, Want};
-use aliquot_api::{
-    API_VERSION, Attribute, ClaimRef, DRIVER, GpuConfig, InvalidConfig, MAX_DEVICES, request_of,
-};
+use aliquot_api::{Attribute, ClaimRef, DRIVER, GpuConfig, InvalidConfig, MAX_DEVICES, request_of};
 use k8s_openapi::api::resource::v1::{
     DeviceClaim, DeviceConstraint, DeviceRequest, DeviceSubRequest, ExactDeviceRequest,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use super::{Named, Offer, Problem};
 use crate::objects::{ClaimState, Class, gpu_config};
@@ -234,6 +232,11 @@ pub(super) fn config_for(spec: &DeviceClaim, name: &str) -> Result<GpuConfig, In
         })
 }
 
+/// The parameters of a config that has one field.
+pub(super) fn only(field: &str, value: Value) -> Value {
+    GpuConfig::parameters(Map::from_iter([(field.into(), value)]))
+}
+
 /// `capacity.requests` is the standard spelling of a config's `memory`.
 pub(super) fn with_capacity(
     mut config: GpuConfig,
@@ -243,9 +246,7 @@ pub(super) fn with_capacity(
         if name != "memory" && name.split_once('/') != Some((DRIVER, "memory")) {
             return Err(Problem::Capacity(name.clone()));
         }
-        let size = GpuConfig::parse(
-            &json!({"apiVersion": API_VERSION, "kind": "GpuConfig", "memory": amount}),
-        )?;
+        let size = GpuConfig::parse(&only("memory", json!(amount)))?;
         if config.overridden_by(&size) != size.overridden_by(&config) {
             return Err(Problem::TwoSizes);
         }
