@@ -25,10 +25,9 @@ const DIR: &str = concat!(
 
 const CHECKPOINT: &str = "var/lib/kubelet/plugins/gpu.aliquot.dev/checkpoint.json";
 
-/// The controller never writes the first two, and the simulated GPUs are on no PCI bus.
-const UNREACHABLE: [&str; 3] = [
+/// The controller never writes the first, and the simulated GPUs are on no PCI bus.
+const UNREACHABLE: [&str; 2] = [
     "gpucatalog.spec.classes.units.cost.classes",
-    "gpucatalog.spec.classes.units.profile",
     "nodeallocationstate.status.gpus.pcieRoot",
 ];
 
