@@ -37,8 +37,8 @@ pub struct Args {
     nodes: usize,
     #[arg(long, default_value_t = 2000)]
     pods: usize,
-    /// Stop a case after this many seconds, and count the pods that are bound by then
-    #[arg(long, default_value_t = 120)]
+    /// Stop a case once no pod has been bound for this many seconds, which then do not count
+    #[arg(long, default_value_t = 20)]
     limit: u64,
     /// Run only the case of the line `ratio:`
     #[arg(long)]
@@ -141,11 +141,11 @@ pub fn measure(case: &Case, plane: &control_plane::Args) -> Outcome {
 
     let (wanted, limit) = (case.size.pods, Duration::from_secs(case.size.limit));
     let (writes, cpu, start) = (Writes::so_far(), cpu_millis_of_each(), Instant::now());
-    let ((), bound) = block_on(futures::future::join(
+    let ((), (bound, last)) = block_on(futures::future::join(
         create_each::<Pod>(client(), pods),
         count_done(watched, "spec.nodeName!=", |_| true, wanted, limit),
     ));
-    let (seconds, cpu_after) = (start.elapsed().as_secs_f64(), cpu_millis_of_each());
+    let (seconds, cpu_after) = ((last - start).as_secs_f64(), cpu_millis_of_each());
     let writes = Writes::so_far().since(&writes);
     eprintln!("Writes: {:?}", writes.0);
     assert_ne!(bound, 0, "some pod is bound in time");

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::times::promptly;
+use crate::usage::{cpu_millis, wait_until_quiet};
 use crate::{allocate, cli, scale};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../cluster/with-control-plane");
@@ -34,6 +35,24 @@ pub struct Args {
     controller_kubeconfig: PathBuf,
     #[arg(long, env)]
     cluster_dir: PathBuf,
+}
+
+impl Args {
+    /// Stops Kubernetes, but not etcd, as `e2e/cluster/api-server` does from outside.
+    pub fn while_stopped(&self, work: impl FnOnce()) {
+        let mark = self.cluster_dir.join("api-stopped");
+        File::create(&mark).expect("the cluster's directory can be written");
+        let pid = fs::read_to_string(self.cluster_dir.join("pids/api-server"));
+        let pid = pid.ok().and_then(|pid| pid.trim().parse().ok());
+        let pid = Pid::from_raw(pid.expect("the API server has a PID"));
+        kill(pid, Signal::SIGKILL).expect("the API server runs");
+        promptly("its clients to go", || cpu_millis("kube-scheduler") == 0.0);
+        work();
+        fs::remove_file(mark).expect("the mark is there");
+        // They start once the API server is ready.
+        promptly("its clients", || cpu_millis("kube-scheduler") > 0.0);
+        wait_until_quiet();
+    }
 }
 
 /// Every job's control plane is configured alike.

@@ -54,7 +54,9 @@ pub fn by_preemption(mix: &mut Mix) -> [Figure; 2] {
             let bound = count_done(all, "spec.nodeName!=", |_| true, total, PATIENCE);
             let created = Box::pin(join(create(objects), bound));
             match times.time(|| block_on(select(created, Box::pin(plugins)))) {
-                Either::Left((((), bound), _)) => assert_eq!(bound, total, "each is bound in time"),
+                Either::Left((((), (bound, _)), _)) => {
+                    assert_eq!(bound, total, "each is bound in time")
+                }
                 Either::Right(_) => panic!("the watch of the ledgers has ended"),
             }
         }
@@ -86,9 +88,9 @@ pub fn by_failover(mix: &Mix, plane: &control_plane::Args, mut leader: Controlle
             let only = format!("metadata.name={name}");
             async move {
                 created.await;
-                let count = count_done(claims, &only, is_allocated, 1, PATIENCE).await;
+                let (count, when) = count_done(claims, &only, is_allocated, 1, PATIENCE).await;
                 assert_eq!(count, 1, "the claim is allocated in time");
-                start.elapsed().as_secs_f64()
+                (when - start).as_secs_f64()
             }
         };
         let (free, budgeted) = block_on(join(allocated(UNLIMITED), allocated(&team(0))));

@@ -43,8 +43,12 @@ pub fn run(args: &Args) -> bool {
 
 pub fn measure(args: &Args, plane: &control_plane::Args) -> Vec<Figure> {
     let mut mix = Mix::new(args.nodes);
-    mix.store_busy_nodes(CLAIMS_ON_A_NODE);
-    mix.store_waiting_pods(args.nodes);
+    // What is stored together shares a revision, so a watch that resumes amid it skips the rest.
+    // Kubernetes would then never free the claims of those pods, once they are preempted.
+    plane.while_stopped(|| {
+        mix.store_busy_nodes(CLAIMS_ON_A_NODE);
+        mix.store_waiting_pods(args.nodes);
+    });
 
     let (at_start, start) = (Writes::so_far(), Instant::now());
     let controller = Controller::lead(plane);

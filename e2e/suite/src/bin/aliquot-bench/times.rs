@@ -10,6 +10,7 @@ use futures::StreamExt;
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
+use tokio::time::timeout_at;
 
 /// Long enough to time a pod that the kubelet has to try a second and a third time.
 pub const PATIENCE: Duration = Duration::from_secs(240);
@@ -66,25 +67,27 @@ pub fn promptly(what: &str, mut is_done: impl FnMut() -> bool) {
     }
 }
 
-/// Watches until `wanted` objects with those `fields` are done, or until `limit`. Returns how many are.
+/// Watches until `wanted` objects with those `fields` are done, or until none has followed for
+/// `pause`. Returns how many are, and when the last was.
 pub async fn count_done<K>(
     api: Api<K>,
     fields: &str,
     is_done: impl Fn(&K) -> bool,
     wanted: usize,
-    limit: Duration,
-) -> usize
+    pause: Duration,
+) -> (usize, Instant)
 where
     K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
 {
     let objects = watcher(api, watcher::Config::default().fields(fields));
-    let objects = objects.default_backoff().applied_objects();
-    let mut objects = pin!(objects.take_until(tokio::time::sleep(limit)));
-    let mut done = HashSet::new();
+    let mut objects = pin!(objects.default_backoff().applied_objects());
+    let (mut done, mut last) = (HashSet::new(), Instant::now());
     while done.len() < wanted
-        && let Some(object) = objects.next().await
+        && let Ok(Some(object)) = timeout_at((last + pause).into(), objects.next()).await
     {
-        done.extend(object.ok().filter(&is_done).map(|object| object.name_any()));
+        if object.is_ok_and(|object| is_done(&object) && done.insert(object.name_any())) {
+            last = Instant::now();
+        }
     }
-    done.len()
+    (done.len(), last)
 }
