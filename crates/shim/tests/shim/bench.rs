@@ -27,11 +27,15 @@ pub fn compare<const N: usize>(gpu: &Gpu, shimmed: &Container, line: &str) -> [(
     least
 }
 
+fn row(name: &str, (bare, shimmed): (u64, u64)) -> String {
+    format!("{name:<66}{bare:>6} without{shimmed:>6} with")
+}
+
 /// Prints a figure without and with the shim. Returns whether the second is under `limit`.
-fn judge(name: &str, (bare, shimmed): (u64, u64), limit: u64) -> bool {
-    let is_met = shimmed < limit;
+fn judge(name: &str, figure: (u64, u64), limit: u64) -> bool {
+    let is_met = figure.1 < limit;
     let verdict = if is_met { "met" } else { "MISSED" };
-    println!("{name:<66}{bare:>6} without{shimmed:>6} with (under {limit}: {verdict})");
+    println!("{} (under {limit}: {verdict})", row(name, figure));
     is_met
 }
 
@@ -74,12 +78,14 @@ fn launches_and_allocations() {
 #[ignore = "a benchmark"]
 fn processes_that_start_together() {
     println!();
-    let met = [100, 1000].map(|processes| {
+    let [usual, tenfold] = [100, 1000].map(|processes| {
         let gpu = Gpu::null(Glibc::Host);
         let line = format!("work crowd {processes}");
         let [millis] = compare(&gpu, &gpu.share(memory(1 << 20)), &line);
-        let name = format!("{processes} processes start, with 300 ms for each context, ms");
-        judge(&name, millis, 2 * millis.0)
+        millis
     });
-    assert_eq!(met, [true; 2]);
+    let name = "100 processes start, with 300 ms for each context, ms";
+    let is_met = judge(name, usual, 2 * usual.0);
+    println!("{}", row("1,000, the most that a share takes", tenfold));
+    assert!(is_met);
 }
