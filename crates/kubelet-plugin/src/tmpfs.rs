@@ -42,7 +42,7 @@ pub fn remove(dir: &Path) -> io::Result<()> {
         // kernel refuses, and no container could put a link here anyway.
         sys_mount::unmount(dir, UnmountFlags::DETACH)?;
     }
-    fs::remove_dir(dir).or_else(already_gone)
+    fs::remove_dir_all(dir).or_else(already_gone)
 }
 
 pub fn is_mounted(dir: &Path) -> io::Result<bool> {

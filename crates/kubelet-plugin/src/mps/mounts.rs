@@ -23,9 +23,9 @@ use crate::process::Process;
 /// How often to look for a directory that a reboot has cleared.
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Mounts the daemon's directory, once the plugin has put its tmpfs there.
+/// Mounts the daemon's directory, once it has its plan. The plugin writes that last, after the tmpfs.
 pub fn daemon_dir(host: &DaemonDir, own: &DaemonDir) -> io::Result<()> {
-    attach(&copy_from_host(&host.0, &host.shm())?, &own.0)
+    attach(&copy_from_host(&host.0, &host.plan())?, &own.0)
 }
 
 /// Mounts the driver's root read-only. What the host mounts there later shows too.
@@ -58,10 +58,10 @@ fn copy_from_host(dir: &Path, awaited: &Path) -> io::Result<OwnedFd> {
     let copy = || -> io::Result<OwnedFd> {
         unshare(CloneFlags::CLONE_FS)?;
         setns(host, CloneFlags::CLONE_NEWNS)?;
-        if !awaited.is_dir() {
-            warn!(dir = %awaited.display(), "waiting for a directory of the host");
+        if !awaited.exists() {
+            warn!(path = %awaited.display(), "waiting for the host to have it");
         }
-        while !awaited.is_dir() {
+        while !awaited.exists() {
             thread::sleep(LOOK_INTERVAL);
         }
         // A new namespace also leaves out the mounts that keep other namespaces alive, as snapd's
