@@ -126,6 +126,8 @@ impl From<core::Pod> for Pod {
                     .as_ref()
                     .is_some_and(|owner| owner.kind == "DaemonSet")
                 || (metadata.annotations).is_some_and(|all| all.contains_key(MIRROR)),
+            is_victim: condition("DisruptionTarget")
+                .is_some_and(|c| c.reason.as_deref() == Some("PreemptionByScheduler")),
             terminating: metadata.deletion_timestamp.is_some(),
         });
         Self {

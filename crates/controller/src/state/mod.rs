@@ -118,7 +118,7 @@ struct PodEntry {
     arrived: Instant,
     /// The allocator has counted it into the mix of requests.
     learned: bool,
-    /// This leader has set its `nominatedNodeName`, and so is the one to clear it.
+    /// Its `nominatedNodeName` is Aliquot's to clear, until it is seen to be gone.
     has_our_nomination: bool,
     refusals: Refusals,
     prospects: Prospects,

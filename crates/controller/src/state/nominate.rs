@@ -31,11 +31,18 @@ impl State {
         }
     }
 
+    /// A nomination of the node that a pod has its GPUs on may be an earlier leader's.
+    pub(super) fn adopt_nomination(&mut self, key: &Key, node: Option<&str>) {
+        if let Some(entry) = self.pods.get_mut(key).filter(|_| node.is_some()) {
+            entry.has_our_nomination |= entry.pod.nominated.as_deref() == node;
+        }
+    }
+
     /// For a pod that has neither GPUs nor a promise of them, so that its CPU is kept from nobody.
     pub(super) fn withdraw_nomination(&mut self, key: &Key) {
-        if let Some(entry) = self.pods.get_mut(key).filter(|e| e.pod.node.is_none())
+        if let Some(entry) = self.pods.get(key).filter(|e| e.pod.node.is_none())
             && entry.pod.nominated.is_some()
-            && std::mem::take(&mut entry.has_our_nomination)
+            && entry.has_our_nomination
         {
             let pod = entry.pod.reference(key);
             self.writes.push(Write::Nominate(pod, None));

@@ -163,6 +163,7 @@ impl State {
                     .insert(key.clone(), *arrived, unbound_since.unwrap_or(now));
             }
             self.set_home(key, home.map(|node| (node, pod.resident())));
+            self.adopt_nomination(key, home);
         }
         match needs {
             None => {}

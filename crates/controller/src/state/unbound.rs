@@ -83,6 +83,10 @@ impl State {
     /// alone does not say so: it may be ours, and Kubernetes 1.34 never clears one.
     fn is_room_on_its_way(&self, pod: &Pod) -> bool {
         let mut others = (pod.nominated.iter()).flat_map(|node| self.around.residents.on(node));
-        others.any(|(_, other)| other.profile.terminating && other.profile.priority < pod.priority)
+        others.any(|(_, other)| {
+            other.profile.is_victim
+                && other.profile.terminating
+                && other.profile.priority < pod.priority
+        })
     }
 }

@@ -84,6 +84,7 @@ impl State {
             // What the scheduler and we say of a pod changes nothing that it needs.
             entry.pod.unschedulable = pod.unschedulable;
             entry.pod.verdict.clone_from(&pod.verdict);
+            entry.has_our_nomination &= entry.pod.nominated.is_none() || pod.nominated.is_some();
             if entry.pod != pod {
                 self.stale_pods.insert(key.clone());
             }

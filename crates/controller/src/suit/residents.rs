@@ -18,6 +18,8 @@ pub struct Profile {
     pub memory_bytes: u64,
     pub anti_affinity: Vec<PodTerm>,
     pub terminating: bool,
+    /// kube-scheduler has preempted it.
+    pub is_victim: bool,
     pub has_claims: bool,
     pub priority: i32,
     /// It is critical, static or a DaemonSet's, and so is never preempted.
