@@ -18,6 +18,9 @@ const OLDEST_KUBERNETES: [u64; 3] = [1, 34, 0];
 /// Of both the configuration and the Service.
 const WEBHOOK: &str = "aliquot-webhook";
 
+/// The configuration that sees what other webhooks have added.
+const LAST_WEBHOOK: &str = "zz-aliquot-webhook";
+
 /// An error means that there is no cluster to check.
 pub async fn kubernetes(client: &Client) -> anyhow::Result<Check> {
     let info = client
@@ -111,17 +114,20 @@ async fn controller(installation: &Installation) -> anyhow::Result<Check> {
 async fn webhook(installation: &Installation, proxy: &Proxy) -> anyhow::Result<Check> {
     const NAME: &str = "Webhook";
     let configs = Api::<MutatingWebhookConfiguration>::all(installation.client.clone());
-    let Some(config) = configs
-        .get_opt(WEBHOOK)
-        .await
-        .context("cannot read its configuration")?
-    else {
+    let mut found = Vec::new();
+    for name in [WEBHOOK, LAST_WEBHOOK] {
+        let config = configs.get_opt(name).await;
+        found.extend(config.context("cannot read its configuration")?);
+    }
+    if found.is_empty() {
         return Ok(Check::passed(
             NAME,
             "turned off, so pods ask for GPUs only by claims",
         ));
-    };
-    let mut entries = config.webhooks.iter().flatten();
+    }
+    let mut entries = found
+        .iter()
+        .flat_map(|config| config.webhooks.iter().flatten());
     if entries.any(|entry| entry.client_config.ca_bundle.is_none()) {
         let fix = "get the controller running, which fills in the caBundle";
         return Ok(Check::failed(

@@ -18,7 +18,7 @@ rules:
   verbs: [get, list]
 - apiGroups: [admissionregistration.k8s.io]
   resources: [mutatingwebhookconfigurations]
-  resourceNames: [aliquot-webhook]
+  resourceNames: [aliquot-webhook, zz-aliquot-webhook]
   verbs: [get]
 ---
 # top and doctor ask the plugins and the webhook.
