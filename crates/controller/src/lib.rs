@@ -79,7 +79,6 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if let Some(Errand::CheckUninstall) = args.errand {
         return uninstall::check(client, &args.namespace).await;
     }
-    let leader = Leader::new(client.clone(), &args.namespace, &args.identity);
     let telemetry = Telemetry::new();
     let admission::Args {
         webhook_port,
@@ -100,8 +99,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
     servers.spawn(telemetry.clone().serve(args.http_port));
 
+    let mut leader = None;
     let lead = async {
-        leader.acquire().await;
+        let acquired = Leader::acquire(client.clone(), &args.namespace, &args.identity).await;
+        let leader = leader.insert(acquired);
         tokio::select! {
             error = leader.lost() => error,
             error = admission::make_claims(client.clone(), dialects.clone(), &args.identity) => error,
@@ -113,7 +114,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         Some(served) = servers.join_next() => return served?,
         _ = terminate.recv() => info!("stopping"),
     }
-    leader.resign().await;
+    if let Some(leader) = leader {
+        leader.resign().await;
+    }
     Ok(())
 }
 

@@ -59,7 +59,7 @@ rules:
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
   resourceNames: [aliquot-controller]
-  verbs: [get, patch]
+  verbs: [get, list, watch, patch]
 # RBAC cannot narrow this one by name.
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
