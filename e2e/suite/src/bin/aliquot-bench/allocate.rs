@@ -58,7 +58,7 @@ enum Kind {
     Quarters,
     /// The same, with only a fifth more room than the pods need.
     NearlyFull,
-    /// kube-scheduler gets the same sizes, models and namespaces, but knows no strategies.
+    /// kube-scheduler gets the same percentages, models and namespaces, but knows no strategies.
     Mixed,
 }
 

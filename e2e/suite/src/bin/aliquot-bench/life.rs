@@ -26,6 +26,8 @@ pub enum Ask {
 /// What has been measured of one kind of pod. Of several at once, the last counts.
 #[derive(Default)]
 pub struct Lives {
+    /// The pods mount no service account token, and so the kubelet waits for no volume.
+    pub has_no_volume: bool,
     pub start: Times,
     pub failed_prepares: usize,
     /// From the deletion until the pods have left the API.
@@ -71,6 +73,10 @@ impl Lives {
         let batch = uuid::Uuid::new_v4().simple().to_string();
         let pods = sizes.iter().enumerate().map(|(n, size)| {
             let pod = namespace.pod(&format!("pod-{}-{n}", &batch[..8]));
+            let pod = pod.spec(&format!(
+                "automountServiceAccountToken: {}",
+                !self.has_no_volume
+            ));
             let sized = |text: &str| text.replace("SIZE", &size.to_string());
             match ask {
                 Ask::Nothing => pod,

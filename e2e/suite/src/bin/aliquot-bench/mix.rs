@@ -107,11 +107,13 @@ impl Mix {
             Strategy::Whole => (self.pick(&[1, 1, 1, 2, 4]), 100),
             _ => (1, self.rng.u64(5..=50)),
         };
+        let selects_model = self.rng.u8(..3) == 0;
         let share = Share {
             strategy,
             percent,
-            model,
-            selects_model: self.rng.u8(..3) == 0,
+            // kube-scheduler has no percentages, and must not be left fewer cards than Aliquot.
+            model: if selects_model { model } else { Model::T4 },
+            selects_model,
         };
         (count, share)
     }

@@ -38,6 +38,11 @@ const MANAGED: Case = (
 const MIG: Case = ("MIG instance", Ask::Claim("{memory: SIZE%, mig: {}}"));
 const JOINING: Case = ("Joining a running MPS daemon", Ask::Claim(MPS_SHARE));
 const FIRST_MPS: Case = ("First MPS pod on a GPU", Ask::Claim(MPS_SHARE));
+const FIRST_MPS_BARE: Case = (
+    "First MPS pod, neither having a volume",
+    Ask::Claim(MPS_SHARE),
+);
+const WHOLE_BARE: Case = ("Whole GPU, neither having a volume", WHOLE.1);
 const MPS: Case = ("MPS share", Ask::Claim(MPS_SHARE));
 const MPS_WHOLE: Case = (
     "MPS on a whole GPU",
@@ -140,6 +145,14 @@ impl<'a> Bench<'a> {
         self.compare(namespace, &singles, 1, args.singles, limit);
         resident.delete();
         self.node.wait_until_as_found();
+
+        // With no wait for a volume to hide behind, these show all that a claim adds.
+        let bare = [WHOLE_BARE, FIRST_MPS_BARE];
+        let lives = interleave(&bare, args.bursts, |ask, lives| {
+            lives.has_no_volume = true;
+            lives.add(self.node, namespace, ask, &[25]);
+        });
+        self.record(&bare, 1, None, &lives);
 
         let limit = Some(WITH_A_DAEMON_TO_START);
         self.compare(namespace, &[MPS_ON_MIG], 1, args.bursts, limit);
