@@ -7,6 +7,9 @@ MAKEFLAGS += --no-print-directory
 benchmarks := $(addprefix bench-,start allocate scale cli admission shim decisions)
 .PHONY: bench $(benchmarks)
 
+# Make splits paths at spaces, and a recipe would then write outside the clone.
+$(if $(word 2,$(CURDIR)),$(error the path $(CURDIR) has a space; move the clone to one that has none))
+
 export CACHE_DIR ?= $(CURDIR)/.cache
 export CLUSTER_DIR ?= $(CURDIR)/.cluster
 export ALIQUOT_REAL_MPS_CONTROL ?= $(abspath $(CACHE_DIR))/tools/debian/nvidia-cuda-mps/usr/bin/nvidia-cuda-mps-control
