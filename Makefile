@@ -110,7 +110,7 @@ bench-scale: ## Measure the controller's memory, preemption and failover at 500 
 bench-cli: ## Time each command of kubectl aliquot at 100 and 1,000 nodes
 	@PROFILE=release e2e/bench-controller cli $(BENCH_ARGS)
 
-bench-decisions: ## Time the allocator's decisions at 5,000 nodes
+bench-decisions: ## Time the allocator's decisions at 500 and 5,000 nodes
 	cargo bench -p aliquot-allocator
 
 stored: ## Add what this release stores to e2e/stored

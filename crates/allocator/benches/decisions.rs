@@ -1,11 +1,13 @@
-//! How long decisions take on 5,000 nodes of 8 GPUs: `cargo bench -p aliquot-allocator`.
+//! How long decisions take on 500 and 5,000 nodes of 8 GPUs: `cargo bench -p aliquot-allocator`.
 //!
-//! A timed decision includes learning the pod, and booking its GPUs and resources.
+//! A timed decision includes learning the pod, and booking its GPUs and resources. The run fails
+//! if a row that has a limit misses it.
 
 #[expect(dead_code, reason = "the tests use more of the builders")]
 #[path = "../tests/allocator/cluster.rs"]
 mod cluster;
 
+use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use aliquot_allocator::{Cluster, Node, NodeId, Placement, Pod, Relation, Resources};
@@ -15,7 +17,9 @@ use serde_json::json;
 
 use crate::cluster::{book, constraint, mig, named, pod, selecting, server, want, wants, with_mig};
 
-const NODES: usize = 5000;
+const NODES: [usize; 2] = [500, 5000];
+/// For the p99 of an ordinary decision.
+const LIMIT: Duration = Duration::from_millis(1);
 const SAMPLES: usize = 1500;
 const SIZES: [u64; 4] = [80, 80, 40, 24];
 const PROFILES: [&str; 4] = ["1g.10gb", "1g.10gb", "2g.20gb", "3g.40gb"];
@@ -44,7 +48,7 @@ enum Pods {
     Picky,
     /// Each pod has sizes and a selector that have not been seen before.
     Unseen,
-    /// Each pod has a selector of its own that reads UUIDs, and so is tried on every free GPU.
+    /// Each pod has a selector of its own that compares UUIDs with a literal.
     UnseenUuid,
     ThreeRequests,
     /// One MIG instance. Half of the nodes could have them.
@@ -63,87 +67,106 @@ struct Bench {
     rng: Rng,
 }
 
-fn main() {
+fn main() -> ExitCode {
     println!(
-        "{:<12} {:<15} {:>7} {:>9} {:>9} {:>9}",
-        "cluster", "question", "placed", "p50", "p99", "max"
+        "nodes {:<12} {:<15} {:>7} {:>9} {:>9} {:>9} {:>9}",
+        "cluster", "question", "placed", "p50", "p99", "max", "p99 limit"
     );
-    for fill in [
-        Fill::Empty,
-        Fill::Packed90,
-        Fill::Scattered90,
-        Fill::Partitioned,
-    ] {
-        let mut bench = Bench::new(fill);
-        for pods in [
-            Pods::Plain,
-            Pods::Selectors,
-            Pods::Picky,
-            Pods::Unseen,
-            Pods::UnseenUuid,
-            Pods::ThreeRequests,
-            Pods::Mig,
-            Pods::FourMig,
-            Pods::Budgeted,
+    let mut is_within = true;
+    for nodes in NODES {
+        for fill in [
+            Fill::Empty,
+            Fill::Packed90,
+            Fill::Scattered90,
+            Fill::Partitioned,
         ] {
-            let samples = if matches!(pods, Pods::UnseenUuid) {
-                SAMPLES / 10
-            } else {
-                SAMPLES
-            };
-            report(
-                fill,
-                &format!("{pods:?}"),
-                (0..samples).map(|_| bench.decide_and_undo(pods)),
-            );
+            is_within &= measure(nodes, fill);
         }
-
-        let hostile = hostile();
-        let cluster = &mut bench.cluster;
-        report(
-            fill,
-            "hostile",
-            (0..20).map(|_| timed(|| cluster.place(&hostile, |_| true).is_some())),
-        );
-        let mut waiting = pod(&[wants(
-            8,
-            json!({"memory": "90Gi", "sharing": {"strategy": "MPS"}}),
-        )]);
-        let among = bench
-            .ids
-            .chunks(1)
-            .map(|node| timed(|| cluster.place_among(&waiting, node, |_| true).is_some()));
-        report(fill, "miss on 1 node", among);
-        let explained = (0..NODES).map(|replica| {
-            waiting.claims[0].claim.name = format!("replica-{replica}");
-            timed(|| cluster.explain(&waiting, |_| true).to_string().is_empty())
-        });
-        report(fill, "explain", explained);
-        let large = pod(&[wants(8, json!({}))]);
-        report(
-            fill,
-            "nearest",
-            (0..100).map(|_| timed(|| cluster.nearest(&large, |_| true).is_some())),
-        );
+    }
+    if is_within {
+        ExitCode::SUCCESS
+    } else {
+        eprintln!("A decision missed its limit.");
+        ExitCode::FAILURE
     }
 }
 
+/// Prints the rows of one cluster, and says whether they are within their limits.
+fn measure(nodes: usize, fill: Fill) -> bool {
+    let mut bench = Bench::new(nodes, fill);
+    let row = |question: &str| format!("{nodes:>5} {:<12} {question:<15}", format!("{fill:?}"));
+    let mut is_within = true;
+    for pods in [
+        Pods::Plain,
+        Pods::Selectors,
+        Pods::Picky,
+        Pods::Unseen,
+        Pods::UnseenUuid,
+        Pods::ThreeRequests,
+        Pods::Mig,
+        Pods::FourMig,
+        Pods::Budgeted,
+    ] {
+        let samples = if matches!(pods, Pods::UnseenUuid) {
+            SAMPLES / 10
+        } else {
+            SAMPLES
+        };
+        let has_limit = matches!(fill, Fill::Empty | Fill::Packed90)
+            && matches!(pods, Pods::Plain | Pods::Selectors);
+        is_within &= report(
+            &row(&format!("{pods:?}")),
+            has_limit.then_some(LIMIT),
+            (0..samples).map(|_| bench.decide_and_undo(pods)),
+        );
+    }
+
+    let hostile = hostile();
+    let cluster = &mut bench.cluster;
+    report(
+        &row("hostile"),
+        None,
+        (0..20).map(|_| timed(|| cluster.place(&hostile, |_| true).is_some())),
+    );
+    let mut waiting = pod(&[wants(
+        8,
+        json!({"memory": "90Gi", "sharing": {"strategy": "MPS"}}),
+    )]);
+    let among = bench
+        .ids
+        .chunks(1)
+        .map(|node| timed(|| cluster.place_among(&waiting, node, |_| true).is_some()));
+    report(&row("miss on 1 node"), None, among);
+    let explained = (0..nodes).map(|replica| {
+        waiting.claims[0].claim.name = format!("replica-{replica}");
+        timed(|| cluster.explain(&waiting, |_| true).to_string().is_empty())
+    });
+    report(&row("explain"), None, explained);
+    let large = pod(&[wants(8, json!({}))]);
+    report(
+        &row("nearest"),
+        None,
+        (0..100).map(|_| timed(|| cluster.nearest(&large, |_| true).is_some())),
+    );
+    is_within
+}
+
 impl Bench {
-    fn new(fill: Fill) -> Self {
+    fn new(nodes: usize, fill: Fill) -> Self {
         let mut bench = Self {
             cluster: Cluster::default(),
             ids: Vec::new(),
-            free: vec![TOTAL; NODES],
+            free: vec![TOTAL; nodes],
             booked: Bytes::ZERO,
             rng: Rng::with_seed(1),
         };
-        for at in 0..NODES {
+        for at in 0..nodes {
             let id = bench.cluster.add_node();
             bench.cluster.set_gpus(id, Node::new(&machine(at), []));
             bench.cluster.set_resources(id, TOTAL, TOTAL);
             bench.ids.push(id);
         }
-        let capacity = Bytes::gib(SIZES.iter().cycle().take(NODES).sum::<u64>() * 8);
+        let capacity = Bytes::gib(SIZES.iter().cycle().take(nodes).sum::<u64>() * 8);
         let percent = match fill {
             Fill::Empty => 0,
             Fill::Partitioned => 33,
@@ -151,15 +174,15 @@ impl Bench {
         };
         while bench.booked.as_mib() < capacity.as_mib() * percent / 100 {
             // Choosing among a few nodes at a time keeps the filling quick.
-            let (pod, nodes) = match fill {
+            let (pod, few) = match fill {
                 Fill::Scattered90 => (bench.scattering_pod(), 1),
                 Fill::Partitioned => (bench.pod(Pods::Mig), 1),
                 _ => (bench.pod(Pods::Plain), 100),
             };
-            let first = bench.rng.usize(..NODES / nodes) * nodes;
+            let first = bench.rng.usize(..nodes / few) * few;
             bench.cluster.learn(&pod);
             if let Some(placement) =
-                (bench.cluster).place_among(&pod, &bench.ids[first..][..nodes], |_| true)
+                (bench.cluster).place_among(&pod, &bench.ids[first..][..few], |_| true)
             {
                 bench.book(&pod, &placement);
                 let bookings = placement.claims[0]
@@ -201,7 +224,7 @@ impl Bench {
     }
 
     fn pod(&mut self, pods: Pods) -> Pod {
-        let rng = &mut self.rng;
+        let (rng, nodes) = (&mut self.rng, self.ids.len());
         let requests = match pods {
             Pods::ThreeRequests => 3,
             Pods::FourMig => 4,
@@ -226,7 +249,7 @@ impl Bench {
                 Pods::FourMig => mig(PROFILES[at]),
                 Pods::Selectors => selecting(&format!("productName == 'Card {size}GB'"), want),
                 Pods::Unseen => selecting(&format!("productName in ['Card {size}GB', '{}']", rng.u64(..)), want),
-                Pods::UnseenUuid => selecting(&format!("uuid != 'GPU-{}-0'", rng.usize(..NODES)), want),
+                Pods::UnseenUuid => selecting(&format!("uuid != 'GPU-{}-0'", rng.usize(..nodes)), want),
             }
         });
         let mut pod = pod(&wants.collect::<Vec<_>>());
@@ -297,11 +320,19 @@ fn timed(run: impl FnOnce() -> bool) -> (bool, Duration) {
     (run(), start.elapsed())
 }
 
-fn report(fill: Fill, question: &str, samples: impl Iterator<Item = (bool, Duration)>) {
+/// Prints a row, and says whether its p99 is under `limit`.
+fn report(
+    row: &str,
+    limit: Option<Duration>,
+    samples: impl Iterator<Item = (bool, Duration)>,
+) -> bool {
     let (placed, mut times): (Vec<_>, Vec<_>) = samples.unzip();
     times.sort();
     let placed = placed.iter().filter(|placed| **placed).count() * 100 / times.len();
     let [p50, p99, max] = [50, 99, 100].map(|percent| times[(times.len() - 1) * percent / 100]);
-    let fill = format!("{fill:?}");
-    println!("{fill:<12} {question:<15} {placed:>6}% {p50:>9.1?} {p99:>9.1?} {max:>9.1?}");
+    let is_within = limit.is_none_or(|limit| p99 < limit);
+    let verdict = if is_within { "ok" } else { "MISSED" };
+    let limit = limit.map_or_else(String::new, |limit| format!(" {limit:>9.1?} {verdict}"));
+    println!("{row} {placed:>6}% {p50:>9.1?} {p99:>9.1?} {max:>9.1?}{limit}");
+    is_within
 }
