@@ -7,7 +7,9 @@ use aliquot_api::MAX_DEVICES;
 use crate::allowance::Limit;
 use crate::fit::Fitting;
 use crate::gpu_set::GpuSet;
+use crate::mig::Memo;
 use crate::node::Owner;
+use crate::policy::Partition;
 use crate::selection::{SelectionId, Selections};
 use crate::site::Site;
 use crate::slot::Slot;
@@ -24,6 +26,8 @@ pub(crate) enum When {
 pub(crate) struct Asks<'a> {
     pub pod: &'a Pod,
     pub when: When,
+    /// Whether a node whose GPUs are all full is of no use.
+    pub needs_room: bool,
     pub owner: Option<Owner>,
     pub limits: Vec<Limit>,
     /// Every alternative of every request.
@@ -47,7 +51,16 @@ pub(crate) struct Ask<'a> {
     covered_by: u64,
     constraints: &'a [Constraint],
     /// Those of the pod's allowance that it counts towards.
-    limits: Vec<Limit>,
+    pub limits: Vec<Limit>,
+    /// `Some` if it asks for MIG.
+    tried: Option<Box<Tried>>,
+}
+
+/// What a request for MIG has made of each layout so far.
+#[derive(Default)]
+struct Tried {
+    fits: Memo<bool>,
+    partitions: Memo<Option<Partition>>,
 }
 
 /// A request needs `count` of `gpus`.
@@ -82,8 +95,10 @@ impl<'a> Asks<'a> {
                 let first = all.len();
                 requests.push(first..first + alternatives.len());
                 all.extend(alternatives.iter().enumerate().map(|(rank, want)| {
+                    let fitting = Fitting::new(&claim.claim, want);
                     Ask {
-                        fitting: Fitting::new(&claim.claim, want),
+                        tried: fitting.mig.map(|_| Box::default()),
+                        fitting,
                         want,
                         claim: position,
                         rank,
@@ -99,9 +114,11 @@ impl<'a> Asks<'a> {
                 }));
             }
         }
+        let books = |asks: &Range<usize>| all[asks.clone()].iter().all(|ask| !ask.want.admin);
         Self {
             pod,
             when,
+            needs_room: when == When::Now && requests.iter().any(books),
             owner: pod.owner.as_deref().map(Owner::new),
             limits,
             all,
@@ -156,14 +173,11 @@ impl<'a> Asks<'a> {
             Count::All if verdict().failed.is_empty() => verdict().matched.len().max(1),
             Count::All => return Offer::NONE,
         };
-        let fits = |slot: &Slot| ask.fitting.fits(slot, count).is_ok() && ask.affords(slot, count);
         let suits = |slot: &Slot| ask.fitting.suits(slot).is_ok() && ask.affords(slot, count);
         let node = &site.node;
         let room: GpuSet = match self.when {
             _ if ask.want.admin => node.all(),
-            When::Now => (site.open.iter().filter(|(slot, _)| fits(slot)))
-                .map(|(_, gpus)| *gpus)
-                .collect(),
+            When::Now => ask.affordable(ask.room(site, count), site, count),
             When::Vacated => (node.all()).filter(|at| suits(&node.slots[at])),
         };
         // Most nodes of a busy cluster stop here, before any selector is looked at.
@@ -177,13 +191,22 @@ impl<'a> Asks<'a> {
 }
 
 impl<'a> Ask<'a> {
-    /// Whether the allowance could cover `slot` as one of its `count` GPUs.
+    /// The GPUs that it fits on now, as one of its `count`.
     #[inline]
-    fn affords(&self, slot: &Slot, count: usize) -> bool {
-        self.limits.is_empty() || {
-            let least = self.fitting.least(slot);
-            self.limits.iter().all(|limit| limit.admits(&least, count))
+    fn room(&self, site: &Site, count: usize) -> GpuSet {
+        let fits = |slot: &Slot| self.fitting.fits(slot, count).is_ok();
+        match &self.tried {
+            Some(tried) => {
+                site.open_where(|slot| tried.fits.get(slot, || fits(slot)) == Some(true))
+            }
+            None => site.open_where(fits),
         }
+    }
+
+    /// The MIG instance that it would get of `slot`.
+    pub fn partition(&self, slot: &Slot) -> Option<Partition> {
+        let partitions = &self.tried.as_ref()?.partitions;
+        partitions.get(slot, || Partition::new(&self.fitting, slot))?
     }
 
     /// The constraints that cover both this and `other`.

@@ -138,6 +138,7 @@ impl Cluster {
         let real = take(&mut self.sites[id.0]);
         let site = &mut self.sites[id.0];
         (site.topology, site.make) = (real.topology.clone(), real.make);
+        site.uuids = real.uuids.clone();
         (site.total, site.free, site.holds) = (real.total, supposed.free, supposed.holds);
         site.set_node(supposed.gpus);
         let placement = self.place_among(pod, &[id], |_| true);

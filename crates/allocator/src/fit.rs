@@ -81,8 +81,8 @@ impl<'a> Fitting<'a> {
     }
 
     /// Whether `slot` could be one of the request's GPUs once it was idle, and the least that it
-    /// would then book.
-    #[inline]
+    /// would then book. This and [`Self::fits`] are the innermost loop of every decision.
+    #[inline(always)]
     pub fn suits(&self, slot: &Slot) -> Result<Room, Misfit> {
         let (card, mps) = (&slot.card, self.want.mps());
         ensure(card.strategies.include(self.strategies), Misfit::Forbidden)?;
@@ -108,7 +108,7 @@ impl<'a> Fitting<'a> {
     }
 
     /// Whether `slot` could be one of the request's `count` GPUs.
-    #[inline]
+    #[inline(always)]
     pub fn fits(&self, slot: &Slot, count: usize) -> Result<(), Misfit> {
         if self.want.admin {
             return Ok(());

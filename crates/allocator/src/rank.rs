@@ -49,7 +49,8 @@ pub(crate) fn estimate(
     selections: &mut Selections,
 ) -> Option<Rank> {
     let asks = judge.asks;
-    if !asks.resources(site).covers(asks.pod.resources) {
+    let is_full = asks.needs_room && site.open.is_empty();
+    if is_full || !asks.resources(site).covers(asks.pod.resources) {
         return None;
     }
     let (mut compromise, mut tally) = (Compromise::default(), Tally::default());
@@ -63,7 +64,8 @@ pub(crate) fn estimate(
         if ask.want.admin {
             continue;
         }
-        if alternatives.len() == 1 && !least.allow(ask, offer) {
+        let is_too_dear = || asks.when == When::Now && !ask.affords_all(offer, site);
+        if alternatives.len() == 1 && (!least.allow(ask, offer) || is_too_dear()) {
             return None;
         }
         if position < WEIGHED {

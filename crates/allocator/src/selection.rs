@@ -1,12 +1,15 @@
 //! Which GPUs of each node a list of selectors matches, kept until the node's hardware changes.
 
+use std::collections::BTreeSet;
+
 use aliquot_selector::Selector;
 use foldhash::HashMap;
 
-use crate::NodeId;
 use crate::effort::Meter;
+use crate::fingerprint::fingerprint;
 use crate::gpu_set::GpuSet;
 use crate::site::Site;
+use crate::{Node, NodeId};
 
 /// How many lists are remembered. Each takes 120 KB at 5,000 nodes.
 const MAX_LISTS: usize = 128;
@@ -29,6 +32,9 @@ struct List {
     verdicts: Vec<Option<Verdict>>,
     /// By [`Site::make`], so that a new list is evaluated once for each make of node.
     by_make: HashMap<u64, Verdict>,
+    /// The [`fingerprint`] of each UUID that the selectors name. A node that has one is unlike the
+    /// others of its make. A collision costs only an evaluation.
+    named: BTreeSet<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -48,6 +54,11 @@ impl Selections {
             selectors: selectors.to_vec(),
             verdicts: Vec::new(),
             by_make: HashMap::default(),
+            named: selectors
+                .iter()
+                .flat_map(Selector::named_uuids)
+                .map(fingerprint)
+                .collect(),
         });
         id
     }
@@ -84,9 +95,18 @@ impl Selections {
 
 impl List {
     fn evaluate(&mut self, id: NodeId, site: &Site, meter: &mut Meter) -> Option<Verdict> {
+        let is_named =
+            !self.named.is_empty() && site.uuids.iter().any(|uuid| self.named.contains(uuid));
         let verdict = match self.by_make.get(&site.make) {
+            _ if is_named => self.run(&site.node, meter)?,
             Some(verdict) => *verdict,
-            None => self.run(site, meter)?,
+            None => {
+                let verdict = self.run(&site.node, meter)?;
+                if !self.selectors.iter().any(Selector::has_taken_uuid_apart) {
+                    self.by_make.insert(site.make, verdict);
+                }
+                verdict
+            }
         };
         if self.verdicts.len() <= id.index() {
             self.verdicts.resize(id.index() + 1, None);
@@ -95,7 +115,7 @@ impl List {
         Some(verdict)
     }
 
-    fn run(&mut self, Site { node, make, .. }: &Site, meter: &mut Meter) -> Option<Verdict> {
+    fn run(&self, node: &Node, meter: &mut Meter) -> Option<Verdict> {
         let mut verdict = Verdict::default();
         for at in node.all().iter() {
             match meter.matches(&self.selectors, node, at)? {
@@ -103,9 +123,6 @@ impl List {
                 Ok(false) => {}
                 Err(_) => verdict.failed = verdict.failed | GpuSet::of(at),
             }
-        }
-        if !self.selectors.iter().any(Selector::has_read_uuid) {
-            self.by_make.insert(*make, verdict);
         }
         Some(verdict)
     }

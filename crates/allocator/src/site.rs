@@ -27,6 +27,8 @@ pub(crate) struct Site {
     pub topology: Arc<Topology>,
     /// Equal for nodes in which selectors can find no difference but UUIDs.
     pub make: u64,
+    /// The [`fingerprint`] of each GPU's UUID.
+    pub uuids: Arc<[u64]>,
     /// The GPUs that are not full, with equal ones together. Most nodes have one or two entries.
     pub open: Vec<(Slot, GpuSet)>,
     /// The capacity that is left on those.
@@ -44,6 +46,7 @@ impl Default for Site {
             holds: Vec::new(),
             topology: Arc::default(),
             make: make(&Node::default()),
+            uuids: Arc::default(),
             open: Vec::new(),
             spare: 0,
             idle: 0,
@@ -60,6 +63,11 @@ impl Site {
     pub fn set_hardware(&mut self, node: &Node, topologies: &mut Interned<Topology>) {
         self.topology = topologies.share(&Arc::new(Topology::new(node)));
         self.make = make(node);
+        self.uuids = node
+            .gpus
+            .iter()
+            .map(|gpu| fingerprint(gpu.uuid.as_str()))
+            .collect();
     }
 
     pub fn set_node(&mut self, node: Node) {
@@ -75,6 +83,13 @@ impl Site {
             }
         }
         self.node = node;
+    }
+
+    /// The GPUs that are not full, and in a state that passes `test`.
+    #[inline]
+    pub fn open_where(&self, test: impl Fn(&Slot) -> bool) -> GpuSet {
+        let passing = self.open.iter().filter(|(slot, _)| test(slot));
+        passing.map(|(_, gpus)| *gpus).collect()
     }
 
     /// The GPUs that are held at a priority that `counts`.

@@ -186,6 +186,10 @@ impl Slot {
         }
     }
 
+    pub fn has_hardware_of(&self, other: &Self) -> bool {
+        self.card == other.card && self.geometry == other.geometry
+    }
+
     pub fn is_idle(&self) -> bool {
         self.mode.is_none()
     }

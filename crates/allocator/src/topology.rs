@@ -11,6 +11,8 @@ use crate::gpu_set::GpuSet;
 pub(crate) struct Topology {
     /// For each attribute and GPU, the GPUs with the same value. None, if it lacks the attribute.
     alike: [Vec<GpuSet>; Attribute::ALL.len()],
+    /// For each attribute, the GPUs that have it.
+    having: [GpuSet; Attribute::ALL.len()],
     /// Closest first. The last is the whole node.
     neighbourhoods: Vec<(Distance, GpuSet)>,
 }
@@ -47,6 +49,7 @@ impl Topology {
                     .filter(|at| value.is_some() && values[at] == *value)
             });
             topology.alike[attribute as usize] = alike.collect();
+            topology.having[attribute as usize] = node.all().filter(|at| values[at].is_some());
         }
 
         let or_anywhere = |mut sets: Vec<GpuSet>| {
@@ -83,7 +86,7 @@ impl Topology {
     }
 
     pub fn having(&self, attribute: Attribute) -> GpuSet {
-        self.alike(attribute).iter().copied().collect()
+        self.having[attribute as usize]
     }
 
     /// The parts of `among` in which `count` GPUs could be found, closest first.

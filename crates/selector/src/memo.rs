@@ -24,9 +24,9 @@ pub(crate) struct Memo {
 }
 
 impl Memo {
-    pub fn new(named_uuids: Vec<String>) -> Self {
+    pub fn new(named_uuids: &[String]) -> Self {
         Self {
-            named_uuids: named_uuids.into_iter().collect(),
+            named_uuids: named_uuids.iter().cloned().collect(),
             ..Self::default()
         }
     }
@@ -51,8 +51,8 @@ impl Memo {
         self.answers.insert(self.key.clone(), answer);
     }
 
-    pub fn has_read_uuid(&self) -> bool {
-        self.reads.contains(Attribute::Uuid.into()) || self.reads.contains(Reads::NAMED_UUID)
+    pub fn has_taken_uuid_apart(&self) -> bool {
+        self.reads.contains(Attribute::Uuid.into())
     }
 
     fn write_key(&mut self, driver: &Driver, gpu: &Gpu) {

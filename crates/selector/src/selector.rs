@@ -21,6 +21,7 @@ pub struct Selector(Arc<Compiled>);
 struct Compiled {
     expression: String,
     program: Program,
+    named_uuids: Vec<String>,
     /// The answer, once it is known not to depend on the GPU, as a DeviceClass's seldom does.
     constant: OnceLock<Result<bool, EvalError>>,
     memo: Mutex<Memo>,
@@ -34,7 +35,8 @@ impl Selector {
             expression: expression.into(),
             program,
             constant: OnceLock::new(),
-            memo: Mutex::new(Memo::new(named_uuids)),
+            memo: Mutex::new(Memo::new(&named_uuids)),
+            named_uuids,
             targets_aliquot: OnceLock::new(),
         })))
     }
@@ -67,9 +69,15 @@ impl Selector {
         (answer, steps)
     }
 
-    /// Whether any answer so far has depended on a GPU's UUID.
-    pub fn has_read_uuid(&self) -> bool {
-        self.memo().has_read_uuid()
+    /// The literals with which it compares a GPU's UUID.
+    pub fn named_uuids(&self) -> impl Iterator<Item = &str> {
+        self.0.named_uuids.iter().map(String::as_str)
+    }
+
+    /// Whether any answer so far has depended on more of a GPU's UUID than which of
+    /// [`Self::named_uuids`] it is, if any.
+    pub fn has_taken_uuid_apart(&self) -> bool {
+        self.memo().has_taken_uuid_apart()
     }
 
     /// Whether a DeviceClass with this selector is meant for Aliquot: it can be true of one of our

@@ -2,6 +2,8 @@
 
 mod geometry;
 mod layout;
+mod memo;
 
 pub(crate) use self::geometry::{Geometry, Profile, SpotSet};
 pub(crate) use self::layout::Layout;
+pub(crate) use self::memo::Memo;

@@ -16,9 +16,9 @@ use aliquot_api::Policy;
 
 use self::holes::Holes;
 pub(crate) use self::outlook::Outlook;
-use self::partitions::Partition;
+pub(crate) use self::partitions::Partition;
 use crate::ask::{Ask, Asks, When};
-use crate::fit::{Company, Fitting};
+use crate::fit::Company;
 use crate::gpu_set::GpuSet;
 use crate::site::Site;
 use crate::slot::{Card, Room, Slot, WHOLE};
@@ -77,7 +77,7 @@ pub(crate) struct Terms<'a> {
 enum Leaves<'a> {
     Nothing,
     Holes(&'a Holes),
-    Slices(&'a Fitting<'a>),
+    Slices(&'a Ask<'a>),
 }
 
 impl Terms<'_> {
@@ -86,7 +86,8 @@ impl Terms<'_> {
         let (books, in_holes, excess) = match self.leaves {
             Leaves::Nothing => (self.books, 0, 0),
             Leaves::Holes(holes) => (self.books, holes.waste(slot, self.books), 0),
-            Leaves::Slices(fitting) => Partition::new(fitting, slot)
+            Leaves::Slices(ask) => ask
+                .partition(slot)
                 .map_or((self.books, 0, 0), |cut| (cut.books, cut.waste, cut.excess)),
         };
         let left = slot.free.less(books);
@@ -157,7 +158,7 @@ impl Judge<'_> {
             price: self.outlook.price(card),
             leaves: match ask.fitting.company {
                 Company::Alone => Leaves::Nothing,
-                Company::Mig => Leaves::Slices(&ask.fitting),
+                Company::Mig => Leaves::Slices(ask),
                 company => Leaves::Holes(self.outlook.holes(company, card)),
             },
         }

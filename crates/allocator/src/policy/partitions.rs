@@ -9,7 +9,8 @@ use crate::slot::{Room, Slot, WHOLE};
 const PER_SLICE: i64 = WHOLE / 32;
 
 /// The instance that a request would get of one GPU.
-pub(super) struct Partition {
+#[derive(Clone, Copy)]
+pub(crate) struct Partition {
     pub books: Room,
     /// What could no longer be cut out of the GPU, or no longer be done with it.
     pub waste: i64,

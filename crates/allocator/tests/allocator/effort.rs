@@ -1,10 +1,10 @@
 //! No question takes long, whatever is asked.
 
 use aliquot_allocator::{Cluster, NoFit, Node, Pod};
-use aliquot_api::GpuUuid;
+use aliquot_api::{GpuUuid, Measure};
 use serde_json::json;
 
-use crate::cluster::{cluster, pod, selecting, server, want};
+use crate::cluster::{cluster, gpus, node, pod, selecting, server, want, wants};
 
 /// Nodes of eight GPUs, each with a UUID of its own such as `GPU-3-7`.
 fn fleet(nodes: usize) -> Cluster {
@@ -44,4 +44,36 @@ fn asking_again_carries_on_from_where_it_was_cut_short() {
     let mut tries = (1..10).filter_map(|nth| Some((nth, fleet.place(&pod, |_| true)?.node)));
     let (nth, node) = tries.next().unwrap();
     assert_eq!((nth, node.index()), (3, 99));
+}
+
+#[test]
+fn a_selector_that_names_uuids_runs_on_their_nodes_and_one_other() {
+    let mut fleet = fleet(500);
+    let mut place = |test| {
+        let placement = fleet.place(&pod(&[selecting(test, want(json!({})))]), |_| true);
+        let effort = fleet.take_effort();
+        // Merely to look up the answers for all 4,000 GPUs would take 32,000.
+        assert!(effort.steps < 5000, "{effort:?}");
+        placement.map(|placement| (placement.node.index(), gpus(&placement)))
+    };
+    assert_eq!(place("uuid == 'GPU-321-5'"), Some((321, "321-5".into())));
+    assert_eq!(
+        place("uuid in ['GPU-0-2', 'GPU-x']"),
+        Some((0, "0-2".into()))
+    );
+    assert_eq!(place("uuid == 'GPU-x'"), None);
+}
+
+#[test]
+fn nodes_whose_gpus_are_too_dear_together_are_not_searched() {
+    let mut cluster = cluster([node(&[80, 80]), node(&[80, 24, 24])]);
+    let mut pod = pod(&[wants(2, json!({}))]);
+    pod.allowance = [(Measure::Memory, 100 << 10)].into_iter().collect();
+    let mut searched = Vec::new();
+    let placement = cluster.place(&pod, |id| {
+        searched.push(id.index());
+        true
+    });
+    assert_eq!(placement.unwrap().node.index(), 1);
+    assert_eq!(searched, [1]);
 }
