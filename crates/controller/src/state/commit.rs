@@ -9,7 +9,7 @@ use tracing::info;
 
 use super::preempt::PREEMPTED;
 use super::{State, claim_keys};
-use crate::objects::{Allocation, Claim, Device, Key};
+use crate::objects::{Allocation, Claim, Device, Key, Ledger};
 use crate::writes::{Allocate, Edit, Failure, Outcome, Write};
 
 impl State {
@@ -127,7 +127,9 @@ impl State {
     pub fn complete(&mut self, outcome: Outcome, now: Instant) {
         match outcome {
             Outcome::Ledger(node, result) => {
-                let result = result.map(|ledger| self.fleet.deduplicated(*ledger));
+                // A copy made here reuses this thread's heap, where the one that it replaces lies.
+                // Without that, fencing every ledger would double their memory.
+                let result = result.map(|ledger| self.fleet.deduplicated(Ledger::clone(&ledger)));
                 let book = &mut self.fleet.site(&node).book;
                 let (failure, (edits, opened)) = match result {
                     Ok(ledger) => (None, book.written(ledger)),
