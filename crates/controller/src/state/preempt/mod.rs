@@ -31,9 +31,11 @@ use crate::writes::{Evicted, Eviction, Failure, Write};
 /// The reason of a victim's event, as under Kubernetes' own preemption.
 pub const PREEMPTED: &str = "Preempted";
 
-/// The work that each tick allows to hunts that are repeated. A pod's first may go as far again.
-/// The unit is one question to the allocator about one node.
+/// The work that each tick allows to hunts. The unit is one question to the allocator about one node.
 const WORK_PER_TICK: usize = 1000;
+
+/// How far ahead of the ticks pods' first hunts may get, so that a job's pods preempt together.
+const CREDIT: usize = 16 * WORK_PER_TICK;
 
 #[derive(Default)]
 pub struct Preemption {
@@ -103,7 +105,7 @@ impl State {
         let is_first = outranks && entry.prospects.failed_at.is_none();
 
         let mut plan = (last.or(nominated)).and_then(|node| self.hunt_on(key, needs, &node));
-        if plan.is_none() && is_first && self.preemption.debt < 2 * WORK_PER_TICK {
+        if plan.is_none() && is_first && self.preemption.debt < CREDIT {
             plan = self.hunt(key, needs);
         }
         plan
@@ -241,7 +243,8 @@ impl State {
         let due = Vec::from_iter(due.into_iter().take(most).map(|(.., key)| key.clone()));
 
         for key in due {
-            if self.preemption.debt >= WORK_PER_TICK {
+            let is_first = self.pods[&key].prospects.failed_at.is_none();
+            if self.preemption.debt >= if is_first { CREDIT } else { WORK_PER_TICK } {
                 break;
             }
             let Some(waiting) = self.queue.waiting.remove(&key) else {

@@ -317,17 +317,17 @@ fn hopeless_pods_cost_bounded_work_and_equal_priorities_none() {
     for priority in [0, URGENT] {
         let mut world = four_quarters();
         run_plain(&mut world, "bystander", "0", 0);
-        for n in 0..300 {
+        for n in 0..900 {
             let pod = format!("p{n}");
             world.submit(&pod, json!({}), with_cpu(at(priority), &pod, "5"));
         }
         world.settle();
-        assert!(world.preemption_work() <= if priority == 0 { 0 } else { 2100 });
+        assert!(world.preemption_work() <= if priority == 0 { 0 } else { 16_100 });
 
         ask(&mut world, "urgent", WHOLE, at(2 * URGENT));
         assert_eq!(evicted(&mut world), "a b c d");
         exit(&mut world, "a b c d");
-        world.wait(10);
+        world.wait(20);
         assert_eq!(world.preemption_work(), 0);
     }
 }
