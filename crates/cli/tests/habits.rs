@@ -10,7 +10,7 @@ use std::thread;
 use serde_json::json;
 use tempfile::TempDir;
 
-/// Its namespace `team` has a pod, and all else is not found.
+/// Its namespace `team` has a table of one pod, and all else is not found.
 fn serve(listener: &TcpListener) {
     for mut stream in listener.incoming().flatten() {
         let head = BufReader::new(&stream).lines().map_while(Result::ok);
@@ -19,7 +19,7 @@ fn serve(listener: &TcpListener) {
             .concat()
             .starts_with("GET /api/v1/namespaces/team/pods?")
         {
-            true => (200, r#"{"items": [{"metadata": {"name": "web-0"}}]}"#),
+            true => (200, r#"{"rows": [{"cells": ["web-0"], "object": null}]}"#),
             false => (404, "404 page not found"),
         };
         let length = body.len();
