@@ -39,6 +39,7 @@ fn parameters_nested_too_deeply_stall_neither_a_watch_nor_a_list() {
     );
     let ours = pod_with_parameters(&one, "ours", DRIVER, &config);
     assert_mentions(&ours.wait_for_verdict("InvalidClaim"), &["memory"]);
+    let config = config.replace("aliquot.dev", "nic.example.com");
     let theirs = pod_with_parameters(&one, "theirs", "nic.example.com", &config);
     theirs.wait_until_running();
 
