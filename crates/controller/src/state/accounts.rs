@@ -1,13 +1,18 @@
 //! What each budget's namespaces hold. It is counted from grants, one node at a time.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 
+use aliquot_allocator::Interned;
 use aliquot_api::{Allowance, Charge, Grant, Measure, Tenants};
 
 use crate::objects::Key;
 
 /// By the namespace of the budget.
 pub type Charges = BTreeMap<String, Charge>;
+
+/// A payer, a measure and its amount. A node's [`Charges`] take a tenth of the memory in this form.
+type Entry = (Arc<(String, Measure)>, u64);
 
 #[derive(Default)]
 pub struct Accounts {
@@ -22,7 +27,8 @@ pub struct Accounts {
     pub version: u64,
     /// Where each namespace stood when its grants were counted.
     counted: HashMap<String, Option<Vec<String>>>,
-    by_node: HashMap<String, Charges>,
+    by_node: HashMap<String, Box<[Entry]>>,
+    heads: Interned<(String, Measure)>,
     used: Charges,
 }
 
@@ -89,7 +95,12 @@ impl Accounts {
                 charge.extend(Charge::of(&grant.requests).iter());
             }
         }
-        let before = self.by_node.remove(node).unwrap_or_default();
+        after.retain(|_, charge| *charge != Charge::default());
+        let mut before = Charges::new();
+        for (head, amount) in self.by_node.remove(node).unwrap_or_default() {
+            let (payer, measure) = Arc::unwrap_or_clone(head);
+            before.entry(payer).or_default().extend([(measure, amount)]);
+        }
         if before != after {
             self.freed |= has_more(&before, &after);
             self.spent |= has_more(&after, &before);
@@ -104,7 +115,15 @@ impl Accounts {
             self.used.retain(|_, used| *used != Charge::default());
         }
         if !after.is_empty() {
-            self.by_node.insert(node.into(), after);
+            let amounts = (after.iter())
+                .flat_map(|(payer, charge)| charge.iter().map(move |one| (payer, one)));
+            let entries = amounts.map(|(payer, (measure, amount))| {
+                (
+                    self.heads.share(&Arc::new((payer.clone(), measure))),
+                    amount,
+                )
+            });
+            self.by_node.insert(node.into(), entries.collect());
         }
     }
 
