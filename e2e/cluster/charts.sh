@@ -25,7 +25,7 @@ apply_simulator() { apply_chart nvidia-simulator nvidia-simulator "$REPO/e2e/sim
 apply_aliquot() {
   local chart=("$REPO/deploy/helm/aliquot" --set image.tag=dev)
   [[ -z $FROM_DIST ]] || chart=("$FROM_DIST/$CHART_ARCHIVE")
-  apply_chart aliquot aliquot-system "${chart[@]}" --set driverRoot=/run/nvidia/driver --set health.recoverySeconds=2 "$@"
+  apply_chart aliquot aliquot-system "${chart[@]}" --set health.recoverySeconds=2 "$@"
 }
 
 # chart_workloads NAMESPACE OPTION...: leaves out the MPS daemons, which are the plugin's.

@@ -44,6 +44,25 @@ pub struct ContainerFiles {
     pub mounts: Vec<FileMount>,
     /// `NAME=value`.
     pub env: Vec<String>,
+    pub hooks: Vec<Hook>,
+}
+
+/// A program that the container runtime runs. The container does not start unless it succeeds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hook {
+    pub stage: Stage,
+    pub path: PathBuf,
+    /// Without the program's name.
+    pub args: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Stage {
+    /// On the host, once the container has its mounts. The path is the host's.
+    CreateRuntime,
+    /// In the container, as its user, just before its program. The path is the container's.
+    StartContainer,
 }
 
 /// A character device.
@@ -83,16 +102,14 @@ impl ContainerFiles {
             .devices
             .extend(device_node(dev_root, "nvidia-modeset").ok());
 
-        let mut needs_firmware = false;
         for gpu in gpus {
             let name = format!("nvidia{}", nvml.minor_number(gpu)?);
             files.devices.push(device_node(dev_root, &name)?);
-            needs_firmware |= nvml.runs_firmware(gpu);
         }
 
         files.add_libraries(driver)?;
         files.add_programs(driver)?;
-        files.add_firmware(driver, needs_firmware)?;
+        files.add_firmware(driver);
         for socket in SOCKETS {
             if let Some(found) = driver.root.find(&["run", "var/run"], socket) {
                 let path = Path::new("/run").join(socket);
@@ -150,7 +167,7 @@ impl ContainerFiles {
         Ok(())
     }
 
-    fn add_firmware(&mut self, driver: &Installation, required: bool) -> Result<(), Error> {
+    fn add_firmware(&mut self, driver: &Installation) {
         let version = &driver.version;
         let in_dir = |dir: &str| -> Vec<_> {
             let dir = format!("{dir}/nvidia/{version}");
@@ -167,13 +184,9 @@ impl ContainerFiles {
             .into_iter()
             .map(in_dir)
             .find(|files| !files.is_empty());
-        if required && found.is_none() {
-            return Err(driver.lacks(format!("lib/firmware/nvidia/{version}/gsp*.bin")));
-        }
         for (file, name) in found.unwrap_or_default() {
             self.mount(format!("/lib/firmware/nvidia/{version}/{name}"), &file);
         }
-        Ok(())
     }
 
     fn mount(&mut self, path: String, file: &Root) {

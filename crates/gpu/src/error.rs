@@ -9,10 +9,11 @@ use nvml_wrapper_sys::bindings::nvmlReturn_enum_NVML_ERROR_INSUFFICIENT_RESOURCE
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "no NVIDIA driver under {0}: libnvidia-ml.so.1 is not there; \
-         install the driver, or set the chart's driverRoot"
+        "no NVIDIA driver under {}: libnvidia-ml.so.1 is not there; \
+         install the driver, or set the chart's driverRoot",
+        .0.iter().map(|root| root.to_string_lossy()).collect::<Vec<_>>().join(" or ")
     )]
-    NoDriver(PathBuf),
+    NoDriver(Vec<PathBuf>),
     #[error("the NVIDIA driver under {root} lacks {what}")]
     Incomplete { root: PathBuf, what: String },
     #[error("the device node {0} is missing; `nvidia-modprobe -u -c 0` on the node creates it")]

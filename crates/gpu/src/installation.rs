@@ -17,6 +17,10 @@ pub(crate) const SMI: &str = "nvidia-smi";
 pub(crate) const MPS_CONTROL: &str = "nvidia-cuda-mps-control";
 pub(crate) const MPS_SERVER: &str = "nvidia-cuda-mps-server";
 
+/// The GPU Operator's, GKE's, and the host's own. The host's comes last, because a node that has
+/// one of the others may also have the remains of an earlier installation.
+const ROOTS: [&str; 3] = ["/run/nvidia/driver", "/home/kubernetes/bin/nvidia", "/"];
+
 const PROGRAM_DIRS: [&str; 5] = ["usr/bin", "usr/sbin", "bin", "sbin", "opt/bin"];
 
 /// The directory in which Debian and Ubuntu keep this architecture's libraries.
@@ -46,6 +50,15 @@ pub struct Installation {
 }
 
 impl Installation {
+    /// Looks in the host's directory `preferred`, and then wherever installers put the driver.
+    pub fn discover(host: &Root, preferred: Option<&Path>) -> Result<Self, Error> {
+        let roots = preferred.into_iter().chain(ROOTS.map(Path::new));
+        let present = roots.clone().filter_map(|root| host.resolve(root));
+        let mut found = present.map(|root| Self::find(&root));
+        let found = found.find(|found| !matches!(found, Err(Error::NoDriver(_))));
+        found.unwrap_or_else(|| Err(Error::NoDriver(roots.map(PathBuf::from).collect())))
+    }
+
     /// Looks in `root`, which may not exist yet.
     pub fn find(root: &Root) -> Result<Self, Error> {
         let dirs = library_dirs();
@@ -53,7 +66,7 @@ impl Installation {
             let (_, version) = nvml.local().file_name()?.to_str()?.split_once(".so.")?;
             Some(Version::new(version))
         });
-        let version = version.ok_or_else(|| Error::NoDriver(root.host().into()))?;
+        let version = version.ok_or_else(|| Error::NoDriver(vec![root.host().into()]))?;
 
         // NVIDIA keeps no list: a library is the driver's if it carries the driver's version.
         let suffix = format!(".so.{version}");
@@ -75,6 +88,10 @@ impl Installation {
             version,
             libraries,
         })
+    }
+
+    pub fn root(&self) -> &Root {
+        &self.root
     }
 
     pub fn version(&self) -> &Version {

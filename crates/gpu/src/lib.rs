@@ -11,7 +11,7 @@ mod programs;
 mod root;
 mod time_slice;
 
-pub use container::{ContainerFiles, DeviceNode, FileMount};
+pub use container::{ContainerFiles, DeviceNode, FileMount, Hook, Stage};
 pub use error::Error;
 pub use installation::Installation;
 pub use mps::{MpsControl, MpsDaemon, MpsPlan};

@@ -45,9 +45,8 @@ impl Root {
             .ok()?;
         let real = |fd: i32| fs::read_link(format!("/proc/self/fd/{fd}")).ok();
         let local = real(found.as_raw_fd())?;
-        let host = self
-            .host
-            .join(local.strip_prefix(real(root.as_raw_fd())?).ok()?);
+        let mut host = self.host.clone();
+        host.extend(local.strip_prefix(real(root.as_raw_fd())?).ok()?);
         Some(Self { local, host })
     }
 

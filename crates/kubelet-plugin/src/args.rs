@@ -20,9 +20,9 @@ pub struct Args {
     #[arg(long)]
     pub image: String,
 
-    /// Where the NVIDIA driver is installed, as a path on the host.
-    #[arg(long, default_value = "/")]
-    pub driver_root: PathBuf,
+    /// A path on the host to search for the NVIDIA driver, before the usual ones.
+    #[arg(long)]
+    pub driver_root: Option<PathBuf>,
 
     /// Where the host's root directory is mounted.
     #[arg(long, default_value = "/host")]

@@ -11,6 +11,9 @@ use serde_json::{Value, json};
 /// The lowest version that has `hostPath`, and so the one that the most runtimes accept.
 const VERSION: &str = "0.5.0";
 
+/// A hook takes milliseconds, unless the node's disk is overloaded.
+const HOOK_TIMEOUT_SECONDS: u32 = 60;
+
 /// The name by which the kubelet asks the runtime for a request's device.
 pub fn device_id(claim: &ClaimUid, request: &str) -> String {
     format!("{DRIVER}/claim={}", device_name(claim, request))
@@ -73,8 +76,19 @@ fn edits(files: &ContainerFiles) -> Value {
             "options": [access, "nosuid", "nodev", "bind"],
         })
     });
+    let hooks = files.hooks.iter().map(|hook| {
+        json!({
+            "hookName": hook.stage,
+            "path": hook.path,
+            "args": ([vec![hook.path.display().to_string()], hook.args.clone()].concat()),
+            // With no variable at all, runc would pass the container's, LD_PRELOAD included.
+            "env": ["PATH="],
+            "timeout": HOOK_TIMEOUT_SECONDS,
+        })
+    });
     json!({
         "env": files.env,
+        "hooks": hooks.collect::<Value>(),
         "deviceNodes": devices.collect::<Value>(),
         "mounts": mounts.collect::<Value>(),
     })

@@ -30,7 +30,7 @@ const RELEASED: &str = "the plugin has let go of the NVIDIA driver, so that it c
 #[derive(Clone)]
 pub struct Driver {
     host: Root,
-    root: PathBuf,
+    root: Option<PathBuf>,
     /// Why the plugin cannot start MPS daemons, whatever the driver offers.
     no_mps: Option<String>,
     nvml: watch::Sender<Option<Arc<Nvml>>>,
@@ -41,8 +41,13 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// Looks once for a driver at the host's path `root`. It need not be there.
-    pub async fn start(host: Root, root: PathBuf, no_mps: Option<String>, store: Store) -> Self {
+    /// Looks once for a driver, first at the host's path `root`. There need not be one.
+    pub async fn start(
+        host: Root,
+        root: Option<PathBuf>,
+        no_mps: Option<String>,
+        store: Store,
+    ) -> Self {
         let (nvml, findings, hurry, is_released) = Default::default();
         let driver = Self {
             host,
@@ -106,8 +111,7 @@ impl Driver {
 
     /// The driver's files as they are now. Nothing is cached, so that no gap in them is either.
     pub fn installation(&self) -> Result<Installation, aliquot_gpu::Error> {
-        let absent = || aliquot_gpu::Error::NoDriver(self.root.clone());
-        Installation::find(&self.host.resolve(&self.root).ok_or_else(absent)?)
+        Installation::discover(&self.host, self.root.as_deref())
     }
 
     /// Fails with the reason while the driver is absent.

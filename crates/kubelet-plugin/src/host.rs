@@ -85,12 +85,13 @@ impl Machine for Host {
             (uuid, files) = instance.await?;
             plan.gpus.insert(uuid, limit);
         }
+        let installation = self.driver.call(|driver, _| driver.installation()).await?;
         self.daemons
             .start(
                 id,
                 &scope,
                 &plan,
-                files.devices,
+                (installation, files.devices),
                 shm_size,
                 self.ledger.owners(),
             )

@@ -7,11 +7,9 @@ image:
   # Names of Secrets in the release's namespace.
   pullSecrets: []
 
-# Where the NVIDIA driver is installed on the nodes:
-#   /                            host packages
-#   /run/nvidia/driver           the GPU Operator
-#   /home/kubernetes/bin/nvidia  GKE
-driverRoot: /
+# Each node's NVIDIA driver is found by itself, whether the host, the GPU Operator or GKE installed
+# it. If yours is somewhere else, name that directory, and it is searched first.
+driverRoot: ""
 
 # error, warn, info, debug or trace.
 logLevel: info

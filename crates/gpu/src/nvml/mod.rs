@@ -139,12 +139,6 @@ impl Nvml {
         minor.map_err(cannot(format!("read the minor number of {gpu}")))
     }
 
-    /// Whether the GPU runs GSP firmware. Older GPUs cannot say, and do not.
-    pub(crate) fn runs_firmware(&self, gpu: &GpuUuid) -> bool {
-        self.device(gpu)
-            .is_ok_and(|gpu| gpu.gsp_firmware_mode().is_ok_and(|mode| mode.enabled))
-    }
-
     fn device(&self, gpu: &GpuUuid) -> Result<Device<'_>, Error> {
         self.library
             .device_by_uuid(gpu.as_str())

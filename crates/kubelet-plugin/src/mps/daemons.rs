@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use aliquot_api::Bytes;
-use aliquot_gpu::{DeviceNode, MpsPlan};
+use aliquot_gpu::{DeviceNode, Installation, MpsPlan};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Client;
 use tokio::net::UnixStream;
@@ -55,7 +55,7 @@ impl Daemons {
         id: &str,
         scope: &str,
         plan: &MpsPlan,
-        devices: Vec<DeviceNode>,
+        (driver, devices): (Installation, Vec<DeviceNode>),
         shm_size: Bytes,
         owners: Option<Vec<OwnerReference>>,
     ) -> Result<(), Error> {
@@ -69,7 +69,8 @@ impl Daemons {
             .template
             .as_ref()
             .map_err(|problem| failure(id, problem.clone()))?;
-        let mut deployment = template.render(id, scope, plan, &self.dir(id))?;
+        let mut deployment =
+            template.render(id, scope, plan, &self.dir(id), driver.root().host())?;
         // So that it goes when its node does, and no plugin is left to delete it.
         deployment.metadata.owner_references = owners;
         let refusal = self.deployments.create(&deployment).await?;

@@ -1,7 +1,7 @@
 //! Renders a daemon's Deployment from a template that admins can replace.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::Path;
 
 use aliquot_api::{GpuUuid, MPS_DAEMON_LABEL};
 use aliquot_gpu::MpsPlan;
@@ -20,7 +20,6 @@ pub struct Template {
     registry: Handlebars<'static>,
     node: String,
     image: String,
-    driver_root: PathBuf,
 }
 
 impl Template {
@@ -42,10 +41,10 @@ impl Template {
             registry,
             node: args.node_name.clone(),
             image: args.image.clone(),
-            driver_root: args.driver_root.clone(),
         };
         let plan = MpsPlan::default();
-        template.render("trial", "cluster", &plan, &DaemonDir(args.run_dir.clone()))?;
+        let dir = DaemonDir(args.run_dir.clone());
+        template.render("trial", "cluster", &plan, &dir, "/".as_ref())?;
         Ok(template)
     }
 
@@ -55,6 +54,7 @@ impl Template {
         scope: &str,
         plan: &MpsPlan,
         dir: &DaemonDir,
+        driver_root: &Path,
     ) -> Result<Deployment, Error> {
         let name = deployment_name(id);
         let gpus: Vec<_> = plan.gpus.keys().map(GpuUuid::as_str).collect();
@@ -65,7 +65,7 @@ impl Template {
             "image": self.image,
             "scope": scope,
             "gpus": gpus.join(","),
-            "driverRoot": self.driver_root,
+            "driverRoot": driver_root,
             "daemonDir": dir.0,
             "shmDir": dir.shm(),
         });
@@ -120,21 +120,21 @@ mod tests {
 
     use super::*;
 
-    fn template(text: &str, driver_root: &str) -> Result<Template, Error> {
+    fn template(text: &str) -> Result<Template, Error> {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, text).unwrap();
         let mut args = Args::parse_from(["", "--node-name=123", "--namespace=n", "--image=i"]);
         args.mps_template = Some(file.path().into());
-        args.driver_root = driver_root.into();
         Template::new(&args)
     }
 
     fn render(text: &str, driver_root: &str) -> Value {
         let plan = MpsPlan::default();
-        let template = template(text, driver_root).unwrap();
+        let template = template(text).unwrap();
+        let dir = DaemonDir("/run/d".into());
         json!(
             template
-                .render("1e3", "cluster", &plan, &DaemonDir("/run/d".into()))
+                .render("1e3", "cluster", &plan, &dir, driver_root.as_ref())
                 .unwrap()
         )
     }
@@ -166,7 +166,7 @@ mod tests {
             ),
             ("{{node}}", "n", "nodeName"),
         ] {
-            let error = template(&BUILT_IN.replace(from, to), "/").err().unwrap();
+            let error = template(&BUILT_IN.replace(from, to)).err().unwrap();
             assert!(error.to_string().contains(named), "{error}");
         }
     }

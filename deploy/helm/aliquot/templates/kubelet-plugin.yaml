@@ -36,7 +36,9 @@ spec:
         args:
         - {{ print "--namespace=" .Release.Namespace | quote }}
         - {{ print "--image=" (include "aliquot.image" .) | quote }}
-        - {{ print "--driver-root=" .Values.driverRoot | quote }}
+        {{- with .Values.driverRoot }}
+        - {{ print "--driver-root=" . | quote }}
+        {{- end }}
         - {{ print "--kubelet-root=" $plugin.kubeletRoot | quote }}
         - {{ print "--mps-linger-seconds=" (int .Values.mps.lingerSeconds) | quote }}
         - {{ print "--log-level=" .Values.logLevel | quote }}

@@ -133,10 +133,6 @@ fn each_missing_piece_is_named() {
             "no NVIDIA driver under /run/nvidia/driver",
         ),
         ("usr/bin/nvidia-smi".into(), "lacks nvidia-smi"),
-        (
-            "lib/firmware".into(),
-            "lacks lib/firmware/nvidia/580.95.05/gsp*.bin",
-        ),
     ] {
         let piece = node.path("root").join(piece);
         fs::rename(&piece, node.path("aside")).unwrap();
