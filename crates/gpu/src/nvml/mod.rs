@@ -12,7 +12,7 @@ use std::path::Path;
 
 use aliquot_api::{Bytes, Driver, Gpu, GpuUuid, Inventory, MigProfile, Version};
 use nvml_wrapper::enum_wrappers::device::ComputeMode as RawMode;
-use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, cuda_driver_version_major, cuda_driver_version_minor};
 use serde::{Deserialize, Serialize};
 
@@ -76,10 +76,7 @@ impl Nvml {
                 loaded: version,
             });
         }
-        let cuda = self
-            .library
-            .sys_cuda_driver_version()
-            .map_err(cannot("read CUDA's version"))?;
+        let cuda = self.cuda_version().map_err(cannot("read CUDA's version"))?;
         let (major, minor) = (
             cuda_driver_version_major(cuda),
             cuda_driver_version_minor(cuda),
@@ -137,6 +134,15 @@ impl Nvml {
     pub(crate) fn minor_number(&self, gpu: &GpuUuid) -> Result<u32, Error> {
         let minor = self.device(gpu)?.minor_number();
         minor.map_err(cannot(format!("read the minor number of {gpu}")))
+    }
+
+    /// Not through the `_v2` call, which fails unless the loader finds `libcuda.so.1`.
+    fn cuda_version(&self) -> Result<i32, NvmlError> {
+        let function = nvml_sym(self.library.lib().nvmlSystemGetCudaDriverVersion.as_ref())?;
+        let mut version = 0;
+        // SAFETY: `version` outlives the call.
+        nvml_try(unsafe { function(&mut version) })?;
+        Ok(version)
     }
 
     fn device(&self, gpu: &GpuUuid) -> Result<Device<'_>, Error> {

@@ -4,7 +4,7 @@
 use std::fs::File;
 
 use nvidia_sim_protocol::mps::{self, Admission, Role};
-use nvidia_sim_protocol::{Channel, Device, Driver, MpsClient, Request, Target, access};
+use nvidia_sim_protocol::{Channel, Device, Driver, Fabric, MpsClient, Request, Target, access};
 use serde::de::DeserializeOwned;
 
 use crate::error::Error;
@@ -57,7 +57,11 @@ impl Mps {
 impl Session {
     pub fn open() -> Result<Self, Error> {
         let mut driver = Driver::open().map_err(|_| Error::NoDevice)?;
-        let visible = access::in_cuda_order(driver.visible_gpus()?);
+        let visible = driver.visible_gpus()?;
+        if visible.iter().any(|gpu| gpu.health.fabric != Fabric::Ready) {
+            return Err(Error::SystemNotReady);
+        }
+        let visible = access::in_cuda_order(visible);
         if !access::can_open_uvm() {
             return Err(Error::Unknown);
         }

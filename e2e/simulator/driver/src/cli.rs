@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
 use nvidia_sim_protocol::{
-    ComputeMode, Control, Driver, DriverVersion, Fault, Model, Request, Timeslice, access,
+    ComputeMode, Control, Driver, DriverVersion, Failure, Fault, Model, Request, Timeslice, access,
 };
 use serde::de::DeserializeOwned;
 
@@ -45,7 +45,7 @@ enum Command {
     Fault {
         /// Index or UUID
         gpu: String,
-        /// Any of set-timeslice, set-compute-mode, create-compute-instance and mps-server
+        /// Any of set-timeslice, set-compute-mode, create-compute-instance, monitored and mps-server
         #[arg(value_parser = by_name::<Fault>)]
         faults: Vec<Fault>,
     },
@@ -55,6 +55,12 @@ enum Command {
         gpu: String,
         #[command(subcommand)]
         control: Control,
+    },
+    /// Make a call of NVML fail on every GPU; name no failure to clear it
+    Nvml {
+        /// As the library exports it, such as nvmlDeviceGetPciInfo_v3
+        call: String,
+        failure: Option<Failure>,
     },
     /// Remove the driver and its files, unless a process has it open
     Unload {
@@ -144,6 +150,7 @@ pub fn run(Args { root, command }: Args) -> Result<()> {
             gpu: index_of(&gpu)?,
             faults,
         },
+        Command::Nvml { call, failure } => Request::FailNvml { call, failure },
         Command::Unload { force } => Request::Unload { force },
         Command::Load {
             gpus,

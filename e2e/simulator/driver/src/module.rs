@@ -12,7 +12,7 @@ use std::{io, thread};
 
 use anyhow::Result;
 use nix::sys::signal::{SigSet, Signal};
-use nvidia_sim_protocol::{Channel, Refusal, Request, SOCKET};
+use nvidia_sim_protocol::{Channel, Failure, Refusal, Request, SOCKET};
 use serde_json::Value;
 
 use crate::node::{Caller, MOST_GPUS, Node};
@@ -106,7 +106,15 @@ impl Shared {
                 );
                 handle(request)
             }
-            Request::Control { .. } => handle(request).inspect(|_| self.controlled.notify_all()),
+            Request::EnterNvml(ref call) => {
+                let hangs =
+                    |module: &mut Module| module.nvml_failures.get(call) == Some(&Failure::Hang);
+                drop(self.controlled.wait_while(lock(&self.module), hangs));
+                handle(request)
+            }
+            Request::Control { .. } | Request::FailNvml { .. } => {
+                handle(request).inspect(|_| self.controlled.notify_all())
+            }
             _ => handle(request),
         }
     }

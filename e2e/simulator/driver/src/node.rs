@@ -80,11 +80,13 @@ impl Node {
             timeslice: Timeslice::Default,
             setting_changes: 0,
             faults: Vec::new(),
+            vgpu: false,
             mig: Mig::default(),
             health: Health::default(),
             used_mib: 0,
             thrashed_ms: 0,
             processes: Vec::new(),
+            drawing: Vec::new(),
         };
         self.gpus = models.iter().zip(minors).enumerate().map(gpu).collect();
         self.thrashed = vec![Duration::ZERO; models.len()];
@@ -143,6 +145,13 @@ impl Node {
             }
             Control::EccError { double } => self.raise_ecc_error(gpu, double),
             Control::Recovery { action } => self.recommend(gpu, action),
+            Control::Fabric { state } => self.gpus[gpu].health.fabric = state,
+            Control::Virtualize => self.gpus[gpu].vgpu = true,
+            Control::Draw { pid, mib } => {
+                let drawing = &mut self.gpus[gpu].drawing;
+                drawing.retain(|(other, _)| *other != pid);
+                drawing.extend((mib > 0).then_some((pid, mib)));
+            }
             Control::Lose => self.lose(gpu),
             Control::Heal => self.gpus[gpu].health = Health::default(),
             Control::Reset => {

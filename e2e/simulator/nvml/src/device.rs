@@ -104,6 +104,7 @@ extern "C" fn nvmlDeviceGetArchitecture(device: Device, out: Out<c_uint>) -> Sta
             Model::H100 => sys::NVML_DEVICE_ARCH_HOPPER,
             Model::A100 => sys::NVML_DEVICE_ARCH_AMPERE,
             Model::T4 => sys::NVML_DEVICE_ARCH_TURING,
+            Model::GB10 => sys::NVML_DEVICE_ARCH_BLACKWELL,
         };
         put(out, architecture)
     })
@@ -166,4 +167,15 @@ extern "C" fn nvmlDeviceGetGspFirmwareMode(
     by_default: Out<c_uint>,
 ) -> Status {
     with_gpu(device, |_| put(enabled, 1).and(put(by_default, 1)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetVirtualizationMode(device: Device, out: Out<c_uint>) -> Status {
+    with_gpu(device, |gpu| {
+        let mode = match gpu.vgpu {
+            true => sys::nvmlGpuVirtualizationMode_NVML_GPU_VIRTUALIZATION_MODE_VGPU,
+            false => sys::nvmlGpuVirtualizationMode_NVML_GPU_VIRTUALIZATION_MODE_NONE,
+        };
+        put(out, mode)
+    })
 }

@@ -32,6 +32,7 @@ errors! {
     InsufficientSize = 7, c"Insufficient Size";
     DriverNotLoaded = 9, c"Driver Not Loaded";
     Timeout = 10, c"Timeout";
+    LibraryNotFound = 12, c"NVML Shared Library Not Found";
     GpuIsLost = 15, c"GPU is lost";
     ResetRequired = 16, c"GPU requires reset";
     InUse = 19, c"In use by another client";

@@ -5,13 +5,13 @@ use std::slice;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use nvidia_sim_protocol::{Driver, Event, Gpu, Model, Request};
+use nvidia_sim_protocol::{Driver, Event, Fabric, Gpu, Model, Request};
 use nvml_wrapper_sys::bindings::{self as sys, nvmlDevice_t as Device};
 
 use crate::error::{Error, Status, status};
 use crate::handle::Handle;
 use crate::session::{lock, with, with_gpu};
-use crate::{Out, put};
+use crate::{Out, check_version, put};
 
 const SUPPORTED_EVENTS: c_ulonglong = sys::nvmlEventTypeAll as c_ulonglong;
 
@@ -165,13 +165,63 @@ extern "C" fn nvmlDeviceGetRemappedRows(
     pending: Out<c_uint>,
     failed: Out<c_uint>,
 ) -> Status {
-    with_gpu(device, |Gpu { model, health, .. }| {
-        if model == Model::T4 {
-            return Err(Error::NotSupported);
-        }
-        put(corrected, 0)?;
-        put(uncorrected, health.uncorrected_errors)?;
-        put(pending, (health.uncorrected_errors > 0).into())?;
-        put(failed, health.remapping_failed.into())
+    with_gpu(
+        device,
+        |Gpu {
+             model,
+             health,
+             mig,
+             vgpu,
+             ..
+         }| {
+            if matches!(model, Model::T4 | Model::GB10) || mig.enabled || vgpu {
+                return Err(Error::NotSupported);
+            }
+            put(corrected, 0)?;
+            put(uncorrected, health.uncorrected_errors)?;
+            put(pending, (health.uncorrected_errors > 0).into())?;
+            put(failed, health.remapping_failed.into())
+        },
+    )
+}
+
+/// The state and the status. Only the H100s are behind switches.
+fn fabric(gpu: &Gpu) -> Result<(u8, Status), Error> {
+    match gpu.health.fabric {
+        _ if gpu.model != Model::H100 => Err(Error::NotSupported),
+        Fabric::NotStarted => Ok((1, 0)),
+        Fabric::InProgress => Ok((2, 0)),
+        Fabric::Failed => Ok((3, Error::Timeout as Status)),
+        Fabric::Ready => Ok((3, 0)),
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetGpuFabricInfo(
+    device: Device,
+    out: Out<sys::nvmlGpuFabricInfo_t>,
+) -> Status {
+    with_gpu(device, |gpu| {
+        let (state, status) = fabric(&gpu)?;
+        let info = sys::nvmlGpuFabricInfo_t {
+            clusterUuid: [0; 16],
+            status,
+            cliqueId: 0,
+            state,
+        };
+        put(out, info)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetGpuFabricInfoV(
+    device: Device,
+    info: Option<&mut sys::nvmlGpuFabricInfo_v2_t>,
+) -> Status {
+    with_gpu(device, |gpu| {
+        let info = info.ok_or(Error::InvalidArgument)?;
+        check_version::<sys::nvmlGpuFabricInfo_v2_t>(info.version, 2)?;
+        (info.state, info.status) = fabric(&gpu)?;
+        Ok(())
     })
 }

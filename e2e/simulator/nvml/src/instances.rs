@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use crate::error::{Error, Status};
 use crate::handle::Handle;
 use crate::mig::{profile, with_mig};
-use crate::session::{Session, require_admin, with, with_gpu};
+use crate::session::{Session, answer, exporter, require_admin, with, with_gpu};
 use crate::{Out, narrow, put, put_all};
 
 impl Session {
@@ -25,11 +25,11 @@ impl Session {
 }
 
 /// For a handle of either kind, passes the GPU instance and its GPU.
-fn with_instance(
+fn with_instance<F: FnOnce(&Session, &Gpu, &GpuInstance) -> Result<(), Error>>(
     handle: Handle,
-    call: impl FnOnce(&Session, &Gpu, &GpuInstance) -> Result<(), Error>,
+    call: F,
 ) -> Status {
-    with(|session| {
+    answer(exporter::<F>(), |session| {
         require_admin()?;
         let gpu = session.parent(handle)?;
         let instance = handle.gi.and_then(|id| gpu.mig.instance(id));

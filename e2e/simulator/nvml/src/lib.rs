@@ -116,7 +116,18 @@ unsafe extern "C" fn nvmlSystemGetDriverVersion(buffer: *mut c_char, length: c_u
     })
 }
 
+/// The real one has this number built in, for when it cannot ask CUDA.
+#[unsafe(no_mangle)]
+extern "C" fn nvmlSystemGetCudaDriverVersion(out: Out<c_int>) -> Status {
+    session::with(|session| put(out, session.state()?.driver_version.cuda()))
+}
+
+/// The real one always asks CUDA, which it leaves the loader to find.
 #[unsafe(no_mangle)]
 extern "C" fn nvmlSystemGetCudaDriverVersion_v2(out: Out<c_int>) -> Status {
-    session::with(|session| put(out, session.state()?.driver_version.cuda()))
+    session::with(|session| {
+        // SAFETY: loading and unloading CUDA's library starts nothing.
+        unsafe { libloading::Library::new("libcuda.so.1") }.or(Err(Error::LibraryNotFound))?;
+        put(out, session.state()?.driver_version.cuda())
+    })
 }

@@ -1,9 +1,10 @@
 //! The library's connection to the driver, counted as `nvmlInit` and `nvmlShutdown` are. After
 //! the driver is unloaded, every call fails until the count has fallen to zero and risen again.
 
+use std::any::type_name;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use nvidia_sim_protocol::{Device, Driver, Gpu, Request, State, access};
+use nvidia_sim_protocol::{Device, Driver, Failure, Gpu, Request, State, access};
 use nvml_wrapper_sys::bindings::nvmlDevice_t;
 use serde::de::DeserializeOwned;
 
@@ -27,6 +28,14 @@ impl Session {
     /// Uses a connection of its own, so that other threads' calls go on meanwhile.
     pub fn call_slowly<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Error> {
         Ok(Driver::open()?.call(request)?)
+    }
+
+    /// Fails, or hangs, if `nvidia-sim nvml` has named this call.
+    fn enter(&self, call: &str) -> Result<(), Status> {
+        match self.call::<Option<Failure>>(&Request::EnterNvml(call.into())) {
+            Ok(failure) => failure.map_or(Ok(()), |failure| Err(failure as Status)),
+            Err(error) => Err(error as Status),
+        }
     }
 
     pub fn state(&self) -> Result<State, Error> {
@@ -88,7 +97,14 @@ pub fn init() -> Status {
             *users += 1;
             0
         }
-        slot => status(open().map(|session| *slot = Some((Arc::new(session), 1)))),
+        slot => {
+            let session = open().map_err(|error| error as Status);
+            match session.and_then(|session| session.enter("nvmlInit_v2").map(|()| session)) {
+                Ok(session) => *slot = Some((Arc::new(session), 1)),
+                Err(status) => return status,
+            }
+            0
+        }
     }
 }
 
@@ -101,13 +117,27 @@ pub fn shutdown() -> Status {
     0
 }
 
-pub fn with(call: impl FnOnce(&Session) -> Result<(), Error>) -> Status {
-    let session = lock(&SESSION).clone().ok_or(Error::Uninitialized);
-    status(session.and_then(|(session, _)| call(&session)))
+pub fn with<F: FnOnce(&Session) -> Result<(), Error>>(call: F) -> Status {
+    answer(exporter::<F>(), call)
 }
 
-pub fn with_gpu(device: nvmlDevice_t, call: impl FnOnce(Gpu) -> Result<(), Error>) -> Status {
-    with(|session| call(session.gpu(device)?))
+pub fn with_gpu<F: FnOnce(Gpu) -> Result<(), Error>>(device: nvmlDevice_t, call: F) -> Status {
+    answer(exporter::<F>(), |session| call(session.gpu(device)?))
+}
+
+/// The exported function in which the closure `F` is written. A closure's type is named after it.
+pub fn exporter<F>() -> &'static str {
+    let mut path = type_name::<F>().rsplit("::");
+    path.find(|name| name.starts_with("nvml"))
+        .unwrap_or_default()
+}
+
+pub fn answer(name: &str, call: impl FnOnce(&Session) -> Result<(), Error>) -> Status {
+    let Some((session, _)) = lock(&SESSION).clone() else {
+        return Error::Uninitialized as Status;
+    };
+    let failure = session.enter(name).err();
+    failure.unwrap_or_else(|| status(call(&session)))
 }
 
 pub fn require_admin() -> Result<(), Error> {

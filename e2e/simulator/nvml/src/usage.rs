@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ffi::{c_uint, c_ulonglong};
 use std::time::UNIX_EPOCH;
 
-use nvidia_sim_protocol::{Gpu, InstanceId, MIB, MpsServer, Request};
+use nvidia_sim_protocol::{Gpu, InstanceId, MIB, Model, MpsServer, Request};
 use nvml_wrapper_sys::bindings::{
     self as sys, nvmlDevice_t as Device, nvmlMemory_t, nvmlMemory_v2_t, nvmlProcessInfo_t,
 };
@@ -55,11 +55,15 @@ impl Session {
 
     fn memory(&self, handle: Device) -> Result<nvmlMemory_v2_t, Error> {
         let (gpu, device) = self.device(handle)?;
+        if gpu.model == Model::GB10 {
+            return Err(Error::NotSupported);
+        }
         let reserved = match device.target.instance {
             Some(_) => 0,
             None => gpu.model.spec().reserved_mib,
         };
         let used: u64 = self.holders(handle)?.iter().map(|holder| holder.mib).sum();
+        let used = used + gpu.drawing.iter().map(|(_, mib)| mib).sum::<u64>();
         Ok(nvmlMemory_v2_t {
             version: 0,
             total: (device.usable_mib + reserved) * MIB,
@@ -141,6 +145,28 @@ list_processes!(nvmlDeviceGetComputeRunningProcesses_v2, only_clients: false);
 list_processes!(nvmlDeviceGetComputeRunningProcesses_v3, only_clients: false);
 list_processes!(nvmlDeviceGetMPSComputeRunningProcesses_v2, only_clients: true);
 list_processes!(nvmlDeviceGetMPSComputeRunningProcesses_v3, only_clients: true);
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvmlDeviceGetGraphicsRunningProcesses_v3(
+    device: Device,
+    count: Option<&mut c_uint>,
+    infos: *mut nvmlProcessInfo_t,
+) -> Status {
+    with(|session| {
+        let mut processes = Vec::new();
+        for (pid, mib) in session.device(device)?.0.drawing {
+            let pid: Option<u32> = session.call(&Request::TranslatePid(pid))?;
+            processes.extend(pid.map(|pid| nvmlProcessInfo_t {
+                pid,
+                usedGpuMemory: mib * MIB,
+                gpuInstanceId: c_uint::MAX,
+                computeInstanceId: c_uint::MAX,
+            }));
+        }
+        // SAFETY: the caller's array has room for `count` entries.
+        unsafe { put_list(infos, count, processes) }
+    })
+}
 
 /// The percentages of the processes that have been busy, by PID.
 fn utilization(gpu: &Gpu) -> Result<BTreeMap<u32, u32>, Error> {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Recovery;
+use crate::{Fabric, Recovery};
 
 #[derive(Debug, Serialize, Deserialize, clap::Subcommand)]
 pub enum Control {
@@ -40,6 +40,12 @@ pub enum Control {
     },
     /// Set the recovery action that the driver recommends
     Recovery { action: Recovery },
+    /// Set how far the fabric manager has got with the GPU
+    Fabric { state: Fabric },
+    /// Make it a vGPU, as a guest sees it, with the MIG mode and instances that it has now
+    Virtualize,
+    /// Have a process hold memory for graphics alone, as a desktop does; 0 lets go
+    Draw { pid: u32, mib: u64 },
     /// Take the GPU off the bus, with no event
     Lose,
     /// Make the GPU healthy, and change nothing else

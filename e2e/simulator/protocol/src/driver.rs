@@ -9,8 +9,8 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    Channel, ComputeMode, Control, DriverVersion, Fault, Gpu, MigChange, Model, MpsDefaults, State,
-    Target, Timeslice, access,
+    Channel, ComputeMode, Control, DriverVersion, Failure, Fault, Gpu, MigChange, Model,
+    MpsDefaults, State, Target, Timeslice, access,
 };
 
 /// Relative to the driver root. The persistence daemon's socket is the one writable part of a real
@@ -46,6 +46,15 @@ pub enum Request {
         gpu: usize,
         control: Control,
     },
+    /// With no failure, the call works again.
+    FailNvml {
+        call: String,
+        failure: Option<Failure>,
+    },
+    /// Replies with the names of the NVML calls that have been made.
+    ListNvmlCalls,
+    /// Replies with the failure that the call is to have, if any, once it does not hang.
+    EnterNvml(String),
     /// Ties the connection to the loaded driver: unloading closes it.
     Attach,
     SetComputeMode {

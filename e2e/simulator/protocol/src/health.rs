@@ -10,6 +10,17 @@ pub struct Health {
     pub corrected_errors: u32,
     pub uncorrected_errors: u32,
     pub remapping_failed: bool,
+    pub fabric: Fabric,
+}
+
+/// How far the fabric manager has got with a GPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+pub enum Fabric {
+    NotStarted,
+    InProgress,
+    Failed,
+    #[default]
+    Ready,
 }
 
 /// The values of `nvmlDeviceGpuRecoveryAction_t`.

@@ -6,6 +6,7 @@ mod channel;
 mod control;
 mod device;
 mod driver;
+mod failure;
 mod health;
 mod mig;
 mod model;
@@ -16,7 +17,8 @@ pub use channel::Channel;
 pub use control::Control;
 pub use device::{Device, Target};
 pub use driver::{Driver, MpsClient, Refusal, Request, SOCKET};
-pub use health::{Event, EventKind, Health, Recovery};
+pub use failure::Failure;
+pub use health::{Event, EventKind, Fabric, Health, Recovery};
 pub use mig::{
     COMPUTE_PROFILES, ComputeInstance, GpuInstance, InstanceId, Mig, MigChange, Profile,
 };

@@ -133,7 +133,7 @@ impl Model {
                 ("4g.20gb", 19_968, 56),
                 ("7g.40gb", 40_192, 98),
             ],
-            Self::T4 => &[],
+            Self::T4 | Self::GB10 => &[],
         };
         let profile = |(&(name, memory_mib, multiprocessors), shape)| Profile {
             name,

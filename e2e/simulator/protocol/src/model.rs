@@ -1,6 +1,9 @@
 //! The cards that can be simulated.
 
+use nix::sys::sysinfo::sysinfo;
 use serde::{Deserialize, Serialize};
+
+use crate::MIB;
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash, Serialize, Deserialize)]
 pub enum Model {
@@ -8,6 +11,8 @@ pub enum Model {
     #[serde(rename = "A100-40")]
     A100,
     T4,
+    /// It has no memory of its own, and uses the machine's.
+    GB10,
 }
 
 pub struct Spec {
@@ -50,6 +55,14 @@ impl Model {
                 multiprocessors: 40,
                 compute_capability: (7, 5),
                 pci_device_id: 0x1eb8_10de,
+            },
+            Self::GB10 => Spec {
+                name: "NVIDIA GB10",
+                total_mib: sysinfo().map_or(0, |machine| machine.ram_total() / MIB),
+                reserved_mib: 0,
+                multiprocessors: 48,
+                compute_capability: (12, 1),
+                pci_device_id: 0x2e12_10de,
             },
         }
     }

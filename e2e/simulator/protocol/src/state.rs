@@ -37,6 +37,7 @@ pub struct Gpu {
     pub timeslice: Timeslice,
     pub setting_changes: u32,
     pub faults: Vec<Fault>,
+    pub vgpu: bool,
     pub mig: Mig,
     pub health: Health,
     /// Held by processes and MPS servers; the driver's reserve is not included.
@@ -45,6 +46,8 @@ pub struct Gpu {
     /// How long it has spent paging, because the memory of its busy processes did not fit.
     pub thrashed_ms: u64,
     pub processes: Vec<Process>,
+    /// The PID and the MiB of each process that only draws.
+    pub drawing: Vec<(u32, u64)>,
 }
 
 impl Gpu {
@@ -140,6 +143,8 @@ pub enum Fault {
     SetComputeMode,
     MpsServer,
     CreateComputeInstance,
+    /// A client with no context holds the GPU and its instances, as DCGM can.
+    Monitored,
 }
 
 /// A version such as `580.95.05`.

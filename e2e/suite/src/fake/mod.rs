@@ -27,6 +27,7 @@ impl FakeNode {
                 Model::H100 => "Hopper",
                 Model::A100 => "Ampere",
                 Model::T4 => "Turing",
+                Model::GB10 => "Blackwell",
             };
             let peers = (0..).take(models.len()).filter(|peer| *peer != index);
             json!({

@@ -1,6 +1,6 @@
 //! Answers each request at once, and knows who has the driver open.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -9,7 +9,7 @@ use std::{fs, mem};
 
 use anyhow::Result;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nvidia_sim_protocol::{DriverVersion, Model, Refusal, Request};
+use nvidia_sim_protocol::{DriverVersion, Failure, Model, Refusal, Request};
 use serde_json::{Value, json};
 
 use crate::node::{Caller, Node};
@@ -24,6 +24,9 @@ pub struct Module {
     installed: Option<Files>,
     /// The connections of NVIDIA's libraries and programs, as opposed to `nvidia-sim`'s own.
     attached: BTreeMap<Caller, UnixStream>,
+    /// By the name of the call.
+    pub nvml_failures: BTreeMap<String, Failure>,
+    nvml_calls: BTreeSet<String>,
 }
 
 impl Module {
@@ -34,6 +37,8 @@ impl Module {
             node,
             last_request: Instant::now(),
             attached: BTreeMap::new(),
+            nvml_failures: BTreeMap::new(),
+            nvml_calls: BTreeSet::new(),
         })
     }
 
@@ -63,6 +68,11 @@ impl Module {
                 gpu.timeslice = timeslice.unwrap_or(gpu.timeslice);
             }
             Request::Control { gpu, control } => node.control(gpu, control)?,
+            Request::FailNvml { call, failure } => {
+                self.nvml_failures.remove(&call);
+                self.nvml_failures.extend(Some(call).zip(failure));
+            }
+            Request::ListNvmlCalls => return Ok(json!(self.nvml_calls)),
             Request::Attach if self.installed.is_some() => {
                 let socket = socket.try_clone().map_err(|_| Refusal::Unavailable)?;
                 self.attached.insert(caller, socket);
@@ -72,6 +82,11 @@ impl Module {
             Request::SetComputeMode { gpu, mode } => node.set_compute_mode(gpu, mode)?,
             Request::SetTimeslice { gpu, timeslice } => node.set_timeslice(gpu, timeslice)?,
             Request::ChangeMig { gpu, change } => return node.change_mig(gpu, change),
+            Request::EnterNvml(call) => {
+                let failure = json!(self.nvml_failures.get(&call));
+                self.nvml_calls.insert(call);
+                return Ok(failure);
+            }
             Request::AwaitMig { .. } => {}
             Request::CountEvents => return Ok(node.events.len().into()),
             Request::AwaitEvent { position, .. } => return Ok(json!(node.events.get(position))),

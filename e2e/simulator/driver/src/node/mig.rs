@@ -13,6 +13,14 @@ const INSTANCE_IDS: [u32; 7] = [11, 5, 13, 2, 9, 7, 3];
 impl Node {
     pub fn change_mig(&mut self, gpu: usize, change: MigChange) -> Result<Value> {
         let card = self.with_mig(gpu)?;
+        let is_monitored = card.faults.contains(&Fault::Monitored);
+        match change {
+            MigChange::CreateComputeInstance { .. } | MigChange::DestroyComputeInstance(_) => {}
+            // The host has decided how a guest's GPU is cut.
+            _ if card.vgpu => return Err(Refusal::NotSupported),
+            MigChange::DestroyGpuInstance(_) if is_monitored => return Err(Refusal::InUse),
+            _ => {}
+        }
         Ok(match change {
             MigChange::SetMode(enabled) => json!(self.set_mig_mode(gpu, enabled)?),
             MigChange::CreateGpuInstance {
@@ -40,7 +48,10 @@ impl Node {
 
     /// Returns why the mode is only pending, if it is.
     fn set_mig_mode(&mut self, gpu: usize, enabled: bool) -> Result<Option<Refusal>> {
+        let card = &self.gpus[gpu];
+        let is_held = card.faults.contains(&Fault::Monitored) || !card.drawing.is_empty();
         let in_use = self.ensure_idle(|on| on.gpu == gpu).err();
+        let in_use = in_use.or(is_held.then_some(Refusal::InUse));
         let Gpu { mig, model, .. } = &mut self.gpus[gpu];
         if !enabled && !mig.instances.is_empty() {
             return Err(Refusal::InUse);

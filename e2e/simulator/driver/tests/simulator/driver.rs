@@ -17,7 +17,6 @@ fn nvml_describes_a_mixed_node() {
     let node = Node::with_gpus("H100:1,T4:1");
     let nvml = node.nvml().unwrap();
     assert_eq!(nvml.sys_driver_version().unwrap(), "580.95.05");
-    assert_eq!(nvml.sys_cuda_driver_version().unwrap(), 13_000);
     assert_eq!(nvml.device_count().unwrap(), 2);
 
     let h100 = nvml.device_by_index(0).unwrap();
