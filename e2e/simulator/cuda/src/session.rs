@@ -43,7 +43,9 @@ impl Mps {
         };
         let admission: Option<Admission> = daemon.receive().ok().flatten();
         let admission = admission.ok_or(Error::MpsConnectionFailed)?;
-        File::open(&admission.server.shared_memory).map_err(|_| Error::MpsConnectionFailed)?;
+        if let Some(file) = &admission.server.shared_memory {
+            File::open(file).map_err(|_| Error::MpsConnectionFailed)?;
+        }
         if driver.state()?.is_faulted(admission.server.pid) {
             return Err(Error::MpsServerNotReady);
         }

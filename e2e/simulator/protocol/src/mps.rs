@@ -26,8 +26,8 @@ pub struct Endpoint {
     pub pid: u32,
     /// UUIDs, in the order of the daemon's ordinals.
     pub gpus: Vec<String>,
-    /// A file in the server's `/dev/shm`, which a client must be able to open.
-    pub shared_memory: PathBuf,
+    /// A file in the server's `/dev/shm`, which a client must be able to open. Driver 580 has none.
+    pub shared_memory: Option<PathBuf>,
 }
 
 #[derive(Serialize, Deserialize)]

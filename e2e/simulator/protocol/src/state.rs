@@ -167,6 +167,11 @@ impl DriverVersion {
         self.branch() >= 570
     }
 
+    /// r550's clients need their server's `/dev/shm`, and r580's do not. Those between are taken to.
+    pub fn shares_shm_under_mps(&self) -> bool {
+        self.branch() < 580
+    }
+
     fn branch(&self) -> u32 {
         let branch = self.0.split('.').next().and_then(|n| n.parse().ok());
         branch.expect("a version is checked when it is parsed")

@@ -38,14 +38,9 @@ pub fn run() -> Result<()> {
     };
     driver.call::<()>(&start).context("taking the GPUs")?;
 
-    let shared_memory = PathBuf::from(format!(
-        "/dev/shm/cuda.shm.{:x}.{pid:x}.1",
-        getuid().as_raw()
-    ));
-    let mode = if settings.multi_user { 0o666 } else { 0o600 };
-    File::create(&shared_memory)
-        .and_then(|file| file.set_permissions(Permissions::from_mode(mode)))
-        .with_context(|| format!("creating {}", shared_memory.display()))?;
+    let shared_memory = (driver.state()?.driver_version.shares_shm_under_mps())
+        .then(|| create_shared_memory(settings.multi_user))
+        .transpose()?;
     daemon.send(&Endpoint {
         pid,
         gpus: uuids,
@@ -64,6 +59,16 @@ pub fn run() -> Result<()> {
     });
     stopped.recv()?;
     // Whoever mounted `/dev/shm` may have cleared it already.
-    let _ = fs::remove_file(shared_memory);
+    let _ = shared_memory.map(fs::remove_file);
     Ok(())
+}
+
+fn create_shared_memory(multi_user: bool) -> Result<PathBuf> {
+    let (uid, pid) = (getuid().as_raw(), process::id());
+    let path = PathBuf::from(format!("/dev/shm/cuda.shm.{uid:x}.{pid:x}.1"));
+    let mode = if multi_user { 0o666 } else { 0o600 };
+    File::create(&path)
+        .and_then(|file| file.set_permissions(Permissions::from_mode(mode)))
+        .with_context(|| format!("creating {}", path.display()))?;
+    Ok(path)
 }

@@ -123,13 +123,17 @@ fn without_the_daemon_a_client_is_unlimited_unless_the_gpu_is_exclusive() {
 }
 
 #[test]
-fn a_client_needs_the_servers_shared_memory() {
-    let node = Node::with_gpus("T4:1");
-    let _daemon = Daemon::on(&node);
+fn a_client_needs_the_servers_shared_memory_only_before_driver_580() {
+    let old = Node::start(&["--gpus=T4:1", "--driver-version=570.172.08"]);
+    let _daemon = Daemon::on(&old);
     assert_eq!(
-        node.container(1000).own_shm().probe_error(),
+        old.container(1000).own_shm().probe_error(),
         "CUDA_ERROR_MPS_CONNECTION_FAILED"
     );
+
+    let new = Node::with_gpus("T4:1");
+    let _daemon = Daemon::on(&new);
+    assert_eq!(new.container(1000).own_shm().probe()[0]["mps"], true);
 }
 
 #[test]
