@@ -65,12 +65,17 @@ pub struct MpsSettings {
     pub memory_limit_by_index: BTreeMap<usize, Bytes>,
     /// The request gets each GPU that is named here.
     pub memory_limit_by_uuid: BTreeMap<GpuUuid, Bytes>,
-    pub multi_user: bool,
+    pub multi_user: Option<bool>,
     pub shm_size: Option<Bytes>,
     pub scope: Scope,
 }
 
 impl MpsSettings {
+    /// Whose daemon serves containers that state this user, or none. A multi-user one is nobody's.
+    pub fn served_user(&self, stated: Option<u32>) -> Option<u32> {
+        (self.multi_user != Some(true)).then_some(stated.unwrap_or(0))
+    }
+
     /// The memory limit that was written for one of the request's GPUs. A UUID beats an index.
     pub fn memory_limit_on(&self, index: usize, uuid: &GpuUuid) -> Option<Bytes> {
         let by_uuid = self.memory_limit_by_uuid.get(uuid);

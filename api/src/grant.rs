@@ -112,19 +112,26 @@ pub struct MpsClient {
     /// The most of a GPU's threads that one process may use.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub thread_percentage: Option<Percent>,
-    /// What this request adds to the size of the daemon's `/dev/shm`.
+    /// What this request adds to the size of its containers' `/dev/shm`.
     pub shm_size: Bytes,
+    /// Its pod states no user, so its processes may have any that the daemon admits.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub any_user: bool,
 }
 
-/// Whom an MPS daemon serves. Its clients share `/dev/shm` and each other's faults.
+/// Whom an MPS daemon serves. Its clients share each other's faults.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct Audience {
     /// `cluster`, `namespace/<name>` or `claim/<uid>`.
     pub scope: String,
-    /// The clients' UID. A multi-user daemon has none.
+    /// The clients' UID. A multi-user daemon has none. Root's admits others too, where the driver allows.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i64>")]
     pub user: Option<u32>,
+    /// The daemon is root's, and its claims forbid it to admit others.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub root_only: bool,
 }
 
 /// The state that a request needs its GPUs in. Requests share a GPU only if their modes are equal.

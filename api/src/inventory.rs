@@ -66,6 +66,9 @@ pub struct Gpu {
     /// A process that no claim accounts for runs on it. While one does, it takes no new claims.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub used_from_outside: bool,
+    /// Why an MPS daemon on it cannot serve. Meanwhile it takes no new claims, but for MIG instances.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mps_failure: Option<String>,
 }
 
 impl Gpu {

@@ -124,7 +124,7 @@ fn resolve_mps(
         memory_limit: (config.default_pinned_device_memory_limit)
             .map(|limit| within_share("defaultPinnedDeviceMemoryLimit", limit))
             .transpose()?,
-        multi_user: config.multi_user.unwrap_or(false),
+        multi_user: config.multi_user,
         shm_size: config.shm_size,
         scope: config.scope.unwrap_or_default(),
         ..MpsSettings::default()

@@ -88,7 +88,10 @@ impl<'a> Fitting<'a> {
         ensure(card.strategies.include(self.strategies), Misfit::Forbidden)?;
         if let Some(mps) = mps {
             ensure(card.mps, Misfit::NoMps)?;
-            ensure(card.multi_user || !mps.multi_user, Misfit::NoMultiUser)?;
+            ensure(
+                card.multi_user || mps.multi_user != Some(true),
+                Misfit::NoMultiUser,
+            )?;
         }
         let room = if let Some(demand) = self.mig {
             let geometry = slot.geometry.as_ref().ok_or(Misfit::NoMig)?;

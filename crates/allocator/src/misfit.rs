@@ -43,6 +43,8 @@ pub(crate) enum Misfit {
     Cordoned,
     #[error("unhealthy")]
     Unhealthy,
+    #[error("under an MPS daemon that cannot serve")]
+    MpsFailure,
     #[error("used by a process that no claim accounts for")]
     UsedFromOutside,
     #[error("in use")]

@@ -95,7 +95,9 @@ impl Card {
             can_mig: mig.is_some_and(|mode| mode != MigMode::Off),
             mig_only: mig == Some(MigMode::On),
             strategies: Strategies::default(),
-            closed: unhealthy.or(gpu.used_from_outside.then_some(Misfit::UsedFromOutside)),
+            closed: unhealthy
+                .or(gpu.used_from_outside.then_some(Misfit::UsedFromOutside))
+                .or(gpu.mps_failure.as_ref().map(|_| Misfit::MpsFailure)),
             mps: driver.is_some_and(|d| d.mps) && capability >= FIRST_MPS_COMPUTE_CAPABILITY,
             multi_user: driver.is_some_and(|d| d.version.parts()[0] >= FIRST_MULTI_USER_BRANCH),
         }
@@ -181,6 +183,8 @@ impl Slot {
 
     /// Takes an instance's slices out of the layout. [`Self::add`] books the rest.
     pub fn cut(&mut self, placement: &MigPlacement) {
+        // A daemon in one instance is nothing to the others.
+        self.card.closed.take_if(|why| *why == Misfit::MpsFailure);
         if let Some((geometry, layout)) = self.geometry.as_ref().zip(self.layout()) {
             self.mode = Some(Mode::Mig(geometry.hold(layout, placement)));
         }

@@ -87,9 +87,9 @@ pub struct Want {
     pub demand: Demand,
     /// It joins no GPU that has this many requests. `None` is 48, which is also the most under MPS.
     pub most_claims: Option<u32>,
-    /// The UID that its containers run as.
-    pub user: u32,
-    /// The size of the `/dev/shm` volume that its containers bring, which MPS replaces.
+    /// The UID that its containers run as. `None` if that is left to an image.
+    pub user: Option<u32>,
+    /// The size of the `/dev/shm` volume that its containers bring.
     pub own_shm: Option<Bytes>,
     /// The containers that name it. No container may hold two shares of one GPU.
     pub containers: BTreeSet<String>,
@@ -138,8 +138,13 @@ impl Want {
             Scope::Namespace => ["namespace/", &claim.namespace].concat(),
             Scope::Cluster => "cluster".to_owned(),
         };
-        let user = (!settings.multi_user).then_some(self.user);
-        Audience { scope, user }
+        let user = settings.served_user(self.user);
+        let root_only = user == Some(0) && settings.multi_user == Some(false);
+        Audience {
+            scope,
+            user,
+            root_only,
+        }
     }
 
     /// How it would share any GPUs that it got.
@@ -157,6 +162,7 @@ impl Want {
             audience: self.audience(claim, settings),
             thread_percentage: settings.thread_percentage.or(compute),
             shm_size: shm_size.unwrap_or(DEFAULT_SHM_SIZE),
+            any_user: self.user.is_none() && settings.multi_user.is_none(),
         })
     }
 

@@ -2,7 +2,6 @@
 //! have nothing to chroot into.
 
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 use std::{fs, io};
@@ -42,25 +41,6 @@ impl Programs {
         };
         let links = link().map_err(Error::io("link the driver into", std::env::temp_dir()))?;
         Ok(Self { driver, links })
-    }
-
-    /// Links the driver root's device nodes into `dev`, where it lacks them. The GPU Operator keeps
-    /// them out of the host's `/dev`, and an MPS server that is not root cannot create them.
-    pub fn link_device_nodes(&self, dev: &Path) -> Result<(), Error> {
-        let root = &self.driver.root;
-        for name in root
-            .list("dev")
-            .iter()
-            .filter(|name| name.starts_with("nvidia"))
-        {
-            let link = dev.join(name);
-            if let Some(node) = root.resolve(Path::new("dev").join(name))
-                && link.symlink_metadata().is_err()
-            {
-                symlink(node.local(), &link).map_err(Error::io("create", link))?;
-            }
-        }
-        Ok(())
     }
 
     pub(crate) fn command(&self, name: &str) -> Result<Command, Error> {

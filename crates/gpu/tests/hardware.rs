@@ -111,6 +111,7 @@ async fn start_mps(gpu: &Gpu, user: Option<u32>, dir: &Path) -> MpsDaemon {
         gpus: [(gpu.uuid.clone(), Some(Bytes::mib(1536)))].into(),
         thread_percentage: Percent::new(25),
         user,
+        root_only: false,
     };
     let programs = Programs::new(driver()).unwrap();
     MpsDaemon::start(programs, &plan, dir, dir).await.unwrap()

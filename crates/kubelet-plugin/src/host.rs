@@ -20,7 +20,7 @@ use crate::events::{Events, News};
 use crate::files::write_json;
 use crate::ledger::Ledger;
 use crate::monitor::Sampler;
-use crate::mps::Daemons;
+use crate::mps::{Daemons, Devices};
 use crate::need::{Daemon, Need, client_plan};
 use crate::node::Machine;
 use crate::{cdi, limits, settings};
@@ -74,28 +74,31 @@ impl Machine for Host {
         let Some(Daemon { scope, mut plan }) = need.daemon().cloned() else {
             return Ok(());
         };
-        let mut files = ContainerFiles::default();
+        let mut instance = None;
         if let Need::Instance { gpu, at, .. } = need.clone() {
             let limit = plan.gpus.remove(&gpu).flatten();
-            let instance = self.driver.call(move |driver, nvml| {
-                files.add_instance(driver.host(), &driver.installation()?, nvml, &gpu, &at)?;
-                Ok((nvml.instance_uuid(&gpu, &at)?, files))
-            });
-            let uuid;
-            (uuid, files) = instance.await?;
-            plan.gpus.insert(uuid, limit);
+            instance = Some((gpu.clone(), at.clone()));
+            let uuid = (self.driver).call(move |_, nvml| nvml.instance_uuid(&gpu, &at));
+            plan.gpus.insert(uuid.await?, limit);
         }
+        // The pod takes longest, so the rest is done while it starts.
         let installation = self.driver.call(|driver, _| driver.installation()).await?;
-        self.daemons
-            .start(
-                id,
-                &scope,
-                &plan,
-                (installation, files.devices),
-                shm_size,
-                self.ledger.owners(),
-            )
-            .await
+        let (root, owners) = (installation.root().host(), self.ledger.owners());
+        self.daemons.launch(id, &scope, &plan, root, owners).await?;
+
+        let gpus = Vec::from_iter(need.gpus().into_iter().cloned());
+        let devices = self.driver.call(move |driver, nvml| {
+            let files = ContainerFiles::for_gpus(driver.host(), &installation, nvml, &gpus)?;
+            let mut of_instance = ContainerFiles::default();
+            if let Some((gpu, at)) = &instance {
+                of_instance.add_instance(driver.host(), &installation, nvml, gpu, at)?;
+            }
+            Ok(Devices {
+                gpus: files.devices,
+                capabilities: of_instance.devices,
+            })
+        });
+        (self.daemons.instruct(id, plan, devices.await?, shm_size)).await
     }
 
     async fn failure(&self, id: &str) -> String {
@@ -134,7 +137,16 @@ impl Machine for Host {
     }
 
     async fn publish(&self, grant: &Grant, daemons: &[Option<String>]) -> Result<(), Error> {
-        let owned = grant.clone();
+        let mut owned = grant.clone();
+        for (request, daemon) in owned.requests.iter_mut().zip(daemons) {
+            if let (Sharing::Mps(client), Some(id)) = (&mut request.sharing, daemon)
+                && client.any_user
+                && self.daemons.dir(id).multi_user().exists()
+            {
+                // The shim then turns no user away.
+                client.audience.user = None;
+            }
+        }
         let mounts = self
             .with_shim(move |shim| limits::mounts(shim, &owned))
             .await?;

@@ -131,5 +131,6 @@ pub fn client_plan(request: &GrantedRequest, client: &MpsClient) -> MpsPlan {
         gpus: limits.collect(),
         thread_percentage: client.thread_percentage,
         user: client.audience.user,
+        root_only: client.audience.root_only,
     }
 }

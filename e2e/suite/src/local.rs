@@ -91,6 +91,15 @@ impl Local {
         });
     }
 
+    /// Stops the driver's container, which unmounts the driver's root. The next mounts a new one.
+    pub fn replace_driver(&self, node: &Node) {
+        let before = node.simulator.restarts();
+        self.signal(&node.simulator, "TERM");
+        until("the driver to be back", || {
+            node.simulator.restarts() > before && node.simulator.try_sh("nvidia-sim state").is_ok()
+        });
+    }
+
     pub fn pause<'a>(&'a self, pod: &'a Pod) -> Undo<'a> {
         self.signal(pod, "STOP");
         Undo::new(|| self.signal(pod, "CONT"))

@@ -83,7 +83,7 @@ prop_compose! {
             admin,
             selectors: selectors.unwrap_or_default(),
             containers: container.into_iter().map(Into::into).collect(),
-            user,
+            user: Some(user),
             policy,
             ..wants(count, mig.unwrap_or(config))
         }

@@ -28,6 +28,7 @@ pub fn inventory(gib: &[u64]) -> Inventory {
         mig: None,
         unhealthy: None,
         used_from_outside: false,
+        mps_failure: None,
     });
     let driver = Driver {
         version: Version::new("580.82.07"),
@@ -130,7 +131,7 @@ pub fn demanding(count: usize, demand: Demand) -> Want {
         selectors: Vec::new(),
         policy: Policy::default(),
         demand,
-        user: 0,
+        user: None,
         own_shm: None,
         containers: [].into(),
         excluded: [].into(),

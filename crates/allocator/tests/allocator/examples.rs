@@ -144,12 +144,26 @@ fn an_mps_daemon_serves_one_scope() {
 #[test]
 fn an_mps_daemon_serves_one_user_unless_it_is_multi_user() {
     let as_user = |user, multi_user: bool| Want {
-        user,
+        user: Some(user),
         ..want(mps("1Gi", json!({"multiUser": multi_user})))
     };
     assert!(!share_a_gpu(as_user(1, false), as_user(2, false)));
     assert!(share_a_gpu(as_user(1, true), as_user(2, true)));
     assert!(!share_a_gpu(as_user(1, true), as_user(1, false)));
+}
+
+#[test]
+fn a_pod_that_states_no_user_shares_roots_daemon_unless_multi_user_is_ruled_out() {
+    let stating = |user, config| Want {
+        user,
+        ..want(mps("1Gi", config))
+    };
+    let silent = || stating(None, json!({}));
+    assert!(share_a_gpu(silent(), stating(Some(0), json!({}))));
+    assert!(!share_a_gpu(silent(), stating(Some(1), json!({}))));
+    let single = |user| stating(user, json!({"multiUser": false}));
+    assert!(!share_a_gpu(silent(), single(None)));
+    assert!(share_a_gpu(single(Some(1)), stating(Some(1), json!({}))));
 }
 
 #[test]

@@ -114,3 +114,28 @@ fn the_most_claims_on_a_gpu_can_be_changed_but_not_past_48_under_mps() {
         );
     }
 }
+
+#[test]
+fn a_daemon_that_cannot_serve_closes_its_gpu_unless_it_is_in_a_mig_instance() {
+    let beside_a_failed_daemon = |mut inventory: Inventory, config: serde_json::Value| {
+        let first = want(config);
+        let nodes = &mut cluster([Node::new(&inventory, [])]);
+        let held = run(nodes, std::slice::from_ref(&first)).unwrap();
+        inventory.gpus[0].mps_failure = Some("it exited".into());
+        let node = Node::new(&inventory, held.claims.iter().flatten());
+        run(&mut cluster([node]), &[first]).map_err(|refusal| refusal.to_string())
+    };
+    let mps = json!({"strategy": "MPS"});
+    let refusal =
+        beside_a_failed_daemon(inventory(&[80]), json!({"memory": "1Gi", "sharing": mps}));
+    assert!(
+        refusal
+            .unwrap_err()
+            .contains("1 under an MPS daemon that cannot serve")
+    );
+    beside_a_failed_daemon(
+        with_mig(inventory(&[79])),
+        json!({"mig": {}, "sharing": mps}),
+    )
+    .unwrap();
+}

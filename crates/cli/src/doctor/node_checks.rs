@@ -169,6 +169,13 @@ pub fn inventory(ledger: &Ledger) -> Vec<Check> {
             ),
         },
     ];
+    checks.extend(inventory.gpus.iter().filter_map(|gpu| {
+        Some(Check::failed(
+            "MPS daemons",
+            format!("GPU {}: {}", gpu.index, gpu.mps_failure.as_ref()?),
+            "see the daemon's pod in Aliquot's namespace; the plugin keeps trying, and deleting that pod starts it afresh",
+        ))
+    }));
     let faults = inventory.gpus.iter().filter_map(|gpu| {
         let (fault, fix) = match &gpu.unhealthy {
             Some(fault) => (

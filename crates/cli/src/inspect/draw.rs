@@ -118,6 +118,10 @@ fn gpu_row(node: &Node, gpu: &Gpu) -> Vec<Cell> {
         Gpu {
             unhealthy: Some(_), ..
         } => Cell::new(Tone::Bad, "unhealthy"),
+        Gpu {
+            mps_failure: Some(_),
+            ..
+        } => Cell::new(Tone::Bad, "no MPS"),
         Gpu { cordoned: true, .. } => Cell::new(Tone::Warning, "cordoned"),
         Gpu {
             used_from_outside: true,
@@ -171,6 +175,9 @@ fn notes(node: &Node, screen: &mut Screen) {
             if gpu.cordoned {
                 note(Tone::Warning, "it is also cordoned");
             }
+        }
+        if let Some(failure) = &gpu.mps_failure {
+            note(Tone::Bad, failure);
         }
         if gpu.used_from_outside {
             note(Tone::Warning, "a process that has no claim runs on it");

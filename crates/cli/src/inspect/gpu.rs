@@ -18,6 +18,7 @@ pub struct Gpu {
     pub unhealthy: Option<String>,
     pub cordoned: bool,
     pub used_from_outside: bool,
+    pub mps_failure: Option<String>,
     pub requests: usize,
     pub bookable_memory_bytes: u64,
     pub booked_memory_bytes: u64,
@@ -80,6 +81,7 @@ impl Gpu {
             unhealthy: gpu.unhealthy.clone(),
             cordoned,
             used_from_outside: gpu.used_from_outside,
+            mps_failure: gpu.mps_failure.clone(),
             requests: shares.len(),
             bookable_memory_bytes: bookable,
             booked_memory_bytes: booked,
@@ -96,6 +98,9 @@ impl Gpu {
     }
 
     pub fn is_closed(&self) -> bool {
-        self.unhealthy.is_some() || self.cordoned || self.used_from_outside
+        self.unhealthy.is_some()
+            || self.cordoned
+            || self.used_from_outside
+            || (self.mps_failure.is_some() && self.mig_instances.is_empty())
     }
 }

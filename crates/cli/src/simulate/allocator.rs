@@ -71,7 +71,7 @@ impl Allocator {
                 paging: None,
                 sets_managed_memory: false,
             },
-            user: 0,
+            user: None,
             own_shm: None,
             containers: [].into(),
             excluded: [].into(),
@@ -147,6 +147,7 @@ fn inventory(at: usize, node: &Machine) -> Inventory {
         mig: None,
         unhealthy: None,
         used_from_outside: false,
+        mps_failure: None,
     });
     Inventory {
         driver: Some(Driver {

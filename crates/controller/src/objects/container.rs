@@ -4,7 +4,8 @@ use k8s_openapi::api::core::v1::{self as core, PodSpec};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Container {
     pub name: String,
-    pub user: u32,
+    /// `None` if it is left to the image.
+    pub user: Option<u32>,
     /// The size limit of the volume that it mounts at `/dev/shm`.
     pub shm: Option<Bytes>,
     claims: Vec<core::ResourceClaim>,
@@ -34,7 +35,7 @@ pub(super) fn reads_gpu(spec: &PodSpec) -> bool {
         .any(|field| aliquot_dialect::reads_gpu_annotation(&field.field_path))
 }
 
-pub(super) fn containers(spec: &PodSpec, pod_user: u32) -> Box<[Container]> {
+pub(super) fn containers(spec: &PodSpec, pod_user: Option<u32>) -> Box<[Container]> {
     let containers = all_containers(spec).filter_map(|container| {
         let claims = container.resources.as_ref()?.claims.clone()?;
         let user = container
@@ -43,7 +44,7 @@ pub(super) fn containers(spec: &PodSpec, pod_user: u32) -> Box<[Container]> {
             .and_then(|context| context.run_as_user);
         Some(Container {
             name: container.name.clone(),
-            user: uid(user).unwrap_or(pod_user),
+            user: uid(user).or(pod_user),
             shm: shm_limit(spec, container),
             claims,
         })

@@ -39,7 +39,7 @@ pub struct Pod {
     pub rules: Option<Box<Rules>>,
     pub claims: Box<[PodClaim]>,
     /// The UID of a container that sets none.
-    pub user: u32,
+    pub user: Option<u32>,
     /// Only those that name a claim.
     pub containers: Box<[Container]>,
     /// A container reads the annotations that describe the pod's GPU.
@@ -97,8 +97,7 @@ impl From<core::Pod> for Pod {
         let user = uid(spec
             .security_context
             .as_ref()
-            .and_then(|context| context.run_as_user))
-        .unwrap_or(0);
+            .and_then(|context| context.run_as_user));
         let finished = matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));
         let gated = spec
             .scheduling_gates

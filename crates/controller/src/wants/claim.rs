@@ -142,7 +142,7 @@ impl Offer {
                 .unwrap_or_default(),
             demand,
             most_claims: self.defaults.max_claims_per_gpu,
-            user: 0,
+            user: None,
             own_shm: None,
             containers: [].into(),
             excluded: [].into(),

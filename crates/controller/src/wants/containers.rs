@@ -23,6 +23,10 @@ pub fn connect(
                 .filter(|c| names(c, named, &want.name))
                 .collect();
             want.user = users.first().map_or(pod.user, |container| container.user);
+            // Root's daemon also serves a container that states no user, as its image's.
+            if want.user == Some(0) && users.iter().any(|container| container.user.is_none()) {
+                want.user = None;
+            }
             want.own_shm = users.iter().filter_map(|container| container.shm).max();
             want.containers = users
                 .iter()
@@ -84,9 +88,7 @@ fn check(
                 .filter(|want| !want.admin && want.containers.contains(&container.name));
             requests += wants.clone().take(1).count();
             servers.extend(wants.filter_map(|want| match &want.demand.strategy {
-                Strategy::Mps(mps) => {
-                    Some((&named.key.name, (!mps.multi_user).then_some(want.user)))
-                }
+                Strategy::Mps(mps) => Some((&named.key.name, mps.served_user(want.user))),
                 Strategy::TimeSlicing(_) => None,
             }));
         }
@@ -96,12 +98,12 @@ fn check(
         return Err(Refusal::TwoDaemons(container.name.clone()));
     }
     for (claim, served) in servers {
-        if let Some(served) = served.filter(|served| *served != container.user) {
-            let Container { name, user, .. } = container;
+        let user = container.user.unwrap_or(0);
+        if let Some(served) = served.filter(|served| *served != user) {
             return Err(Refusal::User {
-                container: name.clone(),
+                container: container.name.clone(),
                 claim: claim.clone(),
-                user: *user,
+                user,
                 served,
             });
         }

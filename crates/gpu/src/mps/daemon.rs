@@ -106,6 +106,8 @@ impl MpsDaemon {
                 Ok(status) if status.contains("FAULT") => {
                     break "a client caused a fatal GPU fault in the MPS server";
                 }
+                // The driver's pod takes the control program with it, but may leave the driver loaded.
+                Err(Error::Incomplete { .. }) => {}
                 Err(_) if was_silent => break "the MPS daemon stopped answering",
                 status => was_silent = status.is_err(),
             }

@@ -14,9 +14,21 @@ pub struct MpsPlan {
     pub thread_percentage: Option<Percent>,
     /// The clients' UID, or `None` for a multi-user server.
     pub user: Option<u32>,
+    /// Whether a server for root must be for root alone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub root_only: bool,
 }
 
 impl MpsPlan {
+    /// The multi-user plan to prefer to this one. Its server runs as root too, and also admits the
+    /// users that images name.
+    pub fn opened_to_all_users(&self) -> Option<Self> {
+        (self.user == Some(0) && !self.root_only).then(|| Self {
+            user: None,
+            ..self.clone()
+        })
+    }
+
     /// The variables that make a process a client under these limits, which can only lower the
     /// daemon's. GPUs go by ordinal, because drivers up to 550 ignore a limit that names a UUID.
     pub fn client_env(&self, pipe_dir: &str, log_dir: &str) -> Vec<String> {

@@ -207,6 +207,7 @@ impl Nvml {
             mig,
             unhealthy: health::ailment(&device).map(str::to_owned),
             used_from_outside: false,
+            mps_failure: None,
         })
     }
 }

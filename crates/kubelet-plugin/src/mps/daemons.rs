@@ -1,16 +1,17 @@
 //! Starts and stops MPS daemons from the plugin's side. Each step can run twice.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use aliquot_api::Bytes;
-use aliquot_gpu::{DeviceNode, Installation, MpsPlan};
+use aliquot_gpu::MpsPlan;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Client;
 use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::deployments::{Deployments, Obstacle, deployment_name};
+use super::devices::Devices;
 use super::dir::DaemonDir;
 use super::protocol::{Clients, Command, State, ask};
 use super::template::Template;
@@ -49,18 +50,16 @@ impl Daemons {
         DaemonDir(self.dirs.join(id))
     }
 
-    /// Sets the daemon going if it is not, without waiting for it. A live one is never re-rendered.
-    pub async fn start(
+    /// Has the daemon's pod started if it is not running, without waiting for it. A live one is never
+    /// re-rendered.
+    pub async fn launch(
         &self,
         id: &str,
         scope: &str,
         plan: &MpsPlan,
-        (driver, devices): (Installation, Vec<DeviceNode>),
-        shm_size: Bytes,
+        driver_root: &Path,
         owners: Option<Vec<OwnerReference>>,
     ) -> Result<(), Error> {
-        let (dir, own_plan) = (self.dir(id), plan.clone());
-        blocking(move || dir.create(&own_plan, &devices, shm_size)).await?;
         if UnixStream::connect(self.dir(id).socket()).await.is_ok() {
             return Ok(());
         }
@@ -69,12 +68,23 @@ impl Daemons {
             .template
             .as_ref()
             .map_err(|problem| failure(id, problem.clone()))?;
-        let mut deployment =
-            template.render(id, scope, plan, &self.dir(id), driver.root().host())?;
+        let mut deployment = template.render(id, scope, plan, &self.dir(id), driver_root)?;
         // So that it goes when its node does, and no plugin is left to delete it.
         deployment.metadata.owner_references = owners;
         let refusal = self.deployments.create(&deployment).await?;
         refusal.map_or(Ok(()), |reason| Err(failure(id, reason)))
+    }
+
+    /// Tells the supervisor what to run. Until then it waits.
+    pub async fn instruct(
+        &self,
+        id: &str,
+        plan: MpsPlan,
+        devices: Devices,
+        shm_size: Bytes,
+    ) -> Result<(), Error> {
+        let dir = self.dir(id);
+        blocking(move || dir.create(&plan, &devices, shm_size)).await
     }
 
     /// Learns that the daemon is ready from its supervisor, which knows long before Kubernetes does.

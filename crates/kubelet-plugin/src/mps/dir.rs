@@ -2,23 +2,26 @@
 //!
 //! ```text
 //! plan.json         what to run; without it the supervisor runs nothing
+//! gpu-nodes.json    the device nodes of its GPUs
 //! devices.json      the capability nodes of its MIG instance, if it has one
 //! supervisor.sock
+//! multi-user        there if root's daemon has been opened to all users
 //! shared/           a tmpfs that holds all that clients can write: pipe/, log/ and shm/
 //! ```
 //!
 //! Clean-up unmounts the tmpfs and never walks it, so nothing that a client left there matters.
 
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use aliquot_api::Bytes;
-use aliquot_gpu::{ContainerFiles, DeviceNode, FileMount, MpsPlan};
+use aliquot_gpu::{ContainerFiles, FileMount, MpsPlan};
 use aliquot_shim::MPS_PIPE_DIR;
 use nix::sys::sysinfo::sysinfo;
 
+use super::devices::Devices;
 use crate::error::{Error, already_gone};
 use crate::files::write_json;
 use crate::tmpfs;
@@ -36,7 +39,15 @@ impl DaemonDir {
         self.0.join("plan.json")
     }
 
-    pub fn devices(&self) -> PathBuf {
+    pub fn gpu_nodes(&self) -> PathBuf {
+        self.0.join("gpu-nodes.json")
+    }
+
+    pub fn multi_user(&self) -> PathBuf {
+        self.0.join("multi-user")
+    }
+
+    pub fn capability_nodes(&self) -> PathBuf {
         self.0.join("devices.json")
     }
 
@@ -80,18 +91,12 @@ impl DaemonDir {
     }
 
     /// Creates whatever is missing, and sizes the tmpfs. This blocks.
-    pub fn create(
-        &self,
-        plan: &MpsPlan,
-        devices: &[DeviceNode],
-        shm_size: Bytes,
-    ) -> Result<(), Error> {
+    pub fn create(&self, plan: &MpsPlan, devices: &Devices, shm_size: Bytes) -> Result<(), Error> {
         let create = || {
-            // The sockets are open to every user, so the host's own are stopped above them.
-            DirBuilder::new()
-                .recursive(true)
-                .mode(0o700)
-                .create(self.shared())?;
+            fs::create_dir_all(self.shared())?;
+            // The sockets are open to every user, so the host's own are stopped above them. The
+            // container runtime may have made both directories, with a mode of its own.
+            fs::set_permissions(self.0.join(".."), Permissions::from_mode(0o700))?;
             fs::set_permissions(&self.0, Permissions::from_mode(0o755))?;
             tmpfs::ensure(&self.shared(), capped(shm_size)?)?;
             for (dir, mode) in [
@@ -105,9 +110,7 @@ impl DaemonDir {
             Ok(())
         };
         create().map_err(Error::io("set up", &self.0))?;
-        if !devices.is_empty() {
-            write_json(&self.devices(), &devices)?;
-        }
+        devices.write(self)?;
         write_json(&self.plan(), plan)
     }
 

@@ -4,6 +4,7 @@
 mod daemons;
 mod departures;
 mod deployments;
+mod devices;
 mod dir;
 mod mounts;
 mod protocol;
@@ -13,5 +14,6 @@ mod template;
 
 pub use daemons::Daemons;
 pub use departures::see_clients_off;
+pub use devices::Devices;
 pub use strays::sweep_strays;
 pub use template::Template;

@@ -1,7 +1,7 @@
 //! Removes the directories of daemons that have gone.
 //!
 //! A container runtime makes the source of a `hostPath` volume if it is missing. So a daemon's pod
-//! that has volumes, and is still starting when the daemon is stopped, brings its directory back.
+//! that is still starting when the daemon is stopped, brings its directory back.
 
 use std::fs;
 use std::path::{Path, PathBuf};

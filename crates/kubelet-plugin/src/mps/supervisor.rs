@@ -7,17 +7,17 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use aliquot_gpu::{DeviceNode, Installation, MpsControl, MpsDaemon, MpsPlan, Programs, Root};
+use aliquot_gpu::{Installation, MpsControl, MpsDaemon, MpsPlan, Programs, Root};
 use anyhow::Context;
 use futures::StreamExt;
-use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, mpsc, oneshot, watch};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::UnixListenerStream;
 use tracing::{info, warn};
 
+use super::devices::Devices;
 use super::dir::DaemonDir;
 use super::mounts;
 use super::protocol::{Clients, Command, State, receive, send};
@@ -25,6 +25,9 @@ use crate::error::{already_gone, chain};
 use crate::process::Process;
 
 const RESTART_DELAY: Duration = Duration::from_secs(1);
+
+/// How often to look for a plan that the plugin has yet to write, as after a reboot.
+const LOOK_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Runs one MPS control daemon for Aliquot's kubelet plugin.
 #[derive(Debug, clap::Parser)]
@@ -34,17 +37,9 @@ pub struct Args {
     #[arg(long)]
     dir: PathBuf,
 
-    /// Where the NVIDIA driver's root is mounted.
+    /// Where the NVIDIA driver's root is.
     #[arg(long)]
     driver_root: PathBuf,
-
-    /// The host's path to mount at --dir, where no volume is.
-    #[arg(long)]
-    host_dir: Option<PathBuf>,
-
-    /// The host's path to mount at --driver-root, where no volume is.
-    #[arg(long)]
-    host_driver_root: Option<PathBuf>,
 }
 
 struct Supervisor {
@@ -69,12 +64,16 @@ enum Next {
 /// Runs until SIGTERM, even once the daemon is stopped: exiting would only restart the container.
 pub async fn run(args: Args) -> anyhow::Result<()> {
     tracing_subscriber::fmt().init();
-    // This can wait for the host, so it comes while SIGTERM still ends the process.
-    mount(&args)?;
+    let dir = DaemonDir(args.dir);
+    // The plugin writes the plan last, after the tmpfs. Meanwhile SIGTERM still ends the process.
+    while !dir.plan().exists() {
+        sleep(LOOK_INTERVAL).await;
+    }
+    mounts::shared_with_clients(&dir).context("cannot mount the shared directories")?;
     let mut terminate = signal(SignalKind::terminate())?;
     let (resets, asked_to_reset) = mpsc::channel(1);
     let supervisor = Supervisor {
-        dir: DaemonDir(args.dir),
+        dir,
         driver_root: Root::new(&args.driver_root, &args.driver_root),
         state: watch::Sender::new(State::Starting),
         control: watch::Sender::default(),
@@ -100,17 +99,6 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         _ = async { tokio::join!(supervisor.supervise(asked_to_reset), terminated) } => {}
     }
     Ok(())
-}
-
-fn mount(args: &Args) -> anyhow::Result<()> {
-    let dir = DaemonDir(args.dir.clone());
-    if let Some(host) = args.host_dir.clone().map(DaemonDir) {
-        mounts::daemon_dir(&host, &dir).context("cannot mount the daemon's directory")?;
-    }
-    if let Some(host) = &args.host_driver_root {
-        mounts::driver_root(host, &args.driver_root).context("cannot mount the driver's root")?;
-    }
-    mounts::shared_with_clients(&dir).context("cannot mount the shared directories")
 }
 
 fn listen(dir: &DaemonDir) -> io::Result<UnixListener> {
@@ -227,28 +215,39 @@ impl Supervisor {
 
     async fn start(&self) -> anyhow::Result<MpsDaemon> {
         let plan: MpsPlan = serde_json::from_slice(&fs::read(self.dir.plan())?)?;
-        let programs = Programs::new(Installation::find(&self.driver_root)?)?;
-        if self.dir.devices().exists() {
-            let nodes: Vec<_> = serde_json::from_slice(&fs::read(self.dir.devices())?)?;
-            (nodes.iter().try_for_each(create_node))
-                .context("cannot create the MIG device nodes")?;
-        }
-        programs.link_device_nodes("/dev".as_ref())?;
-        // A client may have left something in the place of one of the daemon's files.
-        empty(&self.dir.pipe())?;
-        Ok(MpsDaemon::start(programs, &plan, &self.dir.pipe(), &self.dir.log()).await?)
-    }
-}
+        let driver = Installation::find(&self.driver_root)?;
+        Devices::create_listed(&self.dir)?;
+        let start = async |plan: &MpsPlan| -> anyhow::Result<MpsDaemon> {
+            // A client may have left something in the place of one of the daemon's files.
+            empty(&self.dir.pipe())?;
+            let programs = Programs::new(driver.clone())?;
+            Ok(MpsDaemon::start(programs, plan, &self.dir.pipe(), &self.dir.log()).await?)
+        };
 
-/// NVIDIA's libraries make these nodes only for root, and the server runs as its clients' user.
-fn create_node(node: &DeviceNode) -> io::Result<()> {
-    fs::create_dir_all(node.path.parent().unwrap_or(&node.path))?;
-    fs::remove_file(&node.path).or_else(already_gone)?;
-    let (readable, number) = (
-        Mode::from_bits_truncate(0o444),
-        makedev(node.major, node.minor),
-    );
-    Ok(mknod(&node.path, SFlag::S_IFCHR, readable, number)?)
+        // NVIDIA does not say which drivers have a multi-user daemon, so it is tried.
+        if let Some(for_all) = plan.opened_to_all_users() {
+            match start(&for_all).await {
+                Err(error)
+                    if matches!(
+                        error.downcast_ref(),
+                        Some(aliquot_gpu::Error::MpsStart {
+                            program: "daemon",
+                            ..
+                        })
+                    ) =>
+                {
+                    info!(error = chain(error.as_ref()), "serving root alone");
+                }
+                started => {
+                    let daemon = started?;
+                    fs::write(self.dir.multi_user(), "")?;
+                    return Ok(daemon);
+                }
+            }
+        }
+        fs::remove_file(self.dir.multi_user()).or_else(already_gone)?;
+        start(&plan).await
+    }
 }
 
 /// This follows no link, even one that a client swaps in meanwhile.

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::deployments::deployment_name;
 use super::dir::DaemonDir;
+use super::mounts::{SUPERVISOR, add_volumes};
 use crate::Args;
 use crate::error::Error;
 
@@ -100,13 +101,15 @@ impl Template {
         let mut unknown = None;
         let typed =
             serde_ignored::deserialize(deployment, |field| unknown = Some(field.to_string()));
-        match unknown {
-            Some(field) => Err(invalid(format!(
-                "a Deployment has no field {}",
-                field.replace(".?", "")
-            ))),
-            None => typed.map_err(invalid),
+        if let Some(field) = unknown {
+            let field = field.replace(".?", "");
+            return Err(invalid(format!("a Deployment has no field {field}")));
         }
+        let mut deployment: Deployment = typed.map_err(invalid)?;
+        (deployment.spec.template.spec.as_mut())
+            .and_then(|pod| add_volumes(pod, dir, driver_root))
+            .ok_or_else(|| invalid(format!("a container's command must be {SUPERVISOR}")))?;
+        Ok(deployment)
     }
 }
 
@@ -142,11 +145,62 @@ mod tests {
     #[test]
     fn values_stay_text() {
         let root = "/a\"b\nhostIPC: true # {{node}} & \\";
-        let deployment = render(BUILT_IN, root);
+        let deployment = render(&BUILT_IN.replace("{{gpus}}", "{{driverRoot}}"), root);
         let pod = &deployment["spec"]["template"];
-        assert_eq!(pod["spec"]["containers"][0]["args"][3], root);
+        assert_eq!(
+            deployment["metadata"]["annotations"]["aliquot.dev/gpus"],
+            root
+        );
         assert_eq!(pod["spec"]["nodeName"], "123");
         assert_eq!(pod["metadata"]["labels"][MPS_DAEMON_LABEL], "1e3");
+    }
+
+    /// The supervisor's command, and the host's path at each of its container's mounts.
+    fn wiring(text: &str, driver_root: &str) -> (String, Value) {
+        let deployment = render(text, driver_root);
+        let pod = &deployment["spec"]["template"]["spec"];
+        let all = |list: &Value| list.as_array().cloned().unwrap_or_default();
+        let main = &pod["containers"][0];
+        let words = [all(&main["command"]), all(&main["args"])].concat();
+        let mounts = all(&main["volumeMounts"]).into_iter().map(|mount| {
+            let mut volumes = all(&pod["volumes"]).into_iter();
+            let volume = volumes.find(|v| v["name"] == mount["name"]).unwrap();
+            json!([mount["mountPath"], volume["hostPath"]["path"]])
+        });
+        let words = Vec::from_iter(words.iter().filter_map(Value::as_str));
+        (words.join(" "), mounts.collect())
+    }
+
+    #[test]
+    fn the_supervisor_finds_the_drivers_root_in_a_volume_of_the_directory_above() {
+        for (root, above, own) in [
+            ("/run/nvidia/driver", "/run/nvidia", "/driver-root/driver"),
+            ("/", "/", "/driver-root/"),
+        ] {
+            let command = format!("aliquot-mps-supervisor --dir=/mps --driver-root={own}");
+            let mounts = json!([["/mps", "/run/d"], ["/driver-root", above]]);
+            assert_eq!(wiring(BUILT_IN, root), (command, mounts));
+        }
+    }
+
+    #[test]
+    fn both_forms_of_a_template_for_0_1_0_are_wired_like_the_built_in_one() {
+        let old = BUILT_IN.replace(
+            "[aliquot-mps-supervisor]",
+            "[aliquot-mps-supervisor, --dir=/mps, --driver-root=/driver-root]",
+        );
+        let with_arguments =
+            "        args: [--host-dir, {{daemonDir}}, --host-driver-root, {{driverRoot}} ]";
+        let with_volumes = "        volumeMounts:
+        - {name: daemon, mountPath: /mps}
+        - {name: driver, mountPath: /driver-root, readOnly: true, mountPropagation: HostToContainer}
+      volumes:
+      - {name: daemon, hostPath: {path: {{daemonDir}} } }
+      - {name: driver, hostPath: {path: {{driverRoot}} } }";
+        let root = "/run/nvidia/driver";
+        for rest in [with_arguments, with_volumes] {
+            assert_eq!(wiring(&(old.clone() + rest), root), wiring(BUILT_IN, root));
+        }
     }
 
     #[test]
@@ -165,6 +219,7 @@ mod tests {
                 "no field spec.template.spec.hostPid",
             ),
             ("{{node}}", "n", "nodeName"),
+            ("[aliquot-mps-supervisor]", "[sh]", "command must be"),
         ] {
             let error = template(&BUILT_IN.replace(from, to)).err().unwrap();
             assert!(error.to_string().contains(named), "{error}");

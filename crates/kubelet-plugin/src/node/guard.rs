@@ -49,12 +49,15 @@ impl<M: Machine> Node<M> {
                 .into_iter()
                 .unzip()
         };
-        let mut news = Some(News::MpsFailed(reason));
+        let mut reason = Some(reason);
         while let (claims, requests) = current()
             && let Some(request) = requests.first()
         {
-            if let Some(news) = news.take() {
-                self.machine.tell(&claims, news);
+            if let Some(reason) = reason.take() {
+                for need in Need::of(request).iter().filter(|n| n.daemon().is_some()) {
+                    self.begin_outage(need, reason.clone());
+                }
+                self.machine.tell(&claims, News::MpsFailed(reason));
             }
             match self.restart(&claims[0], request).await {
                 Ok(()) => {

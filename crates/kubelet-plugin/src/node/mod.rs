@@ -10,6 +10,7 @@ mod guard;
 mod instances;
 mod locks;
 mod machine;
+mod outages;
 mod setups;
 mod tend;
 #[cfg(test)]
@@ -24,6 +25,7 @@ use tracing::info;
 
 use self::locks::Locks;
 pub use self::machine::Machine;
+use self::outages::Outage;
 use crate::checkpoint::Phase;
 use crate::error::Error;
 use crate::store::Store;
@@ -50,6 +52,7 @@ pub struct Node<M> {
     duty: watch::Sender<Duty>,
     /// Sent when the grants or the duty change, and after each call from the kubelet.
     changes: watch::Sender<()>,
+    outages: watch::Sender<Vec<Outage>>,
     claims: Locks<ClaimUid>,
     gpus: Locks<GpuUuid>,
     linger: Duration,
@@ -64,6 +67,7 @@ impl<M: Machine> Node<M> {
             grants: watch::Sender::default(),
             duty: watch::Sender::default(),
             changes: watch::Sender::default(),
+            outages: watch::Sender::default(),
             claims: Locks::new(),
             gpus: Locks::new(),
             linger,
@@ -119,6 +123,7 @@ impl<M: Machine> Node<M> {
             vacating: *self.duty.borrow() == Duty::Vacating,
             ..LedgerStatus::default()
         };
+        self.mark_outages(&mut status.inventory);
         for (id, grant) in self
             .grants
             .borrow()

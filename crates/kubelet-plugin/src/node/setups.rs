@@ -23,12 +23,12 @@ impl<M: Machine> Node<M> {
         let mut daemon = None;
         for need in Need::of(request) {
             let id = self.enter(&need).await?;
-            daemon = id.filter(|_| need.daemon().is_some());
+            daemon = id.filter(|_| need.daemon().is_some()).zip(Some(need));
         }
-        if let Some(id) = &daemon {
-            self.machine.wait_until_ready(id, deadline).await?;
+        if let Some((id, need)) = &daemon {
+            self.await_daemon(id, need, deadline).await?;
         }
-        Ok(daemon)
+        Ok(daemon.map(|(id, _)| id))
     }
 
     /// Undoes the setup for `need` now, unless a claim uses it.
@@ -134,7 +134,8 @@ impl<M: Machine> Node<M> {
             }
         };
         let shm_size = self.store.read(|checkpoint| checkpoint.shm_size(need));
-        self.machine.apply(&id, need, shm_size).await?;
+        let applied = self.machine.apply(&id, need, shm_size).await;
+        applied.inspect_err(|error| self.note_failure(need, error))?;
         Ok(Some(id))
     }
 
@@ -169,7 +170,7 @@ impl<M: Machine> Node<M> {
     }
 }
 
-fn matching(checkpoint: &Checkpoint, need: &Need) -> Option<String> {
+pub(super) fn matching(checkpoint: &Checkpoint, need: &Need) -> Option<String> {
     let mut setups = checkpoint.setups.iter();
     setups
         .find(|(_, setup)| setup.need == *need && !setup.undoing)

@@ -26,6 +26,7 @@ impl<M: Machine> Node<M> {
             self.undo_unused(),
             self.freshen_idle_daemons(),
             self.guard_daemons(),
+            self.review_outages(),
             self.guard_instances()
         );
     }

@@ -27,6 +27,7 @@ pub fn h100(number: u32) -> Gpu {
         mig: None,
         unhealthy: None,
         used_from_outside: false,
+        mps_failure: None,
     }
 }
 

@@ -21,7 +21,8 @@ pub fn prepare(mps: Mps) -> Result {
     if let Some(user) = mps.user.filter(|user| *user != u64::from(uid)) {
         return Err(NOT_PERMITTED.because(format_args!(
             "this process runs as user {uid}, but its claim's MPS server admits only user {user}; \
-             set securityContext.runAsUser to {uid}, or sharing.mpsConfig.multiUser to true"
+             set securityContext.runAsUser to {uid}, or on driver 570 and later set \
+             sharing.mpsConfig.multiUser to true"
         )));
     }
     match sys::variable(PIPE_DIRECTORY) {

@@ -183,14 +183,22 @@ spec:
                             properties:
                               mps:
                                 properties:
+                                  anyUser:
+                                    description: Its pod states no user, so its processes may have any that the daemon admits.
+                                    type: boolean
                                   audience:
-                                    description: Whom an MPS daemon serves. Its clients share `/dev/shm` and each other's faults.
+                                    description: Whom an MPS daemon serves. Its clients share each other's faults.
                                     properties:
+                                      rootOnly:
+                                        description: The daemon is root's, and its claims forbid it to admit others.
+                                        type: boolean
                                       scope:
                                         description: "`cluster`, `namespace/<name>` or `claim/<uid>`."
                                         type: string
                                       user:
-                                        description: The clients' UID. A multi-user daemon has none.
+                                        description: >-
+                                          The clients' UID. A multi-user daemon has none. Root's admits others too, where
+                                          the driver allows.
                                         format: int64
                                         nullable: true
                                         type: integer
@@ -198,7 +206,7 @@ spec:
                                     - scope
                                     type: object
                                   shmSize:
-                                    description: What this request adds to the size of the daemon's `/dev/shm`.
+                                    description: What this request adds to the size of its containers' `/dev/shm`.
                                     type: string
                                   threadPercentage:
                                     description: The most of a GPU's threads that one process may use.
@@ -338,6 +346,12 @@ spec:
                       required:
                       - mode
                       type: object
+                    mpsFailure:
+                      description: >-
+                        Why an MPS daemon on it cannot serve. Meanwhile it takes no new claims, but for
+                        MIG instances.
+                      nullable: true
+                      type: string
                     numaNode:
                       format: int32
                       nullable: true

@@ -141,6 +141,7 @@ fn a_user_that_the_mps_server_would_keep_waiting_is_told_the_fix() {
     let pod = namespace
         .pod("pod")
         .gpu("{memory: 1Gi, sharing: {strategy: MPS}}")
+        .user(0)
         .holding()
         .start();
     pod.report();

@@ -196,6 +196,32 @@ fn two_users_share_a_daemon_only_if_it_is_multi_user() {
 
 #[test]
 #[ignore = "needs a cluster"]
+fn a_pod_that_states_no_user_is_served_as_whichever_it_runs_as() {
+    let node = Node::lease();
+    let namespace = node.namespace();
+    let uuid = node.gpus()[0].uuid.to_string();
+    let pod = |name, config| namespace.pod(name).gpu(gpu(config).on(&uuid));
+    // Kubernetes shows no more of an image's USER than it does of this.
+    let command = "command: [su, -s, /usr/local/bin/cuda-probe, nobody, --, --fill, --hold]";
+    let notebook = pod("notebook", SHARE).main(command).create();
+    let root = pod("root", SHARE).user(0).holding().create();
+
+    let seen = notebook.report().remove(0);
+    assert_eq!((seen.mps, seen.limit_mib()), (true, 1024));
+    assert!(root.report()[0].mps);
+    assert_eq!(node.mps_server(&uuid).clients.len(), 2);
+
+    let config = "{memory: 1Gi, sharing: {strategy: MPS, mpsConfig: {multiUser: false}}}";
+    let alone = pod("alone", config).holding().create();
+    assert_mentions(&alone.wait_for_verdict("NoRoom"), &["MPS daemon", "user"]);
+    notebook.ask_to_end();
+    root.ask_to_end();
+    assert!(alone.report()[0].mps);
+    assert!(!node.mps_server(&uuid).multi_user);
+}
+
+#[test]
+#[ignore = "needs a cluster"]
 fn a_server_that_dies_at_start_fails_the_claim_with_the_cause() {
     let node = Node::lease();
     let namespace = node.namespace();

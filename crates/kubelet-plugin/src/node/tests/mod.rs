@@ -2,6 +2,7 @@
 
 mod crashes;
 mod fake;
+mod outages;
 mod rig;
 mod succession;
 

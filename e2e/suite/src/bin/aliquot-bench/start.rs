@@ -13,7 +13,8 @@ use crate::times::{PATIENCE, Times};
 
 /// Times a plain pod's start.
 const WITH_NO_DAEMON_TO_START: Limit = Limit::AtMost(1.2);
-const WITH_A_DAEMON_TO_START: Limit = Limit::AtMost(2.5);
+const WITH_A_DAEMON_TO_START: Limit = Limit::AtMost(1.6);
+const WITH_AN_INSTANCE_AND_A_DAEMON: Limit = Limit::AtMost(2.5);
 const EIGHT_DAEMONS_AT_ONCE: Limit = Limit::AtMost(3.0);
 
 const AS_FOUND_SECONDS: Limit = Limit::Under(30.0);
@@ -154,7 +155,7 @@ impl<'a> Bench<'a> {
         });
         self.record(&bare, 1, None, &lives);
 
-        let limit = Some(WITH_A_DAEMON_TO_START);
+        let limit = Some(WITH_AN_INSTANCE_AND_A_DAEMON);
         self.compare(namespace, &[MPS_ON_MIG], 1, args.bursts, limit);
         let limit = Some(EIGHT_DAEMONS_AT_ONCE);
         self.compare(namespace, &[MPS_WHOLE], GPUS, args.bursts, limit);

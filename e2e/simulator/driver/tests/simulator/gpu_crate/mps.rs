@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::os::unix::fs::symlink;
+use std::time::Duration;
 
 use aliquot_api::{Bytes, Percent};
 use aliquot_gpu::{Error, MpsDaemon, MpsPlan};
@@ -28,6 +29,13 @@ fn enter_container(node: &Node) {
     mount(Some("tmpfs"), "/dev", Some("tmpfs"), MsFlags::empty(), NONE).unwrap();
     let mode = Mode::from_bits_truncate(0o666);
     mknod("/dev/null", SFlag::S_IFCHR, mode, makedev(1, 3)).unwrap();
+    for device in fs::read_dir(node.path("root/dev")).unwrap().flatten() {
+        symlink(
+            device.path(),
+            format!("/dev/{}", device.file_name().display()),
+        )
+        .unwrap();
+    }
     fs::create_dir("/dev/shm").unwrap();
     mount(
         Some(&node.path("shm")),
@@ -46,6 +54,7 @@ fn plan(node: &Node, limits: &[u64], user: Option<u32>) -> MpsPlan {
         gpus: limits.iter().enumerate().map(limit).collect(),
         thread_percentage: Percent::new(25),
         user,
+        root_only: false,
     }
 }
 
@@ -53,7 +62,6 @@ fn plan(node: &Node, limits: &[u64], user: Option<u32>) -> MpsPlan {
 async fn start(node: &Node, plan: &MpsPlan) -> Result<MpsDaemon, Error> {
     enter_container(node);
     let programs = node.programs();
-    programs.link_device_nodes(Path::new("/dev"))?;
     MpsDaemon::start(programs, plan, &node.path("pipe"), &node.path("")).await
 }
 
@@ -181,6 +189,17 @@ async fn a_killed_daemon_is_noticed() {
     kill(Pid::from_raw(pid), Signal::SIGKILL).unwrap();
     daemon.failure().await;
     eventually("the server follows", || node.state().mps_servers.is_empty());
+}
+
+#[tokio::test]
+async fn a_daemon_goes_on_serving_while_the_drivers_files_are_away() {
+    let node = Node::with_gpus("T4:1");
+    let mut daemon = start(&node, &plan(&node, &[1024], Some(0))).await.unwrap();
+    fs::remove_file(node.path("root/usr/bin").join(CONTROL)).unwrap();
+
+    tokio::time::pause();
+    let failure = tokio::time::timeout(Duration::from_secs(60), daemon.failure()).await;
+    assert_eq!(failure.ok(), None);
 }
 
 /// A node whose control daemon is NVIDIA's own, and whose server says this much and dies.
