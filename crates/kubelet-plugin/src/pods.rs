@@ -27,6 +27,7 @@ pub struct Pod {
     pub uid: String,
     /// The names of its ResourceClaims.
     pub claims: Vec<String>,
+    /// In the order in which they start.
     pub containers: Vec<Container>,
     /// When its processes will be killed, once it has been deleted.
     pub ends: Option<Timestamp>,
@@ -37,10 +38,20 @@ pub struct Pod {
 pub struct Container {
     /// The runtime's. Empty until it has started.
     pub id: String,
+    pub role: Role,
     /// How long its preStop hook puts SIGTERM off. `None` where only the hook knows.
     pub sigterm_after: Option<Duration>,
     /// Each ResourceClaim that it names, and the request if it names only one.
     pub claims: Vec<(String, Option<String>)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Role {
+    Init,
+    /// An init container that runs beside the others, and is stopped after them.
+    Sidecar,
+    #[default]
+    Main,
 }
 
 impl Pods {
@@ -107,13 +118,13 @@ impl Pod {
         let ids: BTreeMap<_, _> = (statuses.into_iter().flatten().flatten())
             .filter_map(|c| Some((c.name, c.container_id?.split_once("://")?.1.to_owned())))
             .collect();
-        let specs: Vec<_> = spec
-            .init_containers
-            .into_iter()
-            .flatten()
-            .chain(spec.containers)
-            .collect();
-        let container = |spec: &core::Container| {
+        let init = spec.init_containers.iter().flatten();
+        let init = init.map(|spec| match spec.restart_policy.as_deref() {
+            Some("Always") => (spec, Role::Sidecar),
+            _ => (spec, Role::Init),
+        });
+        let specs = init.chain(spec.containers.iter().map(|spec| (spec, Role::Main)));
+        let container = |(spec, role): (&core::Container, Role)| {
             let named = spec
                 .resources
                 .iter()
@@ -122,6 +133,7 @@ impl Pod {
                 named.filter_map(|c| Some((claims.get(&c.name)?.clone(), c.request.clone())));
             Container {
                 id: ids.get(&spec.name).cloned().unwrap_or_default(),
+                role,
                 sigterm_after: match spec
                     .lifecycle
                     .as_ref()
@@ -137,7 +149,7 @@ impl Pod {
             namespace: pod.metadata.namespace?,
             name: pod.metadata.name?,
             uid: pod.metadata.uid?,
-            containers: specs.iter().map(container).collect(),
+            containers: specs.map(container).collect(),
             claims: claims.into_values().collect(),
             ends: pod.metadata.deletion_timestamp.map(|time| time.0),
             grace: seconds(pod.metadata.deletion_grace_period_seconds),

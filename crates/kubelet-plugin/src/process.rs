@@ -17,16 +17,25 @@ impl Process {
         Some(Self { pid, cgroups })
     }
 
+    /// Those that run in the pod with this UID. This blocks.
+    pub fn all_in(pod: &str) -> Vec<Self> {
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        entries
+            .filter_map(|entry| Self::find(entry.file_name().to_str()?.parse().ok()?))
+            .filter(|process| process.is_in(pod))
+            .collect()
+    }
+
+    /// Whether it has not exited, and its PID has not gone to a process elsewhere.
+    pub fn is_alive(&self) -> bool {
+        Self::find(self.pid).is_some_and(|now| now.cgroups == self.cgroups)
+    }
+
     /// Whether it runs in the pod with this UID, or the container with this ID. Every runtime and
     /// cgroup driver names cgroups after them, though systemd writes `_` for `-`.
     pub fn is_in(&self, id: &str) -> bool {
         !id.is_empty()
             && (self.cgroups.contains(id) || self.cgroups.contains(&id.replace('-', "_")))
-    }
-
-    /// `None` at the top of the PID namespace.
-    pub fn parent(&self) -> Option<Self> {
-        Self::find(self.status(&["PPid"]).pop()?.parse().ok()?)
     }
 
     /// Whether it has chosen to outlive SIGTERM, to finish its work.

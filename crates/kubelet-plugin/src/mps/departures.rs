@@ -2,7 +2,8 @@
 //! flight can hang or corrupt its neighbours'.
 //!
 //! A client that SIGTERM would end is terminated when that signal is due. One that handles it keeps
-//! the GPU to finish its work, until just before the grace period ends.
+//! the GPU to finish its work, until just before the grace period ends. A sidecar's signal is due only
+//! once the containers that start after it have exited.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -14,9 +15,11 @@ use tokio::time::timeout;
 
 use super::Daemons;
 use super::protocol::Clients;
+use crate::calls::blocking;
 use crate::checkpoint::Checkpoint;
 use crate::need::Need;
-use crate::pods::{Pod, Pods};
+use crate::pods::{Container, Pod, Pods, Role};
+use crate::process::Process;
 use crate::store::Store;
 
 /// Terminating a client takes milliseconds. The rest is for the node's clock.
@@ -25,11 +28,18 @@ const MARGIN: Duration = Duration::from_secs(2);
 /// Deletion times are rounded down to the second, which adds to this.
 const HOOK_MARGIN: Duration = Duration::from_millis(200);
 
+/// How often to look whether a sidecar's turn has come. The kubelet takes longer to find out, and
+/// writes no status for a pod while it stops it.
+const TURN_INTERVAL: Duration = Duration::from_millis(10);
+
 /// Never returns.
 pub async fn see_clients_off(pods: &Pods, store: &Store, daemons: &Daemons) {
     let mut listing = pods.subscribe();
     let mut last = BTreeMap::<String, Pod>::new();
-    let mut done = BTreeSet::<(String, String)>::new();
+    let mut done = BTreeSet::<(String, String, Clients)>::new();
+    // The processes of each leaving pod that has sidecars. `None` until they have been listed.
+    let mut processes = BTreeMap::<String, Option<Vec<Process>>>::new();
+    let mut listings = FuturesUnordered::new();
     let mut calls = FuturesUnordered::new();
     loop {
         let (current, now) = (
@@ -48,37 +58,82 @@ pub async fn see_clients_off(pods: &Pods, store: &Store, daemons: &Daemons) {
 
         let mut next = Duration::MAX;
         for (pod, left) in gone.chain(leaving) {
-            for (wait, cgroup, clients) in steps(pod, left) {
+            let ids = store.read(|checkpoint| daemons_of(checkpoint, pod));
+            if ids.is_empty() {
+                continue;
+            }
+            if has_sidecars(pod) && !processes.contains_key(&pod.uid) {
+                let uid = pod.uid.clone();
+                processes.insert(uid.clone(), None);
+                listings.push(blocking(move || (Process::all_in(&uid), uid)));
+            }
+            let is_running = |container: &Container| match processes.get(&pod.uid) {
+                Some(Some(all)) => all.iter().any(|p| p.is_in(&container.id) && p.is_alive()),
+                _ => true,
+            };
+            for (wait, cgroup, clients) in steps(pod, left, is_running) {
                 if !wait.is_zero() {
                     next = next.min(wait);
-                } else if done.insert((pod.uid.clone(), cgroup.into())) {
-                    for id in store.read(|checkpoint| daemons_of(checkpoint, pod)) {
+                } else if done.insert((pod.uid.clone(), cgroup.into(), clients)) {
+                    for id in ids.clone() {
                         let cgroup = cgroup.to_owned();
                         calls.push(async move { daemons.terminate(&id, &cgroup, clients).await });
                     }
                 }
             }
         }
-        done.retain(|(uid, _)| current.contains_key(uid));
+        done.retain(|(uid, ..)| current.contains_key(uid));
+        processes.retain(|uid, _| current.contains_key(uid));
         last = current;
 
         tokio::select! {
             _ = timeout(next, listing.changed()) => {}
             Some(()) = calls.next() => {}
+            Some((all, uid)) = listings.next() => drop(processes.insert(uid, Some(all))),
         }
     }
 }
 
 /// How long from now to terminate which clients of which container or pod, with `left` of its grace.
-fn steps(pod: &Pod, left: Duration) -> impl Iterator<Item = (Duration, &str, Clients)> {
+/// While a sidecar waits for its turn, that is only the time until the next look.
+fn steps(
+    pod: &Pod,
+    left: Duration,
+    is_running: impl Fn(&Container) -> bool,
+) -> Vec<(Duration, &str, Clients)> {
     let passed = pod.grace.saturating_sub(left);
-    let signals = pod.containers.iter().filter_map(move |container| {
-        let wait = container
-            .sigterm_after?
-            .saturating_sub(passed + HOOK_MARGIN);
-        Some((wait, container.id.as_str(), Clients::Unprepared))
-    });
-    signals.chain([(left.saturating_sub(MARGIN), pod.uid.as_str(), Clients::All)])
+    let hook = |container: &Container| {
+        let length = container.sigterm_after?;
+        Some(length.saturating_sub(passed + HOOK_MARGIN))
+    };
+    let last_moment = left.saturating_sub(MARGIN);
+
+    let mut steps = Vec::new();
+    for (at, container) in pod.containers.iter().enumerate() {
+        // The kubelet runs every hook at once. It then holds a sidecar's signal back until the later
+        // containers are through their hooks and have exited, or the grace period is over.
+        let later = pod.containers[at + 1..].iter();
+        let awaited = later.filter(|c| container.role == Role::Sidecar && c.role != Role::Init);
+        let waits = awaited.map(|other| match is_running(other) {
+            true => TURN_INTERVAL,
+            false => hook(other).unwrap_or_default(),
+        });
+        let turn = waits.max().unwrap_or_default().min(left);
+
+        let id = container.id.as_str();
+        steps.extend(hook(container).map(|hook| (hook.max(turn), id, Clients::Unprepared)));
+        if has_sidecars(pod) {
+            // It leaves 2 s between its signals, however late the first is.
+            steps.push((last_moment.max(turn), id, Clients::All));
+        }
+    }
+    let end = if has_sidecars(pod) { left } else { last_moment };
+    steps.push((end, &pod.uid, Clients::All));
+    steps
+}
+
+fn has_sidecars(pod: &Pod) -> bool {
+    pod.containers.iter().any(|c| c.role == Role::Sidecar)
 }
 
 fn daemons_of(checkpoint: &Checkpoint, pod: &Pod) -> Vec<String> {
@@ -97,14 +152,13 @@ fn daemons_of(checkpoint: &Checkpoint, pod: &Pod) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::pods::Container;
 
     #[test]
     fn each_container_is_seen_off_just_before_its_own_signal() {
         let container = |(id, hook): (&str, Option<u64>)| Container {
             id: id.into(),
             sigterm_after: hook.map(Duration::from_secs),
-            claims: Vec::new(),
+            ..Container::default()
         };
         let pod = Pod {
             uid: "pod".into(),
@@ -118,8 +172,8 @@ mod tests {
             .into(),
             ..Pod::default()
         };
-        let steps =
-            steps(&pod, Duration::from_secs(29)).map(|(wait, id, who)| (wait.as_millis(), id, who));
+        let steps = steps(&pod, Duration::from_secs(29), |_| true).into_iter();
+        let steps = steps.map(|(wait, id, who)| (wait.as_millis(), id, who));
         assert_eq!(
             Vec::from_iter(steps),
             [
@@ -128,5 +182,49 @@ mod tests {
                 (27_000, "pod", Clients::All)
             ]
         );
+    }
+
+    /// Whose clients of this kind lose the GPU now, in a pod with two sidecars and 30 s of grace.
+    fn due(clients: Clients, seconds_left: u64, running: &[&str]) -> Vec<String> {
+        let container = |(id, role, hook): (&str, _, _)| Container {
+            id: id.into(),
+            role,
+            sigterm_after: Some(Duration::from_secs(hook)),
+            ..Container::default()
+        };
+        let containers = [
+            ("first", Role::Sidecar, 0),
+            ("second", Role::Sidecar, 0),
+            ("main", Role::Main, 5),
+        ];
+        let pod = Pod {
+            uid: "pod".into(),
+            grace: Duration::from_secs(30),
+            containers: containers.map(container).into(),
+            ..Pod::default()
+        };
+        let left = Duration::from_secs(seconds_left);
+        let steps = steps(&pod, left, |c| running.contains(&c.id.as_str())).into_iter();
+        let due = steps.filter(|(wait, _, who)| wait.is_zero() && *who == clients);
+        due.map(|(_, id, _)| id.into()).collect()
+    }
+
+    #[test]
+    fn sidecars_are_seen_off_from_the_last_to_the_first_as_the_others_exit() {
+        let due = |left, running: &[&str]| due(Clients::Unprepared, left, running);
+        assert_eq!(due(20, &["first", "second", "main"]), ["main"]);
+        assert_eq!(due(20, &["first", "second"]), ["second", "main"]);
+        assert_eq!(due(20, &["first"]), ["first", "second", "main"]);
+        // The kubelet sleeps a hook out, even if its container has exited.
+        assert_eq!(due(28, &["first", "second"]), [""; 0]);
+    }
+
+    #[test]
+    fn a_sidecar_whose_turn_never_comes_keeps_the_gpu_for_the_whole_grace_period() {
+        let due = |left, running: &[&str]| due(Clients::All, left, running);
+        let all = ["first", "second", "main"];
+        assert_eq!(due(1, &all), ["main"]);
+        assert_eq!(due(1, &all[..2]), ["second", "main"]);
+        assert_eq!(due(0, &all), ["first", "second", "main", "pod"]);
     }
 }

@@ -24,7 +24,7 @@ pub enum Command {
     Stop,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Clients {
     /// Those that have made no arrangement for SIGTERM.
     Unprepared,
