@@ -4,7 +4,7 @@
 BASE_ROOT=$TOOLS/roots/base
 ALIQUOT_PROGRAMS=("$BINARIES"/aliquot-{controller,kubelet-plugin,mps-supervisor})
 # shellcheck disable=SC2034 # Used by the scripts that source this.
-ALIQUOT_CONTEXT=("$BASE_ROOT" "$REPO/LICENSE" "${ALIQUOT_PROGRAMS[@]}")
+ALIQUOT_CONTEXT=("$BASE_ROOT" "$REPO/LICENSE" "$BINARIES/aliquot-cdi-hook" "${ALIQUOT_PROGRAMS[@]}")
 
 # on_base_glibc PROGRAM ARGUMENT...
 on_base_glibc() {

@@ -16,10 +16,8 @@ pub enum Error {
     NoDriver(Vec<PathBuf>),
     #[error("the NVIDIA driver under {root} lacks {what}")]
     Incomplete { root: PathBuf, what: String },
-    #[error("the device node {0} is missing; `nvidia-modprobe -u -c 0` on the node creates it")]
-    NoDeviceNode(PathBuf),
     #[error("{table} does not list {name}")]
-    NoCapability { table: PathBuf, name: String },
+    NotListed { table: PathBuf, name: String },
     #[error("the driver's files are version {files}, but version {loaded} is loaded")]
     VersionMismatch { files: Version, loaded: Version },
     #[error("cannot {action} {path}")]

@@ -2,16 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::env::consts::ARCH;
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use aliquot_api::Version;
-use elf::abi::{DT_SONAME, SHT_DYNAMIC};
-use elf::endian::AnyEndian;
-use elf::{ElfStream, ParseError};
 
-use crate::{Error, Root};
+use crate::{Error, Library, LoaderCache, Root};
 
+pub(crate) const CUDA: &str = "libcuda.so.1";
 pub(crate) const NVML: &str = "libnvidia-ml.so.1";
 pub(crate) const SMI: &str = "nvidia-smi";
 pub(crate) const MPS_CONTROL: &str = "nvidia-cuda-mps-control";
@@ -21,23 +19,49 @@ pub(crate) const MPS_SERVER: &str = "nvidia-cuda-mps-server";
 /// one of the others may also have the remains of an earlier installation.
 const ROOTS: [&str; 3] = ["/run/nvidia/driver", "/home/kubernetes/bin/nvidia", "/"];
 
-const PROGRAM_DIRS: [&str; 5] = ["usr/bin", "usr/sbin", "bin", "sbin", "opt/bin"];
+const PROGRAM_DIRS: [&str; 7] = [
+    "usr/bin",
+    "usr/sbin",
+    "bin",
+    "sbin",
+    "opt/bin",
+    "usr/local/bin",                // Talos
+    "usr/libexec/nvidia/tesla/bin", // Older Bottlerocket
+];
 
 /// The directory in which Debian and Ubuntu keep this architecture's libraries.
 pub(crate) fn multiarch_dir() -> String {
     format!("usr/lib/{ARCH}-linux-gnu")
 }
 
-fn library_dirs() -> [String; 6] {
+/// The directories of `root` that may hold the driver's libraries.
+fn library_dirs(root: &Root) -> Vec<PathBuf> {
     let multiarch = multiarch_dir();
-    [
-        format!("{multiarch}/nvidia/current"),
-        multiarch,
-        "usr/lib64".into(),
-        format!("lib/{ARCH}-linux-gnu"),
-        "lib64".into(),
-        "usr/lib".into(),
-    ]
+    let known = [
+        &format!("{multiarch}/nvidia/current"), // Debian
+        &multiarch,
+        "usr/lib64",
+        &format!("lib/{ARCH}-linux-gnu"),
+        "lib64",
+        "usr/bin/lib64",       // AKS
+        "usr/local/lib",       // Talos
+        "usr/local/glibc/lib", // Older Talos
+        "usr/local/glibc/usr/lib",
+        "usr/lib/nvidia/tesla", // Older Bottlerocket
+        "usr/lib",
+    ];
+    let mut dirs = Vec::from(known.map(PathBuf::from));
+    if root.find(&dirs, NVML).is_none() {
+        dirs.extend(cached_dirs(root).into_iter().flatten());
+    }
+    dirs
+}
+
+/// Where the root's own loader finds the driver.
+fn cached_dirs(root: &Root) -> Option<Vec<PathBuf>> {
+    let cache = LoaderCache::parse(&fs::read(root.resolve("etc/ld.so.cache")?.local()).ok()?)?;
+    let dir = |name| Some(Path::new(cache.path(name)?).parent()?.to_owned());
+    Some([NVML, CUDA].into_iter().filter_map(dir).collect())
 }
 
 /// The driver as it is installed right now.
@@ -61,25 +85,21 @@ impl Installation {
 
     /// Looks in `root`, which may not exist yet.
     pub fn find(root: &Root) -> Result<Self, Error> {
-        let dirs = library_dirs();
+        let dirs = library_dirs(root);
         let version = root.find(&dirs, NVML).and_then(|nvml| {
             let (_, version) = nvml.local().file_name()?.to_str()?.split_once(".so.")?;
             Some(Version::new(version))
         });
         let version = version.ok_or_else(|| Error::NoDriver(vec![root.host().into()]))?;
 
-        // NVIDIA keeps no list: a library is the driver's if it carries the driver's version.
-        let suffix = format!(".so.{version}");
         let mut libraries = BTreeMap::new();
-        for dir in &dirs {
-            let mut names = root.list(dir);
-            names
-                .retain(|name| name.ends_with(&suffix) || name.starts_with("libnvidia-nvvm70.so."));
-            for name in names {
-                if let Some(library) = root.resolve(Path::new(dir).join(&name)) {
-                    libraries
-                        .entry(soname(&library)?.unwrap_or(name))
-                        .or_insert(library);
+        for dir in dirs.iter().flat_map(|dir| [dir.clone(), dir.join("vdpau")]) {
+            for name in root.list(&dir) {
+                if is_drivers(&name, &version)
+                    && let Some(file) = root.resolve(dir.join(&name))
+                    && let Some(soname) = soname(&file, name)?
+                {
+                    libraries.entry(soname).or_insert(file);
                 }
             }
         }
@@ -120,27 +140,24 @@ impl Installation {
     }
 }
 
-fn soname(library: &Root) -> Result<Option<String>, Error> {
-    let file = File::open(library.local()).map_err(Error::io("open", library.host()))?;
-    let path = library.host().into();
-    read_soname(file).map_err(|source| Error::NotALibrary { path, source })
+/// NVIDIA keeps no list: a library is the driver's if it carries the driver's version, or is one of
+/// the few that have their own.
+fn is_drivers(name: &str, version: &Version) -> bool {
+    name.split_once(".so.").is_some_and(|(stem, suffix)| {
+        suffix == version.to_string()
+            || stem == "libnvidia-nvvm70"
+            || stem.starts_with("libnvidia-egl-")
+    })
 }
 
-fn read_soname(file: File) -> Result<Option<String>, ParseError> {
-    let mut elf = ElfStream::<AnyEndian, _>::open_stream(file)?;
-    let sections = elf.section_headers();
-    let dynamic = sections
-        .iter()
-        .find(|section| section.sh_type == SHT_DYNAMIC);
-    let strings = dynamic
-        .and_then(|dynamic| sections.get(dynamic.sh_link as usize))
-        .copied();
-    let entry = elf
-        .dynamic()?
-        .and_then(|table| table.iter().find(|e| e.d_tag == DT_SONAME));
-    let Some((strings, entry)) = strings.zip(entry) else {
-        return Ok(None);
+/// The name under which programs look for the file. `None` if it is one of the driver's 32-bit
+/// libraries, which have the same names.
+fn soname(file: &Root, name: String) -> Result<Option<String>, Error> {
+    let opened = File::open(file.local()).map_err(Error::io("open", file.host()))?;
+    let read = || {
+        let mut library = Library::open(opened)?;
+        Ok(Some(library.soname()?.unwrap_or(name)).filter(|_| library.is_64_bit()))
     };
-    let strings = elf.section_data_as_strtab(&strings)?;
-    Ok(Some(strings.get(entry.d_val().try_into()?)?.to_owned()))
+    let path = file.host().into();
+    read().map_err(|source| Error::NotALibrary { path, source })
 }

@@ -33,6 +33,7 @@ pub struct Host {
     pub ledger: Ledger,
     pub shim: Arc<Shim>,
     pub cdi_dir: PathBuf,
+    pub cdi_hook: PathBuf,
 }
 
 impl Machine for Host {
@@ -186,7 +187,7 @@ impl Host {
     }
 
     async fn driver_files(&self, request: &GrantedRequest) -> Result<ContainerFiles, Error> {
-        let gpus = request.gpus.clone();
+        let (gpus, cdi_hook) = (request.gpus.clone(), self.cdi_hook.clone());
         let files = self.driver.call(move |driver, nvml| {
             let (host, installation) = (driver.host(), driver.installation()?);
             let mut files = ContainerFiles::for_gpus(host, &installation, nvml, gpus.keys())?;
@@ -195,6 +196,7 @@ impl Host {
                     files.add_instance(host, &installation, nvml, gpu, at)?;
                 }
             }
+            files.add_cdi_hook(host, &installation, &cdi_hook);
             Ok(files)
         });
         files.await

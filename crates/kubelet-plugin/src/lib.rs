@@ -12,6 +12,7 @@ mod error;
 mod events;
 mod files;
 mod findings;
+mod hook;
 mod host;
 mod http;
 mod kubelet;
@@ -103,6 +104,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         ledger: ledger.clone(),
         shim: Arc::new(shim),
         cdi_dir: args.cdi_dir.clone(),
+        cdi_hook: hook::install(&args.shim_dir())?,
     };
     if let Some(loss) = loss {
         rebuild::rebuild(&store, loss, &host, &args.node_name).await?;

@@ -21,6 +21,7 @@ mod cluster;
 pub mod controller;
 mod fake;
 mod hardware;
+mod host_driver;
 mod kubectl;
 mod lease;
 mod local;

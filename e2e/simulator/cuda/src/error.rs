@@ -41,6 +41,7 @@ errors! {
     NotReady = 600, c"CUDA_ERROR_NOT_READY";
     IllegalAddress = 700, c"CUDA_ERROR_ILLEGAL_ADDRESS";
     SystemNotReady = 802, c"CUDA_ERROR_SYSTEM_NOT_READY";
+    SystemDriverMismatch = 803, c"CUDA_ERROR_SYSTEM_DRIVER_MISMATCH";
     MpsConnectionFailed = 805, c"CUDA_ERROR_MPS_CONNECTION_FAILED";
     MpsRpcFailure = 806, c"CUDA_ERROR_MPS_RPC_FAILURE";
     MpsServerNotReady = 807, c"CUDA_ERROR_MPS_SERVER_NOT_READY";

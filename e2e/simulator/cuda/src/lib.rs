@@ -12,6 +12,7 @@ mod memory;
 mod pools;
 mod session;
 mod streams;
+mod version;
 mod virtual_memory;
 
 use std::ffi::{c_char, c_int, c_uint};
@@ -90,6 +91,7 @@ fn total_bytes(session: &Session, ordinal: usize) -> Result<u64, Error> {
 extern "C" fn cuInit(_flags: c_uint) -> Status {
     let session = SESSION.get_or_init(|| {
         pthread_atfork(0, 0, forked);
+        version::check()?;
         Session::open().map(Mutex::new)
     });
     status(session.as_ref().map(drop).map_err(|error| *error))

@@ -97,6 +97,9 @@ struct Run {
     /// Mount a tmpfs on the root first, since /run often forbids programs and devices
     #[arg(long)]
     tmpfs: bool,
+    /// Leave nvidia-uvm unloaded until the root's modprobe loads it, and without device nodes
+    #[arg(long)]
+    fresh: bool,
 }
 
 /// Parses a name as `nvidia-sim state` prints it.
@@ -172,6 +175,7 @@ fn serve(path: PathBuf, run: Run) -> Result<()> {
     let root = Root {
         dev: run.dev.unwrap_or_else(|| path.join("dev")),
         layout: run.layout,
+        fresh: run.fresh,
         path,
     };
     module::run(root, Node::new(&run.node, &run.gpus.0, run.driver_version))

@@ -1,4 +1,4 @@
-//! `nvidia-smi`: the summary, `-L` and `compute-policy`, with the real program's messages and exit
+//! `nvidia-smi`: the summary, `-L`, a few queries and `compute-policy`, with the real program's messages and exit
 //! statuses. Like the real one, it prints its errors on standard output.
 
 use std::ffi::c_uint;
@@ -25,8 +25,35 @@ pub struct Args {
     /// List the GPUs
     #[arg(short = 'L', long)]
     list_gpus: bool,
+    /// Print these fields of each GPU
+    #[arg(long, value_delimiter = ',', requires = "format")]
+    query_gpu: Vec<Field>,
+    #[arg(long, value_parser = ["csv,noheader"])]
+    format: Option<String>,
     #[command(subcommand)]
     command: Option<Command>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+#[value(rename_all = "snake_case")]
+enum Field {
+    Uuid,
+    ComputeMode,
+    #[value(name = "mig.mode.current")]
+    MigMode,
+}
+
+impl Field {
+    fn of(self, gpu: &Gpu) -> &str {
+        match (self, gpu.compute_mode) {
+            (Self::Uuid, _) => &gpu.uuid,
+            (Self::ComputeMode, ComputeMode::Default) => "Default",
+            (Self::ComputeMode, ComputeMode::ExclusiveProcess) => "Exclusive_Process",
+            (Self::ComputeMode, ComputeMode::Prohibited) => "Prohibited",
+            (Self::MigMode, _) if gpu.mig.enabled => "Enabled",
+            (Self::MigMode, _) => "Disabled",
+        }
+    }
 }
 
 #[derive(Subcommand)]
@@ -109,6 +136,10 @@ fn execute(args: Args) -> Result<(), Failure> {
             }
         }
         None if args.list_gpus => print_list(&gpus),
+        None if !args.query_gpu.is_empty() => gpus.iter().for_each(|gpu| {
+            let fields = args.query_gpu.iter().map(|field| field.of(gpu));
+            println!("{}", Vec::from_iter(fields).join(", "));
+        }),
         None => print_summary(&nvml, &mut driver, &gpus)?,
     }
     Ok(())

@@ -2,9 +2,12 @@
 
 use std::cmp::Reverse;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::Path;
 use std::{env, fs, iter, mem};
 
+use nix::errno::Errno;
 use nix::libc::{ENODEV, ENXIO, dev_t, major, makedev};
+use nix::unistd::{AccessFlags, access};
 
 use crate::{Device, Gpu};
 
@@ -58,13 +61,14 @@ impl DeviceNode {
     }
 
     fn can_open(&self) -> bool {
-        // NVIDIA's libraries create missing nodes when they are privileged enough.
-        if is_admin() {
-            return true;
-        }
         let path = format!("/dev/{}", self.name);
         let is_this_device = fs::metadata(&path)
             .is_ok_and(|node| node.file_type().is_char_device() && node.rdev() == self.number);
+        // NVIDIA's libraries create a node that is missing or wrong, if they may.
+        if !is_this_device && is_admin() {
+            let dir = Path::new(&path).parent().unwrap_or(Path::new("/"));
+            return access(dir, AccessFlags::W_OK) != Err(Errno::EROFS);
+        }
         let writes = major(self.number) != CAPS_MAJOR;
         // The kernel checks permissions and the device cgroup before it finds that no module is there.
         is_this_device

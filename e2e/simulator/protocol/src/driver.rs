@@ -229,7 +229,7 @@ impl Driver {
 
 /// The library or program that this code is part of. The memory map has its real path, whereas the
 /// loader knows only the symlink that it followed, which may be gone by now.
-fn own_file() -> Option<PathBuf> {
+pub fn own_file() -> Option<PathBuf> {
     let address = (own_file as *const ()).addr();
     let hex = |text| usize::from_str_radix(text, 16).ok();
     let maps = fs::read_to_string("/proc/self/maps").ok()?;

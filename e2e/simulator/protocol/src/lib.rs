@@ -16,7 +16,7 @@ mod state;
 pub use channel::Channel;
 pub use control::Control;
 pub use device::{Device, Target};
-pub use driver::{Driver, MpsClient, Refusal, Request, SOCKET};
+pub use driver::{Driver, MpsClient, Refusal, Request, SOCKET, own_file};
 pub use failure::Failure;
 pub use health::{Event, EventKind, Fabric, Health, Recovery};
 pub use mig::{

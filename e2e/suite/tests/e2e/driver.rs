@@ -44,13 +44,13 @@ fn a_container_gets_the_files_that_cuda_and_triton_need() {
 fn a_node_that_lacks_a_piece_of_the_driver_names_it_and_takes_no_claims() {
     let node = Node::lease();
     let namespace = node.namespace();
-    let file = "/run/nvidia/driver/dev/nvidia-uvm";
+    let dir = "/run/nvidia/driver/usr/lib/*-linux-gnu";
     let moved = node.change(
-        &format!("mv {file} {file}.away"),
-        &format!("mv {file}.away {file}"),
+        &format!("mv {dir}/libcuda.so.*.* /run/nvidia/driver"),
+        &format!("mv /run/nvidia/driver/libcuda.so.* {dir}"),
     );
     let problem = eventually("a problem in the ledger", || node.inventory().problem);
-    assert_mentions(&problem, &[file, "is missing"]);
+    assert_mentions(&problem, &["/run/nvidia/driver lacks libcuda.so.1"]);
     let pod = namespace.pod("pod").gpu("{}").create();
     pod.wait_for_verdict("NoRoom");
 
@@ -85,10 +85,7 @@ fn the_plugin_starts_and_lets_pods_go_while_the_driver_is_absent() {
 fn a_running_plugin_follows_the_driver_out_and_back_in() {
     let node = Node::lease();
     let namespace = node.namespace();
-    let unloaded = node.change("nvidia-sim unload --force", "nvidia-sim load");
-    until("the GPUs to go", || node.inventory().gpus.is_empty());
-
-    drop(unloaded);
+    drop(node.without_driver());
     let pod = namespace.pod("pod").gpu("{}").holding().create();
     assert_eq!(pod.report().len(), 1);
 }

@@ -16,6 +16,8 @@ mod examples;
 mod explain;
 mod health;
 mod helm;
+mod host_drivers;
+mod images;
 mod limits;
 mod managed_memory;
 mod metrics;

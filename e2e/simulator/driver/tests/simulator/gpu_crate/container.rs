@@ -2,13 +2,15 @@
 
 use std::env::consts::ARCH;
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::Path;
+use std::process::Command;
 
 use aliquot_api::GpuUuid;
-use aliquot_gpu::{ContainerFiles, Error, Root};
+use aliquot_gpu::{ContainerFiles, Error, Installation, Root};
 
 use super::{DRIVER_ROOT, assert_fails_with};
-use crate::fixture::Node;
+use crate::fixture::{Node, run};
 
 const VERSION: &str = "580.95.05";
 
@@ -35,22 +37,27 @@ fn source<'a>(files: &'a ContainerFiles, path: &str) -> &'a str {
 fn each_layout_gives_the_real_files_under_the_names_that_programs_use() {
     let multiarch = format!("usr/lib/{ARCH}-linux-gnu");
     let current = format!("{multiarch}/nvidia/current");
-    for (layout, libraries, smi, firmware) in [
-        ("operator", &*multiarch, "usr/bin", "lib/firmware"),
-        ("gke", "lib64", "bin", "firmware"),
-        (
-            "debian",
-            &current,
-            "usr/lib/nvidia/current",
-            "usr/lib/firmware",
-        ),
+    let tesla = "usr/libexec/nvidia/tesla/bin";
+    for (layout, libraries, smi) in [
+        ("operator", &*multiarch, "usr/bin"),
+        ("gke", "lib64", "bin"),
+        ("debian", &current, "usr/lib/nvidia/current"),
+        ("ubuntu", &multiarch, "usr/bin"),
+        ("eks", "usr/lib64", "usr/bin"),
+        ("aks", "usr/bin/lib64", "usr/bin"),
+        ("talos", "usr/local/lib", "usr/local/bin"),
+        ("older-talos", "usr/local/lib", "usr/local/bin"),
+        ("bottlerocket", "usr/lib", "usr/bin"),
+        ("older-bottlerocket", "usr/lib/nvidia/tesla", tesla),
     ] {
         let node = node(layout);
         let files = files(&node, &[node.gpu(0)]).unwrap();
         for (soname, stem) in [
             ("libcuda.so.1", "libcuda"),
             ("libcuda.so", "libcuda"),
-            ("libnvidia-ml.so.1", "libnvidia-ml"),
+            ("libGLX_indirect.so.0", "libGLX_nvidia"),
+            ("gbm/nvidia-drm_gbm.so", "libnvidia-allocator"),
+            ("vdpau/libvdpau_nvidia.so.1", "vdpau/libvdpau_nvidia"),
             ("libnvidia-nvvm.so.4", "libnvidia-nvvm"),
             ("libnvidia-ptxjitcompiler.so.1", "libnvidia-ptxjitcompiler"),
         ] {
@@ -63,14 +70,26 @@ fn each_layout_gives_the_real_files_under_the_names_that_programs_use() {
             &files,
             &format!("/usr/lib64/libnvidia-gpucomp.so.{VERSION}"),
         );
-        source(&files, "/usr/bin/nvidia-cuda-mps-server");
+        let rpm = format!(".{ARCH}");
+        let suffix = if layout == "eks" { &rpm } else { "" };
+        for path in [
+            "/usr/lib64/libnvidia-ml.so.1",
+            "/usr/lib64/libnvidia-egl-gbm.so.1",
+            "/usr/bin/nvidia-cuda-mps-server",
+            &format!("/etc/vulkan/icd.d/nvidia_icd{suffix}.json"),
+            "/etc/OpenCL/vendors/nvidia.icd",
+            "/usr/share/glvnd/egl_vendor.d/10_nvidia.json",
+            "/usr/share/nvidia/nvoptix.bin",
+        ] {
+            source(&files, path);
+        }
         assert_eq!(
             source(&files, "/usr/bin/nvidia-smi"),
             format!("{smi}/nvidia-smi")
         );
         let gsp = format!("nvidia/{VERSION}/gsp_tu10x.bin");
         let found = source(&files, &format!("/lib/firmware/{gsp}"));
-        assert_eq!(found, format!("{firmware}/{gsp}"));
+        assert!(found.ends_with(&format!("firmware/{gsp}")));
 
         let writable = files.mounts.iter().filter(|mount| mount.writable);
         let writable: Vec<_> = writable.map(|mount| &mount.path).collect();
@@ -79,62 +98,110 @@ fn each_layout_gives_the_real_files_under_the_names_that_programs_use() {
 }
 
 #[test]
+fn the_driver_is_found_in_the_first_root_that_has_one() {
+    let node = node("ubuntu");
+    let (host, found) = (node.path("root"), |preferred: Option<&str>| {
+        let driver =
+            Installation::discover(&Root::new(node.path("root"), "/"), preferred.map(Path::new));
+        driver.unwrap().root().host().to_str().unwrap().to_owned()
+    });
+    let install = |root: &str| {
+        let libraries = host.join(root).join("lib64");
+        fs::create_dir_all(&libraries).unwrap();
+        let nvml = format!("libnvidia-ml.so.{VERSION}");
+        fs::copy(node.libraries().join(&nvml), libraries.join(&nvml)).unwrap();
+        symlink(nvml, libraries.join("libnvidia-ml.so.1")).unwrap();
+    };
+    // The GPU Operator leaves this empty where the host has the driver.
+    fs::create_dir_all(host.join("run/nvidia/driver")).unwrap();
+    assert_eq!([found(None), found(Some("/opt/own"))], ["/", "/"]);
+    for root in ["home/kubernetes/bin/nvidia", "run/nvidia/driver"] {
+        install(root);
+        assert_eq!(found(None), format!("/{root}"));
+    }
+    install("opt/own");
+    assert_eq!(found(Some("/opt/own")), "/opt/own");
+}
+
+#[test]
+fn libraries_in_an_unknown_directory_are_found_through_the_loaders_cache() {
+    let node = node("ubuntu");
+    fs::create_dir_all(node.path("root/opt")).unwrap();
+    fs::rename(node.libraries(), node.path("root/opt/driver")).unwrap();
+    assert_fails_with(node.find_driver(), "no NVIDIA driver");
+    let mut ldconfig = Command::new("/sbin/ldconfig");
+    assert_eq!(
+        run(ldconfig.arg("-r").arg(node.path("root")).arg("/opt/driver")).0,
+        0
+    );
+
+    let files = files(&node, &[node.gpu(0)]).unwrap();
+    assert_eq!(
+        source(&files, "/usr/lib64/libcuda.so.1"),
+        format!("opt/driver/libcuda.so.{VERSION}")
+    );
+}
+
+fn numbers(files: &ContainerFiles) -> Vec<(&str, u64, u64)> {
+    let devices = files.devices.iter();
+    devices
+        .map(|node| (node.path.to_str().unwrap(), node.major, node.minor))
+        .collect()
+}
+
+#[test]
 fn only_the_gpus_asked_for_are_given_by_their_minor_numbers() {
-    for (layout, dev_root) in [
-        ("operator", DRIVER_ROOT),
-        ("gke", "/"),
-        ("debian", DRIVER_ROOT),
-    ] {
+    for layout in ["operator", "gke"] {
         let node = node(layout);
-        let files = files(&node, &[node.gpu(1), node.gpu(2)]).unwrap();
-        let devices = files.devices.iter().map(|device| {
-            let relative = device.path.strip_prefix("/").unwrap();
-            assert_eq!(device.host_path, Path::new(dev_root).join(relative));
-            (device.path.to_str().unwrap(), device.major, device.minor)
-        });
+        let bus_id = &node.inventory().gpus[1].pci_bus_id;
+        let by_path =
+            ["card", "render"].map(|kind| format!("/dev/dri/by-path/pci-{bus_id}-{kind}"));
+        let files = files(&node, &[node.gpu(1)]).unwrap();
         let expected = [
             ("/dev/nvidiactl", 195, 255),
             ("/dev/nvidia-uvm", 510, 0),
             ("/dev/nvidia-uvm-tools", 510, 1),
             ("/dev/nvidia-modeset", 195, 254),
             ("/dev/nvidia2", 195, 2),
-            ("/dev/nvidia0", 195, 0),
+            ("/dev/dri/card34", 226, 34),
+            ("/dev/dri/renderD162", 226, 162),
+            (&by_path[0], 226, 34),
+            (&by_path[1], 226, 162),
         ];
-        assert_eq!(devices.collect::<Vec<_>>(), expected);
+        assert_eq!(numbers(&files), expected);
         assert!(files.env.contains(&"NVIDIA_VISIBLE_DEVICES=void".into()));
     }
 }
 
 #[test]
+fn the_host_needs_no_device_nodes() {
+    let node = node("operator");
+    fs::rename(node.path("root/dev"), node.path("aside")).unwrap();
+    let files = files(&node, &[node.gpu(0)]).unwrap();
+    let expected = [
+        ("/dev/nvidiactl", 195, 255),
+        ("/dev/nvidia-uvm", 510, 0),
+        ("/dev/nvidia-uvm-tools", 510, 1),
+        ("/dev/nvidia1", 195, 1),
+    ];
+    assert_eq!(numbers(&files), expected);
+}
+
+#[test]
+fn a_module_that_cannot_be_loaded_is_named() {
+    // This root has no shell for its modprobe.
+    let node = Node::start(&["--gpus=T4:1", "--fresh"]);
+    assert_fails_with(files(&node, &[node.gpu(0)]), "modprobe nvidia-uvm` failed");
+}
+
+#[test]
 fn each_missing_piece_is_named() {
     let node = node("operator");
-    let library = |stem| format!("usr/lib/{ARCH}-linux-gnu/{stem}.so.{VERSION}");
-    for (piece, words) in [
-        (
-            "dev/nvidia1".into(),
-            "/run/nvidia/driver/dev/nvidia1 is missing",
-        ),
-        (
-            "dev/nvidia-uvm".into(),
-            "/run/nvidia/driver/dev/nvidia-uvm is missing",
-        ),
-        (
-            "dev/nvidiactl".into(),
-            "/run/nvidia/driver/dev/nvidiactl is missing",
-        ),
-        (library("libcuda"), "lacks libcuda.so.1"),
-        (library("libnvidia-nvvm"), "lacks libnvidia-nvvm.so.4"),
-        (
-            library("libnvidia-ptxjitcompiler"),
-            "lacks libnvidia-ptxjitcompiler.so.1",
-        ),
-        (
-            library("libnvidia-ml"),
-            "no NVIDIA driver under /run/nvidia/driver",
-        ),
-        ("usr/bin/nvidia-smi".into(), "lacks nvidia-smi"),
+    for (stem, words) in [
+        ("libcuda", "lacks libcuda.so.1"),
+        ("libnvidia-ml", "no NVIDIA driver under /run/nvidia/driver"),
     ] {
-        let piece = node.path("root").join(piece);
+        let piece = node.libraries().join(format!("{stem}.so.{VERSION}"));
         fs::rename(&piece, node.path("aside")).unwrap();
         assert_fails_with(files(&node, &[node.gpu(0)]), words);
         fs::rename(node.path("aside"), &piece).unwrap();
@@ -144,19 +211,16 @@ fn each_missing_piece_is_named() {
 }
 
 #[test]
-fn a_plain_file_is_no_device_node() {
-    let node = node("operator");
-    fs::remove_file(node.path("root/dev/nvidia1")).unwrap();
-    fs::write(node.path("root/dev/nvidia1"), "").unwrap();
-    assert_fails_with(files(&node, &[node.gpu(0)]), "dev/nvidia1 is missing");
-}
-
-#[test]
 fn the_optional_pieces_may_be_missing() {
     let node = node("operator");
-    for piece in ["dev/nvidia-modeset", "usr/bin/nvidia-cuda-mps-server"] {
-        fs::remove_file(node.path("root").join(piece)).unwrap();
+    for dir in ["usr/bin", "usr/share", "etc", "lib/firmware"] {
+        fs::remove_dir_all(node.path("root").join(dir)).unwrap();
     }
+    fs::remove_file(
+        node.libraries()
+            .join(format!("libnvidia-nvvm.so.{VERSION}")),
+    )
+    .unwrap();
     files(&node, &[node.gpu(0)]).unwrap();
     assert!(!node.inventory().driver.unwrap().mps);
 }

@@ -1,0 +1,56 @@
+//! Reading and writing the image's files, once it is this process's root.
+//!
+//! An image may have anything at any path. Where that is not what belongs there, it is left alone,
+//! and the container still finds the driver in the loader's default directories.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use aliquot_gpu::LoaderCache;
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+
+/// Opens nothing but a plain file: an image can hold a FIFO, or a node for one of the host's disks.
+pub fn open(path: impl AsRef<Path>, most_bytes: u64) -> Option<File> {
+    let metadata = fs::metadata(&path).ok()?;
+    (metadata.is_file() && metadata.len() <= most_bytes).then(|| File::open(path).ok())?
+}
+
+/// `None` unless it is a plain file, and no larger than the loader's files can be.
+pub fn read(path: impl AsRef<Path>) -> Option<Vec<u8>> {
+    let mut content = Vec::new();
+    let mut file = open(path, LoaderCache::MOST_BYTES as u64)?;
+    file.read_to_end(&mut content).ok()?;
+    Some(content)
+}
+
+pub fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
+    replace(path.as_ref(), |path| fs::write(path, content))
+}
+
+pub fn link(path: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<()> {
+    replace(path.as_ref(), |path| symlink(target, path))
+}
+
+/// Removes what is there first, so that nothing is written through a link or into a device.
+fn replace(path: &Path, create: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
+    let replace = || {
+        fs::create_dir_all(path.parent().unwrap_or(path))?;
+        match fs::remove_file(path) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+            _ => create(path),
+        }
+    };
+    match replace() {
+        Err(error) if is_in_the_way(&error) => Ok(()),
+        result => result.with_context(|| format!("cannot write {} in the image", path.display())),
+    }
+}
+
+fn is_in_the_way(error: &io::Error) -> bool {
+    use Errno::{EEXIST, EISDIR, ELOOP, ENOENT, ENOTDIR};
+    let errno = error.raw_os_error().map(Errno::from_raw);
+    matches!(errno, Some(EEXIST | EISDIR | ELOOP | ENOENT | ENOTDIR))
+}

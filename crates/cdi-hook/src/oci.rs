@@ -1,0 +1,62 @@
+//! What the runtime says of the container.
+
+use std::fs;
+use std::io::Read;
+use std::path::PathBuf;
+
+use aliquot_gpu::HookArgs;
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use serde_json::Value;
+
+pub struct Container {
+    pub pid: u32,
+    pub root: PathBuf,
+    /// Whether its cgroup lets it open any device, as a privileged container's does.
+    pub has_every_device: bool,
+    /// One for each GPU request that it names.
+    pub requests: Vec<HookArgs>,
+}
+
+#[derive(Deserialize)]
+struct State {
+    pid: u32,
+    bundle: PathBuf,
+}
+
+impl Container {
+    /// Reads the container's `state`, and then its configuration, in which this hook is `program`.
+    pub fn read(state: impl Read, program: &str) -> Result<Self> {
+        let State { pid, bundle } =
+            serde_json::from_reader(state).context("cannot read the container's state")?;
+        let path = bundle.join("config.json");
+        let read = || -> Result<_> {
+            let config: Value = serde_json::from_slice(&fs::read(&path)?)?;
+            let list = |at| {
+                config
+                    .pointer(at)
+                    .and_then(Value::as_array)
+                    .into_iter()
+                    .flatten()
+            };
+            let own = list("/hooks/createRuntime").filter(|hook| hook["path"] == program);
+            let args = own.map(|hook| serde_json::from_str(hook["args"][1].as_str().unwrap_or("")));
+            Ok(Self {
+                pid,
+                root: bundle.join(config["root"]["path"].as_str().context("it has no root")?),
+                has_every_device: list("/linux/resources/devices").any(allows_every_device),
+                requests: args.collect::<Result<_, _>>()?,
+            })
+        };
+        read().with_context(|| format!("cannot read {}", path.display()))
+    }
+}
+
+/// A rule that names no major is for all. Every container has some that allow only `mknod`.
+fn allows_every_device(rule: &Value) -> bool {
+    rule["allow"] == true
+        && rule["major"].as_i64().is_none_or(|major| major < 0)
+        && rule["access"]
+            .as_str()
+            .is_none_or(|access| access.contains('r'))
+}
