@@ -3,7 +3,7 @@
 MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := help
 .PHONY: help demo test test-gpu lint unit fuzz e2e e2e-kind soak cluster cluster-update cluster-down image tools
-.PHONY: dist test-dist test-disruptive test-rest stored
+.PHONY: dist test-dist test-disruptive test-demo test-rest stored
 benchmarks := $(addprefix bench-,start allocate scale cli admission shim decisions)
 .PHONY: bench $(benchmarks)
 
@@ -30,8 +30,8 @@ scripts = $(shell grep -rIlE '^\#(!.*\b(ba)?sh$$| shellcheck shell=)' .ci deploy
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' Makefile
 
-demo: ## Show pods sharing simulated GPUs, on a temporary cluster
-	@PROFILE=$(or $(PROFILE),dev) e2e/cluster/with-cluster e2e/demo
+demo: ## Show pods sharing GPUs, on a temporary cluster [GPU=real]
+	@PROFILE=$(or $(PROFILE),dev) e2e/cluster/with-cluster e2e/demo/$(or $(GPU),simulated)
 
 test: ## Run lint and unit, then e2e on two temporary clusters
 	@CLUSTER_DIR=/nonexistent e2e/cluster/preflight
@@ -41,6 +41,11 @@ test: ## Run lint and unit, then e2e on two temporary clusters
 
 test-disruptive:
 	$(on_test_cluster) $(e2e_tests) $(disruptive)
+	@$(MAKE) test-demo
+
+# The demo for real GPUs, on a simulated driver that seems to be the host's.
+test-demo:
+	MAKEFLAGS= PROFILE=dev e2e/simulator/on-host make demo GPU=real
 
 # This one is installed from a release's files.
 test-rest:
@@ -75,7 +80,7 @@ e2e-kind: tools ## Run the end-to-end tests on kind (needs Docker)
 test-gpu: ## Check the driver layer and the shim on this machine's first GPU [PYTHON=...]
 	@e2e/test-gpu
 
-cluster: ## Start a cluster and leave it running [NODES=2 GPUS=8 MODEL=H100]
+cluster: ## Start a cluster and leave it running [NODES=2 GPUS=8 MODEL=H100, or GPU=real]
 	@e2e/cluster/up
 	@echo 'To use it: export KUBECONFIG="$(abspath $(CLUSTER_DIR))/kubeconfig" PATH="$(abspath $(CLUSTER_DIR))/bin:$$PATH"'
 

@@ -72,7 +72,8 @@ await_gpus() {
   for node in $nodes; do
     until kubectl get nodeallocationstates.aliquot.dev "$node" --output jsonpath='{.status.gpus[0]}' 2>/dev/null |
       grep . >/dev/null; do
-      ((SECONDS < deadline)) || give_up aliquot-system "$node has published no GPUs"
+      ((SECONDS < deadline)) || give_up aliquot-system "$node has published no GPUs: $(
+        kubectl get nodeallocationstates.aliquot.dev "$node" --output jsonpath='{.status.problem}')"
       sleep 0.2
     done
   done

@@ -13,6 +13,8 @@ TOOLS=$(realpath -m "$CACHE_DIR/tools")
 # Marks a directory as a cluster's. The supervisor locks it while it lives, so a stale pid misleads nobody.
 LOCK=$CLUSTER_DIR/aliquot-cluster.lock
 
+# A host's own GPUs can belong to only one node.
+[[ ${GPU:=simulated} != real ]] || : "${NODES:=1}"
 : "${NODES:=2}" "${GPUS:=8}" "${MODEL:=H100}" "${PROFILE:=release}" "${FEATURE_GATES:=}"
 # On 1.34 a kubelet may list a shared claim's GPU twice, and an API server with this gate would then
 # refuse the pod's status.
@@ -31,7 +33,7 @@ IMAGES=$CACHE_DIR/images/$PROFILE
 
 [[ $PATH == "$TOOLS/bin:"* ]] || PATH=$TOOLS/bin:$PATH
 export REPO SCRIPTS CACHE_DIR CLUSTER_DIR TOOLS BINARIES IMAGES MACHINE ARCH
-export NODES GPUS MODEL PROFILE FEATURE_GATES KUBELET_GATES API_QPS CONTROLLERS FROM_DIST
+export GPU NODES GPUS MODEL PROFILE FEATURE_GATES KUBELET_GATES API_QPS CONTROLLERS FROM_DIST
 
 say() { echo "==> $*" >&2; }
 

@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Builds a node's root file system in the current directory, a tmpfs. A hostPath volume therefore
-# reaches none of the host's files, bar the node's logs and a read-only view of the tools.
+# reaches none of the host's files, bar the node's logs and a read-only view of the tools and, with
+# GPU=real, of the host's system.
 
 # install_system NODE
 install_system() {
@@ -60,6 +61,21 @@ mount_kernel_interfaces() {
     install -D -m 644 <(cat "proc/sys/$setting") "run/sysctl/$setting"
     mount --bind "run/sysctl/$setting" "proc/sys/$setting"
   done
+}
+
+# Gives the node the host's NVIDIA driver, read-only, where the GPU Operator would put one. Links in
+# the driver's files lead all over the system, and Aliquot is to find them there by itself.
+mount_host_driver() {
+  local path root=run/nvidia/driver
+  mkdir -p $root
+  for path in /{bin,etc,lib,lib64,opt,sbin,usr} /run/nvidia-{fabricmanager,persistenced}; do
+    if [[ -L $path ]]; then
+      cp -a --parents "$path" $root
+    elif [[ -d $path ]]; then
+      mount --mkdir --rbind -o ro=recursive "$path" "$root$path"
+    fi
+  done
+  find /dev -maxdepth 1 \( -name 'nvidia*' -o -name dri \) -exec cp -a -t dev {} +
 }
 
 switch_root() {
