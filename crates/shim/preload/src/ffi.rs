@@ -102,7 +102,12 @@ impl Driver {
     }
 
     fn holding(&self, address: usize) -> Option<Library> {
-        Library::containing(address).filter(|library| library.is(self.soname))
+        Library::containing(address).filter(|library| self.is(*library))
+    }
+
+    /// Whether `library` is a copy of this one.
+    pub fn is(&self, library: Library) -> bool {
+        library.is(self.soname)
     }
 
     /// Loads the library if need be, and keeps it loaded, so that its functions can be cached.

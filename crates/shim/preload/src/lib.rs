@@ -1,9 +1,10 @@
 //! The library that holds a container to its share of a GPU. `docs/limits.md` says what it promises.
 //!
-//! The loader puts it into every process of the container, so it runs nothing until a program calls
-//! `dlsym` or CUDA, and imports only what `libc.so.6` had in glibc 2.17.
+//! The loader puts it into every process of the container, so it does next to nothing until a
+//! program calls CUDA, and imports only what `libc.so.6` had in glibc 2.17.
 //!
-//! - [`lookup`] steers programs to the [`hooks`], however they find CUDA's functions.
+//! - [`lookup`] steers programs to the [`hooks`], however they find CUDA's functions, and [`order`]
+//!   however they load them.
 //! - `cuInit` sets up the [`process`], with a [`share`] for each limited GPU.
 //! - Hooks charge memory to an [`account`], which is one slot of the share's [`ledger`].
 //! - Launches wait for their [`turns`].
@@ -21,12 +22,15 @@ mod elf;
 mod ffi;
 mod hooks;
 mod ledger;
-// It would replace `dlsym` for the test harness too.
+mod loader;
+// This and `order` would replace the loader's functions for the test harness too.
 #[cfg_attr(test, expect(dead_code))]
 mod lookup;
 mod mps;
 mod mutex;
 mod nvml;
+#[cfg_attr(test, expect(dead_code))]
+mod order;
 mod pools;
 mod process;
 #[cfg(all(panic = "abort", not(test)))]

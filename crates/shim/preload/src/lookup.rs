@@ -1,61 +1,39 @@
 //! Steers a program to the hooks when it asks `dlsym` or `cuGetProcAddress` for a function. One
-//! that links against the driver finds them anyway, because this library is loaded first.
+//! that links against the driver finds them anyway, because this library is loaded first. [`order`]
+//! deals with the programs for which it is not.
 //!
 //! There is no list of names: a function is hooked if this library exports it.
 
 use alloc::ffi::CString;
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::sync::atomic::AtomicPtr;
-use core::sync::atomic::Ordering::Relaxed;
 use core::{mem, ptr};
 
 use crate::cuda::{CUDA, Opaque};
 use crate::elf::{Address, Library};
 use crate::ffi::{Pointer, Result, Text, glibc, hook};
+use crate::loader::{Handle, cached, trampoline};
 use crate::nvml::NVML;
+use crate::order;
 use crate::sys::say;
 
 const RTLD_DEFAULT: usize = 0;
-const RTLD_NEXT: usize = usize::MAX;
+pub const RTLD_NEXT: usize = usize::MAX;
 
 /// Oldest first.
 const VERSIONS: [&str; 6] = ["", "_v2", "_v3", "_v4", "_v5", "_v6"];
 const STREAM_VARIANTS: [&str; 3] = ["", "_ptsz", "_ptds"];
 
-/// Defines a function that asks `route` where to go, and jumps there with its arguments and return
-/// address intact. glibc finds the caller by that address, and `RTLD_NEXT` and `RTLD_DEFAULT`
-/// depend on who is calling.
-macro_rules! trampoline {
-    ($name:ident, $route:ident) => {
-        #[unsafe(naked)]
-        #[cfg_attr(not(test), unsafe(no_mangle))]
-        unsafe extern "C" fn $name() {
-            #[cfg(target_arch = "x86_64")]
-            core::arch::naked_asm!(
-                "push rdi", "push rsi", "push rdx",
-                "call {}",
-                "pop rdx", "pop rsi", "pop rdi",
-                "jmp rax",
-                sym $route,
-            );
-            #[cfg(target_arch = "aarch64")]
-            core::arch::naked_asm!(
-                "stp x0, x1, [sp, -32]!", "stp x2, x30, [sp, 16]",
-                "bl {}",
-                "mov x16, x0",
-                "ldp x2, x30, [sp, 16]", "ldp x0, x1, [sp], 32",
-                "br x16",
-                sym $route,
-            );
-        }
-    };
-}
-
 trampoline!(dlsym, route_dlsym);
 trampoline!(dlvsym, route_dlvsym);
 
 extern "C" fn route_dlsym(_handle: usize, name: Text) -> *const c_void {
-    match hook_for(name.get()) {
+    let name = name.get();
+    // This is how .NET and ctypes call `libdl`, and from then on they have glibc's own function.
+    if name == c"dlsym" {
+        order::expect_bypass();
+    }
+    match hook_for(name) {
         Some(_) => substitute as _,
         None => real_dlsym(),
     }
@@ -71,27 +49,13 @@ extern "C" fn route_dlvsym(_handle: usize, name: Text) -> *const c_void {
     match name.get() {
         name if name == c"dlsym" => own_dlsym as _,
         name if hook_for(name).is_some() => substitute as _,
-        _ => cached(&REAL, c"dlvsym"),
+        _ => cached(&REAL, || glibc(c"dlvsym")),
     }
 }
 
 fn real_dlsym() -> *const c_void {
     static REAL: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
-    cached(&REAL, c"dlsym")
-}
-
-fn cached(cache: &AtomicPtr<c_void>, name: &CStr) -> *const c_void {
-    /// For a program that calls `dlsym` without having loaded `libdl`.
-    extern "C" fn not_found() -> Option<Address> {
-        None
-    }
-    if cache.load(Relaxed).is_null() {
-        let Some(address) = glibc(name) else {
-            return not_found as _;
-        };
-        cache.store(address.as_ptr(), Relaxed);
-    }
-    cache.load(Relaxed)
+    cached(&REAL, || glibc(c"dlsym"))
 }
 
 fn hook_for(name: &CStr) -> Option<Address> {
@@ -134,7 +98,10 @@ extern "C" fn substitute_for(handle: usize, name: Text, caller: usize) -> Option
                 RTLD_DEFAULT | RTLD_NEXT => {
                     real(RTLD_DEFAULT, unhooked).is_some() || links_to(caller, unhooked)
                 }
-                _ => real(handle, unhooked).is_some(),
+                // A copy whose symbols lead to the hooks is known only by its other functions.
+                _ => real(handle, unhooked)
+                    .inspect(|found| _ = driver.choose(*found))
+                    .is_some(),
             }
     });
     match is_offered {
@@ -145,7 +112,7 @@ extern "C" fn substitute_for(handle: usize, name: Text, caller: usize) -> Option
 }
 
 /// glibc's own `dlsym`.
-fn real(handle: usize, name: &CStr) -> Option<Address> {
+pub fn real(handle: usize, name: &CStr) -> Option<Address> {
     type Dlsym = unsafe extern "C" fn(usize, *const c_char) -> Option<Address>;
     // SAFETY: that is `dlsym`'s signature. The handle is an open one, or a pseudo-handle.
     unsafe { mem::transmute::<*const c_void, Dlsym>(real_dlsym())(handle, name.as_ptr()) }
@@ -153,26 +120,8 @@ fn real(handle: usize, name: &CStr) -> Option<Address> {
 
 /// Whether the library that holds the address `caller`, or one that it needs, defines `name`.
 fn links_to(caller: usize, name: &CStr) -> bool {
-    const RTLD_LAZY_NOLOAD: c_int = 5;
-    type Dlopen = unsafe extern "C" fn(*const c_char, c_int) -> usize;
-    type Dlclose = unsafe extern "C" fn(usize) -> c_int;
-    let (Some(library), Some(dlopen), Some(dlclose)) = (
-        Library::containing(caller),
-        glibc(c"dlopen"),
-        glibc(c"dlclose"),
-    ) else {
-        return false;
-    };
-    // SAFETY: those are the two signatures, the path is a C string, and the handle is closed once.
-    unsafe {
-        let handle = mem::transmute::<Address, Dlopen>(dlopen)(library.path(), RTLD_LAZY_NOLOAD);
-        if handle == 0 {
-            return false;
-        }
-        let found = real(handle, name).is_some();
-        mem::transmute::<Address, Dlclose>(dlclose)(handle);
-        found
-    }
+    let handle = Library::containing(caller).and_then(Handle::of);
+    handle.is_some_and(|handle| real(handle.raw(), name).is_some())
 }
 
 hook!(CUDA: cuGetProcAddress,

@@ -19,8 +19,10 @@ const SEEK_END: c_int = 2;
 const F_OFD_SETLK: c_int = 37;
 const F_WRLCK: c_short = 1;
 const F_UNLCK: c_short = 2;
+const PROT_READ: c_int = 1;
 const PROT_READ_WRITE: c_int = 3;
 const MAP_SHARED: c_int = 1;
+const MAP_PRIVATE_ANONYMOUS: c_int = 0x22;
 const CLOCK_MONOTONIC: c_int = 1;
 const SYS_FUTEX: c_long = if cfg!(target_arch = "x86_64") {
     202
@@ -51,6 +53,9 @@ struct Flock {
 unsafe extern "C" {
     pub safe fn geteuid() -> u32;
     pub safe fn getpid() -> u32;
+    pub safe fn pthread_self() -> usize;
+    pub safe fn getpagesize() -> u32;
+    pub safe fn _exit(status: c_int) -> !;
     safe fn clock_gettime(clock: c_int, out: &mut Timespec) -> c_int;
     safe fn lseek(fd: c_int, offset: i64, whence: c_int) -> i64;
     fn open(path: *const c_char, flags: c_int, ...) -> c_int;
@@ -59,6 +64,7 @@ unsafe extern "C" {
     fn write(fd: c_int, buffer: *const u8, length: usize) -> isize;
     fn fcntl(fd: c_int, command: c_int, ...) -> c_int;
     fn mmap(at: *mut u8, size: usize, prot: c_int, flags: c_int, fd: c_int, from: i64) -> *mut u8;
+    fn mprotect(at: usize, size: usize, prot: c_int) -> c_int;
     fn opendir(path: *const c_char) -> Option<NonNull<c_void>>;
     fn readdir(dir: NonNull<c_void>) -> Option<NonNull<c_char>>;
     fn closedir(dir: NonNull<c_void>) -> c_int;
@@ -136,6 +142,31 @@ pub fn list(path: &str) -> Vec<String> {
     names
 }
 
+/// Memory that is never freed. Unlike `malloc`, this works before any constructor has run.
+pub fn map_zeros(size: usize) -> Option<NonNull<u8>> {
+    map(size, MAP_PRIVATE_ANONYMOUS, -1)
+}
+
+fn map(size: usize, flags: c_int, fd: c_int) -> Option<NonNull<u8>> {
+    // SAFETY: the kernel chooses the address, so nothing is replaced.
+    let at = unsafe { mmap(ptr::null_mut(), size, PROT_READ_WRITE, flags, fd, 0) };
+    NonNull::new(at).filter(|at| at.addr().get() != usize::MAX)
+}
+
+/// Makes a page of data writable, or read-only.
+///
+/// # Safety
+/// The page holds no code, and nothing writes to it while it is read-only.
+pub unsafe fn protect(page: usize, is_writable: bool) -> Option<()> {
+    let access = if is_writable {
+        PROT_READ_WRITE
+    } else {
+        PROT_READ
+    };
+    // SAFETY: the caller vouches for the page.
+    (unsafe { mprotect(page, 1, access) } == 0).then_some(())
+}
+
 pub struct File(c_int);
 
 impl File {
@@ -173,18 +204,7 @@ impl File {
         if usize::try_from(lseek(self.0, 0, SEEK_END)).ok()? < size {
             return None;
         }
-        // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let at = unsafe {
-            mmap(
-                ptr::null_mut(),
-                size,
-                PROT_READ_WRITE,
-                MAP_SHARED,
-                self.0,
-                0,
-            )
-        };
-        NonNull::new(at).filter(|at| at.addr().get() != usize::MAX)
+        map(size, MAP_SHARED, self.0)
     }
 
     /// Locks one byte without waiting. The lock belongs to this open file, not to a PID, so it

@@ -46,7 +46,7 @@ impl Container {
         mount.unwrap().host_path.clone()
     }
 
-    /// A first word of `memory`, `work` or `lookup` names a test program.
+    /// A first word of `memory`, `work`, `lookup` or `host` names a test program.
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new("unshare");
         command.args(["--mount", "--propagation=private", "sh", "-ec", ENTER, "sh"]);
@@ -55,7 +55,7 @@ impl Container {
             command.arg(options).args([&mount.host_path, &mount.path]);
         }
         let mut words: Vec<_> = line.split_whitespace().map(String::from).collect();
-        if matches!(words[0].as_str(), "memory" | "work" | "lookup") {
+        if matches!(words[0].as_str(), "memory" | "work" | "lookup" | "host") {
             words[0] = Glibc::Host.program(&words[0]);
         }
         let variables = self.variables.iter();

@@ -28,7 +28,7 @@ fn interface(container: &Container) -> (Vec<String>, Vec<String>) {
 }
 
 /// NVIDIA's own libraries, which load without a GPU.
-fn with_nvidias_driver(gpu: &Gpu) -> Container {
+pub fn with_nvidias_driver(gpu: &Gpu) -> Container {
     let dir = |package| {
         tool(&format!(
             "debian/{package}/usr/lib/x86_64-linux-gnu/nvidia/current"
@@ -45,7 +45,10 @@ fn it_needs_only_libc_and_exports_only_hooks() {
     assert_eq!(needed, ["libc.so.6"]);
     exports.retain(|name| !name.starts_with("cu") && !name.starts_with("nvml"));
     exports.sort();
-    assert_eq!(exports, ["dlsym", "dlvsym"]);
+    assert_eq!(
+        exports,
+        ["__gmon_start__", "dlmopen", "dlopen", "dlsym", "dlvsym"]
+    );
 }
 
 #[test]
@@ -147,7 +150,7 @@ fn every_hook_stands_in_for_an_export_of_nvidias_libraries() {
     let gpu = Gpu::null(Glibc::Host);
     let container = with_nvidias_driver(&gpu);
     let (mut hooks, _) = interface(&container);
-    hooks.retain(|name| !name.starts_with("dl"));
+    hooks.retain(|name| name.starts_with("cu") || name.starts_with("nvml"));
     hooks.sort();
     // These came after r550.
     let newer = "cuCtxCreate_v4\ncuGraphAddNode_v3\ncuMemGetDefaultMemPool\ncuMemGetMemPool";

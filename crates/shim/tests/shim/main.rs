@@ -14,6 +14,7 @@ mod frameworks;
 mod fuzz;
 mod gpu;
 mod loading;
+mod order;
 mod programs;
 mod sharing;
 mod turns;

@@ -65,9 +65,9 @@ impl Glibc {
         self.compile(name, &format!("{name}.so"), &flags)
     }
 
-    /// Every program but `lookup` is linked to whichever `libcuda.so.1` the loader finds.
+    /// Every program but `lookup` and `host` is linked to whichever `libcuda.so.1` the loader finds.
     pub fn program(self, name: &str) -> String {
-        if name == "lookup" {
+        if matches!(name, "lookup" | "host") {
             return self.compile(name, name, "-ldl");
         }
         let flags = format!(
@@ -78,7 +78,21 @@ impl Glibc {
         self.compile(name, name, &flags)
     }
 
-    fn compile(self, source: &str, output: &str, flags: &str) -> String {
+    /// One of the builds of `client.c`. Unless it is to use `dlsym`, it is linked to the driver.
+    pub fn client(self, flags: &str) -> String {
+        let name = flags.replace(|c: char| !c.is_ascii_alphanumeric(), "");
+        let driver = match flags.contains("-DDLSYM") {
+            true => String::new(),
+            false => format!("-L{} -l:libcuda.so.1", self.null_driver()),
+        };
+        self.compile(
+            "client",
+            &format!("client-{name}"),
+            &format!("{flags} {driver} -ldl"),
+        )
+    }
+
+    pub fn compile(self, source: &str, output: &str, flags: &str) -> String {
         static DONE: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
         let dir = format!("{}/shim-{self:?}", env!("CARGO_TARGET_TMPDIR"));
         let path = format!("{dir}/{output}");

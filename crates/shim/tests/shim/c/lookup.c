@@ -35,7 +35,7 @@ static void fill(char **arguments) {
     OK(((typeof(&cuCtxSetCurrent))dlsym(cuda, "cuCtxSetCurrent"))(context));
     OK(((typeof(&cuMemGetInfo))find("cuMemGetInfo", "cuMemGetInfo_v2"))(&(size_t){0}, &total));
     typeof(&cuMemAlloc) allocate = find("cuMemAlloc", "cuMemAlloc_v2");
-    while (!allocate(&(CUdeviceptr){0}, 256 * MIB)) got += 256;
+    while (got <= total / MIB && !allocate(&(CUdeviceptr){0}, 256 * MIB)) got += 256;
     printf("%zu %zu\n", total / MIB, got);
 }
 

@@ -3,6 +3,8 @@
 //! `dlsym` cannot do this job: it is the function being replaced, it was in a library of its own
 //! before glibc 2.34, and it allocates and disturbs `dlerror`. This does none of that.
 
+mod rewrite;
+
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::ptr::{self, NonNull};
 use core::slice;
@@ -12,6 +14,7 @@ pub type Address = NonNull<c_void>;
 
 const PT_LOAD: u32 = 1;
 const PT_DYNAMIC: u32 = 2;
+const PF_W: u32 = 2;
 const DT_HASH: usize = 4;
 const DT_STRTAB: usize = 5;
 const DT_SYMTAB: usize = 6;
@@ -40,6 +43,7 @@ struct Segment {
     alignment: usize,
 }
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct Symbol {
     name: u32,
@@ -67,20 +71,20 @@ pub struct Library {
     path: *const c_char,
     /// Pairs of a tag and a value, up to a tag of zero.
     dynamic: *const [usize; 2],
+    /// What to add to an address in `dynamic`. The loader has done so, unless that is read-only,
+    /// as the vDSO's is.
+    dynamic_base: usize,
+    segments: *const [Segment],
 }
 
 impl Library {
-    /// The first library that has this SONAME.
+    /// The first library that [`is`](Self::is) that one.
     pub fn named(soname: &CStr) -> Option<Self> {
-        Self::find(|library, _| library.is(soname))
+        Self::find(|library| library.is(soname))
     }
 
     pub fn containing(address: usize) -> Option<Self> {
-        Self::find(|library, segments| {
-            let offset = address.wrapping_sub(library.base);
-            let mut loaded = segments.iter().filter(|segment| segment.kind == PT_LOAD);
-            loaded.any(|segment| offset.wrapping_sub(segment.address) < segment.size)
-        })
+        Self::find(|library| library.contains(address))
     }
 
     /// This library.
@@ -88,7 +92,9 @@ impl Library {
         Self::containing((Self::own as *const ()).addr())
     }
 
-    fn find(is_wanted: impl Fn(Self, &[Segment]) -> bool) -> Option<Self> {
+    /// Goes through this namespace's libraries in the order in which they were loaded, starting with
+    /// the program. Meanwhile no other thread does so, or adds or removes one.
+    pub fn find(mut is_wanted: impl FnMut(Self) -> bool) -> Option<Self> {
         extern "C" fn callback(object: &Object, _: usize, visit: &mut Visit) -> c_int {
             visit(object).into()
         }
@@ -102,8 +108,13 @@ impl Library {
                 base: object.base,
                 path: object.path,
                 dynamic: ptr::with_exposed_provenance(object.base.wrapping_add(dynamic.address)),
+                dynamic_base: match dynamic.flags & PF_W {
+                    0 => object.base,
+                    _ => 0,
+                },
+                segments,
             });
-            found = library.filter(|library| is_wanted(*library, segments));
+            found = library.filter(|library| is_wanted(*library));
             found.is_some()
         };
         dl_iterate_phdr(callback, &mut (&mut visit as Visit));
@@ -115,26 +126,53 @@ impl Library {
         self.path
     }
 
+    pub fn is_own(self) -> bool {
+        self.contains((Self::own as *const ()).addr())
+    }
+
+    /// Whether it has this SONAME, or the one that a Python wheel gives its copy, such as
+    /// `libcuda-0123abcd.so.1`.
     pub fn is(self, soname: &CStr) -> bool {
-        self.entry(DT_SONAME)
-            .is_some_and(|offset| self.string_is(offset, soname))
+        let Some(own) = self.entry(DT_SONAME).and_then(|name| self.string(name)) else {
+            return false;
+        };
+        let (own, wanted) = (own.to_bytes(), soname.to_bytes());
+        let stem = wanted.split(|byte| *byte == b'.').next();
+        match own.strip_prefix(stem.unwrap_or(wanted)) {
+            Some([b'-', rest @ ..]) if let Some((hash, [b'.', ..])) = rest.split_at_checked(8) => {
+                hash.iter().all(u8::is_ascii_hexdigit)
+            }
+            _ => own == wanted,
+        }
+    }
+
+    fn contains(self, address: usize) -> bool {
+        self.segment(PT_LOAD, address).is_some()
+    }
+
+    fn segments(&self) -> &[Segment] {
+        // SAFETY: the loader's array lasts as long as the library.
+        unsafe { &*self.segments }
+    }
+
+    fn segment(&self, kind: u32, address: usize) -> Option<&Segment> {
+        let offset = address.wrapping_sub(self.base);
+        self.segments().iter().find(|segment| {
+            segment.kind == kind && offset.wrapping_sub(segment.address) < segment.size
+        })
     }
 
     /// A function that the library itself defines, of whichever version.
     pub fn function(self, name: &CStr) -> Option<Address> {
-        let symbols = self.table::<Symbol>(DT_SYMTAB)?;
+        let symbols = self.own_symbols()?;
         let defined = |index: u32| {
             // SAFETY: the hash tables hold indexes into the symbol table.
             let symbol = unsafe { &*symbols.add(index as usize) };
             let is_it = symbol.section != 0
                 && symbol.info & 0xf == STT_FUNC
-                && self.string_is(symbol.name as usize, name);
+                && self.string(symbol.name as usize) == Some(name);
             let address = ptr::with_exposed_provenance_mut(self.base.wrapping_add(symbol.value));
             NonNull::new(address).filter(|_| is_it)
-        };
-        let words = |table: *const u32| {
-            // SAFETY: each search follows its table's own counts and links, as the loader does.
-            move |index: u32| unsafe { *table.add(index as usize) }
         };
         match self.table(DT_GNU_HASH) {
             Some(table) => search_gnu_hash(words(table), name, defined),
@@ -142,25 +180,45 @@ impl Library {
         }
     }
 
-    fn entry(self, wanted: usize) -> Option<usize> {
+    /// The symbol table that the library came with, even if it has been given another since.
+    fn own_symbols(self) -> Option<*const Symbol> {
+        let current = self.table::<Symbol>(DT_SYMTAB)?;
+        // SAFETY: every table starts with a null symbol. In a copy, its size leads to the original.
+        Some(match unsafe { (*current).size } {
+            0 => current,
+            original => ptr::with_exposed_provenance(original),
+        })
+    }
+
+    /// Where the dynamic section keeps the value for a tag.
+    fn place(self, wanted: usize) -> Option<*const usize> {
         // SAFETY: reading stops at the entry that ends the section.
-        let entries = (0..).map(|index| unsafe { *self.dynamic.add(index) });
+        let entries = (0..).map(|index| unsafe { &*self.dynamic.add(index) });
         let mut entries = entries.take_while(|[tag, _]| *tag != 0);
-        entries.find_map(|[tag, value]| (tag == wanted).then_some(value))
+        entries.find_map(|[tag, value]| (*tag == wanted).then_some(&raw const *value))
+    }
+
+    fn entry(self, tag: usize) -> Option<usize> {
+        // SAFETY: that is in the dynamic section.
+        self.place(tag).map(|value| unsafe { *value })
     }
 
     fn table<T>(self, tag: usize) -> Option<*const T> {
-        let value = self.entry(tag)?;
-        // The loader relocates these entries, except in a read-only section such as the vDSO's.
-        let base = if value < self.base { self.base } else { 0 };
-        Some(ptr::with_exposed_provenance(base + value))
+        let address = self.entry(tag)?.wrapping_add(self.dynamic_base);
+        Some(ptr::with_exposed_provenance(address))
     }
 
-    fn string_is(self, offset: usize, text: &CStr) -> bool {
+    fn string(&self, offset: usize) -> Option<&CStr> {
         // SAFETY: offsets come from the library's own tables, and lead to C strings in this one.
         let string = |strings: *const c_char| unsafe { CStr::from_ptr(strings.add(offset)) };
-        self.table(DT_STRTAB).map(string) == Some(text)
+        self.table(DT_STRTAB).map(string)
     }
+}
+
+/// Reads a hash table.
+fn words(table: *const u32) -> impl Fn(u32) -> u32 {
+    // SAFETY: each reader follows its table's own counts and links, as the loader does.
+    move |index| unsafe { *table.add(index as usize) }
 }
 
 fn search_gnu_hash(
