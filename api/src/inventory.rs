@@ -24,6 +24,22 @@ pub struct Inventory {
     pub problem: Option<String>,
 }
 
+impl Inventory {
+    /// The `problem` of a node whose driver has never answered, and what ails the GPUs of one
+    /// whose driver has stopped answering.
+    pub const HANGS: &str = "a call to the NVIDIA driver hangs";
+
+    /// For checking a grant, which may be older than a reservation.
+    #[must_use]
+    pub fn without_reservations(mut self) -> Self {
+        for gpu in &mut self.gpus {
+            gpu.bookable_memory =
+                gpu.bookable_memory + gpu.reserved_memory.take().unwrap_or_default();
+        }
+        self
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Driver {
@@ -55,15 +71,22 @@ pub struct Gpu {
     #[schemars(with = "Vec<i32>")]
     pub nvlink_peers: Vec<u32>,
     pub memory: Bytes,
-    /// The memory less what the driver and an MPS server keep for themselves.
+    /// The memory less what the driver and an MPS server keep for themselves, and less any reserve.
     pub bookable_memory: Bytes,
+    /// What an admin has reserved for processes that have no claim.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reserved_memory: Option<Bytes>,
+    /// Why it takes no MPS claims, even if the driver has MPS.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub no_mps: Option<String>,
     /// `None` on a GPU without MIG.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mig: Option<Mig>,
     /// What is wrong with it. While anything is, it takes no new claims.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unhealthy: Option<String>,
-    /// A process that no claim accounts for runs on it. While one does, it takes no new claims.
+    /// A process that no claim accounts for runs on it, and exceeds any reserved memory. While one
+    /// does, it takes no new claims.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub used_from_outside: bool,
     /// Why an MPS daemon on it cannot serve. Meanwhile it takes no new claims, but for MIG instances.
@@ -72,6 +95,9 @@ pub struct Gpu {
 }
 
 impl Gpu {
+    /// How `unhealthy` begins while the GPU waits for NVIDIA's fabric manager.
+    pub const NO_FABRIC: &str = "its NVLink fabric is not ready";
+
     /// The GPU's name in an allocation.
     pub fn device_name(&self) -> String {
         format!("gpu-{}", self.index)

@@ -61,6 +61,10 @@ pub struct LedgerStatus {
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     #[schemars(with = "Vec<GrantId>")]
     pub released: BTreeSet<GrantId>,
+    /// The grants that cannot be prepared, because a GPU refuses the MIG change that they need.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<GrantId>")]
+    pub refused: BTreeSet<GrantId>,
     /// The NVIDIA driver is to be unloaded, so the pods that hold GPUs have to go.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub vacating: bool,

@@ -63,8 +63,8 @@ pub use mig::{Mig, MigMode, MigPlacement, MigProfile};
 pub use mig_demand::{MigDemand, ProfileName};
 pub use quantity::{InvalidQuantity, Quantity};
 pub use restrictions::{
-    CORDONED_ANNOTATION, Cordon, GpuName, InvalidRestriction, Restrictions, STRATEGIES_ANNOTATION,
-    Strategies,
+    CORDONED_ANNOTATION, Cordon, GpuName, InvalidRestriction, RESERVED_ANNOTATION, Reservations,
+    Restrictions, STRATEGIES_ANNOTATION, Strategies,
 };
 pub use units::{Bytes, InvalidValue, Memory, Percent};
 pub use upgrade::Upgrade;

@@ -63,6 +63,26 @@ pub struct Mig {
     /// The admin's instances that no claim can use, since they have no compute instance or several.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unusable_instances: Vec<MigPlacement>,
+    /// Why its mode cannot be changed, and no instance can be made on it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<String>,
+}
+
+impl Mig {
+    /// The `refusal` of a GPU as a guest sees it.
+    pub const VGPU: &str = "it is a vGPU, which only its host can partition";
+
+    /// Leaves the GPU serving only what it can without a change.
+    pub fn refuse(&mut self, why: String, is_enabled: bool) {
+        self.refusal.get_or_insert(why);
+        if self.mode == MigMode::OnDemand {
+            self.mode = if is_enabled {
+                MigMode::On
+            } else {
+                MigMode::Off
+            };
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -70,8 +90,8 @@ pub enum MigMode {
     /// While it is idle, the GPU can enter MIG mode and leave it.
     #[default]
     OnDemand,
-    /// It stays in MIG mode: leaving needs a reset, or would destroy an admin's instances.
+    /// It stays in MIG mode: leaving needs a reset, is refused, or would destroy an admin's instances.
     On,
-    /// It stays out of MIG mode, since entering needs a reset.
+    /// It stays out of MIG mode, since entering needs a reset or is refused.
     Off,
 }

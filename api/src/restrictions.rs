@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Gpu, InvalidValue};
+use crate::{Bytes, Gpu, InvalidValue, Memory};
 
 /// The GPUs that take no new claims: UUIDs or indexes, separated by commas.
 pub const CORDONED_ANNOTATION: &str = "aliquot.dev/cordoned-gpus";
@@ -12,7 +12,10 @@ pub const CORDONED_ANNOTATION: &str = "aliquot.dev/cordoned-gpus";
 /// The only ways in which the node's GPUs may be handed out, separated by commas.
 pub const STRATEGIES_ANNOTATION: &str = "aliquot.dev/strategies";
 
-/// Both annotations. One that is absent or empty forbids nothing.
+/// The memory that is kept for processes that have no claim: `2Gi` on each GPU, or `0=2Gi` on one.
+pub const RESERVED_ANNOTATION: &str = "aliquot.dev/reserved-memory";
+
+/// The annotations that the allocator obeys. One that is absent or empty forbids nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Restrictions {
     pub cordon: Cordon,
@@ -29,6 +32,8 @@ pub struct InvalidRestriction {
 
 impl Restrictions {
     pub fn of(annotations: &BTreeMap<String, String>) -> Result<Self, InvalidRestriction> {
+        // The plugin applies this one, but a mistake in it closes the node like any other.
+        Reservations::of(annotations)?;
         Ok(Self {
             cordon: read(annotations, CORDONED_ANNOTATION)?,
             strategies: read(annotations, STRATEGIES_ANNOTATION)?,
@@ -141,6 +146,54 @@ impl fmt::Display for GpuName {
     }
 }
 
+/// The value of [`RESERVED_ANNOTATION`]. An entry that names no GPU is for those that none names.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Reservations(BTreeMap<Option<GpuName>, Memory>);
+
+impl Reservations {
+    pub fn of(annotations: &BTreeMap<String, String>) -> Result<Self, InvalidRestriction> {
+        read(annotations, RESERVED_ANNOTATION)
+    }
+
+    /// Moves the GPU's reserve out of its bookable memory, of which a ledger must show some.
+    pub fn apply(&self, gpu: &mut Gpu) {
+        // From the last, a UUID comes before an index, and an index before the entry for all.
+        let mut entries = self.0.iter().rev();
+        let own = entries.find(|(name, _)| name.as_ref().is_none_or(|name| name.is(gpu)));
+        let most = gpu.bookable_memory.saturating_sub(Bytes::mib(1));
+        let reserved = own.map_or(Bytes::ZERO, |(_, size)| {
+            size.on(gpu.bookable_memory).min(most)
+        });
+        gpu.bookable_memory = gpu.bookable_memory.saturating_sub(reserved);
+        gpu.reserved_memory = Some(reserved).filter(|size| *size > Bytes::ZERO);
+    }
+}
+
+impl FromStr for Reservations {
+    type Err = InvalidValue;
+
+    fn from_str(list: &str) -> Result<Self, InvalidValue> {
+        let mut entries = BTreeMap::new();
+        for word in words(list) {
+            let (name, size) = match word.split_once('=') {
+                Some((name, size)) => (Some(name.parse()?), size),
+                None => (None, word),
+            };
+            let size = match size {
+                "0" => Memory::Size(Bytes::ZERO),
+                _ => size.parse()?,
+            };
+            if entries.insert(name, size).is_some() {
+                return Err(InvalidValue::new(
+                    word,
+                    "is a second size for the same GPUs",
+                ));
+            }
+        }
+        Ok(Self(entries))
+    }
+}
+
 /// A set of the ways to hand a GPU out: the value of [`STRATEGIES_ANNOTATION`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Strategies(u8);
@@ -237,6 +290,23 @@ mod tests {
     }
 
     #[test]
+    fn a_gpu_has_the_reservation_that_names_it_most_closely() {
+        let split = |list: &str| {
+            let mut gpu = gpu();
+            list.parse::<Reservations>().unwrap().apply(&mut gpu);
+            (
+                gpu.reserved_memory.map(Bytes::as_mib),
+                gpu.bookable_memory.as_mib(),
+            )
+        };
+        assert_eq!(split(""), (None, 1024));
+        assert_eq!(split("25%, 1=512Mi"), (Some(256), 768));
+        assert_eq!(split("gpu-3=0 256Mi"), (None, 1024));
+        assert_eq!(split(&format!("{UUID}=24Mi,3=1Mi")), (Some(24), 1000));
+        assert_eq!(split("2Gi"), (Some(1023), 1));
+    }
+
+    #[test]
     fn strategies_are_read_in_any_spelling() {
         let allowed = |list| annotated(STRATEGIES_ANNOTATION, list).unwrap().strategies;
         assert_eq!(allowed("mig; time-slicing").to_string(), "TimeSlicing, MIG");
@@ -251,6 +321,9 @@ mod tests {
             error(STRATEGIES_ANNOTATION, "MPS,MSP"),
             r#"annotation aliquot.dev/strategies: "MSP" is not one of Whole, TimeSlicing, MPS, MIG"#
         );
+        for (list, word) in [("2048", "2048"), ("x=1Gi", "x"), ("1Gi,2Gi", "2Gi")] {
+            assert!(error(RESERVED_ANNOTATION, list).contains(&format!("{word:?}")));
+        }
         for word in ["0-3", "all", &UUID[..12]] {
             assert!(error(CORDONED_ANNOTATION, word).contains(word));
         }

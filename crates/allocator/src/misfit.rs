@@ -21,13 +21,15 @@ pub(crate) enum Misfit {
     NoMig,
     #[error("fixed out of MIG mode (entering it needs a reset)")]
     MigOff,
+    #[error("on which no MIG instance can be made (kubectl aliquot doctor says why)")]
+    MigRefused,
     #[error("without that MIG profile")]
     NoProfile,
     #[error("on which that MIG profile has less than its memory or compute")]
     ProfileTooSmall,
     #[error("on which an admin's MIG instances leave no place for it")]
     AdminsInstances,
-    #[error("without MPS (it needs Volta or later, and the driver's MPS programs)")]
+    #[error("without MPS (it needs Volta or later, the driver's MPS programs, and exclusive use)")]
     NoMps,
     #[error("without multi-user MPS (it needs driver {FIRST_MULTI_USER_BRANCH} or later)")]
     NoMultiUser,

@@ -98,7 +98,9 @@ impl Card {
             closed: unhealthy
                 .or(gpu.used_from_outside.then_some(Misfit::UsedFromOutside))
                 .or(gpu.mps_failure.as_ref().map(|_| Misfit::MpsFailure)),
-            mps: driver.is_some_and(|d| d.mps) && capability >= FIRST_MPS_COMPUTE_CAPABILITY,
+            mps: driver.is_some_and(|d| d.mps)
+                && gpu.no_mps.is_none()
+                && capability >= FIRST_MPS_COMPUTE_CAPABILITY,
             multi_user: driver.is_some_and(|d| d.version.parts()[0] >= FIRST_MULTI_USER_BRANCH),
         }
     }

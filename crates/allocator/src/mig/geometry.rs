@@ -16,6 +16,8 @@ pub(crate) type SpotSet = Positions;
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Geometry {
     pub mode: MigMode,
+    /// Whether it takes no MIG change, which leaves only the instances that an admin made.
+    refuses: bool,
     /// Smallest first.
     pub profiles: Vec<Profile>,
     /// How many memory slices the GPU has.
@@ -76,10 +78,11 @@ impl Geometry {
         let slices = ends.max().unwrap_or(0);
 
         let made: Vec<_> = (mig.instances.iter().chain(&mig.unusable_instances)).collect();
+        let can_cut = mig.mode != MigMode::Off && mig.refusal.is_none();
         let mut offered: Vec<(usize, MigPlacement)> = Vec::new();
         for (at, profile) in table.iter().enumerate() {
             let own = made.iter().filter(|made| made.profile == profile.name);
-            let has_more = mig.mode != MigMode::Off && own.count() < profile.most.into();
+            let has_more = can_cut && own.count() < profile.most.into();
             let placements = (profile.starts.iter()).map(|start| placement(profile, *start));
             let placements = placements.filter(|placement| {
                 mig.instances.contains(placement)
@@ -115,6 +118,7 @@ impl Geometry {
         let runs = runs.into_iter();
         Self {
             mode: mig.mode,
+            refuses: mig.refusal.is_some(),
             profiles: profiles.collect(),
             slices,
             spots: spots.collect(),
@@ -154,6 +158,7 @@ impl Geometry {
             ensure(exists, Misfit::NoProfile)?;
             return Err(Misfit::ProfileTooSmall);
         }
+        ensure(!self.refuses, Misfit::MigRefused)?;
         ensure(self.mode != MigMode::Off, Misfit::MigOff)?;
         Err(Misfit::AdminsInstances)
     }

@@ -29,6 +29,8 @@ pub fn inventory(gib: &[u64]) -> Inventory {
         unhealthy: None,
         used_from_outside: false,
         mps_failure: None,
+        reserved_memory: None,
+        no_mps: None,
     });
     let driver = Driver {
         version: Version::new("580.82.07"),

@@ -148,6 +148,8 @@ fn inventory(at: usize, node: &Machine) -> Inventory {
         unhealthy: None,
         used_from_outside: false,
         mps_failure: None,
+        reserved_memory: None,
+        no_mps: None,
     });
     Inventory {
         driver: Some(Driver {

@@ -7,7 +7,7 @@ use aliquot_api::GpuUuid;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 
-use super::{Nvml, cannot};
+use super::Nvml;
 use crate::Error;
 
 /// How far back a process's compute is averaged. The driver gives each 200 ms to just one process.
@@ -18,8 +18,10 @@ pub struct Activity {
     pub memory_bytes: u64,
     /// `None` in MIG mode, where the driver does not measure it.
     pub compute_percent: Option<u32>,
-    /// By PID, in this process's PID namespace. Programs that only draw are left out.
+    /// By PID, in this process's PID namespace.
     pub processes: BTreeMap<u32, ProcessActivity>,
+    /// False on a GPU that does not say what runs on it.
+    pub lists_processes: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,15 +30,26 @@ pub struct ProcessActivity {
     pub memory_bytes: u64,
     /// The driver counts an MPS client's as its server's.
     pub compute_percent: Option<u32>,
+    /// It has a graphics context, and none for CUDA.
+    pub only_draws: bool,
 }
 
 impl Nvml {
     pub fn activity(&self, gpu: &GpuUuid) -> Result<Activity, Error> {
         let device = self.device(gpu)?;
-        let failed = || cannot(format!("read what runs on {gpu}"));
-        let mut running = device.running_compute_processes().map_err(failed())?;
+        let computing = device.running_compute_processes();
+        let lists_processes = computing.is_ok();
         // Some drivers list MPS clients only here.
-        running.extend(device.mps_running_compute_processes().unwrap_or_default());
+        let clients = device.mps_running_compute_processes();
+        let drawing = device.running_graphics_processes();
+        // Each list has all of a process's memory, and a later entry replaces an earlier one.
+        let lists = [(drawing, true), (computing, false), (clients, false)];
+        let running = lists.into_iter().flat_map(|(list, only_draws)| {
+            list.into_iter()
+                .flatten()
+                .map(move |process| (process, only_draws))
+        });
+        let running: Vec<_> = running.collect();
 
         let since = SystemTime::UNIX_EPOCH
             .elapsed()
@@ -54,7 +67,7 @@ impl Nvml {
             let (sum, count) = own.fold((0, 0), |(sum, count), s| (sum + s.sm_util, count + 1));
             Some(sum / u32::max(count, 1))
         };
-        let processes = running.into_iter().map(|process| {
+        let processes = running.into_iter().map(|(process, only_draws)| {
             let memory_bytes = match process.used_gpu_memory {
                 UsedGpuMemory::Used(bytes) => bytes,
                 UsedGpuMemory::Unavailable => 0,
@@ -65,13 +78,20 @@ impl Nvml {
                 ProcessActivity {
                     memory_bytes,
                     compute_percent,
+                    only_draws,
                 },
             )
         });
+        let processes: BTreeMap<_, _> = processes.collect();
+        // A GPU that uses the host's memory knows only what each process has.
+        let of_processes = |_| processes.values().map(|process| process.memory_bytes).sum();
         Ok(Activity {
-            memory_bytes: device.memory_info().map_err(failed())?.used,
+            memory_bytes: device
+                .memory_info()
+                .map_or_else(of_processes, |memory| memory.used),
             compute_percent: device.utilization_rates().ok().map(|rates| rates.gpu),
-            processes: processes.collect(),
+            processes,
+            lists_processes,
         })
     }
 }

@@ -1,18 +1,22 @@
 //! What NVML says is wrong with a GPU: when it is asked, and of its own accord.
 
 use std::time::Duration;
+use std::{mem, thread};
 
-use aliquot_api::GpuUuid;
+use aliquot_api::{Gpu, GpuUuid};
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enums::device::SampleValue;
 use nvml_wrapper::enums::event::XidError;
-use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::error::{NvmlError, nvml_try};
 use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::{Device, EventSet};
 use nvml_wrapper_sys::bindings::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
-use nvml_wrapper_sys::bindings::nvmlDevice_t;
+use nvml_wrapper_sys::bindings::{
+    NVML_GPU_FABRIC_STATE_COMPLETED, NVML_GPU_FABRIC_STATE_IN_PROGRESS,
+    NVML_GPU_FABRIC_STATE_NOT_STARTED, nvmlDevice_t, nvmlGpuFabricInfo_t, nvmlGpuFabricInfo_v2_t,
+};
 
-use super::{Nvml, call, cannot};
+use super::{Nvml, call, cannot, struct_version};
 use crate::Error;
 
 /// NVML's number for an XID that it cannot name.
@@ -27,7 +31,8 @@ pub enum GpuEvent {
 
 /// The events of some GPUs, from the moment it was made.
 pub struct Listener<'a> {
-    set: EventSet<'a>,
+    /// `None` if no GPU has events.
+    set: Option<EventSet<'a>>,
     /// A lost GPU cannot be asked for its UUID, so its handle is remembered.
     gpus: Vec<(nvmlDevice_t, GpuUuid)>,
 }
@@ -36,10 +41,15 @@ impl Nvml {
     /// Listens to each of `gpus` that answers, and that has events at all.
     pub fn listen(&self, gpus: &[GpuUuid]) -> Result<Listener<'_>, Error> {
         let wanted = EventTypes::CRITICAL_XID_ERROR | EventTypes::DOUBLE_BIT_ECC_ERROR;
-        let mut set = self
-            .library
-            .create_event_set()
-            .map_err(cannot("listen for events"))?;
+        let mut set = match self.library.create_event_set() {
+            Err(NvmlError::NotSupported) => {
+                return Ok(Listener {
+                    set: None,
+                    gpus: Vec::new(),
+                });
+            }
+            other => other.map_err(cannot("listen for events"))?,
+        };
         let mut heard = Vec::new();
         for (at, gpu) in gpus.iter().enumerate() {
             if let Ok(device) = self.device(gpu)
@@ -54,6 +64,7 @@ impl Nvml {
                 heard.push((handle(&device), gpu.clone()));
             }
         }
+        let set = Some(set).filter(|_| !heard.is_empty());
         Ok(Listener { set, gpus: heard })
     }
 }
@@ -65,10 +76,11 @@ impl Listener<'_> {
 
     /// `None` if nothing happened for so long. An error may mean that some GPU is lost.
     pub fn next(&self, patience: Duration) -> Result<Option<(GpuUuid, GpuEvent)>, Error> {
-        let data = match self
-            .set
-            .wait(patience.as_millis().try_into().unwrap_or(u32::MAX))
-        {
+        let Some(set) = &self.set else {
+            thread::sleep(patience);
+            return Ok(None);
+        };
+        let data = match set.wait(patience.as_millis().try_into().unwrap_or(u32::MAX)) {
             Err(NvmlError::Timeout) => return Ok(None),
             other => other.map_err(cannot("wait for events"))?,
         };
@@ -98,9 +110,46 @@ fn handle(device: &Device<'_>) -> nvmlDevice_t {
     unsafe { device.handle() }
 }
 
-/// Why the GPU needs attention, if it does. Older GPUs and drivers know neither question.
-pub(super) fn ailment(device: &Device<'_>) -> Option<&'static str> {
-    recovery_action(device).or_else(|| failed_rows(device).ok()?)
+/// Why the GPU cannot be used, if it says so. Older GPUs and drivers know none of these questions.
+pub(super) fn ailment(device: &Device<'_>) -> Option<String> {
+    let fault = recovery_action(device).or_else(|| failed_rows(device).ok()?);
+    fault.map(str::to_owned).or_else(|| missing_fabric(device))
+}
+
+/// CUDA fails with error 802 until the fabric manager has registered a GPU that is behind switches.
+fn missing_fabric(device: &Device<'_>) -> Option<String> {
+    // SAFETY: the structs are plain data, `new` says which version it is, and the handle is live.
+    let (state, status) = unsafe {
+        let mut new: nvmlGpuFabricInfo_v2_t = mem::zeroed();
+        let mut old: nvmlGpuFabricInfo_t = mem::zeroed();
+        new.version = struct_version::<nvmlGpuFabricInfo_v2_t>(2);
+        // Older drivers lack the first call, and the second is deprecated.
+        if call!(
+            device,
+            nvmlDeviceGetGpuFabricInfoV(device.handle(), (&raw mut new).cast())
+        )
+        .is_ok()
+        {
+            (new.state, new.status)
+        } else {
+            call!(
+                device,
+                nvmlDeviceGetGpuFabricInfo(device.handle(), &mut old)
+            )
+            .ok()?;
+            (old.state, old.status)
+        }
+    };
+    let cause = match state.into() {
+        NVML_GPU_FABRIC_STATE_NOT_STARTED | NVML_GPU_FABRIC_STATE_IN_PROGRESS => {
+            "NVIDIA's fabric manager has yet to register it".into()
+        }
+        NVML_GPU_FABRIC_STATE_COMPLETED => {
+            format!("its registration failed: {}", nvml_try(status).err()?)
+        }
+        _ => return None,
+    };
+    Some(format!("{}: {cause}", Gpu::NO_FABRIC))
 }
 
 fn recovery_action(device: &Device<'_>) -> Option<&'static str> {

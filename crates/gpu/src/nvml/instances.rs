@@ -9,12 +9,13 @@ use aliquot_api::{Bytes, GpuUuid, MigPlacement, MigProfile, Percent};
 use nvml_wrapper::Device;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper_sys::bindings::{
-    NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED as SHARED_ENGINES, nvmlComputeInstance_t,
+    NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED as SHARED_ENGINES,
+    NVML_COMPUTE_INSTANCE_PROFILE_COUNT, NVML_GPU_INSTANCE_PROFILE_COUNT, nvmlComputeInstance_t,
     nvmlComputeInstanceProfileInfo_t, nvmlGpuInstance_t, nvmlGpuInstanceInfo_t,
     nvmlGpuInstancePlacement_t, nvmlGpuInstanceProfileInfo_v2_t,
 };
 
-use super::{call, unless_unsupported};
+use super::{call, struct_version};
 
 /// Above the number of profiles, placements or instances that any GPU has.
 const MOST: usize = 64;
@@ -80,11 +81,10 @@ pub(super) fn create(device: &Device<'_>, at: &MigPlacement) -> Result<Instance,
 }
 
 pub(super) fn shapes(device: &Device<'_>) -> Result<Vec<Shape>, NvmlError> {
-    const VERSION: usize = size_of::<nvmlGpuInstanceProfileInfo_v2_t>() | 2 << 24;
     // SAFETY: the struct is plain data, and says which version it is.
-    let infos = by_index(|index| unsafe {
+    let infos = by_index(NVML_GPU_INSTANCE_PROFILE_COUNT, |index| unsafe {
         let mut info: nvmlGpuInstanceProfileInfo_v2_t = mem::zeroed();
-        info.version = narrow(VERSION)?;
+        info.version = struct_version::<nvmlGpuInstanceProfileInfo_v2_t>(2);
         call!(
             device,
             nvmlDeviceGetGpuInstanceProfileInfoV(device.handle(), index, &mut info)
@@ -111,7 +111,7 @@ pub(super) fn shapes(device: &Device<'_>) -> Result<Vec<Shape>, NvmlError> {
         let name = CStr::from_bytes_until_nul(&name)
             .unwrap_or_default()
             .to_str()?;
-        let compute = Percent::new(narrow(100 * info.sliceCount / all_slices)?);
+        let compute = Percent::new(narrow(100 * info.sliceCount / all_slices.max(1))?);
         let profile = MigProfile {
             name: name.trim_start_matches("MIG ").into(),
             memory: Bytes::mib(info.memorySizeMB),
@@ -129,7 +129,7 @@ pub(super) fn shapes(device: &Device<'_>) -> Result<Vec<Shape>, NvmlError> {
             profile,
         })
     };
-    infos.into_iter().map(shape).collect()
+    without_gaps(infos.into_iter().map(shape))
 }
 
 pub(super) fn instances(device: &Device<'_>) -> Result<Vec<Instance>, NvmlError> {
@@ -184,7 +184,7 @@ pub(super) fn compute_profiles(
     instance: &Instance,
 ) -> Result<Vec<nvmlComputeInstanceProfileInfo_t>, NvmlError> {
     // SAFETY: the struct is plain data, and the handle is live.
-    by_index(|index| unsafe {
+    by_index(NVML_COMPUTE_INSTANCE_PROFILE_COUNT, |index| unsafe {
         let mut info = mem::zeroed();
         call!(
             device,
@@ -218,12 +218,25 @@ pub(super) fn compute_instances(
     Ok(all)
 }
 
-/// Walks a table of profiles, which has gaps, to its end.
-fn by_index<T>(get: impl Fn(c_uint) -> Result<T, NvmlError>) -> Result<Vec<T>, NvmlError> {
-    let entries = (0..).take(MOST).map(get);
+/// Walks a table of profiles to its end, which on a newer driver is past the `known` one.
+fn by_index<T>(
+    known: c_uint,
+    get: impl Fn(c_uint) -> Result<T, NvmlError>,
+) -> Result<Vec<T>, NvmlError> {
+    let entries = (0..).take(MOST).map(|index| (index, get(index)));
+    let entries = entries.take_while(|(index, entry)| {
+        *index < known || !matches!(entry, Err(NvmlError::InvalidArg))
+    });
+    without_gaps(entries.map(|(_, entry)| entry))
+}
+
+/// NVML has two ways to say that a GPU lacks a profile.
+fn without_gaps<T>(
+    entries: impl Iterator<Item = Result<T, NvmlError>>,
+) -> Result<Vec<T>, NvmlError> {
+    use NvmlError::{InvalidArg, NotSupported};
     entries
-        .take_while(|entry| !matches!(entry, Err(NvmlError::InvalidArg)))
-        .filter_map(|entry| unless_unsupported(entry).transpose())
+        .filter(|entry| !matches!(entry, Err(InvalidArg | NotSupported)))
         .collect()
 }
 

@@ -7,11 +7,12 @@ use std::{mem, ptr};
 
 use aliquot_api::{GpuUuid, Mig, MigMode, MigPlacement, MigProfile};
 use nvml_wrapper::Device;
+use nvml_wrapper::enum_wrappers::device::GpuVirtualizationMode;
 use nvml_wrapper::error::{NvmlError, nvml_try};
 use nvml_wrapper_sys::bindings::nvmlComputeInstanceInfo_t;
 
 use super::instances::{compute_instances, compute_profiles, create, find, instances, shapes};
-use super::{Nvml, call, cannot, unless_unsupported};
+use super::{Nvml, call, cannot};
 use crate::Error;
 
 /// Hopper's. Before it, a change of MIG mode takes effect only after a reset.
@@ -25,10 +26,9 @@ pub(crate) struct InstanceIds {
 }
 
 impl Nvml {
-    /// `None` on a GPU without MIG.
+    /// `None` on a GPU without MIG, or one that cannot say.
     pub fn mig_mode(&self, gpu: &GpuUuid) -> Result<Option<bool>, Error> {
-        let mode = unless_unsupported(self.device(gpu)?.mig_mode());
-        let mode = mode.map_err(cannot(format!("read the MIG mode of {gpu}")))?;
+        let mode = self.device(gpu)?.mig_mode().ok();
         Ok(mode.map(|mode| mode.current != 0))
     }
 
@@ -39,7 +39,7 @@ impl Nvml {
         }
         let device = self.device(gpu)?;
         let switch = || {
-            if needs_reset(&device)? {
+            if needs_reset(&device) {
                 return Err(NvmlError::ResetRequired);
             }
             if !instances(&device)?.is_empty() {
@@ -160,32 +160,60 @@ impl Nvml {
     }
 }
 
+impl Error {
+    /// Whether the driver and the GPU were there, and would not do what was asked.
+    pub fn is_refusal(&self) -> bool {
+        use NvmlError::{DriverNotLoaded, GpuLost, Uninitialized};
+        matches!(self, Self::Nvml { source, .. } if !matches!(source, DriverNotLoaded | GpuLost | Uninitialized))
+    }
+}
+
 /// The GPU's profiles, and its state with every instance listed, whoever made it.
-pub(super) fn describe(device: &Device<'_>) -> Result<Option<(Mig, Vec<MigProfile>)>, NvmlError> {
-    let Some(mode) = unless_unsupported(device.mig_mode())? else {
-        return Ok(None);
-    };
-    let profiles: Vec<_> = shapes(device)?
-        .into_iter()
-        .map(|shape| shape.profile)
-        .collect();
-    let mut mig = Mig {
-        mode: match mode.current {
-            _ if !needs_reset(device)? && !profiles.is_empty() => MigMode::OnDemand,
-            0 => MigMode::Off,
-            _ => MigMode::On,
-        },
-        ..Mig::default()
-    };
+pub(super) fn describe(device: &Device<'_>) -> Option<(Mig, Vec<MigProfile>)> {
+    let is_enabled = device.mig_mode().ok()?.current != 0;
+    let mut mig = Mig::default();
+    let profiles = list(device, &mut mig).unwrap_or_else(|error| {
+        mig.refuse(
+            format!("NVML cannot list its MIG profiles and instances: {error}"),
+            is_enabled,
+        );
+        Vec::new()
+    });
+    if matches!(
+        device.virtualization_mode(),
+        Ok(GpuVirtualizationMode::Vgpu)
+    ) {
+        mig.refuse(Mig::VGPU.into(), is_enabled);
+    }
+    // Another GPU of this model may give the profiles that this one does not.
+    if is_enabled && profiles.is_empty() {
+        mig.refuse("NVML gives none of its MIG profiles".into(), is_enabled);
+    }
+    if needs_reset(device) || profiles.is_empty() {
+        mig.mode = if is_enabled {
+            MigMode::On
+        } else {
+            MigMode::Off
+        };
+    }
+    Some((mig, profiles))
+}
+
+/// Adds the instances to `mig`, and returns the profiles.
+fn list(device: &Device<'_>, mig: &mut Mig) -> Result<Vec<MigProfile>, NvmlError> {
     for instance in instances(device)? {
         match compute_instances(device, &instance)?[..] {
             [_] => mig.instances.push(instance.placement),
             _ => mig.unusable_instances.push(instance.placement),
         }
     }
-    Ok(Some((mig, profiles)))
+    Ok(shapes(device)?
+        .into_iter()
+        .map(|shape| shape.profile)
+        .collect())
 }
 
-fn needs_reset(device: &Device<'_>) -> Result<bool, NvmlError> {
-    Ok(device.cuda_compute_capability()?.major < FIRST_COMPUTE_CAPABILITY_WITHOUT_RESET)
+fn needs_reset(device: &Device<'_>) -> bool {
+    let capability = device.cuda_compute_capability();
+    !capability.is_ok_and(|known| known.major >= FIRST_COMPUTE_CAPABILITY_WITHOUT_RESET)
 }

@@ -1,16 +1,20 @@
 //! NVML: the GPUs, and their compute mode. Every call here and in the submodules blocks.
+//!
+//! A GPU is offered if NVML finds it and gives its UUID and its size. Any other question may go
+//! unanswered, as it does on some card or driver, and then costs only what depends on the answer.
 #![expect(unsafe_code, reason = "nvml-wrapper lacks some of NVML's calls")]
 
 mod activity;
 mod health;
 mod instances;
+mod memory;
 mod mig;
 mod topology;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use aliquot_api::{Bytes, Driver, Gpu, GpuUuid, Inventory, MigProfile, Version};
+use aliquot_api::{Driver, Gpu, GpuUuid, Inventory, MigProfile, Version};
 use nvml_wrapper::enum_wrappers::device::ComputeMode as RawMode;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, cuda_driver_version_major, cuda_driver_version_minor};
@@ -31,9 +35,8 @@ macro_rules! call {
 }
 use call;
 
-/// Kept back on every GPU for an MPS server, which takes 74 MiB of an H100, and for what the driver
-/// charges to no process. A share then has the same size under every strategy.
-const MPS_SERVER_MEMORY: Bytes = Bytes::mib(128);
+/// Stands for a name that NVML does not give, or that is newer than the bindings.
+const UNKNOWN: &str = "Unknown";
 
 /// A container's own shows the host's PCI devices.
 const SYSFS: &str = "/sys";
@@ -76,7 +79,7 @@ impl Nvml {
                 loaded: version,
             });
         }
-        let cuda = self.cuda_version().map_err(cannot("read CUDA's version"))?;
+        let cuda = self.cuda_version().unwrap_or(0);
         let (major, minor) = (
             cuda_driver_version_major(cuda),
             cuda_driver_version_minor(cuda),
@@ -104,22 +107,16 @@ impl Nvml {
         Ok(inventory)
     }
 
+    /// A GPU that cannot say is taken to be in the default mode.
     pub fn compute_mode(&self, gpu: &GpuUuid) -> Result<ComputeMode, Error> {
-        let mode = self.device(gpu)?.compute_mode();
-        Ok(
-            match mode.map_err(cannot(format!("read the compute mode of {gpu}")))? {
-                RawMode::Default => ComputeMode::Default,
-                RawMode::Prohibited => ComputeMode::Prohibited,
-                RawMode::ExclusiveProcess | RawMode::ExclusiveThread => {
-                    ComputeMode::ExclusiveProcess
-                }
-            },
-        )
+        Ok(compute_mode(&self.device(gpu)?).unwrap_or(ComputeMode::Default))
     }
 
     /// Does nothing if the GPU is in `mode` already.
     pub fn set_compute_mode(&self, gpu: &GpuUuid, mode: ComputeMode) -> Result<(), Error> {
-        if self.compute_mode(gpu)? == mode {
+        let mut device = self.device(gpu)?;
+        let current = compute_mode(&device);
+        if current == Some(mode) {
             return Ok(());
         }
         let raw = match mode {
@@ -127,7 +124,11 @@ impl Nvml {
             ComputeMode::Prohibited => RawMode::Prohibited,
             ComputeMode::ExclusiveProcess => RawMode::ExclusiveProcess,
         };
-        let result = self.device(gpu)?.set_compute_mode(raw);
+        let result = device.set_compute_mode(raw);
+        // A GPU that has no compute modes runs as in the default one.
+        if current.is_none() && mode == ComputeMode::Default {
+            return Ok(());
+        }
         result.map_err(cannot(format!("set the compute mode of {gpu} to {mode:?}")))
     }
 
@@ -172,18 +173,18 @@ impl Nvml {
         mig_profiles: &mut BTreeMap<String, Vec<MigProfile>>,
     ) -> Result<Gpu, NvmlError> {
         let device = self.library.device_by_index(index)?;
-        let memory = device.memory_info()?;
-        let capability = device.cuda_compute_capability()?;
-        let usable = Bytes::floor(memory.total.saturating_sub(memory.reserved));
-        let pci = device.pci_info()?;
-        let pci_bus_id = format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device);
-        // A card newer than the bindings has a brand and an architecture that they cannot name.
-        let name = |known: Result<String, _>| known.unwrap_or_else(|_: NvmlError| "Unknown".into());
-        let product_name = device.name()?;
+        let (memory, bookable_memory) = memory::sizes(&device)?;
+        let capability = device.cuda_compute_capability();
+        let (major, minor) = capability.map_or((0, 0), |known| (known.major, known.minor));
+        let pci_bus_id = (device.pci_info())
+            .map(|pci| format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device))
+            .unwrap_or_default();
+        let name = |known: Result<String, NvmlError>| known.unwrap_or_else(|_| UNKNOWN.into());
+        let product_name = name(device.name());
         let uuid = GpuUuid::new(device.uuid()?);
         let (mig, profiles) = self
             .instances
-            .hold(&uuid, || mig::describe(&device))?
+            .hold(&uuid, || mig::describe(&device))
             .unzip();
         if let Some(profiles) = profiles.filter(|profiles| !profiles.is_empty()) {
             mig_profiles.insert(product_name.clone(), profiles);
@@ -194,29 +195,35 @@ impl Nvml {
             product_name,
             brand: name(device.brand().map(|brand| format!("{brand:?}"))),
             architecture: name(device.architecture().map(|arch| arch.to_string())),
-            cuda_compute_capability: Version::new(format!(
-                "{}.{}",
-                capability.major, capability.minor
-            )),
+            cuda_compute_capability: Version::new(format!("{major}.{minor}")),
             pcie_root: topology::pcie_root(Path::new(SYSFS), &pci_bus_id),
             pci_bus_id,
             numa_node: topology::numa_node(&device),
             nvlink_peers: Vec::new(),
-            memory: Bytes::floor(memory.total),
-            bookable_memory: usable.saturating_sub(MPS_SERVER_MEMORY),
+            memory,
+            bookable_memory,
+            reserved_memory: None,
+            no_mps: (compute_mode(&device).is_none())
+                .then(|| "it has no exclusive-process mode".into()),
             mig,
-            unhealthy: health::ailment(&device).map(str::to_owned),
+            unhealthy: health::ailment(&device),
             used_from_outside: false,
             mps_failure: None,
         })
     }
 }
 
-fn unless_unsupported<T>(result: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
-    match result {
-        Err(NvmlError::NotSupported) => Ok(None),
-        other => other.map(Some),
-    }
+fn compute_mode(device: &Device<'_>) -> Option<ComputeMode> {
+    Some(match device.compute_mode().ok()? {
+        RawMode::Default => ComputeMode::Default,
+        RawMode::Prohibited => ComputeMode::Prohibited,
+        RawMode::ExclusiveProcess | RawMode::ExclusiveThread => ComputeMode::ExclusiveProcess,
+    })
+}
+
+/// The first word of a versioned struct.
+fn struct_version<T>(number: u32) -> u32 {
+    u32::try_from(size_of::<T>()).expect("NVML's structs are small") | number << 24
 }
 
 fn cannot(action: impl Into<String>) -> impl FnOnce(NvmlError) -> Error {

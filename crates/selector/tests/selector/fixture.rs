@@ -28,6 +28,8 @@ pub fn h100(number: u32) -> Gpu {
         unhealthy: None,
         used_from_outside: false,
         mps_failure: None,
+        reserved_memory: None,
+        no_mps: None,
     }
 }
 

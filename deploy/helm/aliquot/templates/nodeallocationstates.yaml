@@ -276,7 +276,9 @@ spec:
                     architecture:
                       type: string
                     bookableMemory:
-                      description: The memory less what the driver and an MPS server keep for themselves.
+                      description: >-
+                        The memory less what the driver and an MPS server keep for themselves, and less
+                        any reserve.
                       type: string
                     brand:
                       type: string
@@ -320,6 +322,10 @@ spec:
                           - "On"
                           - "Off"
                           type: string
+                        refusal:
+                          description: Why its mode cannot be changed, and no instance can be made on it.
+                          nullable: true
+                          type: string
                         unusableInstances:
                           description: >-
                             The admin's instances that no claim can use, since they have no compute
@@ -352,6 +358,10 @@ spec:
                         MIG instances.
                       nullable: true
                       type: string
+                    noMps:
+                      description: Why it takes no MPS claims, even if the driver has MPS.
+                      nullable: true
+                      type: string
                     numaNode:
                       format: int32
                       nullable: true
@@ -372,14 +382,18 @@ spec:
                       type: string
                     productName:
                       type: string
+                    reservedMemory:
+                      description: What an admin has reserved for processes that have no claim.
+                      nullable: true
+                      type: string
                     unhealthy:
                       description: What is wrong with it. While anything is, it takes no new claims.
                       nullable: true
                       type: string
                     usedFromOutside:
-                      description: >-
-                        A process that no claim accounts for runs on it. While one does, it takes no
-                        new claims.
+                      description: |-
+                        A process that no claim accounts for runs on it, and exceeds any reserved memory. While one
+                        does, it takes no new claims.
                       type: boolean
                     uuid:
                       description: A GPU's UUID, with NVML's `GPU-` prefix. Unlike its index, it survives a reboot.
@@ -452,6 +466,16 @@ spec:
                 description: Why the driver, or some GPU, is not listed.
                 nullable: true
                 type: string
+              refused:
+                description: >-
+                  The grants that cannot be prepared, because a GPU refuses the MIG change that
+                  they need.
+                items:
+                  description: >-
+                    One allocation of a claim. A named claim keeps its UID from one allocation to
+                    the next.
+                  type: string
+                type: array
               released:
                 description: The releasing grants that the node does not hold, and will never prepare.
                 items:

@@ -1,6 +1,7 @@
 //! Aliquot's driver layer against the simulator. The tests are here because its binaries are.
 
 mod container;
+mod failures;
 mod mps;
 mod nvml;
 mod time_slice;
