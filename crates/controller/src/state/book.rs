@@ -61,6 +61,16 @@ impl Book {
             .unwrap_or_default()
     }
 
+    /// [`Self::gpus`], for checking a grant that may be older than an admin's reservation.
+    pub fn unreserved_gpus(&self) -> Node {
+        let requests = self.grants().flat_map(|grant| &grant.requests);
+        let node = self.stored.as_ref().map(|stored| {
+            let inventory = stored.status.inventory.clone().without_reservations();
+            Node::with_profiles(&inventory, &stored.mig_profiles, requests)
+        });
+        node.unwrap_or_default()
+    }
+
     /// How many MPS daemons those grants need.
     pub fn daemons(&self) -> u64 {
         daemons(self.grants().flat_map(|grant| &grant.requests))

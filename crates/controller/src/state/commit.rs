@@ -173,7 +173,7 @@ impl State {
             Outcome::Eviction(eviction, result) if eviction.reason == PREEMPTED => {
                 self.preempted(eviction, result, now);
             }
-            Outcome::Eviction(eviction, result) => self.evicted(eviction.pod, result, now),
+            Outcome::Eviction(eviction, result) => self.evicted(eviction, result, now),
             Outcome::Told => {}
             Outcome::Leads(leads) => self.fence.lease_read(leads),
         }

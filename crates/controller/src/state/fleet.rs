@@ -72,6 +72,15 @@ impl Fleet {
         })
     }
 
+    /// Whether its node cannot prepare `held`, because a GPU refuses a MIG change.
+    pub fn is_refused(&self, held: &Allocation) -> bool {
+        let ledger = self
+            .sites
+            .get(&held.node)
+            .and_then(|site| site.book.stored());
+        ledger.is_some_and(|ledger| ledger.status.refused.contains(&held.id))
+    }
+
     /// Shows the allocator the node's ledger, or takes the node away from it.
     pub fn sync_gpus(&mut self, name: &str, around: &Surroundings) {
         let Some(site) = self.sites.get_mut(name) else {

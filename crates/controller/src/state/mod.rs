@@ -8,7 +8,8 @@
 //! Budgets are counted in [`accounts`], behind a [`fence`], and bound what a pod may take
 //! ([`allow`]). Tenants read of them, and of the [`catalog`], on the [`board`].
 //!
-//! A pod that has no room may [`preempt`] others.
+//! A pod that has no room may [`preempt`] others. One whose GPU refuses a MIG change is moved
+//! ([`displace`]).
 
 mod accounts;
 mod allow;
@@ -17,6 +18,7 @@ mod book;
 mod catalog;
 mod closures;
 mod commit;
+mod displace;
 mod fence;
 mod fleet;
 mod nominate;
@@ -48,6 +50,7 @@ use aliquot_api::GrantId;
 use self::accounts::Accounts;
 use self::board::Board;
 use self::closures::Rivals;
+use self::displace::Displaced;
 use self::fence::Fence;
 use self::fleet::Fleet;
 use self::pace::Pace;
@@ -76,6 +79,7 @@ pub struct State {
     board: Board,
     rivals: Rivals,
     leavers: Leavers,
+    displaced: Displaced,
     claims: HashMap<Key, Claim>,
     /// Only those that have claims.
     pods: HashMap<Key, Box<PodEntry>>,

@@ -27,6 +27,7 @@ impl State {
         self.check_fence(node);
         self.restore_lost_grants(node);
         self.leave_unhealthy_gpus(node);
+        self.take_back_refused_grants(node);
         self.fleet.sync_gpus(node, &self.around);
         if is_vacant {
             self.fleet.sites.remove(node);
@@ -122,7 +123,7 @@ impl State {
                 continue;
             }
             let book = &mut self.fleet.site(node).book;
-            match book.gpus().book(&grant.requests) {
+            match book.unreserved_gpus().book(&grant.requests) {
                 Ok(()) => {
                     info!(%claim, node, "restoring a lost grant");
                     book.queue(Edit::Add(id, grant));

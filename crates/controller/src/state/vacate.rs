@@ -1,7 +1,8 @@
-//! Evicts the pods that hold a node's GPUs, so that its driver can be unloaded.
+//! Evicts the pods that hold a node's GPUs, so that its driver can be unloaded, and those that
+//! [`displace`](super::displace) has found no other GPU for.
 //!
-//! The GPU Operator's mark must be on the node, and the plugin must ask for it: only the plugin can
-//! tell an upgrade from a boot, at which the mark appears too.
+//! For an upgrade, the GPU Operator's mark must be on the node, and the plugin must ask for it: only
+//! the plugin can tell an upgrade from a boot, at which the mark appears too.
 
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
@@ -15,6 +16,8 @@ use crate::writes::{Evicted, Eviction, Failure, News, Subject, Write};
 
 /// As often as `kubectl drain` tries.
 const RETRY_DELAY: Duration = Duration::from_secs(5);
+
+const UPGRADE: &str = "DriverUpgrade";
 
 /// A pod that has been asked to go.
 pub struct Leaver {
@@ -31,35 +34,47 @@ impl State {
     pub(super) fn vacate(&mut self, now: Instant) {
         let upgraded = (self.around.closures.iter())
             .filter(|(_, reason)| **reason == ClosedFor::DriverUpgrade);
-        let holders: Vec<_> = upgraded.flat_map(|(node, _)| self.holders(node)).collect();
-        let uids: HashSet<_> = holders.iter().map(|pod| &pod.uid).collect();
+        let holders = upgraded.flat_map(|(node, _)| self.holders(node));
+        let holders = holders.map(|pod| Eviction {
+            pod,
+            reason: UPGRADE,
+            message: "evicted, so that the node's NVIDIA driver can be replaced".into(),
+        });
+        let mut evictions: Vec<_> = holders.collect();
+        evictions.extend(self.stranded(now));
+        let uids: HashSet<_> = evictions.iter().map(|it| &it.pod.uid).collect();
         self.leavers.retain(|uid, _| uids.contains(uid));
 
-        for pod in holders {
-            let leaver = self.leavers.entry(pod.uid.clone()).or_insert(Leaver {
-                next: Some(now),
-                warned: false,
-            });
+        for eviction in evictions {
+            let leaver = self
+                .leavers
+                .entry(eviction.pod.uid.clone())
+                .or_insert(Leaver {
+                    next: Some(now),
+                    warned: false,
+                });
             if leaver.next.take_if(|next| *next <= now).is_some() {
-                self.writes.push(Write::Evict(Eviction {
-                    pod,
-                    reason: "DriverUpgrade",
-                    message: "evicted, so that the node's NVIDIA driver can be replaced".into(),
-                }));
+                self.writes.push(Write::Evict(eviction));
             }
         }
     }
 
-    pub(super) fn evicted(&mut self, pod: PodRef, result: Result<Evicted, Failure>, now: Instant) {
-        let Some(leaver) = self.leavers.get_mut(&pod.uid) else {
+    pub(super) fn evicted(
+        &mut self,
+        eviction: Eviction,
+        result: Result<Evicted, Failure>,
+        now: Instant,
+    ) {
+        let Some(leaver) = self.leavers.get_mut(&eviction.pod.uid) else {
             return;
         };
         leaver.next = Some(now + RETRY_DELAY);
-        if let Ok(Evicted::Protected(why)) = result
+        // A pod that has yet to start says in its own events what it waits for.
+        if let (Ok(Evicted::Protected(why)), UPGRADE) = (result, eviction.reason)
             && !std::mem::replace(&mut leaver.warned, true)
         {
             self.writes.push(Write::Tell(Box::new(News {
-                about: Subject::Pod(pod),
+                about: Subject::Pod(eviction.pod),
                 type_: EventType::Warning,
                 reason: "DriverUpgradeBlocked".into(),
                 message: format!(

@@ -136,7 +136,8 @@ impl State {
             self.stale_nodes.insert(lost.node.clone());
             // A claim loses its allocation under a waiting pod only if the node did not suit it,
             // or if its GPU has failed.
-            for consumer in consumers.filter(|_| !self.fleet.is_ailing(lost)) {
+            let has_failed = self.fleet.is_ailing(lost) || self.fleet.is_refused(lost);
+            for consumer in consumers.filter(|_| !has_failed) {
                 let entry = self
                     .pods
                     .get_mut(consumer)

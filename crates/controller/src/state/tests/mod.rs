@@ -4,6 +4,7 @@ mod catalog;
 mod churn;
 mod closures;
 mod crashes;
+mod displacement;
 mod nominations;
 mod pace;
 mod preemption;
