@@ -41,15 +41,10 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// Looks once for a driver, first at the host's path `root`. There need not be one.
-    pub async fn start(
-        host: Root,
-        root: Option<PathBuf>,
-        no_mps: Option<String>,
-        store: Store,
-    ) -> Self {
+    /// The driver is looked for first at the host's path `root`, once it is watched.
+    pub fn new(host: Root, root: Option<PathBuf>, no_mps: Option<String>, store: Store) -> Self {
         let (nvml, findings, hurry, is_released) = Default::default();
-        let driver = Self {
+        Self {
             host,
             root,
             no_mps,
@@ -58,21 +53,12 @@ impl Driver {
             store,
             hurry,
             is_released,
-        };
-        driver.probe().await;
-        driver
+        }
     }
 
     /// Keeps the inventory current. Never returns.
     pub async fn watch(&self) {
         loop {
-            let present = self.nvml.borrow().is_some();
-            let pause = if present {
-                PROBE_WHILE_PRESENT
-            } else {
-                PROBE_WHILE_ABSENT
-            };
-            let _ = tokio::time::timeout(pause, self.hurry.notified()).await;
             let mut probe = pin!(self.probe());
             if tokio::time::timeout(PROBE_OVERDUE, &mut probe)
                 .await
@@ -81,6 +67,13 @@ impl Driver {
                 self.findings.overdue();
                 probe.await;
             }
+            let present = self.nvml.borrow().is_some();
+            let pause = if present {
+                PROBE_WHILE_PRESENT
+            } else {
+                PROBE_WHILE_ABSENT
+            };
+            let _ = tokio::time::timeout(pause, self.hurry.notified()).await;
         }
     }
 
@@ -172,7 +165,7 @@ impl Driver {
             .read(|after| keep_admins_instances(&mut inventory.gpus, [&before, after]));
 
         let answered: Vec<_> = inventory.gpus.iter().map(|gpu| gpu.index).collect();
-        let mut last = self.inventory().borrow().clone();
+        let mut last = self.findings.last_survey();
         last.gpus
             .retain(|gpu| inventory.problem.is_some() && !answered.contains(&gpu.index));
 

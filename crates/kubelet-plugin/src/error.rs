@@ -15,6 +15,13 @@ pub enum Error {
     Occupied,
     #[error("{gpu} is in use by process {pid}, which belongs to no claim")]
     UsedFromOutside { gpu: GpuUuid, pid: u32 },
+    #[error("{why}")]
+    MigRefused {
+        gpu: GpuUuid,
+        why: String,
+        /// What holds the GPU may soon let go.
+        is_busy: bool,
+    },
     #[error("{0}")]
     NoDriver(String),
     #[error(transparent)]
@@ -52,6 +59,7 @@ impl Error {
     pub fn is_transient(&self) -> bool {
         match self {
             Self::Gpu(error) => error.is_busy(),
+            Self::MigRefused { is_busy, .. } => *is_busy,
             Self::Conflict(_)
             | Self::Occupied
             | Self::UsedFromOutside { .. }

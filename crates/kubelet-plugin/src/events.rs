@@ -1,6 +1,6 @@
 //! Kubernetes events on the node and its pods. Nothing waits for one to be written.
 
-use aliquot_api::{ClaimRef, Gpu};
+use aliquot_api::{ClaimRef, Gpu, RESERVED_ANNOTATION};
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::Client;
 use kube::runtime::events::{Event, EventType, Recorder, Reporter};
@@ -23,9 +23,14 @@ pub enum News {
     GpuUnhealthy(Box<Gpu>),
     GpuHealthy(Box<Gpu>),
     GpuUsedFromOutside(Box<Gpu>),
+    /// The GPU has begun to refuse MIG changes, or has stopped.
+    MigOffer(Box<Gpu>),
     MpsFailed(String),
     MpsRestarted,
-    CheckpointRebuilt { cause: String, claims: usize },
+    CheckpointRebuilt {
+        cause: String,
+        claims: usize,
+    },
 }
 
 #[derive(Clone)]
@@ -138,10 +143,25 @@ impl News {
                 Warning,
                 "GPUUsedFromOutside",
                 format!(
-                    "{} takes no new claims while a process that belongs to no claim runs on it",
-                    name(gpu)
+                    "{} takes no new claims while a process that belongs to no claim runs on it. \
+                     To let a desktop stay, reserve enough memory for it: \
+                     kubectl annotate node NODE --overwrite {RESERVED_ANNOTATION}={}=2Gi",
+                    name(gpu),
+                    gpu.index
                 ),
             ),
+            Self::MigOffer(gpu) => match gpu.mig.as_ref().and_then(|mig| mig.refusal.as_ref()) {
+                Some(why) => (
+                    Warning,
+                    "MIGUnavailable",
+                    format!("{} is no longer offered for MIG: {why}", name(gpu)),
+                ),
+                None => (
+                    Normal,
+                    "MIGAvailable",
+                    format!("{} is offered for MIG again", name(gpu)),
+                ),
+            },
             Self::MpsFailed(why) => (
                 Warning,
                 "MPSFailed",

@@ -1,24 +1,73 @@
 //! The node's inventory, put together from the driver's last survey and what has been noticed since.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-use aliquot_api::{GpuUuid, Inventory};
+use aliquot_api::{Bytes, Gpu, GpuUuid, Inventory, MigMode, Reservations};
 use tokio::sync::watch;
+use tokio::time::timeout;
 use tracing::{info, warn};
 
-#[derive(Clone, Default)]
+/// How long a new plugin waits for the driver before it says that the driver hangs. Until then the
+/// ledger keeps what the last plugin wrote, so that a restart takes no GPU off offer.
+const FIRST_PATIENCE: Duration = Duration::from_secs(10);
+
+const OPENING: &str = "the plugin is still opening the NVIDIA driver";
+
+#[derive(Clone)]
 pub struct Findings {
     parts: watch::Sender<Parts>,
     inventory: watch::Sender<Inventory>,
 }
 
+/// The processes on one GPU that no claim accounts for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Outsiders {
+    /// One that has a CUDA context. The others may only draw.
+    pub computing: Option<u32>,
+    /// The one that has the most memory.
+    pub largest: Option<u32>,
+    pub memory: Bytes,
+}
+
+impl Outsiders {
+    /// The PID of a process for which `gpu` takes no claims.
+    pub fn closing(&self, gpu: &Gpu) -> Option<u32> {
+        match gpu.reserved_memory {
+            Some(reserved) => self.largest.filter(|_| self.memory > reserved),
+            None => self.computing,
+        }
+    }
+}
+
+/// A GPU's refusal of a MIG change.
+#[derive(Clone, Debug)]
+pub struct MigRefusal {
+    pub why: String,
+    /// Whether it is left in MIG mode.
+    pub is_enabled: bool,
+}
+
+/// What is `None` has not been looked at yet.
 #[derive(Default)]
 struct Parts {
-    survey: Inventory,
+    survey: Option<Inventory>,
     /// The next survey is long overdue.
     is_stale: bool,
     faults: BTreeMap<GpuUuid, String>,
-    used_from_outside: BTreeSet<GpuUuid>,
+    outsiders: Option<BTreeMap<GpuUuid, Outsiders>>,
+    reservations: Option<Reservations>,
+    mig_refusals: BTreeMap<GpuUuid, MigRefusal>,
+}
+
+impl Default for Findings {
+    fn default() -> Self {
+        let parts = Parts::default();
+        Self {
+            inventory: watch::Sender::new(parts.whole()),
+            parts: watch::Sender::new(parts),
+        }
+    }
 }
 
 impl Findings {
@@ -26,20 +75,26 @@ impl Findings {
         self.inventory.subscribe()
     }
 
+    /// The inventory before anything that has been noticed since is added to it.
+    pub fn last_survey(&self) -> Inventory {
+        self.parts.borrow().survey.clone().unwrap_or_default()
+    }
+
     pub fn surveyed(&self, survey: Inventory) {
         self.change(|parts| {
-            let last = &parts.survey;
+            let last = parts.survey.take().unwrap_or_default();
             match &survey.problem {
                 _ if (&survey.problem, &survey.driver) == (&last.problem, &last.driver) => {}
                 Some(problem) => warn!(problem, "the node is not fully usable"),
                 None => info!(gpus = survey.gpus.len(), "found the NVIDIA driver"),
             }
-            (parts.survey, parts.is_stale) = (survey, false);
+            (parts.survey, parts.is_stale) = (Some(survey), false);
         });
     }
 
     /// Until the next survey, no GPU counts as healthy.
     pub fn overdue(&self) {
+        warn!("a call to the NVIDIA driver hangs");
         self.change(|parts| parts.is_stale = true);
     }
 
@@ -47,28 +102,168 @@ impl Findings {
         self.change(|parts| parts.faults = faults);
     }
 
-    pub fn set_used_from_outside(&self, gpus: BTreeSet<GpuUuid>) {
-        self.change(|parts| parts.used_from_outside = gpus);
+    pub fn set_outsiders(&self, outsiders: BTreeMap<GpuUuid, Outsiders>) {
+        self.change(|parts| parts.outsiders = Some(outsiders));
+    }
+
+    /// `None` stands for an annotation that is not understood, and keeps the last that was.
+    pub fn set_reservations(&self, new: Option<Reservations>) {
+        self.change(|Parts { reservations, .. }| {
+            *reservations = Some(new.or(reservations.take()).unwrap_or_default());
+        });
+    }
+
+    pub fn set_mig_refusals(&self, refusals: BTreeMap<GpuUuid, MigRefusal>) {
+        self.change(|parts| parts.mig_refusals = refusals);
+    }
+
+    pub async fn until_surveyed(&self) {
+        self.until(|parts| parts.survey.is_some()).await;
+    }
+
+    /// Returns once the inventory has the GPUs and what runs on them, or says that the driver hangs.
+    pub async fn until_driver_is_known(&self) {
+        let known = self.until(|parts| parts.outsiders.is_some() || parts.is_stale);
+        if timeout(FIRST_PATIENCE, known).await.is_err() {
+            self.overdue();
+        }
+    }
+
+    /// Returns once the inventory offers nothing that a second look would take back.
+    pub async fn until_complete(&self) {
+        self.until_driver_is_known().await;
+        self.until(|parts| parts.reservations.is_some()).await;
+    }
+
+    async fn until(&self, holds: impl FnMut(&Parts) -> bool) {
+        let mut parts = self.parts.subscribe();
+        parts.wait_for(holds).await.expect("the sender is borrowed");
     }
 
     fn change(&self, change: impl FnOnce(&mut Parts)) {
         self.parts.send_modify(|parts| {
             change(parts);
-            let mut whole = parts.survey.clone();
-            for gpu in &mut whole.gpus {
-                gpu.unhealthy = parts
-                    .faults
-                    .get(&gpu.uuid)
-                    .cloned()
-                    .or(gpu.unhealthy.take());
-                if parts.is_stale {
-                    gpu.unhealthy
-                        .get_or_insert_with(|| "a call to the driver hangs".into());
-                }
-                gpu.used_from_outside = parts.used_from_outside.contains(&gpu.uuid);
-            }
+            let whole = parts.whole();
             self.inventory
                 .send_if_modified(|last| std::mem::replace(last, whole) != *last);
         });
+    }
+}
+
+impl Parts {
+    fn whole(&self) -> Inventory {
+        let mut whole = self.survey.clone().unwrap_or_else(|| Inventory {
+            problem: Some(OPENING.into()),
+            ..Inventory::default()
+        });
+        if self.is_stale && whole.gpus.is_empty() {
+            whole.problem = Some(Inventory::HANGS.into());
+        }
+        for gpu in &mut whole.gpus {
+            self.judge_health(gpu);
+            self.judge_outsiders(gpu);
+            self.judge_mig(gpu);
+        }
+        whole
+    }
+
+    fn judge_health(&self, gpu: &mut Gpu) {
+        let fault = self.faults.get(&gpu.uuid).cloned();
+        let hang = self.is_stale.then(|| Inventory::HANGS.into());
+        gpu.unhealthy = fault.or(gpu.unhealthy.take()).or(hang);
+    }
+
+    fn judge_outsiders(&self, gpu: &mut Gpu) {
+        if let Some(reservations) = &self.reservations {
+            reservations.apply(gpu);
+        }
+        let outsiders = self.outsiders.as_ref().and_then(|all| all.get(&gpu.uuid));
+        let outsiders = outsiders.copied().unwrap_or_default();
+        gpu.used_from_outside = outsiders.closing(gpu).is_some();
+        if outsiders.computing.is_some() && !gpu.used_from_outside {
+            let why =
+                "a process that has no claim holds a CUDA context, and MPS needs the only one";
+            gpu.no_mps.get_or_insert(why.into());
+        }
+    }
+
+    fn judge_mig(&self, gpu: &mut Gpu) {
+        let Some(mig) = &mut gpu.mig else { return };
+        if let Some(refusal) = self.mig_refusals.get(&gpu.uuid) {
+            mig.refuse(refusal.why.clone(), refusal.is_enabled);
+        }
+        if gpu.reserved_memory.is_some() && mig.mode == MigMode::OnDemand {
+            mig.refuse(
+                "memory is reserved on it, which MIG mode would take away".into(),
+                false,
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn survey() -> Inventory {
+        let gpu = json!({"uuid": "GPU-0", "index": 0, "productName": "", "brand": "",
+            "architecture": "", "cudaComputeCapability": "9.0", "pciBusId": "",
+            "memory": "25Gi", "bookableMemory": "24Gi", "mig": {"mode": "OnDemand"}});
+        serde_json::from_value(json!({"gpus": [gpu]})).unwrap()
+    }
+
+    fn gpu_with(reserved: &str, computing: Option<u32>, gib: u64) -> Gpu {
+        let findings = Findings::default();
+        findings.surveyed(survey());
+        findings.set_reservations(reserved.parse().ok());
+        // A typo takes nothing away.
+        findings.set_reservations(None);
+        let outsiders = Outsiders {
+            computing,
+            largest: Some(7),
+            memory: Bytes::gib(gib),
+        };
+        findings.set_outsiders([(GpuUuid::new("GPU-0"), outsiders)].into());
+        findings.inventory().borrow().gpus[0].clone()
+    }
+
+    #[test]
+    fn outsiders_close_a_gpu_if_they_compute_or_with_a_reservation_if_they_outgrow_it() {
+        let closes =
+            |reserved, computing, gib| gpu_with(reserved, computing, gib).used_from_outside;
+        assert!(closes("", Some(7), 0) && !closes("", None, 3));
+        assert!(!closes("2Gi", Some(7), 2));
+        assert!(closes("2Gi", Some(7), 3) && closes("2Gi", None, 3));
+    }
+
+    #[test]
+    fn reserved_memory_is_offered_in_no_way() {
+        let gpu = gpu_with("2Gi", None, 1);
+        assert_eq!(gpu.bookable_memory, Bytes::gib(22));
+        assert_eq!((gpu.mig.unwrap().mode, gpu.no_mps), (MigMode::Off, None));
+        assert!(gpu_with("2Gi", Some(7), 1).no_mps.is_some());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_first_inventory_waits_for_what_runs_and_for_the_reservations() {
+        let steps: [fn(&Findings); 2] = [
+            |findings| findings.set_outsiders(BTreeMap::new()),
+            |findings| findings.set_reservations(None),
+        ];
+        for (first, second) in [(0, 1), (1, 0)] {
+            let findings = Findings::default();
+            let is_complete = async || {
+                timeout(FIRST_PATIENCE / 2, findings.until_complete())
+                    .await
+                    .is_ok()
+            };
+            findings.surveyed(survey());
+            steps[first](&findings);
+            assert!(!is_complete().await);
+            steps[second](&findings);
+            assert!(is_complete().await);
+        }
     }
 }

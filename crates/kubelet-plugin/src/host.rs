@@ -18,6 +18,7 @@ use crate::driver::Driver;
 use crate::error::{Error, already_gone};
 use crate::events::{Events, News};
 use crate::files::write_json;
+use crate::findings::MigRefusal;
 use crate::ledger::Ledger;
 use crate::monitor::Sampler;
 use crate::mps::{Daemons, Devices};
@@ -64,6 +65,10 @@ impl Machine for Host {
     async fn instances(&self, gpu: &GpuUuid) -> Result<Vec<MigPlacement>, Error> {
         let gpu = gpu.clone();
         self.driver.call(move |_, nvml| nvml.instances(&gpu)).await
+    }
+
+    fn set_mig_refusals(&self, refusals: BTreeMap<GpuUuid, MigRefusal>) {
+        self.driver.findings().set_mig_refusals(refusals);
     }
 
     async fn observe(&self, need: &Need) -> Result<BTreeMap<GpuUuid, Found>, Error> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::pin::pin;
 use std::time::Duration;
 
-use aliquot_api::{ClaimUid, Grant, GrantId, Inventory, LedgerStatus, NodeAllocationState};
+use aliquot_api::{ClaimUid, Grant, GrantId, LedgerStatus, NodeAllocationState};
 use futures::StreamExt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{Patch, PatchParams};
@@ -18,6 +18,7 @@ use tracing::warn;
 
 use crate::calls::call_api;
 use crate::error::{Error, chain};
+use crate::findings::Findings;
 use crate::host::Host;
 use crate::node::Node;
 
@@ -52,9 +53,11 @@ impl Ledger {
     }
 
     /// Returns the grants. The controller fills a new ledger only once it shows the GPUs.
-    pub async fn introduce(&self, inventory: Inventory) -> Result<BTreeMap<GrantId, Grant>, Error> {
+    pub async fn introduce(&self, findings: &Findings) -> Result<BTreeMap<GrantId, Grant>, Error> {
         let ledger = self.read().await?;
-        if ledger.status.is_none() {
+        if (ledger.status.as_ref()).is_none_or(|status| status.inventory.gpus.is_empty()) {
+            findings.until_driver_is_known().await;
+            let inventory = findings.inventory().borrow().clone();
             self.write(
                 &ledger,
                 &LedgerStatus {
@@ -103,7 +106,9 @@ impl Ledger {
     }
 
     /// Keeps the status true, writing only when it is not. Never returns.
-    pub async fn report(&self, node: &Node<Host>, mut inventory: watch::Receiver<Inventory>) {
+    pub async fn report(&self, node: &Node<Host>, findings: &Findings) {
+        findings.until_complete().await;
+        let mut inventory = findings.inventory();
         let (mut seen, mut changes) = (self.seen.subscribe(), node.changes());
         let mut due = None;
         loop {
@@ -115,6 +120,7 @@ impl Ledger {
                     let deadline = *due.get_or_insert(Instant::now() + PREPARED_DELAY);
                     let can_wait = ledger.status.as_ref().is_some_and(|old| {
                         old.inventory == status.inventory
+                            && old.refused.is_superset(&status.refused)
                             && old.released.is_superset(&status.released)
                     });
                     if !can_wait || deadline <= Instant::now() {

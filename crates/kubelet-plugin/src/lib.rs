@@ -34,6 +34,7 @@ mod store;
 mod stored;
 mod tmpfs;
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -58,6 +59,9 @@ use crate::node::Node;
 use crate::pods::Pods;
 use crate::store::Store;
 
+/// Within the 30 s that the kubelet gives the pod.
+const TIME_TO_LEAVE: Duration = Duration::from_secs(20);
+
 /// Serves the kubelet until SIGTERM. Whatever is set up stays so, for the pods that use it.
 pub async fn run(args: Args) -> anyhow::Result<()> {
     tracing_subscriber::fmt()
@@ -73,13 +77,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     // Without its template the plugin starts no daemon, but it still lets every pod end.
     let template = Template::new(&args).map_err(|error| error::chain(&error));
     let no_mps = template.as_ref().err().cloned();
-    let driver = Driver::start(
+    let driver = Driver::new(
         Root::new(&args.host_root, "/"),
         args.driver_root.clone(),
         no_mps,
         store.clone(),
-    )
-    .await;
+    );
     let daemons = Daemons::new(client.clone(), &args.namespace, args.mps_dir(), template);
     let daemons = Arc::new(daemons);
     let (pods, counters) = (Pods::default(), Counters::default());
@@ -89,7 +92,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         pods.clone(),
         counters.clone(),
     );
-    let sampler = Sampler::start(driver.clone(), store.clone(), pods.clone()).await;
+    let sampler = Sampler::new(driver.clone(), store.clone(), pods.clone());
     let ledger = Ledger::new(client.clone(), args.node_name.clone());
     let shim = Shim::install(
         args.shim_dir(),
@@ -106,8 +109,14 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         cdi_dir: args.cdi_dir.clone(),
         cdi_hook: hook::install(&args.shim_dir())?,
     };
+    // Nothing else waits for these two, since the driver may hang.
+    let mut watch_gpus = pin!(async { tokio::join!(driver.watch(), sampler.watch()) });
     if let Some(loss) = loss {
-        rebuild::rebuild(&store, loss, &host, &args.node_name).await?;
+        tokio::select! {
+            result = rebuild::rebuild(&store, loss, &host, &args.node_name) => result?,
+            _ = &mut watch_gpus => {}
+            _ = terminate.recv() => return Ok(()),
+        }
     }
     let linger = Duration::from_secs(args.mps_linger_seconds);
     let node = Arc::new(Node::recover(host, store.clone(), linger).await?);
@@ -134,8 +143,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         result = kubelet::serve(&args, node.clone(), driver.inventory(), counters.clone(), registered) => result?,
         result = http::serve(&args, plugin) => result?,
         result = health.watch() => result?,
-        () = driver.watch() => {}
-        () = sampler.watch() => {}
+        _ = watch_gpus => {}
         () = maintenance::follow(client.clone(), &args.node_name, &node, &driver, &store) => {}
         () = pods.follow(client, &args.node_name) => {}
         () = mps::see_clients_off(&pods, &store, &daemons) => {}
@@ -143,7 +151,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         () = monitor::announce(driver.inventory(), &store, &events) => {}
         () = send_events => {}
         () = ledger.follow(&node) => {}
-        () = ledger.report(&node, driver.inventory()) => {}
+        () = ledger.report(&node, driver.findings()) => {}
         () = node.tend() => {}
         _ = terminate.recv() => info!("stopping"),
     }
@@ -155,7 +163,8 @@ async fn leave(args: &Args, node: &Node<Host>, store: &Store) -> anyhow::Result<
     if store.read(|checkpoint| !checkpoint.claims.is_empty()) {
         return Ok(());
     }
-    node.undo_unwanted().await?;
+    let undone = tokio::time::timeout(TIME_TO_LEAVE, node.undo_unwanted()).await;
+    undone.context("cannot put the GPUs back in time")??;
     if store.remove_if_empty()? {
         for dir in [args.shim_dir(), args.mps_dir()] {
             let removed = std::fs::remove_dir_all(&dir).or_else(error::already_gone);

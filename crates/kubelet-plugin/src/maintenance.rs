@@ -1,10 +1,11 @@
-//! Follows the plugin's own Node, to get out of the way of a drain or a driver upgrade.
+//! Follows the plugin's own Node, to get out of the way of a drain or a driver upgrade, and to
+//! learn what memory an admin has reserved.
 //!
-//! Neither may wait for the controller, which a drain can evict too.
+//! No drain or upgrade may wait for the controller, which a drain can evict too.
 
 use std::pin::pin;
 
-use aliquot_api::Upgrade;
+use aliquot_api::{Reservations, Upgrade};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1 as core;
 use kube::runtime::WatchStreamExt;
@@ -34,6 +35,7 @@ pub async fn follow(client: Client, name: &str, node: &Node<Host>, driver: &Driv
                 Ok(object) => {
                     let object = object.unwrap_or_default();
                     is_cordoned = (object.spec.iter()).any(|spec| spec.unschedulable == Some(true));
+                    (driver.findings()).set_reservations(Reservations::of(object.annotations()).ok());
                     upgrade = Upgrade::of(object.labels(), is_cordoned);
                 }
                 Err(error) => warn!(%error, "cannot watch the Node"),

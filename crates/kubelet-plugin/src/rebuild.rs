@@ -71,8 +71,7 @@ pub async fn rebuild(store: &Store, loss: Loss, host: &Host, node: &str) -> Resu
 async fn grants(host: &Host, published: &BTreeSet<ClaimUid>) -> BTreeMap<GrantId, Grant> {
     let mut tries = 0..REFILL_TRIES;
     loop {
-        let inventory = host.driver.inventory().borrow().clone();
-        match host.ledger.introduce(inventory).await {
+        match host.ledger.introduce(host.driver.findings()).await {
             Ok(grants) => {
                 let granted = grants.values().map(|grant| grant.claim.uid.clone());
                 if published.is_subset(&granted.collect()) || tries.next().is_none() {

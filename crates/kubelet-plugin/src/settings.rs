@@ -7,7 +7,7 @@ use aliquot_gpu::{ComputeMode, Nvml, Programs};
 
 use crate::checkpoint::Found;
 use crate::driver::Driver;
-use crate::error::Error;
+use crate::error::{Error, chain};
 use crate::need::Need;
 
 /// The settings that `need` would change, as they are now.
@@ -45,18 +45,15 @@ pub async fn observe(driver: &Driver, need: &Need) -> Result<BTreeMap<GpuUuid, F
 }
 
 pub async fn apply(driver: &Driver, need: &Need) -> Result<(), Error> {
-    let own = need.clone();
-    let change = driver.call(move |_, nvml| {
-        for gpu in own.gpus() {
-            if let Need::Instance { at, .. } = &own {
-                return nvml.create_instance(gpu, at);
-            }
-            nvml.set_mig_mode(gpu, own.is_mig())?;
-            set_compute_mode(nvml, gpu, compute_mode(&own))?;
-        }
-        Ok(())
-    });
-    change.await?;
+    for gpu in need.gpus() {
+        let own = need.clone();
+        change_mig(driver, gpu, move |nvml, gpu| match &own {
+            Need::Instance { at, .. } => nvml.create_instance(gpu, at),
+            _ => nvml.set_mig_mode(gpu, own.is_mig()),
+        })
+        .await?;
+        set_compute_mode(driver, gpu, compute_mode(need)).await?;
+    }
     match time_slice(need) {
         Some((gpu, interval)) => set_time_slice(driver, gpu, interval).await,
         None => Ok(()),
@@ -73,22 +70,35 @@ pub async fn restore(
     if let Some(interval) = found.interval {
         set_time_slice(driver, gpu, interval).await?;
     }
-    let (need, gpu) = (need.clone(), gpu.clone());
-    let change = driver.call(move |_, nvml| {
-        if let Need::Instance { at, .. } = &need
-            && found.no_instance
-        {
-            nvml.destroy_instance(&gpu, at)?;
-        }
-        set_compute_mode(nvml, &gpu, found.compute_mode)?;
-        match found.mig_mode {
+    set_compute_mode(driver, gpu, found.compute_mode).await?;
+    let need = need.clone();
+    change_mig(driver, gpu, move |nvml, gpu| {
+        match (&need, found.mig_mode) {
+            (Need::Instance { at, .. }, _) if found.no_instance => nvml.destroy_instance(gpu, at),
             // Ours are gone by now, so an admin has made instances since, which need the mode.
-            Some(false) if !nvml.instances(&gpu)?.is_empty() => Ok(()),
-            Some(mode) => nvml.set_mig_mode(&gpu, mode),
-            None => Ok(()),
+            (_, Some(false)) if !nvml.instances(gpu)?.is_empty() => Ok(()),
+            (_, Some(mode)) => nvml.set_mig_mode(gpu, mode),
+            (_, None) => Ok(()),
         }
-    });
-    change.await
+    })
+    .await
+}
+
+/// Tells a GPU that refuses from one that is not there.
+async fn change_mig(
+    driver: &Driver,
+    gpu: &GpuUuid,
+    change: impl FnOnce(&Nvml, &GpuUuid) -> Result<(), aliquot_gpu::Error> + Send + 'static,
+) -> Result<(), Error> {
+    let own = gpu.clone();
+    match driver.call(move |_, nvml| change(nvml, &own)).await {
+        Err(Error::Gpu(error)) if error.is_refusal() => Err(Error::MigRefused {
+            gpu: gpu.clone(),
+            why: chain(&error),
+            is_busy: error.is_busy(),
+        }),
+        other => other,
+    }
 }
 
 fn compute_mode(need: &Need) -> Option<ComputeMode> {
@@ -108,12 +118,14 @@ fn time_slice(need: &Need) -> Option<(&GpuUuid, Interval)> {
     }
 }
 
-fn set_compute_mode(
-    nvml: &Nvml,
+async fn set_compute_mode(
+    driver: &Driver,
     gpu: &GpuUuid,
     mode: Option<ComputeMode>,
-) -> Result<(), aliquot_gpu::Error> {
-    mode.map_or(Ok(()), |mode| nvml.set_compute_mode(gpu, mode))
+) -> Result<(), Error> {
+    let Some(mode) = mode else { return Ok(()) };
+    let gpu = gpu.clone();
+    (driver.call(move |_, nvml| nvml.set_compute_mode(&gpu, mode))).await
 }
 
 /// Reads first, so that undoing a change that the GPU refused does not fail in the same way.

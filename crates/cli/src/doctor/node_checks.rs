@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use aliquot_api::{Check, ClosedFor, Closure, ENABLED_LABEL, Restrictions};
+use aliquot_api::{
+    Check, ClosedFor, Closure, ENABLED_LABEL, Gpu, Inventory, Mig, RESERVED_ANNOTATION,
+    Restrictions,
+};
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
@@ -12,6 +15,9 @@ use crate::installation::{Installation, Proxy};
 use crate::ledgers::{self, Ledger};
 use crate::lists;
 use crate::output::{count, some_of};
+
+const UNHANG: &str =
+    "see dmesg on the node; if nvidia-smi hangs there too, drain the node and reboot it";
 
 /// Also returns a warning of nodes that have lost Aliquot's label, if any has. The error is the
 /// check that keeps any node from being looked at.
@@ -139,6 +145,9 @@ pub fn inventory(ledger: &Ledger) -> Vec<Check> {
     let install = "install and load NVIDIA's driver, and set the chart's driverRoot to where it is";
     let Some(driver) = &inventory.driver else {
         return vec![match &inventory.problem {
+            Some(problem) if problem == Inventory::HANGS => {
+                Check::failed("Driver", problem, UNHANG)
+            }
             Some(problem) => Check::failed("Driver", problem, install),
             None => Check::failed(
                 "Driver",
@@ -176,25 +185,7 @@ pub fn inventory(ledger: &Ledger) -> Vec<Check> {
             "see the daemon's pod in Aliquot's namespace; the plugin keeps trying, and deleting that pod starts it afresh",
         ))
     }));
-    let faults = inventory.gpus.iter().filter_map(|gpu| {
-        let (fault, fix) = match &gpu.unhealthy {
-            Some(fault) => (
-                fault.as_str(),
-                "stop its pods and reset it, or reboot; if the fault returns, replace it",
-            ),
-            None if gpu.used_from_outside => (
-                "a process that has no claim runs on it",
-                "find the process with nvidia-smi on the node, and stop it",
-            ),
-            None => return None,
-        };
-        Some(Check::warning(
-            "GPUs",
-            format!("GPU {}: {fault}", gpu.index),
-            fix,
-        ))
-    });
-    let mut faults: Vec<_> = faults.collect();
+    let mut faults: Vec<_> = inventory.gpus.iter().filter_map(gpu_fault).collect();
     if faults.is_empty() {
         faults.push(match inventory.gpus.len() {
             0 => Check::failed(
@@ -206,5 +197,50 @@ pub fn inventory(ledger: &Ledger) -> Vec<Check> {
         });
     }
     checks.extend(faults);
+    checks.extend(inventory.gpus.iter().flat_map(gpu_limits));
     checks
+}
+
+fn gpu_fault(gpu: &Gpu) -> Option<Check> {
+    let index = gpu.index;
+    let warning =
+        |fault: &str, fix: &str| Check::warning("GPUs", format!("GPU {index}: {fault}"), fix);
+    match gpu.unhealthy.as_deref() {
+        Some(Inventory::HANGS) => Some(warning(Inventory::HANGS, UNHANG)),
+        Some(fault) if fault.starts_with(Gpu::NO_FABRIC) => Some(warning(
+            fault,
+            "start nvidia-fabricmanager on the node, in the driver's version, and see its log",
+        )),
+        Some(fault) => Some(warning(
+            fault,
+            "stop its pods and reset it, or reboot; if the fault returns, replace it",
+        )),
+        None => gpu.used_from_outside.then(|| {
+            let fix = format!(
+                "find the process with nvidia-smi on the node, and stop it; or reserve enough \
+                 memory for it: kubectl annotate node NODE --overwrite {RESERVED_ANNOTATION}={index}=2Gi"
+            );
+            warning("a process that has no claim runs on it", &fix)
+        }),
+    }
+}
+
+/// The strategies for which one GPU is not offered, though its like are.
+fn gpu_limits(gpu: &Gpu) -> impl Iterator<Item = Check> {
+    let index = gpu.index;
+    let no_mig = gpu.mig.as_ref().and_then(|mig| mig.refusal.as_ref());
+    let no_mig = no_mig.map(|why| {
+        let detail = format!("no instance can be made on GPU {index}: {why}");
+        let fix =
+            "stop what holds the GPU, or restart it if it is DCGM; the plugin notices by itself";
+        match why == Mig::VGPU || gpu.reserved_memory.is_some() {
+            true => Check::passed("MIG", detail),
+            false => Check::warning("MIG", detail, fix),
+        }
+    });
+    let no_mps = gpu.no_mps.as_ref().map(|why| {
+        let detail = format!("GPU {index} takes no MPS claims: {why}");
+        Check::warning("MPS", detail, "share it by time-slicing")
+    });
+    no_mig.into_iter().chain(no_mps)
 }

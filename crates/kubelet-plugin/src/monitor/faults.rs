@@ -47,8 +47,7 @@ impl HealthRules {
                 | 152
                 | 153
                 | 157
-                | 160
-                | 161
+                | 160..=165 | 174 | 176
         );
         // 45 is the clean-up after another. 154 announces advice, which the probe then reads.
         let is_sequel = matches!(xid, 45 | 154);
@@ -125,6 +124,12 @@ mod tests {
             fatal(rules(&[109], &[94])),
             [false, true, true, false, true]
         );
+    }
+
+    #[test]
+    fn notices_among_the_newest_xids_are_harmless_and_their_neighbours_are_not() {
+        let harmless = (162..=177).filter(|xid| !rules(&[], &[]).is_fatal(*xid));
+        assert_eq!(Vec::from_iter(harmless), [162, 163, 164, 165, 174, 176]);
     }
 
     #[test]

@@ -24,8 +24,12 @@ pub async fn announce(mut inventory: watch::Receiver<Inventory>, store: &Store, 
         let gpus = inventory.borrow_and_update().gpus.clone();
         for gpu in gpus {
             let (is_unhealthy, is_used) = (gpu.unhealthy.is_some(), gpu.used_from_outside);
-            let before = last.insert(gpu.uuid.clone(), (is_unhealthy, is_used));
-            let (was_unhealthy, was_used) = before.unwrap_or_default();
+            let refuses = (gpu.mig.as_ref()).is_some_and(|mig| mig.refusal.is_some());
+            let before = last.insert(gpu.uuid.clone(), (is_unhealthy, is_used, refuses));
+            let (was_unhealthy, was_used, refused) = before.unwrap_or((false, false, refuses));
+            if refuses != refused {
+                events.tell_node(&News::MigOffer(Box::new(gpu.clone())));
+            }
             if is_used && !was_used {
                 events.tell_node(&News::GpuUsedFromOutside(Box::new(gpu.clone())));
             }

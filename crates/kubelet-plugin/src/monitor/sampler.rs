@@ -1,9 +1,9 @@
 //! Looks at what runs on each GPU: to measure claims' use, and to find processes that have no claim.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aliquot_api::{GpuUuid, NodeUsage};
+use aliquot_api::{Bytes, GpuUuid, NodeUsage};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
@@ -11,6 +11,7 @@ use super::usage::{Idleness, Sample};
 use crate::checkpoint::Checkpoint;
 use crate::driver::Driver;
 use crate::error::Error;
+use crate::findings::Outsiders;
 use crate::pods::Pods;
 use crate::process::Process;
 use crate::store::Store;
@@ -26,16 +27,13 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// Looks once, so that the first inventory offers no GPU that is in use.
-    pub async fn start(driver: Driver, store: Store, pods: Pods) -> Self {
-        let sampler = Self {
+    pub fn new(driver: Driver, store: Store, pods: Pods) -> Self {
+        Self {
             driver,
             store,
             pods,
             usage: watch::Sender::default(),
-        };
-        sampler.sample_all(&mut Idleness::default()).await;
-        sampler
+        }
     }
 
     pub fn usage(&self) -> watch::Receiver<NodeUsage> {
@@ -44,29 +42,33 @@ impl Sampler {
 
     /// Never returns.
     pub async fn watch(&self) {
+        self.driver.findings().until_surveyed().await;
         let (mut inventory, mut idleness) = (self.driver.inventory(), Idleness::default());
         loop {
-            let _ = timeout(INTERVAL, inventory.changed()).await;
             self.sample_all(&mut idleness).await;
+            let _ = timeout(INTERVAL, inventory.changed()).await;
         }
     }
 
-    /// The PID of a process on the GPU that no claim accounts for, if there is one now.
-    pub async fn outsider(&self, gpu: &GpuUuid) -> Result<Option<u32>, Error> {
-        Ok(self.sample(gpu).await?.1)
+    /// The PID of a process for which the GPU takes no claims, if there is one now.
+    pub async fn outsider(&self, uuid: &GpuUuid) -> Result<Option<u32>, Error> {
+        let (_, outsiders) = self.sample(uuid).await?;
+        let gpus = self.driver.inventory().borrow().gpus.clone();
+        let gpu = gpus.iter().find(|gpu| gpu.uuid == *uuid);
+        Ok(gpu.and_then(|gpu| outsiders.closing(gpu)))
     }
 
     async fn sample_all(&self, idleness: &mut Idleness) {
         let gpus = self.driver.inventory().borrow().gpus.clone();
-        let (mut samples, mut outside) = (BTreeMap::new(), BTreeSet::new());
+        let (mut samples, mut outside) = (BTreeMap::new(), BTreeMap::new());
         for gpu in gpus {
             // The probe reports a GPU that does not answer.
-            if let Ok((sample, outsider)) = self.sample(&gpu.uuid).await {
-                outside.extend(outsider.map(|_| gpu.uuid.clone()));
+            if let Ok((sample, outsiders)) = self.sample(&gpu.uuid).await {
+                outside.insert(gpu.uuid.clone(), outsiders);
                 samples.insert(gpu.uuid, sample);
             }
         }
-        self.driver.findings().set_used_from_outside(outside);
+        self.driver.findings().set_outsiders(outside);
         let (checkpoint, pods) = (
             self.store.read(Checkpoint::clone),
             self.pods.read(Clone::clone),
@@ -76,7 +78,7 @@ impl Sampler {
         self.usage.send_replace(usage);
     }
 
-    async fn sample(&self, gpu: &GpuUuid) -> Result<(Sample, Option<u32>), Error> {
+    async fn sample(&self, gpu: &GpuUuid) -> Result<(Sample, Outsiders), Error> {
         // A claim or a pod may come, or go, while the driver is asked.
         let is_claimed = || self.store.read(|checkpoint| checkpoint.accounts_for(gpu));
         let uids = || {
@@ -104,15 +106,23 @@ impl Sampler {
         } else {
             Some(Default::default())
         };
-        let outsider = pods.and_then(|(earlier, later)| {
-            let is_known =
-                |process: &Process| earlier.iter().chain(&later).any(|uid| process.is_in(uid));
-            sample
-                .processes
-                .iter()
-                .find(|process| !is_known(process))
-                .map(|process| process.pid)
-        });
-        Ok((sample, outsider))
+        let outsiders = pods.map(|(earlier, later)| sample.outsiders(&[earlier, later].concat()));
+        Ok((sample, outsiders.unwrap_or_default()))
+    }
+}
+
+impl Sample {
+    /// The processes that are in none of the pods with these UIDs.
+    fn outsiders(&self, pods: &[String]) -> Outsiders {
+        let unknown = (self.processes.iter())
+            .filter(|process| !pods.iter().any(|uid| process.is_in(uid)))
+            .filter_map(|process| self.activity.processes.get_key_value(&process.pid));
+        let mut computing = unknown.clone().filter(|(_, it)| !it.only_draws);
+        let largest = unknown.clone().max_by_key(|(_, it)| it.memory_bytes);
+        Outsiders {
+            computing: computing.next().map(|(pid, _)| *pid),
+            largest: largest.map(|(pid, _)| *pid),
+            memory: Bytes::floor(unknown.map(|(_, it)| it.memory_bytes).sum()),
+        }
     }
 }

@@ -105,6 +105,7 @@ fn used(sample: &Sample, request: &GrantedRequest, containers: &[&str], is_alone
         .filter_map(|process| sample.activity.processes.get(&process.pid));
     let of_gpu = sample.activity.compute_percent;
     let compute_percent = match request.sharing {
+        _ if !sample.activity.lists_processes => None,
         _ if own.clone().next().is_none() => Some(0),
         // The driver counts all of an MPS server's work as the server's own.
         Sharing::Mps(_) => of_gpu.filter(|percent| is_alone || *percent == 0),

@@ -54,6 +54,7 @@ impl<M: Machine> Node<M> {
         };
         let result = loop {
             match self.try_prepare(uid, deadline).await {
+                Err(error) if self.give_up_grant(uid, &error) => break Err(error),
                 Err(error) if may_pass(&error) && Instant::now() + RETRY_DELAY < deadline => {
                     sleep(RETRY_DELAY).await;
                 }
@@ -100,6 +101,7 @@ impl<M: Machine> Node<M> {
             Ok(())
         });
         finish.await?;
+        self.forget_refused_grant(uid);
         info!(claim = %grant.claim, %uid, "prepared claim");
         Ok(devices)
     }
@@ -107,13 +109,14 @@ impl<M: Machine> Node<M> {
     /// Records the claim's live grant, if it fits beside what the node holds.
     async fn record(&self, uid: &ClaimUid, inventory: Inventory) -> Result<Grant, Error> {
         let (grant_id, grant) = self.machine.live_grant(uid).await?;
+        self.check_not_given_up(&grant_id)?;
         for request in grant.requests.iter().filter(|request| request.whole) {
             self.machine
                 .check_vacant(request.gpus.keys().cloned().collect())
                 .await?;
         }
         let record = self.store.update(move |checkpoint| {
-            admit(checkpoint, &inventory, &grant)?;
+            admit(checkpoint, &inventory.without_reservations(), &grant)?;
             let claim = Claim {
                 grant_id,
                 grant: grant.clone(),
@@ -160,7 +163,7 @@ impl<M: Machine> Node<M> {
         self.recorded(uid).map(|claim| claim.grant)
     }
 
-    fn recorded(&self, uid: &ClaimUid) -> Option<Claim> {
+    pub(super) fn recorded(&self, uid: &ClaimUid) -> Option<Claim> {
         self.store
             .read(|checkpoint| checkpoint.claims.get(uid).cloned())
     }

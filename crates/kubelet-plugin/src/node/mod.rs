@@ -3,7 +3,8 @@
 //! A claim is recorded before its GPUs are touched, and a setup before it is made. A setup lives
 //! while some claim needs it: [`claims`] adds and removes claims, [`setups`] makes and undoes one
 //! setup, [`tend`] starts daemons early and undoes what is left unused, and [`guard`] and
-//! [`instances`] bring back what fails under running pods.
+//! [`instances`] bring back what fails under running pods. [`refusals`] keeps track of the GPUs
+//! that refuse MIG changes.
 
 mod claims;
 mod guard;
@@ -11,6 +12,7 @@ mod instances;
 mod locks;
 mod machine;
 mod outages;
+mod refusals;
 mod setups;
 mod tend;
 #[cfg(test)]
@@ -26,6 +28,7 @@ use tracing::info;
 use self::locks::Locks;
 pub use self::machine::Machine;
 use self::outages::Outage;
+use self::refusals::Refusals;
 use crate::checkpoint::Phase;
 use crate::error::Error;
 use crate::store::Store;
@@ -55,6 +58,7 @@ pub struct Node<M> {
     outages: watch::Sender<Vec<Outage>>,
     claims: Locks<ClaimUid>,
     gpus: Locks<GpuUuid>,
+    refusals: watch::Sender<Refusals>,
     linger: Duration,
 }
 
@@ -70,6 +74,7 @@ impl<M: Machine> Node<M> {
             outages: watch::Sender::default(),
             claims: Locks::new(),
             gpus: Locks::new(),
+            refusals: watch::Sender::default(),
             linger,
         };
         for (uid, claim) in node.store.read(|checkpoint| checkpoint.claims.clone()) {
@@ -81,6 +86,7 @@ impl<M: Machine> Node<M> {
     }
 
     pub fn set_grants(&self, grants: BTreeMap<GrantId, Grant>) {
+        (self.refusals).send_modify(|all| all.grants.retain(|id, _| grants.contains_key(id)));
         self.grants.send_replace(grants);
         self.changes.send_replace(());
     }
@@ -121,6 +127,7 @@ impl<M: Machine> Node<M> {
         let mut status = LedgerStatus {
             inventory,
             vacating: *self.duty.borrow() == Duty::Vacating,
+            refused: self.refusals.borrow().grants.keys().cloned().collect(),
             ..LedgerStatus::default()
         };
         self.mark_outages(&mut status.inventory);

@@ -7,6 +7,7 @@ use aliquot_gpu::ComputeMode;
 use tokio::time::Instant;
 use tracing::info;
 
+use super::refusals::Direction;
 use super::{Machine, Node};
 use crate::checkpoint::{Checkpoint, Found, Setup};
 use crate::error::Error;
@@ -58,7 +59,10 @@ impl<M: Machine> Node<M> {
         });
         match begin.await? {
             None => return Ok(true),
-            Some(setup) if setup.undoing => self.machine.undo(id, &setup).await?,
+            Some(setup) if setup.undoing => {
+                let undone = self.machine.undo(id, &setup).await;
+                self.note_change(&setup.need, Direction::Undo, undone)?;
+            }
             Some(_) => return Ok(false),
         }
         let key = id.to_owned();
@@ -71,13 +75,14 @@ impl<M: Machine> Node<M> {
 
     /// Makes the setup for `need`, clearing unused ones out of its way. Returns its ID, or `None`
     /// if the GPU is in that state already.
-    async fn enter(&self, need: &Need) -> Result<Option<String>, Error> {
+    pub(super) async fn enter(&self, need: &Need) -> Result<Option<String>, Error> {
         loop {
             let lock = self.gpus.lock(need.gpus()).await;
             self.keep_mig_mode(need).await?;
             self.freshen(need).await?;
             let Some(obstacle) = self.store.read(|checkpoint| obstacle(checkpoint, need)) else {
-                return self.make(need).await;
+                let made = self.make(need).await;
+                return self.note_change(need, Direction::Make, made);
             };
             // It may span other GPUs, whose locks cannot be added to these.
             drop(lock);

@@ -27,6 +27,7 @@ impl<M: Machine> Node<M> {
             self.freshen_idle_daemons(),
             self.guard_daemons(),
             self.review_outages(),
+            self.retry_refused(),
             self.guard_instances()
         );
     }

@@ -1,8 +1,10 @@
 //! GPUs that fail, come back, or are used from outside Kubernetes.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
-use aliquot_e2e::{Node, gpu, kubectl, until};
+use aliquot_api::{Bytes, Inventory, RESERVED_ANNOTATION};
+use aliquot_e2e::{Node, Undo, aliquot, gpu, kubectl, until};
 
 use crate::assert_mentions;
 
@@ -111,4 +113,71 @@ fn a_gpu_that_is_used_from_outside_is_not_handed_out_until_it_is_let_go() {
             .any(|share| share.pods == ["a"] && share.used.memory_bytes > 0)
     });
     assert!(!node.inventory().gpus[0].used_from_outside);
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn a_desktop_within_its_reserved_memory_leaves_a_gb10_open_to_shares() {
+    let node = Node::lease().with_cards("GB10:1");
+    let (uuid, all) = (
+        node.gpus()[0].uuid.to_string(),
+        node.gpus()[0].bookable_memory,
+    );
+    let namespace = node.namespace();
+    let _desktop = node.outside_process(&uuid, 500);
+    let annotate = |change: &str| {
+        let change = format!("{RESERVED_ANNOTATION}{change}");
+        kubectl(&["annotate", "--overwrite", "node", node.name(), &change]);
+    };
+    until("the advice", || {
+        kubectl(&["describe", "node", node.name()]).contains(RESERVED_ANNOTATION)
+    });
+    let _unreserve = Undo::new(|| annotate("-"));
+    annotate("=0=512Mi");
+    until("a reserve that is too small", || {
+        let gpu = node.inventory().gpus.remove(0);
+        gpu.reserved_memory.is_some() && gpu.used_from_outside
+    });
+    let pod = namespace.pod("a").gpu("{memory: 1Gi}").holding().create();
+    pod.wait_for_verdict("NoRoom");
+
+    annotate("=1Gi");
+    assert_eq!(pod.report()[0].uuid, uuid);
+    assert_eq!(
+        node.inventory().gpus[0].bookable_memory + Bytes::gib(1),
+        all
+    );
+    until("the share to be measured", || {
+        (node.usage().shares.iter()).any(|share| share.used.memory_bytes > 0)
+    });
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn a_plugin_that_starts_while_the_driver_hangs_says_so_lets_pods_end_and_stops() {
+    let node = Node::lease();
+    let namespace = node.namespace();
+    let earlier = namespace.pod("earlier").gpu("{memory: 1Gi}").start();
+    let hang = node.change(
+        "nvidia-sim nvml nvmlInit_v2 hang",
+        "nvidia-sim nvml nvmlInit_v2",
+    );
+    node.restart_plugin();
+    assert_eq!(node.plugin_get("/readyz"), node.plugin_get("/livez"));
+    earlier.delete();
+    until("the reason", || {
+        node.inventory().problem.as_deref() == Some(Inventory::HANGS)
+    });
+    assert_mentions(
+        &aliquot(&format!("doctor {}", node.name())).stdout,
+        &["hangs", "dmesg"],
+    );
+    until("the grant to go", || node.grants().is_empty());
+
+    // The kubelet would kill it after 30 s.
+    let start = Instant::now();
+    node.plugin().delete();
+    assert!(start.elapsed() < Duration::from_secs(25));
+    drop(hang);
+    namespace.pod("later").gpu("{}").start();
 }

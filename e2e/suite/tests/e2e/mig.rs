@@ -236,3 +236,26 @@ fn an_instance_that_a_reset_destroyed_is_there_for_the_containers_next_start() {
         .uuid;
     assert_eq!(pod.probe()[0].uuid, own);
 }
+
+#[test]
+#[ignore = "needs a cluster"]
+fn a_pod_leaves_a_gpu_that_refuses_mig_mode_which_is_offered_again_once_it_is_let_go() {
+    let node = Node::lease().with_gpus(2);
+    let uuid = node.gpus()[0].uuid.to_string();
+    let mig = || node.inventory().gpus.remove(0).mig.unwrap();
+    let namespace = node.namespace();
+    let monitored = node.fault(&uuid, "monitored");
+    let pod = namespace
+        .pod("a")
+        .gpu("{mig: {profile: 1g.10gb}}")
+        .holding()
+        .create();
+    assert!(pod.wait_for_failed_prepare().contains("turn MIG mode on"));
+    assert_eq!(pod.report()[0].multiprocessors, 16);
+    assert_eq!(mig().mode, MigMode::Off);
+
+    drop(monitored);
+    until("the GPU to be offered again", || {
+        mig().mode == MigMode::OnDemand
+    });
+}

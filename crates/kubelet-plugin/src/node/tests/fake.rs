@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep};
 use crate::checkpoint::{Found, Setup};
 use crate::error::Error;
 use crate::events::News;
+use crate::findings::{Findings, MigRefusal};
 use crate::need::Need;
 use crate::node::Machine;
 
@@ -28,6 +29,10 @@ pub struct Notes {
     pub resets: Vec<String>,
     pub resets_fail: bool,
     pub published: BTreeSet<ClaimUid>,
+    /// The GPUs are busy when MIG is to be set up, or undone.
+    pub refuses_to_make: bool,
+    pub refuses_to_undo: bool,
+    pub findings: Findings,
     pub outsider: Option<u32>,
     /// How many more steps the plugin lives for. There is one before and one after each change.
     pub steps_left: Option<usize>,
@@ -63,6 +68,17 @@ impl Fake {
     }
 }
 
+fn refuse(need: &Need, refuses: bool) -> Result<(), Error> {
+    match need {
+        Need::MigMode { gpu } | Need::Instance { gpu, .. } if refuses => Err(Error::MigRefused {
+            gpu: gpu.clone(),
+            why: "it is in use".into(),
+            is_busy: true,
+        }),
+        _ => Ok(()),
+    }
+}
+
 impl Machine for Fake {
     async fn live_grant(&self, claim: &ClaimUid) -> Result<(GrantId, Grant), Error> {
         let mut grants = self.notes().ledger.clone().into_iter();
@@ -82,7 +98,14 @@ impl Machine for Fake {
         });
         let profile = |name, size, starts: &[u8]| json!({"name": name, "memory": "1Gi", "compute": 14, "size": size, "starts": starts, "most": 2});
         let profiles = json!({"": [profile("1g", 1, &[0, 1]), profile("2g", 2, &[0])]});
-        Ok(serde_json::from_value(json!({"gpus": gpus, "migProfiles": profiles})).unwrap())
+        let survey = json!({"gpus": gpus, "migProfiles": profiles});
+        let findings = self.notes().findings.clone();
+        findings.surveyed(serde_json::from_value(survey).unwrap());
+        Ok(findings.inventory().borrow().clone())
+    }
+
+    fn set_mig_refusals(&self, refusals: BTreeMap<GpuUuid, MigRefusal>) {
+        self.notes().findings.set_mig_refusals(refusals);
     }
 
     async fn check_vacant(&self, mut gpus: Vec<GpuUuid>) -> Result<(), Error> {
@@ -136,6 +159,7 @@ impl Machine for Fake {
     }
 
     async fn apply(&self, id: &str, need: &Need, shm_size: Bytes) -> Result<(), Error> {
+        refuse(need, self.notes().refuses_to_make)?;
         self.change(|Notes { applied, .. }| {
             for (other, (other_need, _)) in applied.iter() {
                 assert!(
@@ -175,8 +199,9 @@ impl Machine for Fake {
             .and_modify(|(_, size)| *size = shm_size);
     }
 
-    async fn undo(&self, id: &str, _: &Setup) -> Result<(), Error> {
+    async fn undo(&self, id: &str, setup: &Setup) -> Result<(), Error> {
         self.inventory()?;
+        refuse(&setup.need, self.notes().refuses_to_undo)?;
         self.change(|Notes { applied, .. }| {
             if let Some((need, _)) = applied.remove(id) {
                 assert!(

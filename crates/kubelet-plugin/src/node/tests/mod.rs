@@ -3,6 +3,7 @@
 mod crashes;
 mod fake;
 mod outages;
+mod refusals;
 mod rig;
 mod succession;
 
@@ -36,6 +37,14 @@ async fn a_grant_that_overbooks_a_gpu_is_refused_even_after_a_restart() {
         .await
         .unwrap_err();
     assert!(chain(&error).ends_with("GPU-0 has 20Gi free, but the claim was granted 30Gi"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_grant_that_is_older_than_a_reservation_is_honoured() {
+    let rig = Rig::new().await;
+    let claim = rig.grant("a", &[0], "80Gi", sliced());
+    (rig.fake.notes().findings).set_reservations("2Gi".parse().ok());
+    rig.node.prepare(&claim).await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,0 +1,252 @@
+//! GPUs that refuse a MIG change, and the grants that they leave unprepared.
+//!
+//! Such a GPU is offered for MIG again once the change has worked. The plugin tries it by itself, so
+//! that no pod has to find out.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use aliquot_api::{ClaimUid, GpuUuid, Grant, GrantId, Interval, Inventory, MigMode};
+use tokio::time::{Instant, sleep};
+
+use super::{Machine, Node};
+use crate::checkpoint::Phase;
+use crate::error::Error;
+use crate::findings::MigRefusal;
+use crate::need::Need;
+
+/// How long a GPU may be busy before that is a refusal. A process that exits lets go within seconds.
+const BUSY_PATIENCE: Duration = Duration::from_secs(15);
+
+/// The pause between tries of a refused change doubles, from the first of these to the second.
+const FIRST_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Make,
+    Undo,
+}
+
+#[derive(Default)]
+pub struct Refusals {
+    changes: Vec<Change>,
+    /// The grants that the controller is to take back, each with the GPU and its reason.
+    pub grants: BTreeMap<GrantId, (GpuUuid, String)>,
+}
+
+/// A change that has failed each time since its first try.
+struct Change {
+    gpu: GpuUuid,
+    need: Need,
+    direction: Direction,
+    since: Instant,
+    /// `None` while the GPU may only be busy.
+    why: Option<String>,
+}
+
+impl<M: Machine> Node<M> {
+    /// Learns from making or undoing the setup for `need`, and passes the result on.
+    pub(super) fn note_change<T>(
+        &self,
+        need: &Need,
+        direction: Direction,
+        result: Result<T, Error>,
+    ) -> Result<T, Error> {
+        let is_it = |change: &Change| {
+            change.direction == direction
+                && need.gpus().contains(&change.gpu)
+                && change.need == mig_part(need, &change.gpu)
+        };
+        match &result {
+            Ok(_) if self.refusals.borrow().changes.iter().any(is_it) => {
+                self.edit_changes(|changes| changes.retain(|change| !is_it(change)));
+            }
+            Err(Error::MigRefused { gpu, why, is_busy }) => self.edit_changes(|changes| {
+                let earlier = changes
+                    .extract_if(.., |it| it.gpu == *gpu && is_it(it))
+                    .next();
+                let (since, counted) =
+                    earlier.map_or((Instant::now(), false), |it| (it.since, it.why.is_some()));
+                let counts = counted || !is_busy || since.elapsed() >= BUSY_PATIENCE;
+                changes.push(Change {
+                    gpu: gpu.clone(),
+                    need: mig_part(need, gpu),
+                    direction,
+                    since,
+                    why: counts.then(|| why.clone()),
+                });
+            }),
+            _ => {}
+        }
+        result
+    }
+
+    /// Tries the refused changes again, and undoes those that work. Never returns.
+    ///
+    /// A setup that cannot be undone is tried again with the other unused ones.
+    pub(super) async fn retry_refused(&self) {
+        let (mut refusals, mut pause) = (self.refusals.subscribe(), FIRST_PAUSE);
+        let to_make = |all: &Refusals| {
+            let changes = all
+                .changes
+                .iter()
+                .filter(|it| it.direction == Direction::Make);
+            Vec::from_iter(changes.map(|it| (it.gpu.clone(), it.need.clone())))
+        };
+        loop {
+            if to_make(&refusals.borrow_and_update()).is_empty() {
+                pause = FIRST_PAUSE;
+                let _ = refusals.changed().await;
+                continue;
+            }
+            sleep(pause).await;
+            if refusals.borrow().changes.iter().any(|it| it.why.is_some()) {
+                pause = LONGEST_PAUSE.min(pause * 2);
+            }
+            let changes = to_make(&refusals.borrow());
+            for (gpu, need) in changes {
+                self.retry(&gpu, need).await;
+            }
+        }
+    }
+
+    async fn retry(&self, gpu: &GpuUuid, need: Need) {
+        let Ok(inventory) = self.machine.inventory() else {
+            return;
+        };
+        if is_moot(&inventory, gpu, &need) {
+            return self.edit_changes(|changes| changes.retain(|change| change.need != need));
+        }
+        // A pod that is on its way has the GPU first.
+        let is_granted = (self.grants.borrow().values())
+            .filter(|grant| !grant.releasing)
+            .flat_map(|grant| grant.requests.iter().flat_map(Need::of))
+            .any(|other| other.overlaps(&need) && mig_part(&other, gpu) != need);
+        if is_granted || !self.is_serving() {
+            return;
+        }
+        let mode = Need::MigMode { gpu: gpu.clone() };
+        let base = Some(mode).filter(|mode| need.rests_on(mode));
+        let needs = Vec::from_iter(base.into_iter().chain([need]));
+        for need in &needs {
+            if self.enter(need).await.is_err() {
+                break;
+            }
+        }
+        for need in needs.iter().rev() {
+            // What is left is undone with the other unused setups.
+            let _ = self.abandon(need).await;
+        }
+    }
+
+    fn edit_changes(&self, edit: impl FnOnce(&mut Vec<Change>)) {
+        self.refusals.send_modify(|all| edit(&mut all.changes));
+        let mut refusals = BTreeMap::new();
+        for change in &self.refusals.borrow().changes {
+            let Some(why) = change.why.clone() else {
+                continue;
+            };
+            let refusal = MigRefusal {
+                why,
+                is_enabled: false,
+            };
+            let refusal = refusals.entry(change.gpu.clone()).or_insert(refusal);
+            // Leaving MIG mode is what failed, or destroying an instance.
+            refusal.is_enabled |= change.need.is_mig() == (change.direction == Direction::Undo);
+        }
+        self.machine.set_mig_refusals(refusals);
+    }
+
+    /// Asks the controller to take the claim's grant back, if it needs a change that is refused.
+    /// Returns whether it does.
+    pub(super) fn give_up_grant(&self, uid: &ClaimUid, error: &Error) -> bool {
+        let granted = match self.recorded(uid) {
+            // It may have its instance, and containers that run there.
+            Some(claim)
+                if claim.phase == Phase::Prepared && !matches!(error, Error::MigRefused { .. }) =>
+            {
+                None
+            }
+            Some(claim) => Some((claim.grant_id, claim.grant)),
+            None => (self.grants.borrow().iter())
+                .find(|(_, grant)| grant.claim.uid == *uid && !grant.releasing)
+                .map(|(id, grant)| (id.clone(), grant.clone())),
+        };
+        let Some((id, grant)) = granted else {
+            return false;
+        };
+        let inventory = self.machine.inventory().unwrap_or_default();
+        self.refusals.send_if_modified(|all| {
+            all.grants
+                .extend(refusal_of(&grant, &inventory).map(|refusal| (id.clone(), refusal)));
+            all.grants.contains_key(&id)
+        })
+    }
+
+    /// The controller may be taking such a grant back, so no container may start with it.
+    pub(super) fn check_not_given_up(&self, id: &GrantId) -> Result<(), Error> {
+        match self.refusals.borrow().grants.get(id).cloned() {
+            Some((gpu, why)) => Err(Error::MigRefused {
+                gpu,
+                why,
+                is_busy: false,
+            }),
+            None => Ok(()),
+        }
+    }
+
+    /// For a claim that the node held all along, and has now set up again.
+    pub(super) fn forget_refused_grant(&self, uid: &ClaimUid) {
+        if let Some(claim) = self.recorded(uid) {
+            (self.refusals).send_if_modified(|all| all.grants.remove(&claim.grant_id).is_some());
+        }
+    }
+}
+
+/// The least need that takes the same MIG change on `gpu`.
+fn mig_part(need: &Need, gpu: &GpuUuid) -> Need {
+    let gpu = gpu.clone();
+    match need {
+        Need::MigMode { .. } => Need::MigMode { gpu },
+        Need::Instance { at, .. } => Need::Instance {
+            gpu,
+            at: at.clone(),
+            daemon: None,
+        },
+        Need::TimeSlicing { .. } | Need::Mps(_) => Need::TimeSlicing {
+            gpu,
+            interval: Interval::Default,
+        },
+    }
+}
+
+/// Whether the GPU has left the node, or an admin's instance is why the change cannot be made.
+fn is_moot(inventory: &Inventory, uuid: &GpuUuid, need: &Need) -> bool {
+    let Some(gpu) = inventory.gpus.iter().find(|gpu| gpu.uuid == *uuid) else {
+        return true;
+    };
+    let mut admins =
+        (gpu.mig.iter()).flat_map(|mig| mig.instances.iter().chain(&mig.unusable_instances));
+    admins.any(|theirs| match need {
+        Need::Instance { at, .. } => theirs.overlaps(at) && theirs != at,
+        _ => !need.is_mig(),
+    })
+}
+
+/// A GPU that would have to change for `grant`, and why it does not.
+fn refusal_of(grant: &Grant, inventory: &Inventory) -> Option<(GpuUuid, String)> {
+    let requests = grant.requests.iter().filter(|request| !request.admin);
+    requests
+        .flat_map(|request| &request.gpus)
+        .find_map(|(uuid, booking)| {
+            let gpu = inventory.gpus.iter().find(|gpu| gpu.uuid == *uuid)?;
+            let mig = gpu.mig.as_ref()?;
+            let needs_change = match &booking.mig {
+                Some(at) => !mig.instances.contains(at),
+                None => mig.mode == MigMode::On,
+            };
+            let why = mig.refusal.clone().filter(|_| needs_change)?;
+            Some((uuid.clone(), why))
+        })
+}

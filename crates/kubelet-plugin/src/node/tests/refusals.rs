@@ -1,0 +1,97 @@
+//! GPUs that refuse a MIG change.
+
+use std::time::Duration;
+
+use aliquot_api::{Inventory, MigMode};
+use tokio::time::sleep;
+
+use super::rig::{LINGER, Rig, sliced};
+use crate::node::Machine;
+
+const MINUTES: Duration = Duration::from_secs(150);
+
+impl Rig {
+    fn mig_mode(&self) -> MigMode {
+        self.fake
+            .inventory()
+            .unwrap()
+            .gpus
+            .remove(0)
+            .mig
+            .unwrap()
+            .mode
+    }
+
+    fn refused(&self) -> Vec<String> {
+        let refused = self.node.status(Inventory::default()).refused;
+        refused.iter().map(ToString::to_string).collect()
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gpu_that_refuses_an_instance_serves_other_claims_until_a_try_of_the_plugins_own_works() {
+    let rig = Rig::new().await;
+    rig.fake.notes().refuses_to_make = true;
+    let [a, b] = [("a", 0), ("b", 1)].map(|(name, start)| rig.grant_instance(name, 1, start));
+    for claim in [&a, &b] {
+        rig.node.prepare(claim).await.unwrap_err();
+        rig.release(claim);
+    }
+    assert_eq!(rig.refused(), ["a", "b"]);
+    rig.tend_for(MINUTES).await;
+    assert_eq!(rig.mig_mode(), MigMode::Off);
+
+    let share = rig.prepared("c", &[0], "1Gi", sliced()).await;
+    rig.fake.notes().refuses_to_make = false;
+    rig.tend_for(MINUTES).await;
+    assert_eq!((rig.mig_mode(), rig.setups().len()), (MigMode::Off, 0));
+
+    rig.finish(&share).await;
+    rig.tend_for(MINUTES).await;
+    assert_eq!(rig.mig_mode(), MigMode::OnDemand);
+    assert!(rig.holds_nothing());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_grant_that_was_given_up_is_never_prepared() {
+    let rig = Rig::new().await;
+    rig.fake.notes().refuses_to_make = true;
+    let claim = rig.grant_instance("a", 1, 0);
+    rig.node.prepare(&claim).await.unwrap_err();
+    rig.fake.notes().refuses_to_make = false;
+    rig.tend_for(MINUTES).await;
+    assert_eq!(rig.mig_mode(), MigMode::OnDemand);
+    rig.node.prepare(&claim).await.unwrap_err();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gpu_that_is_busy_for_a_moment_has_not_refused() {
+    let rig = Rig::new().await;
+    rig.fake.notes().refuses_to_make = true;
+    let claim = rig.grant_instance("a", 1, 0);
+    let let_go = async {
+        sleep(Duration::from_secs(5)).await;
+        assert_eq!(rig.mig_mode(), MigMode::OnDemand);
+        rig.fake.notes().refuses_to_make = false;
+    };
+    tokio::join!(rig.node.prepare(&claim), let_go).0.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gpu_that_keeps_an_instance_serves_nothing_until_it_lets_go() {
+    let rig = Rig::new().await;
+    let claim = rig.grant_instance("a", 1, 0);
+    rig.node.prepare(&claim).await.unwrap();
+    rig.fake.notes().refuses_to_undo = true;
+    rig.finish(&claim).await;
+    let share = rig.grant("b", &[0], "1Gi", sliced());
+    rig.node.prepare(&share).await.unwrap_err();
+    assert_eq!(
+        (rig.mig_mode(), rig.refused()),
+        (MigMode::On, vec!["b".into()])
+    );
+
+    rig.fake.notes().refuses_to_undo = false;
+    rig.tend_for(LINGER * 2).await;
+    assert_eq!(rig.mig_mode(), MigMode::OnDemand);
+}
