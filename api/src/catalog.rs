@@ -22,6 +22,13 @@ const LONGEST_TEXT: usize = 1024;
 )]
 pub struct CatalogSpec {
     pub classes: Vec<CatalogEntry>,
+    /// Some node's driver is so old that MPS hides a pod's own `/dev/shm` there.
+    #[serde(
+        default,
+        rename = "mpsHidesShm",
+        skip_serializing_if = "std::ops::Not::not"
+    )]
+    pub mps_hides_shm: bool,
 }
 
 /// One DeviceClass. A unit of it is what a request for one GPU gets, if it adds no config.

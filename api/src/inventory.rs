@@ -110,8 +110,16 @@ impl Gpu {
 pub struct Version(String);
 
 impl Version {
+    /// The first driver branch whose MPS clients have been seen to do without their server's `/dev/shm`.
+    pub const FIRST_WITH_OWN_SHM: u64 = 580;
+
     pub fn new(version: impl Into<String>) -> Self {
         Self(version.into())
+    }
+
+    /// Whether this driver's MPS clients must have their server's `/dev/shm`.
+    pub fn mps_shares_shm(&self) -> bool {
+        self.parts()[0] < Self::FIRST_WITH_OWN_SHM
     }
 
     /// Major, minor and patch. A part that is missing is 0.

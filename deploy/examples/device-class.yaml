@@ -16,7 +16,7 @@ spec:
         compute: 10
         sharing:
           strategy: MPS
-          # A daemon's clients share /dev/shm and each other's faults, so they must trust each other.
+          # A daemon's clients share each other's faults, so they must trust each other.
           mpsConfig: {scope: Cluster}
 ---
 apiVersion: resource.k8s.io/v1

@@ -25,7 +25,7 @@ spec:
   - {name: gpu, resourceClaimTemplateName: non-root}
   securityContext:
     runAsNonRoot: true
-    # The MPS server serves this user. Set it here even if the image names one.
+    # The MPS server serves this user. Before driver 570, set it even if the image names one.
     runAsUser: 1000
     seccompProfile: {type: RuntimeDefault}
   containers:

@@ -11,6 +11,7 @@ mod image;
 mod loader;
 mod oci;
 mod privileged;
+mod shm;
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -37,6 +38,14 @@ fn main() -> Result<()> {
         .then(|| File::open(format!("/proc/{}/ns/mnt", container.pid)))
         .transpose()
         .context("cannot open the container's mount namespace")?;
+
+    if let Some((shm, part)) = container
+        .shm
+        .as_deref()
+        .zip(requests.iter().find_map(|r| r.shm.as_ref()))
+    {
+        shm::resize(shm, part).with_context(|| format!("cannot resize {}", shm.display()))?;
+    }
 
     umask(Mode::from_bits_truncate(0o022));
     enter(&container.root)?;

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use aliquot_gpu::HookArgs;
 use anyhow::{Context, Result};
@@ -14,6 +14,8 @@ pub struct Container {
     pub root: PathBuf,
     /// Whether its cgroup lets it open any device, as a privileged container's does.
     pub has_every_device: bool,
+    /// The host's path of what it has at `/dev/shm`.
+    pub shm: Option<PathBuf>,
     /// One for each GPU request that it names.
     pub requests: Vec<HookArgs>,
 }
@@ -41,10 +43,17 @@ impl Container {
             };
             let own = list("/hooks/createRuntime").filter(|hook| hook["path"] == program);
             let args = own.map(|hook| serde_json::from_str(hook["args"][1].as_str().unwrap_or("")));
+            let is_shm = |mount: &&Value| {
+                mount["destination"].as_str().map(Path::new) == Some("/dev/shm".as_ref())
+            };
+            let shm = list("/mounts").rfind(is_shm);
             Ok(Self {
                 pid,
                 root: bundle.join(config["root"]["path"].as_str().context("it has no root")?),
                 has_every_device: list("/linux/resources/devices").any(allows_every_device),
+                shm: shm
+                    .and_then(|mount| mount["source"].as_str())
+                    .map(Into::into),
                 requests: args.collect::<Result<_, _>>()?,
             })
         };

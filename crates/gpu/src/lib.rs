@@ -13,7 +13,7 @@ mod programs;
 mod root;
 mod time_slice;
 
-pub use container::{ContainerFiles, DeviceNode, FileMount, Hook, HookArgs, Stage};
+pub use container::{ContainerFiles, DeviceNode, FileMount, Hook, HookArgs, ShmPart, Stage};
 pub use error::Error;
 pub use installation::Installation;
 pub use library::Library;

@@ -1,6 +1,6 @@
 //! Kubernetes events on the node and its pods. Nothing waits for one to be written.
 
-use aliquot_api::{ClaimRef, Gpu, RESERVED_ANNOTATION};
+use aliquot_api::{ClaimRef, Gpu, RESERVED_ANNOTATION, Version};
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::Client;
 use kube::runtime::events::{Event, EventType, Recorder, Reporter};
@@ -10,7 +10,7 @@ use tracing::{info, warn};
 use crate::calls::call_api;
 use crate::error::chain;
 use crate::metrics::Counters;
-use crate::pods::Pods;
+use crate::pods::{Pod, Pods};
 
 /// Enough for every pod of a node, twice. More are dropped; the log has them all.
 const QUEUE: usize = 512;
@@ -27,6 +27,9 @@ pub enum News {
     MigOffer(Box<Gpu>),
     MpsFailed(String),
     MpsRestarted,
+    MpsHidesVolume {
+        container: String,
+    },
     CheckpointRebuilt {
         cause: String,
         claims: usize,
@@ -93,9 +96,13 @@ impl Events {
         self.pods.read(|pods| {
             let pods = pods.iter().flat_map(|pods| pods.values());
             for pod in pods.filter(|pod| claims.iter().any(|claim| pod.uses(claim))) {
-                self.send("Pod", Some(&pod.namespace), &pod.name, &pod.uid, news);
+                self.tell_pod(pod, news);
             }
         });
+    }
+
+    pub fn tell_pod(&self, pod: &Pod, news: &News) {
+        self.send("Pod", Some(&pod.namespace), &pod.name, &pod.uid, news);
     }
 
     fn send(&self, kind: &str, namespace: Option<&str>, name: &str, uid: &str, news: &News) {
@@ -171,6 +178,15 @@ impl News {
                 Warning,
                 "CheckpointRebuilt",
                 format!("the checkpoint {cause}; the new one has {claims} claims"),
+            ),
+            Self::MpsHidesVolume { container } => (
+                Warning,
+                "MPSHidesVolume",
+                format!(
+                    "container {container} has the MPS daemon's /dev/shm in place of its volume, \
+                     and shares it with the daemon's other pods; driver {} and later keep the volume",
+                    Version::FIRST_WITH_OWN_SHM
+                ),
             ),
             Self::MpsRestarted => (
                 Normal,

@@ -8,7 +8,7 @@ use aliquot_api::{
     Bytes, ClaimRef, ClaimUid, GpuUuid, Grant, GrantId, GrantedRequest, Inventory, MigPlacement,
     Sharing,
 };
-use aliquot_gpu::ContainerFiles;
+use aliquot_gpu::{ContainerFiles, ShmPart};
 use aliquot_shim::Shim;
 use tokio::time::Instant;
 
@@ -158,7 +158,7 @@ impl Machine for Host {
             .await?;
         let mut requests = Vec::new();
         for ((request, daemon), mounts) in grant.requests.iter().zip(daemons).zip(mounts) {
-            let mut files = self.driver_files(request).await?;
+            let mut files = self.driver_files(&grant.claim.uid, request).await?;
             files.mounts.extend(mounts);
             if let (Sharing::Mps(client), Some(id)) = (&request.sharing, daemon) {
                 self.daemons
@@ -191,8 +191,19 @@ impl Host {
         Ok(blocking(move || call(&shim)).await?)
     }
 
-    async fn driver_files(&self, request: &GrantedRequest) -> Result<ContainerFiles, Error> {
+    async fn driver_files(
+        &self,
+        claim: &ClaimUid,
+        request: &GrantedRequest,
+    ) -> Result<ContainerFiles, Error> {
         let (gpus, cdi_hook) = (request.gpus.clone(), self.cdi_hook.clone());
+        let shm = match &request.sharing {
+            Sharing::Mps(client) => Some(ShmPart {
+                request: format!("{claim}/{}", request.name),
+                size: client.shm_size,
+            }),
+            Sharing::TimeSlicing { .. } => None,
+        };
         let files = self.driver.call(move |driver, nvml| {
             let (host, installation) = (driver.host(), driver.installation()?);
             let mut files = ContainerFiles::for_gpus(host, &installation, nvml, gpus.keys())?;
@@ -201,6 +212,7 @@ impl Host {
                     files.add_instance(host, &installation, nvml, gpu, at)?;
                 }
             }
+            files.shm = shm.filter(|_| !installation.version().mps_shares_shm());
             files.add_cdi_hook(host, &installation, &cdi_hook);
             Ok(files)
         });

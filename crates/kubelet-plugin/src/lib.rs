@@ -147,6 +147,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         () = maintenance::follow(client.clone(), &args.node_name, &node, &driver, &store) => {}
         () = pods.follow(client, &args.node_name) => {}
         () = mps::see_clients_off(&pods, &store, &daemons) => {}
+        () = mps::warn_of_hidden_volumes(&pods, &store, driver.inventory(), &events) => {}
         () = mps::sweep_strays(args.mps_dir(), &store) => {}
         () = monitor::announce(driver.inventory(), &store, &events) => {}
         () = send_events => {}

@@ -1,6 +1,7 @@
 //! The node's pods that may use a GPU: those with claims, and the MPS daemons.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -38,7 +39,10 @@ pub struct Pod {
 pub struct Container {
     /// The runtime's. Empty until it has started.
     pub id: String,
+    pub name: String,
     pub role: Role,
+    /// Whether it mounts a volume at `/dev/shm`.
+    pub has_own_shm: bool,
     /// How long its preStop hook puts SIGTERM off. `None` where only the hook knows.
     pub sigterm_after: Option<Duration>,
     /// Each ResourceClaim that it names, and the request if it names only one.
@@ -133,7 +137,10 @@ impl Pod {
                 named.filter_map(|c| Some((claims.get(&c.name)?.clone(), c.request.clone())));
             Container {
                 id: ids.get(&spec.name).cloned().unwrap_or_default(),
+                name: spec.name.clone(),
                 role,
+                has_own_shm: (spec.volume_mounts.iter().flatten())
+                    .any(|mount| Path::new(&mount.mount_path) == Path::new("/dev/shm")),
                 sigterm_after: match spec
                     .lifecycle
                     .as_ref()

@@ -64,7 +64,7 @@ fn configs(subject: &Subject, path: &str) -> anyhow::Result<GpuConfig> {
 }
 
 /// With the classes that the claim names.
-fn offer(cluster: &Cluster, devices: &DeviceClaim) -> Offer {
+pub fn offer(cluster: &Cluster, devices: &DeviceClaim) -> Offer {
     let mut offer = Offer::default();
     for name in wants::class_names(devices) {
         if !offer.classes.contains_key(name) {

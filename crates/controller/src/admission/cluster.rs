@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::future::ready;
 
-use aliquot_api::{GpuBudget, Guarded, PARENT_LABEL, lineage};
+use aliquot_api::{GpuBudget, GpuCatalog, Guarded, PARENT_LABEL, lineage};
 use futures::future::{BoxFuture, select_all};
 use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::{Namespace, ResourceQuota};
@@ -23,6 +23,7 @@ pub struct Cluster {
     quotas: Store<ResourceQuota>,
     namespaces: Store<PartialObjectMeta<Namespace>>,
     budgets: Store<PartialObjectMeta<GpuBudget>>,
+    catalogs: Store<GpuCatalog>,
 }
 
 impl Cluster {
@@ -34,6 +35,7 @@ impl Cluster {
             quotas: mirror(client, &mut watches),
             namespaces: mirror(client, &mut watches),
             budgets: mirror(client, &mut watches),
+            catalogs: mirror(client, &mut watches),
         };
         (cluster, select_all(watches).map(drop))
     }
@@ -48,6 +50,13 @@ impl Cluster {
     pub fn class(&self, name: &str) -> Option<Class> {
         let class = self.classes.get(&ObjectRef::new(name))?;
         Some(DeviceClass::clone(&class).into())
+    }
+
+    /// Whether MPS would hide a pod's own `/dev/shm` on some node.
+    pub fn mps_hides_shm(&self) -> bool {
+        self.catalogs
+            .find(|catalog| catalog.spec.mps_hides_shm)
+            .is_some()
     }
 
     /// A quota of the namespace on a resource that `wanted` accepts: its name, and the key in it.

@@ -1,8 +1,15 @@
 //! Reviews of pods whose limits ask for GPUs.
 
-use aliquot_dialect::{Dialects, SHORT_FORM};
-use anyhow::bail;
+use std::path::Path;
 
+use aliquot_api::Version;
+use aliquot_dialect::{CLAIM_ALIAS, Dialects, SHORT_FORM, Translation};
+use anyhow::bail;
+use k8s_openapi::api::core::v1::PodSpec;
+use k8s_openapi::api::resource::v1::DeviceClaim;
+use serde::Deserialize;
+
+use super::claims::offer;
 use super::cluster::Cluster;
 use super::review::{Admitted, Subject};
 
@@ -49,9 +56,37 @@ pub fn admit(
         );
     }
     let changed = Admitted::changed(&pod.object, &admitted.pod);
+    let hidden = hidden_shm(cluster, &admitted);
     Ok(Admitted {
-        warnings: admitted.losses,
+        warnings: admitted.losses.into_iter().chain(hidden).collect(),
         ..changed
+    })
+}
+
+/// The warning for a pod whose volume at `/dev/shm` some node would hide.
+fn hidden_shm(cluster: &Cluster, admitted: &Translation) -> Option<String> {
+    if !cluster.mps_hides_shm() {
+        return None;
+    }
+    let spec = PodSpec::deserialize(&admitted.pod["spec"]).ok()?;
+    let mut containers = spec
+        .init_containers
+        .iter()
+        .flatten()
+        .chain(&spec.containers);
+    let container = containers.find(|container| {
+        let mut claims = (container.resources.iter()).flat_map(|r| r.claims.iter().flatten());
+        let mut mounts = container.volume_mounts.iter().flatten();
+        claims.any(|claim| claim.name == CLAIM_ALIAS)
+            && mounts.any(|mount| Path::new(&mount.mount_path) == Path::new("/dev/shm"))
+    })?;
+    let devices = DeviceClaim::deserialize(&admitted.claim["devices"]).ok()?;
+    offer(cluster, &devices).asks_for_mps(&devices).then(|| {
+        format!(
+            "container {}: on this cluster's nodes with a driver older than {}, MPS hides the volume at /dev/shm",
+            container.name,
+            Version::FIRST_WITH_OWN_SHM
+        )
     })
 }
 

@@ -14,8 +14,16 @@ impl State {
         let mut names = Vec::from_iter(self.offer.classes.keys().cloned());
         names.sort();
         let classes = names.into_iter().filter_map(|name| self.entry(name));
+        let classes = classes.collect();
+        let ledgers = self
+            .fleet
+            .sites
+            .values()
+            .filter_map(|site| site.book.stored());
+        let mut drivers = ledgers.filter_map(|ledger| ledger.status.inventory.driver.as_ref());
         CatalogSpec {
-            classes: classes.collect(),
+            classes,
+            mps_hides_shm: drivers.any(|driver| driver.mps && driver.version.mps_shares_shm()),
         }
     }
 

@@ -1,6 +1,6 @@
 //! What the webhook makes of a claim or a class ahead of any pod, by the rules of allocation.
 
-use aliquot_api::{DRIVER, GpuConfig, InvalidConfig, MAX_DEVICES, ManagedMemory};
+use aliquot_api::{DRIVER, GpuConfig, InvalidConfig, MAX_DEVICES, ManagedMemory, Strategy};
 use k8s_openapi::api::resource::v1::{
     CELDeviceSelector, DeviceClaim, DeviceClaimConfiguration, DeviceRequest, DeviceSelector,
     ExactDeviceRequest, OpaqueDeviceConfiguration,
@@ -32,6 +32,16 @@ impl Offer {
             }
         }
         Ok(())
+    }
+
+    /// Whether any of the claim's requests may be for MPS.
+    pub fn asks_for_mps(&mut self, spec: &DeviceClaim) -> bool {
+        let mut requests = spec.requests.iter().flatten().flat_map(alternatives);
+        requests.any(|(request, mut exact)| {
+            exact.selectors = None;
+            let want = self.want(spec, request, &exact);
+            want.is_ok_and(|want| matches!(want.demand.strategy, Strategy::Mps(_)))
+        })
     }
 
     /// The claim that means the same without its `capacity.requests`.

@@ -9,7 +9,7 @@ mod mounts;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use aliquot_api::{GpuUuid, MigPlacement, Version};
+use aliquot_api::{Bytes, GpuUuid, MigPlacement, Version};
 use serde::{Deserialize, Serialize};
 
 pub use self::devices::DeviceNode;
@@ -25,6 +25,16 @@ pub struct ContainerFiles {
     /// `NAME=value`.
     pub env: Vec<String>,
     pub hooks: Vec<Hook>,
+    /// For `aliquot-cdi-hook` to add.
+    pub shm: Option<ShmPart>,
+}
+
+/// What one request adds to the size of its pod's `/dev/shm`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ShmPart {
+    /// Tells it from the pod's other requests.
+    pub request: String,
+    pub size: Bytes,
 }
 
 /// A program that the container runtime runs. The container does not start unless it succeeds.
@@ -61,6 +71,7 @@ pub struct HookArgs {
     pub node_gpus: BTreeSet<u64>,
     /// The nodes that open the request's MIG instances.
     pub capabilities: Vec<DeviceNode>,
+    pub shm: Option<ShmPart>,
 }
 
 impl ContainerFiles {
@@ -82,7 +93,7 @@ impl ContainerFiles {
                 // Or NVIDIA's runtime would add the GPUs that the image names, which is usually all.
                 "NVIDIA_VISIBLE_DEVICES=void".into(),
             ],
-            hooks: Vec::new(),
+            ..Self::default()
         })
     }
 
@@ -121,6 +132,7 @@ impl ContainerFiles {
             gpus: gpus.map(|node| node.minor).collect(),
             node_gpus: kernel(host, driver).gpus().into_keys().collect(),
             capabilities: capabilities.cloned().collect(),
+            shm: self.shm.clone(),
         };
         self.hooks.push(Hook {
             stage: Stage::CreateRuntime,

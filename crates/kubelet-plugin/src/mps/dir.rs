@@ -71,7 +71,8 @@ impl DaemonDir {
         self.0.join("shared")
     }
 
-    /// Makes a container a client of this daemon, with the limits in `plan`.
+    /// Makes a container a client of this daemon, with the limits in `plan`. Unless `files` sizes its
+    /// pod's own `/dev/shm`, it gets the daemon's.
     pub fn add_client(&self, plan: &MpsPlan, files: &mut ContainerFiles) {
         files
             .env
@@ -79,8 +80,9 @@ impl DaemonDir {
         let mounts = [
             (MPS_PIPE_DIR, self.pipe(), true),
             (CLIENT_LOG_DIR, self.log(), false),
-            ("/dev/shm", self.shm(), true),
         ];
+        let shm = files.shm.is_none().then(|| ("/dev/shm", self.shm(), true));
+        let mounts = mounts.into_iter().chain(shm);
         files
             .mounts
             .extend(mounts.map(|(path, host_path, writable)| FileMount {

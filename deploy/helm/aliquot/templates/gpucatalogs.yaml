@@ -102,6 +102,9 @@ spec:
                   - units
                   type: object
                 type: array
+              mpsHidesShm:
+                description: Some node's driver is so old that MPS hides a pod's own `/dev/shm` there.
+                type: boolean
             required:
             - classes
             type: object

@@ -132,14 +132,17 @@ fn planted_links_lead_neither_the_daemon_nor_the_clean_up_anywhere() {
     let pod = namespace.pod("pod").gpu(SHARE).holding().start();
     let uuid = pod.report().remove(0).uuid;
     let plant = format!(
-        "for dir in /dev/shm $CUDA_MPS_PIPE_DIRECTORY; do
-            mkdir -p $dir/sub; ln -sfn {bait} $dir/link; ln -sfn {bait} $dir/sub/link
-        done
+        "dir=$CUDA_MPS_PIPE_DIRECTORY
+        mkdir -p $dir/sub; ln -sfn {bait} $dir/link; ln -sfn {bait} $dir/sub/link
         for name in control_lock log nvidia-cuda-mps-control.pid; do
             ln -sf {bait}/file $CUDA_MPS_PIPE_DIRECTORY/$name
         done"
     );
     pod.sh(&plant);
+    // As a client can on a driver before 580.
+    node.sh(&format!(
+        "cd /proc/1/root/run/aliquot/mps/*/shared/shm; ln -s {bait} link"
+    ));
     let refusals = pod.sh(&format!(
         "cd /run/aliquot/gpus/{uuid}
         ln -s {bait} neighbours/link 2>&1 || true; ln -sf {bait}/file ledger 2>&1 || true

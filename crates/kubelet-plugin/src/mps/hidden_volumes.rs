@@ -1,0 +1,58 @@
+//! Warns the pods whose volume at `/dev/shm` is hidden, because the driver needs the daemon's there.
+
+use std::collections::BTreeSet;
+
+use aliquot_api::{Inventory, Sharing};
+use tokio::sync::watch;
+
+use crate::checkpoint::Checkpoint;
+use crate::events::{Events, News};
+use crate::pods::{Container, Pod, Pods};
+use crate::store::Store;
+
+/// Follows the pods, since the kubelet prepares a shared claim only for its first. Never returns.
+pub async fn warn_of_hidden_volumes(
+    pods: &Pods,
+    store: &Store,
+    inventory: watch::Receiver<Inventory>,
+    events: &Events,
+) {
+    let (mut listing, mut checkpoint) = (pods.subscribe(), store.subscribe());
+    let mut told = BTreeSet::<(String, String)>::new();
+    loop {
+        if (inventory.borrow().driver.iter()).any(|driver| driver.version.mps_shares_shm()) {
+            let pods = listing.borrow().clone().unwrap_or_default();
+            told.retain(|(uid, _)| pods.contains_key(uid));
+            for pod in pods.values() {
+                for container in pod.containers.iter().filter(|c| c.has_own_shm) {
+                    if store.read(|checkpoint| is_client(checkpoint, pod, container))
+                        && told.insert((pod.uid.clone(), container.name.clone()))
+                    {
+                        let container = container.name.clone();
+                        events.tell_pod(pod, &News::MpsHidesVolume { container });
+                    }
+                }
+            }
+        }
+        tokio::select! {
+            _ = listing.changed() => {}
+            _ = checkpoint.changed() => {}
+        }
+    }
+}
+
+fn is_client(checkpoint: &Checkpoint, pod: &Pod, container: &Container) -> bool {
+    let mut grants = checkpoint.grants().filter(|grant| pod.uses(&grant.claim));
+    grants.any(|grant| {
+        let mut requests = grant.requests.iter();
+        requests.any(|request| {
+            matches!(request.sharing, Sharing::Mps(_))
+                && container.claims.iter().any(|(claim, only)| {
+                    *claim == grant.claim.name
+                        && only
+                            .as_deref()
+                            .is_none_or(|only| only == request.request_name())
+                })
+        })
+    })
+}
