@@ -1,4 +1,3 @@
-# Like the release, this needs the repository variable DEBIAN_MIRROR: see docs/local-cluster.md.
 name: Tests
 
 on:

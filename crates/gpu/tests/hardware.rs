@@ -1,5 +1,5 @@
 //! This crate against the machine's own driver, for `make test-gpu`. Nothing here changes a GPU's
-//! settings. `DRIVER_ROOT` is the chart's `driverRoot`.
+//! settings. `DRIVER_ROOT` is the driver's root, if that is not `/`.
 
 #![cfg(test)]
 
