@@ -202,6 +202,15 @@ fn an_admins_instances_are_taken_first_and_others_are_cut_around_them() {
 }
 
 #[test]
+fn a_gpu_that_refuses_changes_offers_only_an_admins_instances() {
+    let mut inventory = prepared(&[("2g.20gb", 2)]);
+    inventory.gpus[0].mig.as_mut().unwrap().refusal = Some("it is a vGPU".into());
+    let nodes = &mut one_node(&inventory);
+    assert_outcome(nodes, mig("1g.10gb"), "no MIG instance can be made");
+    assert_outcome(nodes, mig("2g.20gb"), "2g.20gb at slice 2");
+}
+
+#[test]
 fn an_admins_larger_instance_is_the_last_resort_of_a_claim_that_names_no_profile() {
     let halves = prepared(&[("3g.40gb", 0), ("3g.40gb", 4)]);
     let any = || want(json!({"mig": {}}));

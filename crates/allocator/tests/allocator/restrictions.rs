@@ -44,6 +44,16 @@ fn a_gpu_that_is_out_of_service_takes_no_claim_and_says_why() {
 }
 
 #[test]
+fn a_gpu_that_takes_no_mps_claims_is_still_time_sliced() {
+    let mut inventory = inventory(&[80]);
+    inventory.gpus[0].no_mps = Some("it has no exclusive-process mode".into());
+    let nodes = &mut cluster([Node::new(&inventory, [])]);
+    let mps = want(json!({"memory": "1Gi", "sharing": {"strategy": "MPS"}}));
+    assert!(refusal(nodes, mps).contains("without MPS"));
+    run(nodes, &[want(json!({"memory": "1Gi"}))]).unwrap();
+}
+
+#[test]
 fn it_is_still_open_to_admin_access_and_to_a_grant_that_was_made_before() {
     let three = wants(3, json!({}));
     let earlier = run(&mut cluster([node(&[80; 3])]), std::slice::from_ref(&three)).unwrap();

@@ -244,3 +244,29 @@ fn gpu_limits(gpu: &Gpu) -> impl Iterator<Item = Check> {
     });
     no_mig.into_iter().chain(no_mps)
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn fixes(field: &str, value: Value) -> String {
+        let mut gpu = json!({"uuid": "GPU-0", "index": 3, "productName": "", "brand": "",
+            "architecture": "", "cudaComputeCapability": "9.0", "pciBusId": "",
+            "memory": "1Gi", "bookableMemory": "1Gi"});
+        gpu[field] = value;
+        let gpu: Gpu = serde_json::from_value(gpu).unwrap();
+        let checks = gpu_fault(&gpu).into_iter().chain(gpu_limits(&gpu));
+        checks.filter_map(|check| check.fix).collect()
+    }
+
+    #[test]
+    fn each_trouble_of_a_gpu_has_its_own_cure() {
+        assert!(fixes("unhealthy", json!(Gpu::NO_FABRIC)).contains("fabricmanager"));
+        assert!(fixes("usedFromOutside", json!(true)).contains("reserved-memory=3=2Gi"));
+        let refusing = |why| fixes("mig", json!({"mode": "Off", "refusal": why}));
+        assert!(refusing("it is in use").contains("DCGM"));
+        assert_eq!(refusing(Mig::VGPU), "");
+    }
+}

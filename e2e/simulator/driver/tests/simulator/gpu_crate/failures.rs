@@ -4,19 +4,20 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use aliquot_api::{Bytes, Gpu, MigMode, MigPlacement};
-use aliquot_gpu::{ComputeMode, Error, Nvml};
+use aliquot_gpu::{ComputeMode, ContainerFiles, Error, Nvml, Root};
 use nvidia_sim_protocol::{Driver, Failure, Model, Request};
 
 use crate::fixture::Node;
 
 /// Without these there is no GPU to name, to size or to give to a container.
-const NEEDED: [&str; 7] = [
+const NEEDED: [&str; 8] = [
     "nvmlInit_v2",
     "nvmlSystemGetDriverVersion",
     "nvmlDeviceGetCount_v2",
     "nvmlDeviceGetHandleByIndex_v2",
     "nvmlDeviceGetHandleByUUID",
     "nvmlDeviceGetUUID",
+    "nvmlDeviceGetMinorNumber",
     "nvmlDeviceGetMemoryInfo_v2",
 ];
 
@@ -58,6 +59,7 @@ fn offer_and_share(node: &Node) -> Result<Vec<Gpu>, Error> {
     let nvml = Nvml::open(&driver)?;
     let gpus = nvml.inventory(&driver)?.gpus;
     if let Some(Gpu { uuid, .. }) = gpus.first() {
+        ContainerFiles::for_gpus(&Root::new(node.path("host"), "/"), &driver, &nvml, [uuid])?;
         nvml.activity(uuid)?;
         assert_eq!(nvml.compute_mode(uuid)?, ComputeMode::Default);
         nvml.set_mig_mode(uuid, false)?;
@@ -103,10 +105,15 @@ fn no_call_that_only_describes_a_gpu_takes_it_off_offer() {
 fn each_call_of_an_instances_life_is_a_refusal_when_it_fails_and_can_be_made_again() {
     let node = Node::with_gpus("H100:1");
     let (nvml, gpu, at) = (node.open_nvml(), node.gpu(0), small_instance());
+    let (host, driver) = (
+        Root::new(node.path("host"), "/"),
+        node.find_driver().unwrap(),
+    );
     let life = || {
         nvml.set_mig_mode(&gpu, true)?;
         nvml.create_instance(&gpu, &at)?;
         nvml.instance_uuid(&gpu, &at)?;
+        ContainerFiles::default().add_instance(&host, &driver, &nvml, &gpu, &at)?;
         nvml.destroy_instance(&gpu, &at)?;
         nvml.set_mig_mode(&gpu, false)
     };
