@@ -60,12 +60,14 @@ pub struct Args {
 }
 
 impl Args {
-    /// Holds the checkpoint, the DRA socket and the shim, which `/run` may not allow to execute.
+    /// Holds the checkpoint and the DRA socket.
     pub(crate) fn plugin_dir(&self) -> PathBuf {
         self.kubelet_root.join("plugins").join(DRIVER)
     }
 
-    pub(crate) fn shim_dir(&self) -> PathBuf {
+    /// Holds the CDI hook, which `/run` may not allow to execute. 0.1.0 kept the shim here, and the
+    /// CDI specs of its claims still name those files.
+    pub(crate) fn hook_dir(&self) -> PathBuf {
         self.plugin_dir().join("shim")
     }
 

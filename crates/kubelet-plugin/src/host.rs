@@ -153,13 +153,14 @@ impl Machine for Host {
                 client.audience.user = None;
             }
         }
-        let mounts = self
-            .with_shim(move |shim| limits::mounts(shim, &owned))
+        let limits = self
+            .with_shim(move |shim| limits::files(shim, &owned))
             .await?;
         let mut requests = Vec::new();
-        for ((request, daemon), mounts) in grant.requests.iter().zip(daemons).zip(mounts) {
+        for ((request, daemon), limits) in grant.requests.iter().zip(daemons).zip(limits) {
             let mut files = self.driver_files(&grant.claim.uid, request).await?;
-            files.mounts.extend(mounts);
+            files.mounts.extend(limits.mounts);
+            files.hooks.extend(limits.hooks);
             if let (Sharing::Mps(client), Some(id)) = (&request.sharing, daemon) {
                 self.daemons
                     .dir(id)

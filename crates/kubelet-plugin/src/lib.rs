@@ -28,6 +28,7 @@ mod pods;
 mod process;
 mod rebuild;
 mod runtime;
+mod selinux;
 mod settings;
 mod store;
 #[cfg(test)]
@@ -39,7 +40,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aliquot_gpu::Root;
-use aliquot_shim::Shim;
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
@@ -94,11 +94,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     );
     let sampler = Sampler::new(driver.clone(), store.clone(), pods.clone());
     let ledger = Ledger::new(client.clone(), args.node_name.clone());
-    let shim = Shim::install(
-        args.shim_dir(),
-        args.run_dir.join("shares"),
-        Box::new(tmpfs::PerGpu),
-    )?;
+    let shim = limits::install(&args.run_dir)?;
     let host = Host {
         driver: driver.clone(),
         daemons: daemons.clone(),
@@ -107,7 +103,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         ledger: ledger.clone(),
         shim: Arc::new(shim),
         cdi_dir: args.cdi_dir.clone(),
-        cdi_hook: hook::install(&args.shim_dir())?,
+        cdi_hook: hook::install(&args.hook_dir())?,
     };
     // Nothing else waits for these two, since the driver may hang.
     let mut watch_gpus = pin!(async { tokio::join!(driver.watch(), sampler.watch()) });
@@ -167,7 +163,8 @@ async fn leave(args: &Args, node: &Node<Host>, store: &Store) -> anyhow::Result<
     let undone = tokio::time::timeout(TIME_TO_LEAVE, node.undo_unwanted()).await;
     undone.context("cannot put the GPUs back in time")??;
     if store.remove_if_empty()? {
-        for dir in [args.shim_dir(), args.mps_dir()] {
+        limits::uninstall(&args.run_dir)?;
+        for dir in [args.hook_dir(), args.mps_dir()] {
             let removed = std::fs::remove_dir_all(&dir).or_else(error::already_gone);
             removed.map_err(error::Error::io("remove", dir))?;
         }

@@ -1,12 +1,41 @@
-//! What the shim is to hold a granted request to.
+//! The shim on this node, and what it is to hold a granted request to.
+
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use aliquot_api::{Booking, Bytes, Grant, GrantedRequest, Percent, Sharing};
-use aliquot_gpu::FileMount;
-use aliquot_shim::{Limits, Managed, Mps, Shim};
+use aliquot_gpu::{ContainerFiles, FileMount, Hook, Stage};
+use aliquot_shim::{CHECK_PATH, Limits, Managed, Mps, Shim};
 
-/// Creates the files of each of the grant's requests, and returns each request's mounts. A request
-/// that has no limits gets no library. This blocks.
-pub fn mounts(shim: &Shim, grant: &Grant) -> Result<Vec<Vec<FileMount>>, aliquot_shim::Error> {
+use crate::error::Error;
+use crate::{selinux, tmpfs};
+
+/// Running containers keep their library through an upgrade. This has room for fifty.
+const LIBRARY_DIR_SIZE: Bytes = Bytes::mib(32);
+
+fn library_dir(run_dir: &Path) -> PathBuf {
+    run_dir.join("shim")
+}
+
+/// Puts the shim where containers can run it. This blocks.
+pub fn install(run_dir: &Path) -> Result<Shim, Error> {
+    let dir = library_dir(run_dir);
+    (fs::create_dir_all(&dir))
+        .and_then(|()| tmpfs::ensure_executable(&dir, LIBRARY_DIR_SIZE))
+        .map_err(Error::io("set up", &dir))?;
+    let install = || Shim::install(dir, run_dir.join("shares"), Box::new(tmpfs::PerGpu));
+    Ok(selinux::making_programs(install)?)
+}
+
+/// This blocks.
+pub fn uninstall(run_dir: &Path) -> Result<(), Error> {
+    let dir = library_dir(run_dir);
+    tmpfs::remove(&dir).map_err(Error::io("remove", dir))
+}
+
+/// Creates the files of each of the grant's requests, and returns what each adds to a container. A
+/// request that has no limits gets no library. This blocks.
+pub fn files(shim: &Shim, grant: &Grant) -> Result<Vec<ContainerFiles>, aliquot_shim::Error> {
     let of_request = |(index, request): (usize, &GrantedRequest)| {
         let is_limited = is_limited(request);
         let mut mounts = if is_limited { shim.preload() } else { vec![] };
@@ -23,7 +52,16 @@ pub fn mounts(shim: &Shim, grant: &Grant) -> Result<Vec<Vec<FileMount>>, aliquot
             host_path: mount.host_path,
             writable: mount.writable,
         });
-        Ok(mounts.collect())
+        let check = is_limited.then(|| Hook {
+            stage: Stage::StartContainer,
+            path: CHECK_PATH.into(),
+            args: Vec::new(),
+        });
+        Ok(ContainerFiles {
+            mounts: mounts.collect(),
+            hooks: check.into_iter().collect(),
+            ..ContainerFiles::default()
+        })
     };
     grant.requests.iter().enumerate().map(of_request).collect()
 }

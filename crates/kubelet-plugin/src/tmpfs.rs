@@ -1,6 +1,7 @@
-//! Small file systems for what containers can write, so that no tenant can fill the node's `/run`.
-//! Everything here blocks.
+//! Small file systems for what containers use, so that no tenant can fill the node's `/run`, and neither
+//! its mount options nor its SELinux labels matter. Everything here blocks.
 
+use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::{fs, io};
@@ -10,6 +11,7 @@ use aliquot_shim::Directories;
 use sys_mount::{Mount, MountFlags, UnmountFlags};
 
 use crate::error::already_gone;
+use crate::selinux;
 
 /// Twice what the files of a GPU's shares take, of which there are at most 128. Each has two,
 /// and on arm64 even the smallest can take a page of 64 KiB.
@@ -18,20 +20,37 @@ const SHARES_SIZE: Bytes = Bytes::mib(32);
 /// Mounts a tmpfs on `dir`, or resizes the one that is there. One that holds more than `size` stays
 /// as large as it is.
 pub fn ensure(dir: &Path, size: Bytes) -> io::Result<()> {
-    let mount = |flags| {
+    ensure_with(dir, size, MountFlags::NOEXEC, selinux::shared_label())
+}
+
+/// Like [`ensure`], for code that containers run.
+pub fn ensure_executable(dir: &Path, size: Bytes) -> io::Result<()> {
+    ensure_with(dir, size, MountFlags::empty(), selinux::shared_label())
+}
+
+/// Every file gets the SELinux `label`, whoever makes it, and relabelling cannot change that.
+fn ensure_with(dir: &Path, size: Bytes, flags: MountFlags, label: Option<&str>) -> io::Result<()> {
+    let mount = |flags, context: &str| {
         Mount::builder()
             .fstype("tmpfs")
-            .flags(flags | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC)
-            .data(&format!("size={}m,mode=0755", size.as_mib()))
+            .flags(flags | MountFlags::NOSUID | MountFlags::NODEV)
+            .data(&format!("size={}m,mode=0755{context}", size.as_mib()))
             .mount("aliquot", dir)
             .map(drop)
     };
-    if !is_mounted(dir)? {
-        return mount(MountFlags::empty());
+    if is_mounted(dir)? {
+        return match mount(flags | MountFlags::REMOUNT, "") {
+            Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(()),
+            result => result,
+        };
     }
-    match mount(MountFlags::REMOUNT) {
-        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
-        result => result,
+    // A policy may not know the label. Bottlerocket's does not let pods choose one, and lets every
+    // container use a tmpfs as it comes.
+    let is_refused = |kind| matches!(kind, ErrorKind::InvalidInput | ErrorKind::PermissionDenied);
+    match label.map(|label| mount(flags, &format!(",context={label}"))) {
+        Some(Err(error)) if is_refused(error.kind()) => mount(flags, ""),
+        Some(result) => result,
+        None => mount(flags, ""),
     }
 }
 
@@ -63,5 +82,21 @@ impl Directories for PerGpu {
 
     fn remove(&self, dir: &Path) -> io::Result<()> {
         remove(dir)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_that_the_kernel_refuses_is_done_without() {
+        let parent = tempfile::tempdir().unwrap();
+        let dir = parent.path().join("tmpfs");
+        fs::create_dir(&dir).unwrap();
+        let label = Some("system_u:object_r:no_such_t:s0");
+        ensure_with(&dir, Bytes::mib(1), MountFlags::empty(), label).unwrap();
+        assert!(is_mounted(&dir).unwrap());
+        remove(&dir).unwrap();
     }
 }

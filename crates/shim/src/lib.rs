@@ -1,17 +1,21 @@
 //! The node's side of the shim: installs the library, keeps each share's files, and says what to
-//! mount into a container. The library itself is in `preload/`.
+//! mount into a container. The library itself is in `preload/`, and the check that it can load is in
+//! `check/`.
 //!
 //! Containers can write one file, their share's ledger, and no directory. So nothing here can be
 //! led astray by a link, and a share's processes can spoil no figures but their own.
 #![forbid(unsafe_code)]
 
 mod contract;
+mod paths;
 
+use std::ffi::{CStr, OsStr};
 use std::fmt;
 use std::fs::{self, DirBuilder, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
@@ -19,15 +23,17 @@ use atomic_write_file::AtomicWriteFile;
 
 use contract::{GPUS_DIR, LEDGER, LEDGER_BYTES, LIMITS, NEIGHBOURS, SHARE, WHOLE};
 pub use contract::{Limits, MPS_PIPE_DIR, Managed, Mps};
+use paths::{LIBRARY_PATH, PRELOAD_PATHS};
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libaliquot_shim.so"));
 const LIBRARY_NAME: &str = "libaliquot_shim.so";
-const LIBRARY_PATH: &str = "/run/aliquot/libaliquot_shim.so";
-
 const PRELOAD_NAME: &str = "ld.so.preload";
-/// Unlike `LD_PRELOAD`, these survive a cleared environment, and musl ignores them. Nix builds its
-/// glibc to read the second.
-const PRELOAD_PATHS: [&str; 2] = ["/etc/ld.so.preload", "/etc/ld-nix.so.preload"];
+
+const CHECK: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/check"));
+const CHECK_NAME: &str = "check-gpu-limits";
+/// In a container, a program that fails unless the library can be preloaded there. The runtime is to run
+/// it before the container's own.
+pub const CHECK_PATH: &str = "/run/aliquot/check-gpu-limits";
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {action} {path}")]
@@ -91,15 +97,17 @@ impl Shim {
         directories: Box<dyn Directories>,
     ) -> Result<Self, Error> {
         fs::create_dir_all(&library_dir).map_err(Error::at("create", &library_dir))?;
-        let preload = format!("{LIBRARY_PATH}\n");
-        for (name, content) in [
-            (LIBRARY_NAME, LIBRARY),
-            (PRELOAD_NAME, preload.as_bytes()),
-            (WHOLE, &[]),
+        let preload = [LIBRARY_PATH.to_bytes(), b"\n"].concat();
+        for (name, content, mode) in [
+            (LIBRARY_NAME, LIBRARY, 0o444),
+            (CHECK_NAME, CHECK, 0o555),
+            (PRELOAD_NAME, &preload, 0o444),
+            (WHOLE, &[], 0o444),
         ] {
             let path = library_dir.join(name);
-            if !fs::read(&path).is_ok_and(|present| present == content) {
-                write(&path, content, 0o444)?;
+            let has_mode = fs::metadata(&path).is_ok_and(|it| it.mode() & 0o777 == mode);
+            if !has_mode || !fs::read(&path).is_ok_and(|present| present == content) {
+                write(&path, content, mode)?;
             }
         }
         Ok(Self {
@@ -109,11 +117,17 @@ impl Shim {
         })
     }
 
-    /// What loads the library into each of a container's processes.
+    /// What loads the library into each of a container's processes, and the program at
+    /// [`CHECK_PATH`].
     pub fn preload(&self) -> Vec<Mount> {
         let mount = |path, name| Mount::read_only(path, self.library_dir.join(name));
-        let lists = PRELOAD_PATHS.map(|path| mount(path, PRELOAD_NAME));
-        [&[mount(LIBRARY_PATH, LIBRARY_NAME)], &lists[..]].concat()
+        let to_path = |path: &CStr| PathBuf::from(OsStr::from_bytes(path.to_bytes()));
+        let code = [
+            mount(to_path(LIBRARY_PATH), LIBRARY_NAME),
+            mount(CHECK_PATH.into(), CHECK_NAME),
+        ];
+        let lists = PRELOAD_PATHS.map(|path| mount(to_path(path), PRELOAD_NAME));
+        [code, lists].concat()
     }
 
     /// Lets a container use all of `gpu` even if another claim gives it the library, which refuses

@@ -45,6 +45,17 @@ fn limits_that_cannot_be_read_are_not_taken_for_none() {
     assert_refused(&gpu.bare().mount(gpu.shim.preload()), "has no limits", 800);
 }
 
+/// As systemd does, in a container that may.
+#[test]
+fn mounting_over_run_does_not_hide_the_library() {
+    let gpu = Gpu::null(Glibc::Host);
+    let script = gpu.path("script");
+    let client = Glibc::Host.client("-DDLSYM");
+    fs::write(&script, format!("mount -t tmpfs tmpfs /run; {client}")).unwrap();
+    let error = (gpu.share(memory(1024))).error(&format!("sh {}", script.display()));
+    assert!(error.contains("nothing is mounted over"), "{error}");
+}
+
 #[test]
 fn a_ledger_that_was_cut_short_is_refused() {
     let gpu = Gpu::simulated("T4:1");

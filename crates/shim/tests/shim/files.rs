@@ -23,13 +23,9 @@ impl Directories for Plain {
     }
 }
 
-pub fn install(dir: &TempDir) -> Shim {
-    Shim::install(
-        dir.path().join("shim"),
-        dir.path().join("shares"),
-        Box::new(Plain),
-    )
-    .unwrap()
+pub fn install(dir: impl AsRef<Path>) -> Shim {
+    let dir = dir.as_ref();
+    Shim::install(dir.join("shim"), dir.join("shares"), Box::new(Plain)).unwrap()
 }
 
 #[test]

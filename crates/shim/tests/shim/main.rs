@@ -7,6 +7,7 @@
 
 mod any_gpu;
 mod bench;
+mod check;
 mod container;
 mod failing_closed;
 mod files;

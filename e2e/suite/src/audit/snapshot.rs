@@ -25,7 +25,7 @@ const SURVEY: &str = r"
     echo ---
     cat ../var/lib/kubelet/plugins/gpu.aliquot.dev/checkpoint.json
     echo ---
-    awk 'sub(/^\/run\/aliquot\//, x, $5) { print $5 }' /proc/1/mountinfo
+    awk 'sub(/^\/run\/aliquot\//, x, $5) && $5 !~ /^shim$/ { print $5 }' /proc/1/mountinfo
     echo ---
     find cdi aliquot/mps aliquot/shares -mindepth 1 -maxdepth 1
     find aliquot/shares -mindepth 2
@@ -44,7 +44,7 @@ pub(crate) struct Snapshot {
     /// This and the next are daemons' IDs.
     pub deployments: BTreeSet<String>,
     pub daemon_pods: BTreeSet<String>,
-    /// Below `/run/aliquot`. One that is mounted twice is listed twice.
+    /// Below `/run/aliquot`. One that is mounted twice is listed twice. The shim's is no claim's.
     pub mounts: Vec<String>,
     /// Below `/run`.
     pub files: BTreeSet<String>,

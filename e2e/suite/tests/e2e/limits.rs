@@ -4,6 +4,7 @@ use aliquot_e2e::{Node, Pod, gpu, until};
 
 use crate::assert_mentions;
 
+const SHIM_DIR: &str = "/proc/1/root/run/aliquot/shim";
 const HAS_SHIM: &str = "grep -q aliquot_shim /proc/self/maps && echo yes || echo no";
 
 fn has_shim(pod: &Pod) -> bool {
@@ -125,12 +126,53 @@ fn a_claim_keeps_its_limit_and_its_use_while_the_plugin_replaces_the_library() {
     let namespace = node.namespace();
     let pod = namespace.pod("pod").gpu("{memory: 2Gi}").holding().start();
     pod.report();
-    node.sh("rm /proc/1/root/var/lib/kubelet/plugins/gpu.aliquot.dev/shim/libaliquot_shim.so");
+    node.sh(&format!("rm {SHIM_DIR}/libaliquot_shim.so"));
     node.restart_plugin();
     assert_eq!(pod.fill()[0].limit_mib(), 2048 - 256);
     assert!(has_shim(
         &namespace.pod("later").gpu("{memory: 1Gi}").start()
     ));
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn a_container_starts_only_if_the_shim_can_load_and_then_a_preloaded_driver_is_held() {
+    let node = Node::lease();
+    let namespace = node.namespace();
+    let pod = |name: &str| {
+        let pod = namespace.pod(name).gpu("{memory: 2Gi}").user(1000);
+        (pod.spec("restartPolicy: Never"))
+            .main("env: [{name: LD_PRELOAD, value: libcuda.so.1}]")
+            .main(
+                "securityContext: {readOnlyRootFilesystem: true, allowPrivilegeEscalation: false, \
+                 capabilities: {drop: [ALL]}, seccompProfile: {type: RuntimeDefault}}",
+            )
+    };
+    for (name, mode, words) in [
+        (
+            "libaliquot_shim.so",
+            444,
+            "libaliquot_shim.so is forbidden to it",
+        ),
+        (
+            "check-gpu-limits",
+            555,
+            "check-gpu-limits: permission denied",
+        ),
+    ] {
+        let chmod = |mode| format!("chmod {mode} {SHIM_DIR}/{name}");
+        let _undo = node.change(&chmod(400), &chmod(mode));
+        let refused = pod("refused").main("command: [echo, started]").create();
+        until("it to fail", || {
+            refused.get().status.unwrap().phase.as_deref() == Some("Failed")
+        });
+        let told = format!("{:?} {}", refused.get().status, refused.log());
+        println!("{told}");
+        assert_mentions(&told, &[words]);
+        assert!(!refused.log().contains("started"));
+        refused.delete();
+    }
+    assert_eq!(pod("held").start().fill()[0].limit_mib(), 2048);
 }
 
 #[test]
