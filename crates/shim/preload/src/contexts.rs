@@ -71,7 +71,9 @@ impl Contexts {
     ) -> Result {
         let mut charge = self.account.charge(Kind::Resident, SMALLEST_CONTEXT)?;
         if self.nvml.is_none() {
-            self.nvml = nvml::Device::open(&cuda::uuid(self.device)?).ok();
+            // Only a privileged process may list those of a whole GPU that is in MIG mode.
+            let uuid = cuda::instance_uuid(self.device).map_or_else(|| cuda::uuid(self.device), Ok);
+            self.nvml = uuid.and_then(|uuid| nvml::Device::open(&uuid)).ok();
         }
         let before = self.live.is_empty().then(|| self.processes());
         let context = create()?;

@@ -76,6 +76,7 @@ pub enum DeviceAttribute {
 import! { CUDA:
     pub fn cuDeviceGetCount(out: &mut c_int);
     fn cuDeviceGetUuid(out: &mut [u8; 16], device: Device);
+    fn cuDeviceGetUuid_v2(out: &mut [u8; 16], device: Device);
     fn cuDeviceGetAttribute(out: &mut c_int, attribute: DeviceAttribute, device: Device);
     pub fn cuDeviceTotalMem_v2(out: &mut u64, device: Device);
     fn cuDevicePrimaryCtxGetState(device: Device, flags: &mut c_uint, active: &mut c_int);
@@ -107,12 +108,21 @@ import! { CUDA:
 
 /// In NVML's notation. For a MIG instance, that of its GPU.
 pub fn uuid(device: Device) -> Result<String> {
-    let bytes = output(|out| cuDeviceGetUuid(out, device))?;
-    let mut text = format!("GPU-{:032x}", u128::from_be_bytes(bytes));
+    output(|out| cuDeviceGetUuid(out, device)).map(|bytes| notation("GPU", bytes))
+}
+
+/// In NVML's notation, if the device is a MIG instance.
+pub fn instance_uuid(device: Device) -> Option<String> {
+    let own = output(|out| cuDeviceGetUuid_v2(out, device)).ok()?;
+    (output(|out| cuDeviceGetUuid(out, device)) != Ok(own)).then(|| notation("MIG", own))
+}
+
+fn notation(kind: &str, bytes: [u8; 16]) -> String {
+    let mut text = format!("{kind}-{:032x}", u128::from_be_bytes(bytes));
     for position in [24, 20, 16, 12] {
         text.insert(position, '-');
     }
-    Ok(text)
+    text
 }
 
 pub fn attribute(device: Device, attribute: DeviceAttribute) -> Result<u64> {

@@ -10,6 +10,7 @@ use crate::ffi::{Driver, Error, Result, import, output};
 
 pub static NVML: Driver = Driver::new(c"libnvidia-ml.so.1", FUNCTION_NOT_FOUND);
 
+pub const NOT_SUPPORTED: Error = Error::new(3);
 const FUNCTION_NOT_FOUND: Error = Error::new(13);
 pub const UNKNOWN: Error = Error::new(999);
 
@@ -34,6 +35,7 @@ import! { NVML:
     fn nvmlInit_v2();
     fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, out: &mut Device);
     fn nvmlDeviceGetUUID(device: Device, out: &mut [u8; 96], length: c_uint);
+    fn nvmlDeviceGetDeviceHandleFromMigDeviceHandle(instance: Device, out: &mut Device);
     fn nvmlDeviceGetComputeRunningProcesses_v2(device: Device, count: &mut c_uint, out: *mut Process);
     fn nvmlDeviceGetMPSComputeRunningProcesses_v2(device: Device, count: &mut c_uint, out: *mut Process);
 }
@@ -47,7 +49,15 @@ impl Device {
         output(|out| nvmlDeviceGetHandleByUUID(uuid.as_ptr(), out))
     }
 
-    pub fn uuid(self) -> Result<String> {
+    /// For a MIG instance, that of its GPU.
+    pub fn gpu_uuid(self) -> Result<String> {
+        match self.uuid()? {
+            uuid if !uuid.starts_with("MIG-") => Ok(uuid),
+            _ => output(|out| nvmlDeviceGetDeviceHandleFromMigDeviceHandle(self, out))?.uuid(),
+        }
+    }
+
+    fn uuid(self) -> Result<String> {
         let mut buffer = [0; 96];
         nvmlDeviceGetUUID(self, &mut buffer, 96)?;
         let uuid = CStr::from_bytes_until_nul(&buffer).map_err(|_| UNKNOWN)?;

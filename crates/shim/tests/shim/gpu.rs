@@ -96,8 +96,20 @@ impl Gpu {
 
     /// What the simulator knows of each GPU.
     pub fn state(&self) -> Vec<nvidia_sim_protocol::Gpu> {
-        let mut driver = Driver::connect(&self.path("root")).unwrap();
-        driver.state().unwrap().gpus
+        self.driver().state().unwrap().gpus
+    }
+
+    pub fn driver(&self) -> Driver {
+        Driver::connect(&self.path("root")).unwrap()
+    }
+
+    /// Runs `nvidia-sim` with these arguments.
+    #[track_caller]
+    pub fn sim(&self, line: &str) {
+        let mut command = Command::new(built("nvidia-sim"));
+        command.arg("--root").arg(self.path("root"));
+        let output = command.args(line.split_whitespace()).output().unwrap();
+        assert!(output.status.success(), "{line}: {output:?}");
     }
 
     /// A container without the shim.

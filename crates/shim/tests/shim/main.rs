@@ -7,6 +7,7 @@
 
 mod any_gpu;
 mod bench;
+mod cards;
 mod check;
 mod container;
 mod failing_closed;

@@ -20,7 +20,6 @@ macro_rules! errors {
                 // Only libraries in front of this one return these.
                 304 => Some(c"CUDA_ERROR_OPERATING_SYSTEM"),
                 800 => Some(c"CUDA_ERROR_NOT_PERMITTED"),
-                801 => Some(c"CUDA_ERROR_NOT_SUPPORTED"),
                 _ => None,
             }
         }
@@ -40,6 +39,7 @@ errors! {
     IllegalState = 401, c"CUDA_ERROR_ILLEGAL_STATE";
     NotReady = 600, c"CUDA_ERROR_NOT_READY";
     IllegalAddress = 700, c"CUDA_ERROR_ILLEGAL_ADDRESS";
+    NotSupported = 801, c"CUDA_ERROR_NOT_SUPPORTED";
     SystemNotReady = 802, c"CUDA_ERROR_SYSTEM_NOT_READY";
     SystemDriverMismatch = 803, c"CUDA_ERROR_SYSTEM_DRIVER_MISMATCH";
     MpsConnectionFailed = 805, c"CUDA_ERROR_MPS_CONNECTION_FAILED";

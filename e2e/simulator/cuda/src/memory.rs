@@ -74,10 +74,17 @@ impl Session {
         self.call(ordinal, |gpu| Request::SetManaged { gpu, bytes })
     }
 
+    /// A vGPU has no unified memory, unless its host has turned that on.
+    fn is_vgpu(&mut self, ordinal: usize) -> Result<bool, Error> {
+        let state: nvidia_sim_protocol::State = self.call(ordinal, |_| Request::State)?;
+        Ok(state.gpus[self.gpu(ordinal)?.target.gpu].vgpu)
+    }
+
     pub fn allocate(&mut self, ordinal: usize, bytes: u64, source: Source) -> Result<u64, Error> {
         match source {
             _ if bytes == 0 => return Err(Error::InvalidValue),
             Source::Device => self.take(ordinal, bytes)?,
+            Source::Managed if self.is_vgpu(ordinal)? => return Err(Error::NotSupported),
             Source::Managed => self.change_managed(ordinal, |held| held + bytes)?,
             Source::Pool(pool) => self.draw_from_pool(pool, bytes)?,
         }

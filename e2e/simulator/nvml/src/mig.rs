@@ -137,6 +137,19 @@ extern "C" fn nvmlDeviceGetMigDeviceHandleByIndex(
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetDeviceHandleFromMigDeviceHandle(
+    device: Device,
+    out: Out<Device>,
+) -> Status {
+    with(|session| {
+        session.device(device)?;
+        let handle = Handle::of(device);
+        handle.instance()?;
+        put(out, Handle::gpu(handle.position).raw())
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetGpuInstanceId(device: Device, out: Out<c_uint>) -> Status {
     with(|session| {
         session.device(device)?;

@@ -7,6 +7,7 @@ use crate::account::Kind;
 use crate::cuda::{self, CUDA, DevicePointer, INVALID_VALUE, NOT_SUPPORTED, Opaque};
 use crate::ffi::{Pointer, Result, hook, output};
 use crate::process;
+use crate::share::Share;
 
 const ATTACH_GLOBAL: c_uint = 1;
 /// The texture alignment of every GPU so far.
@@ -36,13 +37,14 @@ hook!(CUDA: cuCtxCreate | cuMemAlloc | cuMemAllocPitch | cuArrayCreate | cuArray
 ))));
 
 fn allocate(out: Pointer<DevicePointer>, bytes: u64, real: impl Fn() -> Result) -> Result {
-    match process::current()? {
-        None => real(),
-        Some((share, _)) if share.limits.managed.is_some() => allocate_pageable(out, bytes),
-        Some(owner) => allocations::make(owner, Kind::Resident, bytes, || {
+    let Some(owner @ (share, _)) = process::current()? else {
+        return real();
+    };
+    allocate_pageable(share, out, bytes).unwrap_or_else(|| {
+        allocations::make(owner, Kind::Resident, bytes, || {
             real().and_then(|()| key(out))
-        }),
-    }
+        })
+    })
 }
 
 fn allocate_managed(out: Pointer<DevicePointer>, bytes: u64, real: impl Fn() -> Result) -> Result {
@@ -54,13 +56,17 @@ fn allocate_managed(out: Pointer<DevicePointer>, bytes: u64, real: impl Fn() -> 
     }
 }
 
-fn allocate_pageable(out: Pointer<DevicePointer>, bytes: u64) -> Result {
+/// `None` if the share has no managed memory, or the GPU has none to give, as most vGPUs do not.
+#[inline]
+fn allocate_pageable(share: &Share, out: Pointer<DevicePointer>, bytes: u64) -> Option<Result> {
+    share.limits.managed?;
     if out.is_null() {
-        return Err(INVALID_VALUE);
+        return Some(Err(INVALID_VALUE));
     }
-    allocate_managed(out, bytes, || {
+    let result = allocate_managed(out, bytes, || {
         output(|pointer| cuda::cuMemAllocManaged(pointer, bytes, ATTACH_GLOBAL)).map(|p| out.set(p))
-    })
+    });
+    (result != Err(NOT_SUPPORTED)).then_some(result)
 }
 
 fn allocate_pitched(
@@ -74,9 +80,9 @@ fn allocate_pitched(
         return real();
     };
     let likely = (width.checked_next_multiple_of(PITCH_ALIGNMENT)).ok_or(INVALID_VALUE)?;
-    if share.limits.managed.is_some() {
+    if let Some(result) = allocate_pageable(share, out, likely.saturating_mul(height)) {
         pitch.set(likely);
-        return allocate_pageable(out, likely.saturating_mul(height));
+        return result;
     }
     let size = |pitch: u64| footprint(pitch.saturating_mul(height));
     let mut charge = share.charge(Kind::Resident, size(likely))?;

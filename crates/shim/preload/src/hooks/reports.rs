@@ -38,10 +38,10 @@ hook!(CUDA: cuDeviceTotalMem_v2, (out: Pointer<u64>, device: Device),
     |real| real().and_then(|()| report_total(out, device)));
 
 hook!(NVML: nvmlDeviceGetMemoryInfo, (device: nvml::Device, out: Pointer<Memory>),
-    |real| real().and_then(|()| report_to_nvml(device, |memory| out.set(memory))));
+    |real| report_to_nvml(device, real(), |memory| out.set(memory)));
 
 hook!(NVML: nvmlDeviceGetMemoryInfo_v2, (device: nvml::Device, out: Pointer<MemoryV2>),
-    |real| real().and_then(|()| report_to_nvml(device, |memory| set_v2(out, memory))));
+    |real| report_to_nvml(device, real(), |memory| set_v2(out, memory)));
 
 fn report_current(free: Pointer<u64>, total: Pointer<u64>) -> Result {
     if let Some((share, _)) = process::current()? {
@@ -60,18 +60,26 @@ fn report_total(out: Pointer<u64>, device: Device) -> Result {
     Ok(())
 }
 
-/// This needs no `cuInit`, and keeps nothing open.
-fn report_to_nvml(device: nvml::Device, report: impl FnOnce(Memory)) -> Result {
-    let uuid = device.uuid()?;
-    if let Access::Share(limits) = Access::read(&uuid).map_err(|_| nvml::UNKNOWN)? {
-        let used = Ledger::total_of(&format!("{GPUS_DIR}/{uuid}/{LEDGER}"));
-        let used = used.ok_or(nvml::UNKNOWN)?.min(limits.memory);
-        report(Memory {
-            total: limits.memory,
-            free: limits.memory - used,
-            used,
-        });
+/// This needs no `cuInit`, and keeps nothing open. A GPU that uses the host's memory, as a GB10 does,
+/// has no figures of its own, but a share of it has.
+fn report_to_nvml(device: nvml::Device, answer: Result, report: impl FnOnce(Memory)) -> Result {
+    if answer.is_err_and(|error| error != nvml::NOT_SUPPORTED) {
+        return answer;
     }
+    // The cap does not depend on this figure, so the driver's will do for a GPU that has no name.
+    let Ok(uuid) = device.gpu_uuid() else {
+        return answer;
+    };
+    let Access::Share(limits) = Access::read(&uuid).map_err(|_| nvml::UNKNOWN)? else {
+        return answer;
+    };
+    let used = Ledger::total_of(&format!("{GPUS_DIR}/{uuid}/{LEDGER}"));
+    let used = used.ok_or(nvml::UNKNOWN)?.min(limits.memory);
+    report(Memory {
+        total: limits.memory,
+        free: limits.memory - used,
+        used,
+    });
     Ok(())
 }
 

@@ -121,7 +121,7 @@ static void nvml(char **arguments) {
     int (*get)(void *, void *) = dlsym(library, "nvmlDeviceGetMemoryInfo");
     int (*get_v2)(void *, void *) = dlsym(library, "nvmlDeviceGetMemoryInfo_v2");
     OK(init() || find(arguments[0], &device) || get(device, v1) || get_v2(device, v2));
-    CHECK(v2[2] == 0);
+    CHECK(v2[1] == v2[2] + v2[3] + v2[4]);
     printf("%llu %llu %llu %llu %llu %llu\n", v1[0] / MIB, v1[1] / MIB, v1[2] / MIB, v2[1] / MIB, v2[3] / MIB, v2[4] / MIB);
 }
 
