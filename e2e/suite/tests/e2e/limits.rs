@@ -166,9 +166,7 @@ fn a_container_starts_only_if_the_shim_can_load_and_then_a_preloaded_driver_is_h
         until("it to fail", || {
             refused.get().status.unwrap().phase.as_deref() == Some("Failed")
         });
-        let told = format!("{:?} {}", refused.get().status, refused.log());
-        println!("{told}");
-        assert_mentions(&told, &[words]);
+        assert_mentions(&refused.log(), &[words]);
         assert!(!refused.log().contains("started"));
         refused.delete();
     }
