@@ -65,7 +65,7 @@ impl Args {
         self.kubelet_root.join("plugins").join(DRIVER)
     }
 
-    /// Holds the CDI hook, which `/run` may not allow to execute. 0.1.0 kept the shim here, and the
+    /// Holds the CDI hook. 0.1.0 kept the shim here, and the
     /// CDI specs of its claims still name those files.
     pub(crate) fn hook_dir(&self) -> PathBuf {
         self.plugin_dir().join("shim")

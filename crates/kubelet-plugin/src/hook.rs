@@ -2,21 +2,32 @@
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{env, io};
 
+use aliquot_gpu::Root;
 use atomic_write_file::AtomicWriteFile;
+use nix::sys::statvfs::{FsFlags, statvfs};
 
 use crate::error::Error;
+use crate::{Args, limits};
 
 const PROGRAM: &str = "aliquot-cdi-hook";
 
-/// Copies the one beside this program into `dir`, and returns its path. This blocks.
-pub fn install(dir: &Path) -> Result<PathBuf, Error> {
+/// Copies the one beside this program to the host, and returns its path. This blocks.
+pub fn install(args: &Args) -> Result<PathBuf, Error> {
+    // Bottlerocket's runtime can run a program from the kubelet's directory, but not from a tmpfs.
+    // A hardened host may forbid that directory instead.
+    let on_host = Root::new(&args.host_root, "/").resolve(args.plugin_dir());
+    let mount = on_host.and_then(|dir| statvfs(dir.local()).ok());
+    let dir = match mount.is_some_and(|mount| mount.flags().contains(FsFlags::ST_NOEXEC)) {
+        true => limits::library_dir(&args.run_dir),
+        false => args.hook_dir(),
+    };
     let path = dir.join(PROGRAM);
     let install = || {
         let mut source = File::open(env::current_exe()?.with_file_name(PROGRAM))?;
-        fs::create_dir_all(dir)?;
+        fs::create_dir_all(&dir)?;
         // A container may be starting with the last release's.
         let mut file = AtomicWriteFile::open(&path)?;
         io::copy(&mut source, &mut file)?;

@@ -103,7 +103,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         ledger: ledger.clone(),
         shim: Arc::new(shim),
         cdi_dir: args.cdi_dir.clone(),
-        cdi_hook: hook::install(&args.hook_dir())?,
+        cdi_hook: hook::install(&args)?,
     };
     // Nothing else waits for these two, since the driver may hang.
     let mut watch_gpus = pin!(async { tokio::join!(driver.watch(), sampler.watch()) });

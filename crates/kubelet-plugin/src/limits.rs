@@ -13,7 +13,8 @@ use crate::{selinux, tmpfs};
 /// Running containers keep their library through an upgrade. This has room for fifty.
 const LIBRARY_DIR_SIZE: Bytes = Bytes::mib(32);
 
-fn library_dir(run_dir: &Path) -> PathBuf {
+/// A tmpfs that allows execution.
+pub fn library_dir(run_dir: &Path) -> PathBuf {
     run_dir.join("shim")
 }
 

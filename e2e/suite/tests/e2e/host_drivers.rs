@@ -42,6 +42,27 @@ fn a_fresh_aks_node_and_a_gke_node_run_shares() {
     }
 }
 
+#[test]
+#[ignore = "needs a cluster"]
+fn a_host_that_runs_no_program_from_the_kubelets_directory_runs_shares() {
+    let Some(local) = Local::cluster() else {
+        return;
+    };
+    let node = Node::lease();
+    let remount = |option| {
+        local.sh(
+            &node,
+            &format!("mount -o remount,bind,{option} /var/lib/kubelet"),
+        );
+        node.restart_plugin();
+    };
+    remount("noexec");
+    let _allowed = Undo::new(|| remount("exec"));
+    let namespace = node.namespace();
+    let pod = namespace.pod("pod").gpu("{memory: 2Gi}").filling().create();
+    assert_eq!(pod.report()[0].limit_mib(), 2048);
+}
+
 /// Without a GPU, NVIDIA's own NVML can say only that the kernel has no driver.
 #[test]
 #[ignore = "needs a cluster"]
