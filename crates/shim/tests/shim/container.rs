@@ -20,7 +20,8 @@ const ENTER: &str = r#"
         shift 3
     done
     shift
-    exec env "$@"
+    # NVIDIA's libraries would create device nodes in the machine's own /dev.
+    exec setpriv --bounding-set=-mknod env "$@"
 "#;
 
 #[derive(Clone, Default)]
