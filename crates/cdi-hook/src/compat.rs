@@ -33,7 +33,7 @@ pub fn libraries(driver: &Version) -> BTreeMap<String, PathBuf> {
     let mut cudas = files.iter().filter_map(|file| Some((file, version(file)?)));
     match (cudas.next(), cudas.next()) {
         (Some((file, version)), None) if suits(file, &version, driver) => {
-            let by_soname = |file: PathBuf| Some((open(&file)?.soname().ok()??, file));
+            let by_soname = |file: PathBuf| Some((soname(&file)?, file));
             files.into_iter().filter_map(by_soname).collect()
         }
         _ => BTreeMap::new(),
@@ -57,6 +57,12 @@ fn suits(file: &Path, version: &Version, driver: &Version) -> bool {
         Ok(note) => note.drivers.contains(&driver[0]) && version > driver,
         Err(_) => version[0] > driver[0],
     }
+}
+
+/// It is the image's own text, and becomes a file's name.
+fn soname(file: &Path) -> Option<String> {
+    let soname = open(file)?.soname().ok()??;
+    (soname.starts_with("lib") && !soname.contains('/') && soname.len() <= 255).then_some(soname)
 }
 
 fn open(file: &Path) -> Option<Library> {

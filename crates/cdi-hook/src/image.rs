@@ -3,10 +3,11 @@
 //! An image may have anything at any path. Where that is not what belongs there, it is left alone,
 //! and the container still finds the driver in the loader's default directories.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::symlink;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use aliquot_gpu::LoaderCache;
 use anyhow::{Context, Result};
@@ -26,26 +27,47 @@ pub fn read(path: impl AsRef<Path>) -> Option<Vec<u8>> {
     Some(content)
 }
 
-pub fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
-    replace(path.as_ref(), |path| fs::write(path, content))
+/// Changes files that the container will see.
+pub struct Editor {
+    /// Removing one of these would undo the container's mount on it.
+    mount_points: BTreeSet<PathBuf>,
 }
 
-pub fn link(path: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<()> {
-    replace(path.as_ref(), |path| symlink(target, path))
-}
-
-/// Removes what is there first, so that nothing is written through a link or into a device.
-fn replace(path: &Path, create: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
-    let replace = || {
-        fs::create_dir_all(path.parent().unwrap_or(path))?;
-        match fs::remove_file(path) {
-            Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
-            _ => create(path),
+impl Editor {
+    /// `mounts` are the container's paths of its mounts.
+    pub fn around(mounts: &[PathBuf]) -> Self {
+        let mount_points = mounts.iter().filter_map(|path| path.canonicalize().ok());
+        Self {
+            mount_points: mount_points.collect(),
         }
-    };
-    match replace() {
-        Err(error) if is_in_the_way(&error) => Ok(()),
-        result => result.with_context(|| format!("cannot write {} in the image", path.display())),
+    }
+
+    pub fn write(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
+        self.replace(path.as_ref(), |path| fs::write(path, content))
+    }
+
+    pub fn link(&self, path: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<()> {
+        self.replace(path.as_ref(), |path| symlink(target, path))
+    }
+
+    /// Removes what is there first, so that nothing is written through a link or into a device.
+    fn replace(&self, path: &Path, create: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
+        if (path.canonicalize()).is_ok_and(|path| self.mount_points.contains(&path)) {
+            return Ok(());
+        }
+        let replace = || {
+            fs::create_dir_all(path.parent().unwrap_or(path))?;
+            match fs::remove_file(path) {
+                Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+                _ => create(path),
+            }
+        };
+        match replace() {
+            Err(error) if is_in_the_way(&error) => Ok(()),
+            result => {
+                result.with_context(|| format!("cannot write {} in the image", path.display()))
+            }
+        }
     }
 }
 

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use aliquot_gpu::{HookArgs, LoaderCache};
 use anyhow::Result;
 
-use crate::{compat, image};
+use crate::compat;
+use crate::image::{self, Editor};
 
 /// GKE has the driver here, so most CUDA images name it in `LD_LIBRARY_PATH`.
 const LINKS_DIR: &str = "/usr/local/nvidia/lib64";
@@ -18,23 +19,21 @@ const CONFIG: &str = "/etc/ld.so.conf";
 
 const MUSL_DEFAULT_PATH: &str = "/lib:/usr/local/lib:/usr/lib";
 
-pub fn configure(request: &HookArgs) -> Result<()> {
+pub fn configure(editor: &Editor, request: &HookArgs) -> Result<()> {
     let libraries = choose(request);
     for (name, file) in &libraries {
-        image::link(Path::new(LINKS_DIR).join(name), file)?;
+        editor.link(Path::new(LINKS_DIR).join(name), file)?;
     }
-    image::link(SMI_LINK, "/usr/bin/nvidia-smi")?;
-    update_cache(&libraries)?;
-    configure_ldconfig()?;
-    configure_musl()
+    editor.link(SMI_LINK, "/usr/bin/nvidia-smi")?;
+    update_cache(editor, &libraries)?;
+    configure_ldconfig(editor)?;
+    configure_musl(editor)
 }
 
 fn choose(request: &HookArgs) -> BTreeMap<String, PathBuf> {
     let mounted = |name: &String| (name.clone(), request.library_dir.join(name));
     let mut libraries: BTreeMap<_, _> = request.libraries.iter().map(mounted).collect();
-    let mut compat = compat::libraries(&request.driver_version);
-    // A SONAME is the image's own text, and becomes a file's name.
-    compat.retain(|soname, _| soname.starts_with("lib") && !soname.contains('/'));
+    let compat = compat::libraries(&request.driver_version);
     if let Some(cuda) = compat.get("libcuda.so.1") {
         libraries.insert("libcuda.so".into(), cuda.clone());
     }
@@ -43,7 +42,7 @@ fn choose(request: &HookArgs) -> BTreeMap<String, PathBuf> {
 }
 
 /// Keeps every other entry, also one that only a single run of `ldconfig DIR` has added.
-fn update_cache(libraries: &BTreeMap<String, PathBuf>) -> Result<()> {
+fn update_cache(editor: &Editor, libraries: &BTreeMap<String, PathBuf>) -> Result<()> {
     let cache = match Path::new(CACHE).exists() {
         true => image::read(CACHE).and_then(|file| LoaderCache::parse(&file)),
         false => Some(LoaderCache::default()),
@@ -54,21 +53,21 @@ fn update_cache(libraries: &BTreeMap<String, PathBuf>) -> Result<()> {
     for (name, file) in libraries {
         cache.set(name, &file.to_string_lossy());
     }
-    image::write(CACHE, cache.to_bytes())
+    editor.write(CACHE, cache.to_bytes())
 }
 
 /// So that the choice still stands once the container has run `ldconfig`, as `apt install` does.
-fn configure_ldconfig() -> Result<()> {
+fn configure_ldconfig(editor: &Editor) -> Result<()> {
     let first = format!("{LINKS_DIR}\n");
     let config = image::read(CONFIG).unwrap_or_default();
     if config.starts_with(first.as_bytes()) {
         return Ok(());
     }
-    image::write(CONFIG, [first.into_bytes(), config].concat())
+    editor.write(CONFIG, [first.into_bytes(), config].concat())
 }
 
 /// musl has no cache, and only a list of directories.
-fn configure_musl() -> Result<()> {
+fn configure_musl(editor: &Editor) -> Result<()> {
     if !Path::new(&format!("/lib/ld-musl-{ARCH}.so.1")).exists() {
         return Ok(());
     }
@@ -78,5 +77,5 @@ fn configure_musl() -> Result<()> {
     if path.ends_with(last.as_bytes()) {
         return Ok(());
     }
-    image::write(file, [path, last.into_bytes()].concat())
+    editor.write(file, [path, last.into_bytes()].concat())
 }

@@ -22,12 +22,19 @@ use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::chroot;
+use rustix::process::{Resource, Rlimit, setrlimit};
 
+use crate::image::Editor;
 use crate::oci::Container;
 
 const EGL_PROFILE: &str = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf";
 
+/// The hook runs outside the pod's cgroup, and the image's files say how much of them there is to read.
+const MOST_MEMORY: Option<u64> = Some(256 << 20);
+
 fn main() -> Result<()> {
+    let (current, maximum) = (MOST_MEMORY, MOST_MEMORY);
+    setrlimit(Resource::As, Rlimit { current, maximum })?;
     let program = env::args().next().unwrap_or_default();
     let container = Container::read(io::stdin(), &program)?;
     // The runtime runs this once for each request, and each run does the whole job.
@@ -49,8 +56,9 @@ fn main() -> Result<()> {
 
     umask(Mode::from_bits_truncate(0o022));
     enter(&container.root)?;
-    loader::configure(request)?;
-    image::write(EGL_PROFILE, egl_profile(&gpus))?;
+    let editor = Editor::around(&container.mounts);
+    loader::configure(&editor, request)?;
+    editor.write(EGL_PROFILE, egl_profile(&gpus))?;
 
     if let Some(namespace) = namespace {
         setns(namespace, CloneFlags::CLONE_NEWNS).context("cannot enter the container")?;

@@ -14,6 +14,8 @@ pub struct Container {
     pub root: PathBuf,
     /// Whether its cgroup lets it open any device, as a privileged container's does.
     pub has_every_device: bool,
+    /// Where in it something is mounted.
+    pub mounts: Vec<PathBuf>,
     /// The host's path of what it has at `/dev/shm`.
     pub shm: Option<PathBuf>,
     /// One for each GPU request that it names.
@@ -51,6 +53,10 @@ impl Container {
                 pid,
                 root: bundle.join(config["root"]["path"].as_str().context("it has no root")?),
                 has_every_device: list("/linux/resources/devices").any(allows_every_device),
+                mounts: list("/mounts")
+                    .filter_map(|mount| mount["destination"].as_str())
+                    .map(Into::into)
+                    .collect(),
                 shm: shm
                     .and_then(|mount| mount["source"].as_str())
                     .map(Into::into),

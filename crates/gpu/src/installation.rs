@@ -15,6 +15,8 @@ pub(crate) const SMI: &str = "nvidia-smi";
 pub(crate) const MPS_CONTROL: &str = "nvidia-cuda-mps-control";
 pub(crate) const MPS_SERVER: &str = "nvidia-cuda-mps-server";
 
+const EGL_PREFIX: &str = "libnvidia-egl-";
+
 /// The GPU Operator's, GKE's, and the host's own. The host's comes last, because a node that has
 /// one of the others may also have the remains of an earlier installation.
 const ROOTS: [&str; 3] = ["/run/nvidia/driver", "/home/kubernetes/bin/nvidia", "/"];
@@ -95,11 +97,13 @@ impl Installation {
         let mut libraries = BTreeMap::new();
         for dir in dirs.iter().flat_map(|dir| [dir.clone(), dir.join("vdpau")]) {
             for name in root.list(&dir) {
-                if is_drivers(&name, &version)
-                    && let Some(file) = root.resolve(dir.join(&name))
-                    && let Some(soname) = soname(&file, name)?
-                {
-                    libraries.entry(soname).or_insert(file);
+                let file = is_drivers(&name, &version).then(|| root.resolve(dir.join(&name)));
+                let Some(file) = file.flatten() else { continue };
+                match soname(&file, &name) {
+                    Ok(Some(soname)) => drop(libraries.entry(soname).or_insert(file)),
+                    // The EGL libraries come in packages of their own, and CUDA runs without them.
+                    Err(error) if !name.starts_with(EGL_PREFIX) => return Err(error),
+                    Ok(None) | Err(_) => {}
                 }
             }
         }
@@ -144,19 +148,17 @@ impl Installation {
 /// the few that have their own.
 fn is_drivers(name: &str, version: &Version) -> bool {
     name.split_once(".so.").is_some_and(|(stem, suffix)| {
-        suffix == version.to_string()
-            || stem == "libnvidia-nvvm70"
-            || stem.starts_with("libnvidia-egl-")
+        suffix == version.to_string() || stem == "libnvidia-nvvm70" || stem.starts_with(EGL_PREFIX)
     })
 }
 
 /// The name under which programs look for the file. `None` if it is one of the driver's 32-bit
 /// libraries, which have the same names.
-fn soname(file: &Root, name: String) -> Result<Option<String>, Error> {
+fn soname(file: &Root, name: &str) -> Result<Option<String>, Error> {
     let opened = File::open(file.local()).map_err(Error::io("open", file.host()))?;
     let read = || {
         let mut library = Library::open(opened)?;
-        Ok(Some(library.soname()?.unwrap_or(name)).filter(|_| library.is_64_bit()))
+        Ok(Some(library.soname()?.unwrap_or(name.into())).filter(|_| library.is_64_bit()))
     };
     let path = file.host().into();
     read().map_err(|source| Error::NotALibrary { path, source })

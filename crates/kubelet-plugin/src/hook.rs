@@ -16,8 +16,8 @@ const PROGRAM: &str = "aliquot-cdi-hook";
 
 /// Copies the one beside this program to the host, and returns its path. This blocks.
 pub fn install(args: &Args) -> Result<PathBuf, Error> {
-    // Bottlerocket's runtime can run a program from the kubelet's directory, but not from a tmpfs.
-    // A hardened host may forbid that directory instead.
+    // NVIDIA's own driver keeps its hook in the kubelet's directory, so SELinux policies allow that.
+    // But Talos and hardened hosts mount it `noexec`.
     let on_host = Root::new(&args.host_root, "/").resolve(args.plugin_dir());
     let mount = on_host.and_then(|dir| statvfs(dir.local()).ok());
     let dir = match mount.is_some_and(|mount| mount.flags().contains(FsFlags::ST_NOEXEC)) {

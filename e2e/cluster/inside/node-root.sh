@@ -68,13 +68,15 @@ mount_kernel_interfaces() {
 mount_host_driver() {
   local path root=run/nvidia/driver
   mkdir -p $root
-  for path in /{bin,etc,lib,lib64,opt,sbin,usr} /run/nvidia-{fabricmanager,persistenced}; do
+  for path in /{bin,etc,lib,lib64,opt,proc/driver,sbin,usr} /run/nvidia-{fabricmanager,persistenced}; do
     if [[ -L $path ]]; then
       cp -a --parents "$path" $root
     elif [[ -d $path ]]; then
       mount --mkdir --rbind -o ro=recursive "$path" "$root$path"
     fi
   done
+  touch $root/proc/devices
+  mount --bind -o ro /proc/devices $root/proc/devices
   find /dev -maxdepth 1 \( -name 'nvidia*' -o -name dri \) -exec cp -a -t dev {} +
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::image::{CUDA, Image, mounted};
+use crate::image::{CUDA, Image, VOLUME, library_dir, mounted};
 
 /// Every path that the hook reads or writes, and the directories above them.
 const PATHS: [&str; 11] = [
@@ -79,6 +79,29 @@ fn a_soname_is_not_taken_for_a_path() {
     let image = Image::debian().with_driver();
     image.add_library("/usr/local/cuda/compat/libcuda.so.999.1", CUDA, None);
     image.add_library("/usr/local/cuda/compat/libother.so.1", "/etc/passwd", None);
+    image.add_library(
+        "/usr/local/cuda/compat/liblong.so.1",
+        &"lib".repeat(100),
+        None,
+    );
     image.run_hook("580.95.05");
     assert!(!image.path("/etc/passwd").is_symlink());
+}
+
+#[test]
+fn no_mount_point_is_removed() {
+    let image = Image::debian().with_driver();
+    replace(
+        &image,
+        "/usr/local/nvidia/lib64",
+        &format!("ln -s {} $it", library_dir()),
+    );
+    replace(
+        &image,
+        VOLUME,
+        "echo /opt/own >$it; ln -sf $it /etc/ld.so.conf",
+    );
+    image.run_hook("580.95.05");
+    assert_eq!(image.loaded(CUDA, ""), mounted(CUDA));
+    assert_eq!(image.sh("cat /etc/ld.so.conf"), "/opt/own");
 }

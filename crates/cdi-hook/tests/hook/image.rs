@@ -10,6 +10,8 @@ use serde_json::json;
 use tempfile::TempDir;
 
 pub const HOOK: &str = env!("CARGO_BIN_EXE_aliquot-cdi-hook");
+/// Where the pod has a file of a volume, if the image has that path.
+pub const VOLUME: &str = "/opt/ld.so.conf";
 pub const CUDA: &str = "libcuda.so.1";
 pub const COMPILER: &str = "libnvidia-ptxjitcompiler.so.1";
 
@@ -109,7 +111,9 @@ impl Image {
         };
         let hooks = requests.iter().map(hook);
         let hooks: Vec<_> = hooks.chain([json!({"path": "/another/hook"})]).collect();
-        let config = json!({"root": {"path": "rootfs"}, "hooks": {"createRuntime": hooks}});
+        let mounts = [mounted(CUDA), mounted(COMPILER), VOLUME.into()]
+            .map(|path| json!({"destination": path}));
+        let config = json!({"root": {"path": "rootfs"}, "mounts": mounts, "hooks": {"createRuntime": hooks}});
         fs::write(self.outside("config.json"), config.to_string()).unwrap();
         let state = json!({"pid": 1, "bundle": self.0.path()}).to_string();
         for _ in requests {

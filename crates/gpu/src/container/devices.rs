@@ -56,11 +56,7 @@ impl DeviceNode {
 /// The nodes that every container needs, and those of the GPUs with these minors.
 pub(super) fn for_gpus(kernel: &Kernel, minors: &[u64]) -> Result<Vec<DeviceNode>, Error> {
     let existing = |name: &str| kernel.roots.iter().find_map(|root| existing(root, name));
-    // A node that was made before the module was last loaded may have an outdated number.
-    let uvm = match (kernel.major("nvidia-uvm"), existing("nvidia-uvm")) {
-        (Ok(major), _) | (_, Some(DeviceNode { major, .. })) => major,
-        (Err(_), None) => kernel.uvm_major()?,
-    };
+    let uvm = kernel.uvm_major()?;
     let mut nodes = vec![
         DeviceNode::new("nvidiactl", NVIDIA_MAJOR, CONTROL_MINOR),
         DeviceNode::new("nvidia-uvm", uvm, 0),

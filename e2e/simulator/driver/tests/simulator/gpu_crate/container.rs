@@ -191,6 +191,12 @@ fn the_host_needs_no_device_nodes() {
 fn a_module_that_cannot_be_loaded_is_named() {
     // This root has no shell for its modprobe.
     let node = Node::start(&["--gpus=T4:1", "--fresh"]);
+    // A node that is left from before the module was unloaded proves nothing.
+    fs::hard_link(
+        node.path("root/dev/nvidiactl"),
+        node.path("root/dev/nvidia-uvm"),
+    )
+    .unwrap();
     assert_fails_with(files(&node, &[node.gpu(0)]), "modprobe nvidia-uvm` failed");
 }
 
@@ -229,6 +235,7 @@ fn the_optional_pieces_may_be_missing() {
 fn an_older_drivers_leftovers_are_ignored() {
     let node = node("operator");
     fs::write(node.libraries().join("libcuda.so.535.1.2"), "").unwrap();
+    fs::write(node.libraries().join("libnvidia-egl-wayland.so.1.1.9"), "").unwrap();
     let files = files(&node, &[node.gpu(0)]).unwrap();
     assert!(source(&files, "/usr/lib64/libcuda.so.1").ends_with(VERSION));
 }
