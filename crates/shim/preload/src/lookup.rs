@@ -27,19 +27,11 @@ const STREAM_VARIANTS: [&str; 3] = ["", "_ptsz", "_ptds"];
 trampoline!(dlsym, route_dlsym);
 trampoline!(dlvsym, route_dlvsym);
 
-extern "C" fn route_dlsym(_handle: usize, name: Text) -> *const c_void {
-    let name = name.get();
-    // This is how .NET and ctypes call `libdl`, and from then on they have glibc's own function.
-    if name == c"dlsym" {
-        order::expect_bypass();
-    }
-    match hook_for(name) {
-        Some(_) => substitute as _,
-        None => real_dlsym(),
-    }
+extern "C" fn route_dlsym(handle: usize, name: Text) -> *const c_void {
+    route(handle, name.get()).unwrap_or_else(real_dlsym)
 }
 
-extern "C" fn route_dlvsym(_handle: usize, name: Text) -> *const c_void {
+extern "C" fn route_dlvsym(handle: usize, name: Text) -> *const c_void {
     static REAL: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
     /// Profilers wrap `dlsym` too, and ask for the real one in this way. They have to get ours, or
     /// the program would run without limits.
@@ -48,9 +40,24 @@ extern "C" fn route_dlvsym(_handle: usize, name: Text) -> *const c_void {
     }
     match name.get() {
         name if name == c"dlsym" => own_dlsym as _,
-        name if hook_for(name).is_some() => substitute as _,
-        _ => cached(&REAL, || glibc(c"dlvsym")),
+        name => route(handle, name).unwrap_or_else(|| cached(&REAL, || glibc(c"dlvsym"))),
     }
+}
+
+/// The function that answers a lookup of `name`, unless it is glibc's.
+fn route(handle: usize, name: &CStr) -> Option<*const c_void> {
+    extern "C" fn own_dlmopen() -> Option<Address> {
+        Library::own()?.function(c"dlmopen")
+    }
+    match name.to_bytes() {
+        // This is how .NET and ctypes call `libdl`, and from then on they have glibc's own function.
+        b"dlopen" | b"dlsym" | b"dlvsym" => order::expect_bypass(),
+        // Nothing would reach into a namespace that glibc's own had made. A wrapper that asks for
+        // the next one is called by ours.
+        b"dlmopen" if handle != RTLD_NEXT => return Some(own_dlmopen as _),
+        _ => {}
+    }
+    hook_for(name).map(|_| substitute as _)
 }
 
 fn real_dlsym() -> *const c_void {

@@ -152,6 +152,13 @@ fn with_the_dlsym_that_a_program_takes_from_libdl() {
 }
 
 #[test]
+fn with_the_dlopen_or_dlmopen_that_a_program_takes_from_libdl() {
+    for steps in ["deep-by-libdl", "namespace-by-libdl"] {
+        assert_libraries_held(steps);
+    }
+}
+
+#[test]
 fn with_deep_binding() {
     for steps in ["deep", "deep-lazy", "open libcuda.so.1 deep"] {
         assert_libraries_held(steps);

@@ -16,6 +16,10 @@ static void load(const char *how, const char *path) {
     if (!strcmp(how, "open")) library = dlopen(path, RTLD_NOW);
     else if (!strcmp(how, "deep")) library = dlopen(path, RTLD_NOW | RTLD_DEEPBIND);
     else if (!strcmp(how, "deep-lazy")) library = dlopen(path, RTLD_LAZY | RTLD_DEEPBIND);
+    else if (!strcmp(how, "deep-by-libdl"))
+        library = ((typeof(&dlopen))symbol(dlopen("libdl.so.2", RTLD_NOW), "dlopen"))(path, RTLD_NOW | RTLD_DEEPBIND);
+    else if (!strcmp(how, "namespace-by-libdl"))
+        library = ((typeof(&dlmopen))symbol(dlopen("libdl.so.2", RTLD_NOW), "dlmopen"))(namespace, path, RTLD_NOW);
     else library = dlmopen(namespace, path, RTLD_NOW);
     if (!library) FAIL("%s", dlerror());
 }
