@@ -1,17 +1,23 @@
 //! Moves the pods whose GPU has refused a MIG change.
 //!
 //! Such a pod is bound already. Its claim is allocated anew, which serves it if its node has another
-//! GPU for it. Otherwise it is evicted, so that its controller makes one that can go anywhere.
+//! GPU for it. Otherwise it is evicted once another node has room, so that its controller makes one
+//! that can go there.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use aliquot_allocator::NodeId;
+
 use super::State;
-use crate::objects::{Claim, Key, PodRef};
+use super::queue::Waiting;
+use crate::objects::{Claim, Key, Pod, PodRef};
 use crate::writes::{Eviction, Write};
 
 /// How long a pod has to get another GPU of its node. The node must first let go of the old grant.
 const PATIENCE: Duration = Duration::from_secs(5);
+
+const EVICTED: &str = "evicted, so that it can be placed elsewhere: its GPU refused a MIG change";
 
 /// The pods that are yet to get another GPU, by UID.
 pub type Displaced = HashMap<String, Displacement>;
@@ -62,24 +68,48 @@ impl State {
 
     /// The evictions of the pods that have waited in vain.
     pub(super) fn stranded(&mut self, now: Instant) -> Vec<Eviction> {
+        let mut displaced = std::mem::take(&mut self.displaced);
+        displaced.retain(|uid, displacement| self.is_displaced(uid, displacement));
         let mut evictions = Vec::new();
-        self.displaced.retain(|uid, Displacement { pod, claim, since }| {
-            let entry = self.pods.get(&pod.key);
-            let Some(entry) = entry.filter(|it| it.pod.uid == *uid && !it.pod.dormant) else {
-                return false;
-            };
-            let held = self.claims.get(claim).and_then(Claim::allocation);
-if held.is_some_and(|held| !self.fleet.is_refused(held)) { return false; }
-// Nothing would replace a pod that has no controller, so it waits for its node.
-if now >= *since.get_or_insert(now) + PATIENCE && entry.pod.owner.is_some() {
-evictions.push(Eviction {
+        for Displacement { pod, claim, since } in displaced.values_mut() {
+            if now >= *since.get_or_insert(now) + PATIENCE && self.eviction_helps(&pod.key, claim) {
+                evictions.push(Eviction {
                     pod: pod.clone(),
                     reason: "MIGRefused",
-                    message: "evicted, so that it can be placed elsewhere: its GPU refused a MIG change".into(),
+                    message: EVICTED.into(),
                 });
             }
-            true
-        });
+        }
+        self.displaced = displaced;
         evictions
+    }
+
+    fn is_displaced(&self, uid: &str, Displacement { pod, claim, .. }: &Displacement) -> bool {
+        let held = self.claims.get(claim).and_then(Claim::allocation);
+        (self.pods.get(&pod.key)).is_some_and(|entry| entry.pod.uid == uid && !entry.pod.dormant)
+            && held.is_none_or(|held| self.fleet.is_refused(held))
+    }
+
+    /// Whether something would replace the pod, with one that could start.
+    fn eviction_helps(&mut self, pod: &Key, claim: &Key) -> bool {
+        let Pod {
+            owner,
+            node,
+            profile,
+            ..
+        } = &self.pods[pod].pod;
+        let holds_grant = self.claims.get(claim).and_then(Claim::allocation).is_some();
+        let (names, around) = (&self.fleet.names, &self.around);
+        let is_another_open_node = |id: NodeId| {
+            let name = &names[id.index()];
+            node.as_ref() != Some(name)
+                && (around.nodes.get(name)).is_some_and(|node| around.check_open(node).is_ok())
+        };
+        let fits_elsewhere = |waiting: &Waiting| {
+            let placement = (self.fleet.cluster).place(&waiting.needs.ask, is_another_open_node);
+            placement.is_some()
+        };
+        let waiting = self.queue.waiting.get(pod).filter(|_| !profile.is_fixture);
+        owner.is_some() && (holds_grant || waiting.is_some_and(fits_elsewhere))
     }
 }

@@ -221,11 +221,14 @@ fn mig_part(need: &Need, gpu: &GpuUuid) -> Need {
     }
 }
 
-/// Whether the GPU has left the node, or an admin's instance is why the change cannot be made.
+/// Whether the GPU has left the node, or an admin's instance or reserve rules the change out.
 fn is_moot(inventory: &Inventory, uuid: &GpuUuid, need: &Need) -> bool {
     let Some(gpu) = inventory.gpus.iter().find(|gpu| gpu.uuid == *uuid) else {
         return true;
     };
+    if need.is_mig() && gpu.reserved_memory.is_some() {
+        return true;
+    }
     let mut admins =
         (gpu.mig.iter()).flat_map(|mig| mig.instances.iter().chain(&mig.unusable_instances));
     admins.any(|theirs| match need {

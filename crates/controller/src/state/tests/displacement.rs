@@ -4,17 +4,10 @@ use serde_json::{Value, json};
 
 use super::world::World;
 
-/// A world whose one node has a bound pod, with an instance of GPU 0 that has been refused.
+/// A world whose first node has a bound pod, with an instance of GPU 0 that has been refused.
 fn refused(gpus: u32, has_controller: bool, was_prepared: bool) -> World {
-    let mut world = World::new(&[gpus]);
-    world.edit("ledger", "n0", |ledger| {
-        let half = json!({"name": "3g.40gb", "memory": "39Gi", "compute": 42, "size": 4,
-            "starts": [0, 4], "most": 2});
-        ledger["status"]["migProfiles"] = json!({"n0": [half]});
-        for gpu in ledger["status"]["gpus"].as_array_mut().unwrap() {
-            gpu["mig"] = json!({"mode": "OnDemand"});
-        }
-    });
+    let mut world = World::new(&[gpus, 1]);
+    offer_mig(&mut world, "n0");
     world.submit("pod", json!({"mig": {}}), json!({}));
     world.edit("pod", "pod", |pod| {
         let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web",
@@ -38,6 +31,17 @@ fn refused(gpus: u32, has_controller: bool, was_prepared: bool) -> World {
     world
 }
 
+fn offer_mig(world: &mut World, node: &str) {
+    world.edit("ledger", node, |ledger| {
+        let half = json!({"name": "3g.40gb", "memory": "39Gi", "compute": 42, "size": 4,
+            "starts": [0, 4], "most": 2});
+        ledger["status"]["migProfiles"] = json!({node: [half]});
+        for gpu in ledger["status"]["gpus"].as_array_mut().unwrap() {
+            gpu["mig"] = json!({"mode": "OnDemand"});
+        }
+    });
+}
+
 fn gpu(world: &World) -> &Value {
     &world.get("claim", "pod")["status"]["allocation"]["devices"]["results"][0]["device"]
 }
@@ -52,19 +56,29 @@ fn the_pod_gets_another_gpu_of_its_node_at_once() {
 }
 
 #[test]
-fn it_is_evicted_if_its_node_has_no_other_or_still_holds_its_grant() {
-    for (gpus, was_prepared) in [(1, false), (2, true)] {
-        let mut world = refused(gpus, true, was_prepared);
-        world.wait(1);
-        assert_eq!(gpu(&world).is_null(), !was_prepared);
-        world.wait(9);
-        assert_eq!(world.evicted, ["pod"]);
-    }
+fn it_is_evicted_only_once_another_node_has_room() {
+    let mut world = refused(1, true, false);
+    world.wait(10);
+    assert!(gpu(&world).is_null());
+    assert_eq!(world.evicted, [""; 0]);
+    offer_mig(&mut world, "n1");
+    world.wait(2);
+    assert_eq!(world.evicted, ["pod"]);
+}
+
+#[test]
+fn it_is_evicted_if_its_node_still_holds_its_grant() {
+    let mut world = refused(2, true, true);
+    world.wait(1);
+    assert_eq!(gpu(&world), "gpu-0");
+    world.wait(9);
+    assert_eq!(world.evicted, ["pod"]);
 }
 
 #[test]
 fn one_that_nothing_would_replace_waits_for_the_gpu_instead() {
     let mut world = refused(1, false, false);
+    offer_mig(&mut world, "n1");
     world.wait(10);
     assert!((world.verdicts["pod"].message).contains("no MIG instance can be made"));
     world.edit("ledger", "n0", |ledger| {

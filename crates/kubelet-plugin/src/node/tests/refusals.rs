@@ -53,6 +53,22 @@ async fn a_gpu_that_refuses_an_instance_serves_other_claims_until_a_try_of_the_p
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_tries_end_when_an_admin_reserves_memory_on_the_gpu() {
+    let rig = Rig::new().await;
+    rig.fake.notes().refuses_to_make = true;
+    let claim = rig.grant_instance("a", 1, 0);
+    rig.node.prepare(&claim).await.unwrap_err();
+    rig.release(&claim);
+    let findings = rig.fake.notes().findings.clone();
+    findings.set_reservations("1Gi".parse().ok());
+    rig.tend_for(MINUTES).await;
+
+    // Another try would have been refused, and remembered.
+    findings.set_reservations("".parse().ok());
+    assert_eq!(rig.mig_mode(), MigMode::OnDemand);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_grant_that_was_given_up_is_never_prepared() {
     let rig = Rig::new().await;
     rig.fake.notes().refuses_to_make = true;
