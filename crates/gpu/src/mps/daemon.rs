@@ -17,7 +17,7 @@ use crate::installation::MPS_CONTROL;
 use crate::{Error, Programs};
 
 /// The daemon tells nobody when it is up, and is up in about 10 ms.
-const POLL: Duration = Duration::from_millis(5);
+const POLL: Duration = Duration::from_millis(2);
 
 /// How long the daemon gets to listen, and then to list its server.
 const APPEAR_TIMEOUT: Duration = Duration::from_secs(3);

@@ -19,7 +19,7 @@ use crate::calls::blocking;
 use crate::error::{Error, already_gone};
 
 /// How often to try the socket of a supervisor whose pod is starting.
-const DIAL_INTERVAL: Duration = Duration::from_millis(10);
+const DIAL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// How often to ask Kubernetes whether that pod has failed. Most start before the first time.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
