@@ -10,7 +10,7 @@ use tracing::{info, warn};
 
 /// How long a new plugin waits for the driver before it says that the driver hangs. Until then the
 /// ledger keeps what the last plugin wrote, so that a restart takes no GPU off offer.
-const FIRST_PATIENCE: Duration = Duration::from_secs(10);
+const FIRST_PATIENCE: Duration = Duration::from_secs(20);
 
 const OPENING: &str = "the plugin is still opening the NVIDIA driver";
 
@@ -124,7 +124,7 @@ impl Findings {
     /// Returns once the inventory has the GPUs and what runs on them, or says that the driver hangs.
     pub async fn until_driver_is_known(&self) {
         let known = self.until(|parts| parts.outsiders.is_some() || parts.is_stale);
-        if timeout(FIRST_PATIENCE, known).await.is_err() {
+        if timeout(FIRST_PATIENCE, known).await.is_err() && self.parts.borrow().survey.is_none() {
             self.overdue();
         }
     }

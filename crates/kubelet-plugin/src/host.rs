@@ -153,8 +153,9 @@ impl Machine for Host {
                 client.audience.user = None;
             }
         }
+        let gpus = self.driver.inventory().borrow().gpus.clone();
         let limits = self
-            .with_shim(move |shim| limits::files(shim, &owned))
+            .with_shim(move |shim| limits::files(shim, &owned, &gpus))
             .await?;
         let mut requests = Vec::new();
         for ((request, daemon), limits) in grant.requests.iter().zip(daemons).zip(limits) {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use aliquot_api::{Booking, Bytes, Grant, GrantedRequest, Percent, Sharing};
+use aliquot_api::{Booking, Bytes, Gpu, Grant, GrantedRequest, Percent, Sharing};
 use aliquot_gpu::{ContainerFiles, FileMount, Hook, Stage};
 use aliquot_shim::{CHECK_PATH, Limits, Managed, Mps, Shim};
 
@@ -36,9 +36,13 @@ pub fn uninstall(run_dir: &Path) -> Result<(), Error> {
 
 /// Creates the files of each of the grant's requests, and returns what each adds to a container. A
 /// request that has no limits gets no library. This blocks.
-pub fn files(shim: &Shim, grant: &Grant) -> Result<Vec<ContainerFiles>, aliquot_shim::Error> {
+pub fn files(
+    shim: &Shim,
+    grant: &Grant,
+    gpus: &[Gpu],
+) -> Result<Vec<ContainerFiles>, aliquot_shim::Error> {
     let of_request = |(index, request): (usize, &GrantedRequest)| {
-        let is_limited = is_limited(request);
+        let is_limited = is_limited(request, gpus);
         let mut mounts = if is_limited { shim.preload() } else { vec![] };
         for (gpu, booking) in &request.gpus {
             if is_limited {
@@ -67,9 +71,12 @@ pub fn files(shim: &Shim, grant: &Grant) -> Result<Vec<ContainerFiles>, aliquot_
     grant.requests.iter().enumerate().map(of_request).collect()
 }
 
-fn is_limited(request: &GrantedRequest) -> bool {
+fn is_limited(request: &GrantedRequest, gpus: &[Gpu]) -> bool {
     let is_mps = matches!(request.sharing, Sharing::Mps(_));
-    let is_share = !request.whole && !request.is_mig();
+    // A whole GPU is all of it but what an admin has reserved.
+    let has_reserve =
+        |gpu: &Gpu| gpu.reserved_memory.is_some() && request.gpus.contains_key(&gpu.uuid);
+    let is_share = !request.is_mig() && (!request.whole || gpus.iter().any(has_reserve));
     !request.admin && (is_share || is_mps || request.is_managed())
 }
 

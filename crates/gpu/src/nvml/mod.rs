@@ -126,7 +126,8 @@ impl Nvml {
         };
         let result = device.set_compute_mode(raw);
         // A GPU that has no compute modes runs as in the default one.
-        if current.is_none() && mode == ComputeMode::Default {
+        let has_none = current.is_none() && matches!(result, Err(NvmlError::NotSupported));
+        if has_none && mode == ComputeMode::Default {
             return Ok(());
         }
         result.map_err(cannot(format!("set the compute mode of {gpu} to {mode:?}")))

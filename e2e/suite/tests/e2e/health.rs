@@ -150,6 +150,10 @@ fn a_desktop_within_its_reserved_memory_leaves_a_gb10_open_to_shares() {
     until("the share to be measured", || {
         (node.usage().shares.iter()).any(|share| share.used.memory_bytes > 0)
     });
+
+    pod.delete();
+    let whole = namespace.pod("whole").gpu("{}").holding().create();
+    assert_eq!(Bytes::mib(whole.report()[0].total_mib) + Bytes::gib(1), all);
 }
 
 #[test]
