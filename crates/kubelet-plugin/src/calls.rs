@@ -2,9 +2,19 @@
 
 use std::time::Duration;
 
+use backon::ExponentialBuilder;
+use kube::runtime::watcher::ExponentialBackoff;
+
 use crate::error::Error;
 
 const API_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The pauses of a watch that fails, of up to 10 s with the jitter. kube's own grow to a minute, and
+/// would leave the node blind for that long after the API server is back.
+pub fn watch_backoff() -> ExponentialBackoff {
+    let pauses = ExponentialBuilder::new().with_max_delay(Duration::from_secs(5));
+    pauses.with_jitter().without_max_times().into()
+}
 
 /// Makes one call to the API server, with a deadline.
 pub async fn call_api<T>(

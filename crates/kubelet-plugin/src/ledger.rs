@@ -16,7 +16,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::warn;
 
-use crate::calls::call_api;
+use crate::calls::{call_api, watch_backoff};
 use crate::error::{Error, chain};
 use crate::findings::Findings;
 use crate::host::Host;
@@ -84,7 +84,7 @@ impl Ledger {
 
     /// Passes each change of the grants on to `node`. Never returns.
     pub async fn follow(&self, node: &Node<Host>) {
-        let mut changes = pin!(watch_object(self.api.clone(), &self.name).default_backoff());
+        let mut changes = pin!(watch_object(self.api.clone(), &self.name).backoff(watch_backoff()));
         while let Some(change) = changes.next().await {
             match change {
                 Ok(ledger) => {

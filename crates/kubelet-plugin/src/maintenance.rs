@@ -13,6 +13,7 @@ use kube::runtime::watcher::watch_object;
 use kube::{Api, Client, ResourceExt};
 use tracing::warn;
 
+use crate::calls::watch_backoff;
 use crate::driver::Driver;
 use crate::host::Host;
 use crate::node::{Duty, Node};
@@ -20,7 +21,8 @@ use crate::store::Store;
 
 /// Never returns.
 pub async fn follow(client: Client, name: &str, node: &Node<Host>, driver: &Driver, store: &Store) {
-    let mut objects = pin!(watch_object(Api::<core::Node>::all(client), name).default_backoff());
+    let mut objects =
+        pin!(watch_object(Api::<core::Node>::all(client), name).backoff(watch_backoff()));
     let (mut changes, mut checkpoint) = (node.changes(), store.subscribe());
     let mut inventory = driver.inventory();
     let (mut is_cordoned, mut upgrade) = (false, None);

@@ -15,6 +15,8 @@ use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 use tracing::warn;
 
+use crate::calls::watch_backoff;
+
 /// By UID. `None` until they have been listed.
 pub type Listing = Option<BTreeMap<String, Pod>>;
 
@@ -75,7 +77,7 @@ impl Pods {
             ))
             .any_semantic();
         let mut events =
-            pin!(watcher(Api::<Guarded<core::Pod>>::all(client), config).default_backoff());
+            pin!(watcher(Api::<Guarded<core::Pod>>::all(client), config).backoff(watch_backoff()));
         let mut listed = BTreeMap::new();
         let entry = |Guarded(pod)| Pod::of(pod.ok()?).map(|pod| (pod.uid.clone(), pod));
         while let Some(event) = events.next().await {
