@@ -24,7 +24,7 @@ e2e_tests := cargo test --workspace --test e2e -- --ignored $(E2E_ARGS)
 test_gates := DRAConsumableCapacity=true,DRADeviceBindingConditions=true,DRAResourceClaimDeviceStatus=true
 on_test_cluster := MAKEFLAGS= PROFILE=dev API_QPS=2000 FEATURE_GATES=$(test_gates) e2e/cluster/with-cluster
 # These mostly wait, and need a whole cluster meanwhile, so they get one of their own.
-disruptive := cluster_faults:: node_faults:: helm:: soak:: platform:: restarts:: serving:: managed_memory::
+disruptive := cluster_faults:: node_faults:: helm:: soak:: platform:: restarts:: serving:: managed_memory:: host_drivers::
 scripts = $(shell grep -rIlE '^\#(!.*\b(ba)?sh$$| shellcheck shell=)' .ci deploy e2e)
 
 help: ## List the targets

@@ -196,6 +196,8 @@ impl MpsDaemon {
                 Some(pid) => match self.control.status(pid).await? {
                     status if status.contains("INITIALIZING") => INITIALIZE_TIMEOUT,
                     status if status.contains("not found") => Duration::ZERO,
+                    // It is about to exit, and its reason is still to come.
+                    status if status.contains("FAULT") => APPEAR_TIMEOUT,
                     _ => {
                         return Server::open(pid)
                             .map_err(Error::io("watch", format!("/proc/{pid}")));

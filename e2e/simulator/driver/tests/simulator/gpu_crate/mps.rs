@@ -168,6 +168,18 @@ async fn a_dead_server_is_not_waited_for() {
     assert!(polls.unwrap().len() < 50);
 }
 
+/// NVIDIA's daemon says this of a server that has found no GPU, in the moment before it exits.
+#[tokio::test]
+async fn a_server_in_fault_has_not_started() {
+    let node = Node::with_gpus("T4:1");
+    let script = r#"[ $# = 0 ] || exec $original "$@"
+        read -r line
+        case $line in get_server_status*) echo FAULT ;; *) echo "$line" | $original ;; esac"#;
+    node.wrap_program(CONTROL, script);
+    let started = start(&node, &plan(&node, &[1024], Some(0))).await;
+    assert_fails_with(started, "the MPS server did not start");
+}
+
 #[tokio::test]
 async fn a_missing_control_program_is_named() {
     let node = Node::with_gpus("T4:1");
