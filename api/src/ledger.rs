@@ -46,6 +46,7 @@ pub enum ClosedFor {
     GpusAdvertised,
     GpusHeld,
     MigManager,
+    PluginUnavailable,
 }
 
 /// What the node has and has done. Only its kubelet plugin writes this.

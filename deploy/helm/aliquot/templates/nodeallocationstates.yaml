@@ -52,6 +52,7 @@ spec:
                     - GpusAdvertised
                     - GpusHeld
                     - MigManager
+                    - PluginUnavailable
                     type: string
                 required:
                 - cause
