@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::{GpuConfig, InvalidConfig, MpsConfig};
+use super::{GpuConfig, Interval, InvalidConfig, MpsConfig, StrategyName};
 
 impl GpuConfig {
     /// This config, with each field that `later` sets taken from there.
@@ -22,21 +22,17 @@ impl GpuConfig {
                 "only a DeviceClass may set this",
             ));
         }
-        if let Some(limit) = fixed.default_pinned_device_memory_limit
-            && own.default_per_device_pinned_memory_limit.is_some()
-            && own.default_per_device_pinned_memory_limit
-                != fixed.default_per_device_pinned_memory_limit
+        // An entry for one GPU beats the class's default, and one by UUID beats its entry by index.
+        let per_device = &own.default_per_device_pinned_memory_limit;
+        if (fixed.default_pinned_device_memory_limit.is_some()
+            || fixed.default_per_device_pinned_memory_limit.is_some())
+            && per_device.is_some()
+            && *per_device != fixed.default_per_device_pinned_memory_limit
         {
             return Err(InvalidConfig::field(
                 "sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit",
-                format!("the DeviceClass fixes the limit at {limit} on every GPU"),
+                "the DeviceClass fixes the memory limits",
             ));
-        }
-        // A profile can be larger than `memory` and `compute`, so it would undo the class's size.
-        let profile = |config: &Self| config.mig.as_ref().map(|mig| mig.profile.is_some());
-        if (class.memory.is_some() || class.compute.is_some()) && profile(self) > profile(class) {
-            let problem = "the DeviceClass fixes the size, so only it may choose a MIG profile";
-            return Err(InvalidConfig::field("mig", problem));
         }
 
         let mut fields = class.fields();
@@ -45,7 +41,58 @@ impl GpuConfig {
             let problem = format!("the DeviceClass fixes it at {fixed}, so it cannot be {own}");
             contradiction.get_or_insert(InvalidConfig::field(field, problem));
         });
-        contradiction.map_or_else(|| Self::from_fields(fields), Err)
+        let together = contradiction.map_or_else(|| Self::from_fields(fields), Err)?;
+        match together.addition_to_size(class) {
+            Some(field) => Err(InvalidConfig::field(
+                field,
+                "the DeviceClass sets the size, so only it may set this",
+            )),
+            None => Ok(together),
+        }
+    }
+
+    /// The first field by which this config would take more, or less, than a unit of its `class`.
+    ///
+    /// How a share is held is part of its size. MPS limits each process and not the claim, a longer
+    /// interval gets longer turns, and managed memory changes what is booked. Each of them also keeps
+    /// the class's other claims off the GPU. Nothing inside a MIG instance has those effects.
+    fn addition_to_size(&self, class: &Self) -> Option<&'static str> {
+        let profile = class.mig.as_ref().and_then(|mig| mig.profile.as_ref());
+        if class.memory.is_none() && class.compute.is_none() && profile.is_none() {
+            return None;
+        }
+        let is_share = class.mig.is_none();
+        let is_time_sliced = is_share && self.strategy() == StrategyName::TimeSlicing;
+        // A class that has settings for MPS expects it, even if it does not say so.
+        let expects_mps = (class.sharing.as_ref()).is_some_and(|it| it.mps_config.is_some());
+        let differences = [
+            ("memory", self.memory != class.memory),
+            ("compute", self.compute != class.compute),
+            ("mig", self.mig != class.mig),
+            (
+                "sharing.strategy",
+                is_share && !expects_mps && self.strategy() != class.strategy(),
+            ),
+            (
+                "sharing.timeSlicingConfig.interval",
+                is_time_sliced && self.interval() != class.interval(),
+            ),
+            (
+                "managedMemory",
+                is_time_sliced && self.managed_memory != class.managed_memory,
+            ),
+        ];
+        (differences.into_iter()).find_map(|(field, differs)| differs.then_some(field))
+    }
+
+    pub(super) fn strategy(&self) -> StrategyName {
+        let sharing = self.sharing.as_ref();
+        sharing.and_then(|it| it.strategy).unwrap_or_default()
+    }
+
+    pub(super) fn interval(&self) -> Interval {
+        let config = (self.sharing.as_ref()).and_then(|it| it.time_slicing_config.as_ref());
+        config.and_then(|it| it.interval).unwrap_or_default()
     }
 
     fn mps(&self) -> MpsConfig {
@@ -118,7 +165,7 @@ mod tests {
             (
                 "sharing: {mpsConfig: {defaultPerDevicePinnedMemoryLimit: {'0': 9Gi}}}",
                 "sharing.mpsConfig.defaultPerDevicePinnedMemoryLimit: \
-                 the DeviceClass fixes the limit at 1Gi on every GPU",
+                 the DeviceClass fixes the memory limits",
             ),
             (
                 "sharing: {mpsConfig: {scope: Cluster}}",
@@ -131,16 +178,66 @@ mod tests {
     }
 
     #[test]
-    fn a_claim_may_not_outgrow_its_class_through_mig() {
-        for (class, claim, is_allowed) in [
-            ("memory: 1Gi", "mig: {}", false),
-            ("compute: 14\nmig: {}", "mig: {profile: 7g.80gb}", false),
-            ("compute: 14\nmig: {}", "mig: {}", true),
-            ("mig: {}", "mig: {profile: 7g.80gb}", true),
-            ("mig: {profile: 1g.10gb}", "mig: {profile: 7g.80gb}", false),
+    fn a_class_that_sets_a_size_sets_all_of_it() {
+        const MPS: &str = "sharing: {strategy: MPS}";
+        const LONG: &str = "sharing: {timeSlicingConfig: {interval: Long}}";
+        for (class, claim, refused) in [
+            ("memory: 4Gi", "compute: 100", Some("compute")),
+            ("compute: 10", "memory: 79Gi", Some("memory")),
+            ("memory: 4Gi", "memory: 100%", Some("memory")),
+            ("memory: 4Gi", "mig: {}", Some("mig")),
+            ("memory: 4Gi\nmig: {}", "compute: 100", Some("compute")),
+            (
+                "compute: 14\nmig: {}",
+                "mig: {profile: 7g.80gb}",
+                Some("mig"),
+            ),
+            ("mig: {profile: 1g.10gb}", "memory: 40Gi", Some("memory")),
+            (
+                "mig: {profile: 1g.10gb}",
+                "mig: {profile: 7g.80gb}",
+                Some("mig.profile"),
+            ),
+            ("compute: 10", MPS, Some("sharing.strategy")),
+            (
+                "memory: 4Gi",
+                LONG,
+                Some("sharing.timeSlicingConfig.interval"),
+            ),
+            ("memory: 4Gi", "managedMemory: true", Some("managedMemory")),
+            ("memory: 4Gi", "managedMemory: false", Some("managedMemory")),
+            (
+                "memory: 4Gi",
+                "sharing: {strategy: TimeSlicing, timeSlicingConfig: {interval: Default}}",
+                None,
+            ),
+            ("memory: 4Gi", "placement: {gpu: Spread}", None),
+            (
+                "memory: 4Gi\nsharing: {mpsConfig: {scope: Claim}}",
+                MPS,
+                None,
+            ),
+            ("compute: 14\nmig: {}", "mig: {}", None),
+            ("mig: {profile: 1g.10gb}", MPS, None),
+            ("mig: {}", "mig: {profile: 7g.80gb}", None),
+            (MPS, "memory: 4Gi\ncompute: 100", None),
         ] {
-            let combined = config(claim).under_class(&config(class));
-            assert_eq!(combined.is_ok(), is_allowed, "{claim} under {class}");
+            let error = config(claim).under_class(&config(class)).err();
+            let error = error.map(|error| error.to_string());
+            let field = error.as_ref().and_then(|error| error.split(':').next());
+            assert_eq!(field, refused, "{claim} under {class}");
         }
+    }
+
+    #[test]
+    fn a_limit_by_uuid_may_not_replace_the_classs_limit_by_index() {
+        let limits = |map| {
+            config(&format!(
+                "sharing: {{mpsConfig: {{defaultPerDevicePinnedMemoryLimit: {map}}}}}"
+            ))
+        };
+        let class = limits("{'0': 1Gi}");
+        assert!(class.under_class(&class).is_ok());
+        assert!(limits("{GPU-a: 9Gi}").under_class(&class).is_err());
     }
 }

@@ -13,7 +13,7 @@ impl GpuConfig {
         let mig = self.resolve_mig(count)?;
         let memory = (self.memory.or(self.compute.map(Memory::from))).filter(|_| mig.is_none());
         let sharing = self.sharing.clone().unwrap_or_default();
-        let is_mps = sharing.strategy == Some(StrategyName::Mps);
+        let is_mps = self.strategy() == StrategyName::Mps;
         if is_mps && self.managed_memory == Some(true) {
             return Err(InvalidConfig::field(
                 "managedMemory",
@@ -32,7 +32,7 @@ impl GpuConfig {
             ratio: paging.map_or(Ratio::ONE, |paging| paging.ratio),
         });
 
-        let strategy = match sharing.strategy.unwrap_or_default() {
+        let strategy = match self.strategy() {
             StrategyName::TimeSlicing if sharing.mps_config.is_some() => {
                 let problem = "needs sharing.strategy: MPS";
                 return Err(InvalidConfig::field("sharing.mpsConfig", problem));
@@ -41,10 +41,7 @@ impl GpuConfig {
                 let problem = "needs sharing.strategy: TimeSlicing";
                 return Err(InvalidConfig::field("sharing.timeSlicingConfig", problem));
             }
-            StrategyName::TimeSlicing => {
-                let interval = sharing.time_slicing_config.and_then(|c| c.interval);
-                Strategy::TimeSlicing(interval.unwrap_or_default())
-            }
+            StrategyName::TimeSlicing => Strategy::TimeSlicing(self.interval()),
             StrategyName::Mps => {
                 let config = sharing.mps_config.unwrap_or_default();
                 Strategy::Mps(resolve_mps(config, share, count)?)
@@ -66,9 +63,7 @@ impl GpuConfig {
         let Some(mig) = &self.mig else {
             return Ok(None);
         };
-        let sharing = self.sharing.clone().unwrap_or_default();
-        let interval = sharing.time_slicing_config.and_then(|c| c.interval);
-        if interval.unwrap_or_default() != Interval::Default {
+        if self.interval() != Interval::Default {
             return Err(InvalidConfig::field(
                 "sharing.timeSlicingConfig.interval",
                 "cannot be set with mig, since a MIG instance's time slice is not adjustable",
@@ -80,7 +75,7 @@ impl GpuConfig {
                 "cannot be set with mig, since no other claim can use an instance's memory",
             ));
         }
-        if sharing.strategy == Some(StrategyName::Mps) && count > 1 {
+        if self.strategy() == StrategyName::Mps && count > 1 {
             return Err(InvalidConfig::field(
                 "sharing.strategy",
                 "MPS with mig needs a count of 1, since its daemon serves one MIG instance",
