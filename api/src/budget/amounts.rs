@@ -130,6 +130,14 @@ impl Allowance {
             .map(|(measure, most)| (measure.clone(), *most))
     }
 
+    /// The names of the classes that it limits.
+    pub fn classes(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().filter_map(|measure| match measure {
+            Measure::Class(name) => Some(name.as_str()),
+            Measure::Memory | Measure::Compute | Measure::Gpus => None,
+        })
+    }
+
     pub fn is_unlimited(&self) -> bool {
         self.0.is_empty()
     }

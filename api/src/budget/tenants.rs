@@ -40,6 +40,9 @@ pub enum Broken {
     Cycle(String),
     #[error("GpuBudget {budget} cannot be read: {problem}")]
     Unreadable { budget: String, problem: String },
+    /// The name may be a misspelling of any class, which would then have no limit.
+    #[error("GpuBudget {budget} limits {class:?}, but Aliquot has no DeviceClass of that name")]
+    NoClass { budget: String, class: String },
 }
 
 #[derive(Debug, Default)]
@@ -120,7 +123,7 @@ impl Tenants {
         self.budgets.get(namespace).into_iter().flatten()
     }
 
-    pub fn broken(&self, namespace: &str) -> Option<Broken> {
+    pub fn broken(&self, namespace: &str, is_class: impl Fn(&str) -> bool) -> Option<Broken> {
         let line = self.lineage(namespace);
         if let Some(missing) = line[1..].iter().find(|name| !self.is_active(name)) {
             return Some(Broken::Missing((*missing).into()));
@@ -130,9 +133,16 @@ impl Tenants {
         }
         line.iter().find_map(|namespace| {
             self.budgets(namespace).find_map(|(name, limits)| {
-                Some(Broken::Unreadable {
-                    problem: limits.as_ref().err()?.clone(),
-                    budget: format!("{namespace}/{name}"),
+                let budget = || format!("{namespace}/{name}");
+                Some(match limits {
+                    Err(problem) => Broken::Unreadable {
+                        budget: budget(),
+                        problem: problem.clone(),
+                    },
+                    Ok(limits) => Broken::NoClass {
+                        class: limits.classes().find(|class| !is_class(class))?.into(),
+                        budget: budget(),
+                    },
                 })
             })
         })

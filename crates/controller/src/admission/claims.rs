@@ -4,28 +4,18 @@ use aliquot_api::GpuConfig;
 use anyhow::Context;
 use k8s_openapi::api::resource::v1::{DeviceClaim, OpaqueDeviceConfiguration};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::cluster::Cluster;
+use super::gated;
 use super::review::{Admitted, Subject};
 use crate::objects::gpu_config;
 use crate::wants::{self, Offer};
 
-/// Writes what `capacity.requests` says into fields that no API server drops.
-pub fn keep_capacity(cluster: &Cluster, subject: &Subject) -> anyhow::Result<Admitted> {
-    let (path, before) = devices(subject)?;
-    let after = offer(cluster, &before).spell_out_capacity(&before)?;
-    // Both sides lack the fields that our types do not know, so the patch leaves those alone.
-    let [before, after] = [before, after].map(|devices| {
-        let keys = path.rsplit('.');
-        keys.fold(json!(devices), |inner, key| json!({key: inner}))
-    });
-    Ok(Admitted::changed(&before, &after))
-}
-
 pub fn check_claim(cluster: &Cluster, subject: &Subject) -> anyhow::Result<Admitted> {
     let (path, devices) = devices(subject)?;
     configs(subject, path)?;
+    gated::check_admin_access(subject, &devices)?;
     offer(cluster, &devices).check_configs(&devices)?;
     Ok(Admitted::default())
 }
@@ -40,7 +30,8 @@ fn at<'a>(subject: &'a Subject, path: &str) -> &'a Value {
     keys.fold(&subject.object, |outer, key| &outer[key])
 }
 
-fn devices(subject: &Subject) -> anyhow::Result<(&'static str, DeviceClaim)> {
+/// Those of a claim or a template, with their path in it.
+pub fn devices(subject: &Subject) -> anyhow::Result<(&'static str, DeviceClaim)> {
     let path = match subject.object["kind"].as_str() {
         Some("ResourceClaimTemplate") => "spec.spec.devices",
         _ => "spec.devices",

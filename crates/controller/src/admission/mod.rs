@@ -3,9 +3,11 @@
 //! A review reads only memory and creates nothing. The leader makes an admitted pod's claim once
 //! the pod exists, so that the pod can own it.
 
+mod budgets;
 mod certificates;
 mod claims;
 mod cluster;
+mod gated;
 mod identity;
 mod owed;
 mod pods;

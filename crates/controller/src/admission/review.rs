@@ -12,7 +12,7 @@ use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview
 use serde_json::{Value, json};
 
 use super::cluster::Cluster;
-use super::{claims, pods};
+use super::{budgets, claims, gated, pods};
 
 /// The API server takes objects of 3 MiB, and the review of an update holds two.
 const MAX_BODY_BYTES: usize = 7 << 20;
@@ -51,7 +51,13 @@ pub fn routes(cluster: Cluster, dialects: Arc<Dialects>) -> Router {
     };
     let router = Router::new()
         .route("/reapplied-pods", route(|_, pod| Ok(pods::reapply(pod))))
-        .route("/capacity", route(claims::keep_capacity))
+        .route("/capacity", route(gated::keep_capacity))
+        .route("/gated-claims", route(gated::review_claim))
+        .route(
+            "/gated-classes",
+            route(|_, class| gated::review_class(class)),
+        )
+        .route("/budgets", route(budgets::check))
         .route("/claims", route(claims::check_claim))
         .route("/classes", route(|_, class| claims::check_class(class)));
     let pods = async move |Path(dialect): Path<String>, review| {

@@ -19,6 +19,12 @@ pub struct Terms {
     pub listing: Listing,
 }
 
+impl Class {
+    pub fn is_ours(&self) -> bool {
+        matches!(self, Self::Ours(_))
+    }
+}
+
 impl From<DeviceClass> for Class {
     fn from(class: DeviceClass) -> Self {
         let spec = class.spec.unwrap_or_default();

@@ -89,7 +89,7 @@ impl State {
         if !tenants.is_active(&key.namespace) {
             return Err(Barred::ForNow);
         }
-        if let Some(broken) = tenants.broken(&key.namespace) {
+        if let Some(broken) = self.broken(&key.namespace) {
             return Err(Barred::Broken(broken));
         }
         let limits = self.accounts.limits(&key.namespace);

@@ -130,12 +130,10 @@ impl State {
         };
         let totals = [Measure::Memory, Measure::Compute, Measure::Gpus];
         let [memory, compute, gpus] = totals.each_ref().map(summary);
-        let limited = || limits.iter().map(|(measure, _)| measure);
-        let classes = limited().filter_map(|measure| match &measure {
-            Measure::Class(name) => Some(format!("{name}={}", summary(&measure))),
-            _ => None,
-        });
-        let measures = totals.into_iter().chain(limited());
+        let limited = limits.iter().map(|(measure, _)| measure);
+        let classes = (limits.classes())
+            .map(|name| format!("{name}={}", summary(&Measure::Class(name.into()))));
+        let measures = totals.into_iter().chain(limited);
         Some(BudgetStatus {
             used: measures.map(|m| (m.clone(), used(&m))).collect(),
             summary: BudgetSummary {
@@ -144,7 +142,7 @@ impl State {
                 gpus,
                 classes: Vec::from_iter(classes).join(","),
             },
-            problem: tenants.broken(&key.namespace).map(|b| b.to_string()),
+            problem: self.broken(&key.namespace).map(|b| b.to_string()),
         })
     }
 
@@ -157,7 +155,7 @@ impl State {
             limits: limits.iter().collect(),
             remaining: self.accounts.remaining(namespace).iter().collect(),
             entitlements: tenants.entitlements(namespace),
-            problem: tenants.broken(namespace).map(|broken| broken.to_string()),
+            problem: self.broken(namespace).map(|broken| broken.to_string()),
         };
         (spec != AllowanceSpec::default()).then_some(spec)
     }

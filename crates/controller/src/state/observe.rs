@@ -132,6 +132,8 @@ impl State {
 
     fn put_class(&mut self, key: Key, class: Option<Class>, _: Instant) {
         if replace(&mut self.offer.classes, key.name, class) {
+            // A budget may name it.
+            self.accounts.version += 1;
             self.board.outdate(&Notice::Catalog);
             self.stale_pods.extend(self.pods.keys().cloned());
         }

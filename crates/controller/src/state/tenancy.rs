@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use aliquot_api::{GpuAllowance, GpuCatalog, Tenant};
+use aliquot_api::{Broken, GpuAllowance, GpuCatalog, Tenant};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::ResourceExt;
 
@@ -12,6 +12,10 @@ use crate::objects::{Budget, Key};
 use crate::writes::Notice;
 
 impl State {
+    pub(super) fn broken(&self, namespace: &str) -> Option<Broken> {
+        (self.accounts.tenants).broken(namespace, |class| self.offer.has_class(class))
+    }
+
     pub(super) fn put_namespace(&mut self, key: Key, namespace: Option<Namespace>, _: Instant) {
         let tenant = (namespace.as_ref()).map(|namespace| {
             Tenant::new(

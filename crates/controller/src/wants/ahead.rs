@@ -9,7 +9,7 @@ use k8s_openapi::apimachinery::pkg::runtime::RawExtension;
 use serde_json::json;
 
 use super::claim::{
-    alternatives, capacity_requests, config_for, only, size_selectors, with_capacity,
+    alternatives, capacity_requests, config_for, constraint, only, size_selectors, with_capacity,
 };
 use super::{Offer, Problem};
 use crate::objects::Class;
@@ -27,7 +27,9 @@ impl Offer {
     pub fn check_configs(&mut self, spec: &DeviceClaim) -> Result<(), InvalidRequest> {
         for (request, mut exact) in spec.requests.iter().flatten().flat_map(alternatives) {
             exact.selectors = None;
-            if let Err(problem @ Problem::Config(_)) = self.want(spec, request.clone(), &exact) {
+            if let Err(problem @ (Problem::Config(_) | Problem::FixedCapacity(_))) =
+                self.want(spec, request.clone(), &exact)
+            {
                 return Err(InvalidRequest { request, problem });
             }
         }
@@ -44,6 +46,32 @@ impl Offer {
         })
     }
 
+    /// Refuses what allocation would refuse, but might never see, since an API server may drop it.
+    pub fn check_gated_fields(&self, spec: &DeviceClaim) -> Result<(), Problem> {
+        if self
+            .own_requests(spec)
+            .any(|it| it.derived_attributes.is_some())
+        {
+            return Err(Problem::Unsupported("derivedAttributes"));
+        }
+        if self.own_requests(spec).next().is_some() {
+            for written in spec.constraints.iter().flatten() {
+                constraint(written)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn asks_for_admin_access(&self, spec: &DeviceClaim) -> bool {
+        (self.own_requests(spec)).any(|exact| exact.admin_access == Some(true))
+    }
+
+    /// The requests and alternatives that name a class of Aliquot's.
+    fn own_requests(&self, spec: &DeviceClaim) -> impl Iterator<Item = ExactDeviceRequest> {
+        let all = spec.requests.iter().flatten().flat_map(alternatives);
+        (all.map(|(_, exact)| exact)).filter(|exact| self.has_class(&exact.device_class_name))
+    }
+
     /// The claim that means the same without its `capacity.requests`.
     ///
     /// A class that does not exist yet may turn out ours, and other drivers ignore our configs.
@@ -56,7 +84,11 @@ impl Offer {
                     continue;
                 }
                 let is_ours = class.is_some() || exact.device_class_name == DRIVER;
-                match size_config(spec, &request, &exact) {
+                let fixed = match class {
+                    Some(Class::Ours(Ok(terms))) => &terms.config,
+                    _ => &GpuConfig::default(),
+                };
+                match size_config(spec, &request, &exact, fixed) {
                     Ok(config) => config.map(|c| spelled.config.get_or_insert_default().push(c)),
                     Err(problem @ Problem::TwoSizes) => Err(InvalidRequest { request, problem })?,
                     Err(problem) if is_ours => Err(InvalidRequest { request, problem })?,
@@ -76,12 +108,13 @@ fn size_config(
     spec: &DeviceClaim,
     request: &str,
     exact: &ExactDeviceRequest,
+    class: &GpuConfig,
 ) -> Result<Option<DeviceClaimConfiguration>, Problem> {
     let Some((_, memory)) = capacity_requests(exact).next() else {
         return Ok(None);
     };
     let own = config_for(spec, request)?;
-    if with_capacity(own.clone(), exact)? == own {
+    if with_capacity(own.clone(), exact, class)? == own {
         return Ok(None);
     }
     Ok(Some(DeviceClaimConfiguration {
@@ -174,6 +207,30 @@ mod tests {
             let request = json!({"name": "gpu", "exactly": sized(DRIVER, capacity)});
             let error = spell_out(request, configs.clone()).unwrap_err();
             assert!(error.to_string().contains(reason), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_field_that_could_be_dropped_unheeded_is_refused_on_our_classes_alone() {
+        let mut offer = Offer::default();
+        offer.classes.insert("theirs".into(), Class::Foreign);
+        offer
+            .classes
+            .insert("ours".into(), Class::Ours(Err("any".into())));
+        let derived = json!([{"name": "a.example/b", "expression": "1"}]);
+        let both = json!([{"matchAttribute": "a.example/b", "distinctAttribute": "a.example/c"}]);
+        for (derived, constraints, field) in [
+            (derived, Value::Null, "derivedAttributes"),
+            (Value::Null, both, "distinctAttribute"),
+        ] {
+            let check = |class| {
+                let exact = json!({"deviceClassName": class, "derivedAttributes": derived});
+                let requests = json!([{"name": "gpu", "exactly": exact}]);
+                let spec = json!({"requests": requests, "constraints": constraints});
+                offer.check_gated_fields(&serde_json::from_value(spec).unwrap())
+            };
+            assert!(check("ours").unwrap_err().to_string().contains(field));
+            assert!(check("theirs").is_ok());
         }
     }
 

@@ -62,10 +62,7 @@ impl Offer {
                 uid: named.claim.uid.clone(),
             },
             requests,
-            constraints: spec
-                .constraints
-                .iter()
-                .flatten()
+            constraints: (spec.constraints.iter().flatten())
                 .map(constraint)
                 .collect::<Result<_, _>>()?,
         })
@@ -122,7 +119,7 @@ impl Offer {
             }
             Some(_) => return Err(Problem::Unsupported("this allocationMode")),
         };
-        let config = with_capacity(config_for(spec, &name)?, exact)?;
+        let config = with_capacity(config_for(spec, &name)?, exact, &terms.config)?;
         for large_enough in size_selectors(exact) {
             selectors.push(self.selectors.get(&large_enough)?);
         }
@@ -197,8 +194,9 @@ pub(super) fn alternatives(
         .chain(listed)
 }
 
-fn constraint(written: &DeviceConstraint) -> Result<Constraint, Problem> {
+pub(super) fn constraint(written: &DeviceConstraint) -> Result<Constraint, Problem> {
     let (name, relation) = match (&written.match_attribute, &written.distinct_attribute) {
+        (Some(_), Some(_)) => return Err(Problem::TwoRelations),
         (Some(name), _) => (name.clone(), Relation::Match),
         (_, Some(name)) => (name.clone(), Relation::Distinct),
         _ => return Err(Problem::Unsupported("this kind of constraint")),
@@ -241,12 +239,14 @@ pub(super) fn only(field: &str, value: Value) -> Value {
 pub(super) fn with_capacity(
     mut config: GpuConfig,
     exact: &ExactDeviceRequest,
+    class: &GpuConfig,
 ) -> Result<GpuConfig, Problem> {
     for (name, amount) in capacity_requests(exact) {
         if name != "memory" && name.split_once('/') != Some((DRIVER, "memory")) {
             return Err(Problem::Capacity(name.clone()));
         }
         let size = GpuConfig::parse(&only("memory", json!(amount)))?;
+        size.under_class(class).map_err(Problem::FixedCapacity)?;
         if config.overridden_by(&size) != size.overridden_by(&config) {
             return Err(Problem::TwoSizes);
         }

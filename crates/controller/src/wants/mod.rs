@@ -62,6 +62,11 @@ pub enum Problem {
     Capacity(String),
     #[error("capacity.requests and the GpuConfig ask for different amounts of memory")]
     TwoSizes,
+    /// The config's error starts with the field, `memory`.
+    #[error("capacity.requests.{0}")]
+    FixedCapacity(InvalidConfig),
+    #[error("a constraint has both matchAttribute and distinctAttribute; give each its own")]
+    TwoRelations,
     #[error("Aliquot does not support {0}")]
     Unsupported(&'static str),
     #[error("it asks for more than {MAX_DEVICES} GPUs")]
@@ -94,14 +99,17 @@ pub struct Offer {
 }
 
 impl Offer {
+    /// Whether a class of that name exists, and is Aliquot's.
+    pub fn has_class(&self, name: &str) -> bool {
+        self.classes.get(name).is_some_and(Class::is_ours)
+    }
+
     /// Whether a claim is ours to allocate, or allocated by us.
     pub fn covers(&self, claim: &Claim) -> bool {
         match &claim.state {
             ClaimState::Allocated(_) => true,
             ClaimState::Foreign(_) => false,
-            ClaimState::Pending(spec) => {
-                class_names(spec).any(|name| matches!(self.classes.get(name), Some(Class::Ours(_))))
-            }
+            ClaimState::Pending(spec) => class_names(spec).any(|name| self.has_class(name)),
         }
     }
 

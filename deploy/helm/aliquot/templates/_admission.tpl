@@ -39,23 +39,33 @@ Limits have been copied to requests by then. The object has not been validated y
 [object.spec.?spec.orValue(object.spec).?devices.?{{ . }}.orValue([])]
 {{- end }}
 
-{{/* CEL: this test is true of `name`, one of the capacity.requests of `want`. */}}
-{{- define "aliquot.anyCapacity" -}}
+{{/* CEL: this test is true of `want`, a request or one of its alternatives. */}}
+{{- define "aliquot.anyRequest" -}}
 {{ include "aliquot.devices" "requests" }}.exists(all, dyn(all) != null && all.exists(r,
   [dyn([r.?exactly.orValue(r)]), dyn(r.?firstAvailable.orValue([]))].exists(wants, wants.exists(want,
-    want.?capacity.?requests.orValue({}).exists(name, {{ . }})))))
+    {{ . }}))))
 {{- end }}
 
-{{/* The rules and first match conditions of an entry for claims and templates. */}}
-{{- define "aliquot.writtenClaims" -}}
+{{/* CEL: this test is true of `name`, one of the capacity.requests of `want`. */}}
+{{- define "aliquot.anyCapacity" -}}
+{{ include "aliquot.anyRequest" (printf "want.?capacity.?requests.orValue({}).exists(name, %s)" .) }}
+{{- end }}
+
+{{/* The rules and first match condition of an entry for new specs. Takes a group, a version and resources. */}}
+{{- define "aliquot.written" -}}
 rules:
-- apiGroups: [resource.k8s.io]
-  apiVersions: [v1]
-  resources: [resourceclaims, resourceclaimtemplates]
+- apiGroups: [{{ index . 0 }}]
+  apiVersions: [{{ index . 1 }}]
+  resources: {{ slice . 2 | toJson }}
   operations: [CREATE, UPDATE]
 matchConditions:
 - name: new-spec
   expression: oldObject == null || object.spec != oldObject.spec
+{{- end }}
+
+{{/* The same for claims and templates. */}}
+{{- define "aliquot.writtenClaims" -}}
+{{ include "aliquot.written" (list "resource.k8s.io" "v1" "resourceclaims" "resourceclaimtemplates") }}
 # These make claims from templates and limits, which have been through admission.
 - name: not-generated
   expression: >-

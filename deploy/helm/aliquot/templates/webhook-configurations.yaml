@@ -26,6 +26,21 @@ webhooks:
     expression: |-
       {{- include "aliquot.anyCapacity" (printf "%s && !(%s)" (last $entry) $otherClass) | nindent 6 }}
 {{- end }}
+
+# Only a mutating webhook sees the fields that the API server drops while their feature gate is off.
+{{- $notesAdminAccess := `"aliquot.dev/admin-access" in object.metadata.?annotations.orValue({})` }}
+{{ include "aliquot.webhook" (dict "root" $ "name" "gated-claims" "path" "/gated-claims" "onFailure" "Ignore") }}
+  reinvocationPolicy: IfNeeded
+  {{- include "aliquot.writtenClaims" $ | nindent 2 }}
+  - name: has-gated-field
+    expression: |-
+      {{ $notesAdminAccess }} ||
+      {{ include "aliquot.devices" "constraints" }}[0].exists(c, has(c.matchAttribute) && has(c.distinctAttribute)) ||
+      {{- include "aliquot.anyRequest" "has(want.adminAccess) || has(want.derivedAttributes)" | nindent 6 }}
+{{ include "aliquot.webhook" (dict "root" $ "name" "gated-classes" "path" "/gated-classes" "onFailure" "Ignore") }}
+  {{- include "aliquot.written" (list "resource.k8s.io" "v1" "deviceclasses") | nindent 2 }}
+  - name: has-gated-field
+    expression: has(object.spec.extendedResourceName)
 ---
 # Configurations run in the order of their names, and one that a pod did not match is never tried again.
 # This one takes the limits that other webhooks have added.
@@ -45,16 +60,15 @@ webhooks:
 {{- $isOurs := `exists(config, config.?opaque.?driver.orValue("") == "gpu.aliquot.dev" || config.?opaque.?parameters.?apiVersion.orValue("") == "aliquot.dev/v1alpha1")` }}
 {{ include "aliquot.webhook" (dict "root" $ "name" "claims" "path" "/claims" "onFailure" "Ignore") }}
   {{- include "aliquot.writtenClaims" $ | nindent 2 }}
-  - name: has-gpu-config
+  - name: has-gpu-config-or-admin-access
     expression: |-
+      {{ $notesAdminAccess }} ||
       {{ include "aliquot.devices" "config" }}[0].{{ $isOurs }}
 {{ include "aliquot.webhook" (dict "root" $ "name" "classes" "path" "/classes" "onFailure" "Ignore") }}
-  rules:
-  - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [deviceclasses], operations: [CREATE, UPDATE]}
-  matchConditions:
-  - name: new-spec
-    expression: oldObject == null || object.spec != oldObject.spec
+  {{- include "aliquot.written" (list "resource.k8s.io" "v1" "deviceclasses") | nindent 2 }}
   - name: has-gpu-config
     expression: |-
       object.spec.?config.orValue([]).{{ $isOurs }}
+{{ include "aliquot.webhook" (dict "root" $ "name" "budgets" "path" "/budgets" "onFailure" "Ignore") }}
+  {{- include "aliquot.written" (list "aliquot.dev" "v1alpha1" "gpubudgets") | nindent 2 }}
 {{- end }}

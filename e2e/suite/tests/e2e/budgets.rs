@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::pin::pin;
+use std::process::Command;
 use std::thread;
 
-use aliquot_api::{API_VERSION, Bytes, GpuBudget, NodeAllocationState};
+use aliquot_api::{API_VERSION, Bytes, DRIVER, GpuBudget, NodeAllocationState};
 use aliquot_e2e::{
-    FakeNode, Fleet, Namespace, Node, block_on, client, controller, create_all, gpu, kubectl,
-    until, yaml,
+    DeviceClass, FakeNode, Fleet, Namespace, Node, block_on, client, controller, create_all, gpu,
+    kubectl, run, until, yaml,
 };
 use futures::future::join_all;
 use futures::{FutureExt, StreamExt};
@@ -20,6 +21,7 @@ use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
 use crate::assert_mentions;
+use crate::examples::with_file;
 
 pub fn limit(namespace: &Namespace<'_>, limits: &str) {
     namespace.create::<GpuBudget>(budget(limits));
@@ -210,5 +212,63 @@ fn a_size_that_cannot_be_read_is_refused_when_it_is_applied() {
     for size in ["6GB", "6gi", "6144", "'6144'", "6144m", "50%", "-1Gi"] {
         let refusal = apply(size).unwrap_err();
         assert_mentions(&refusal, &["spec.limits.memory", "such as 160Gi"]);
+    }
+    let refusal = namespace.dry_run::<GpuBudget>(budget("{compute: lots}"));
+    assert_mentions(&refusal.unwrap_err(), &["spec.limits.compute"]);
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn a_budget_for_a_missing_class_is_warned_of_and_gives_nothing_until_the_class_exists() {
+    let node = Node::lease();
+    let namespace = node.namespace();
+    let class = namespace.name();
+    let manifest = budget(&format!("{{classes: {{{class}: 1}}}}")).to_string();
+    let applied = with_file(&manifest, |file| {
+        let apply = ["apply", "-n", namespace.name(), "-f", file];
+        Command::new("kubectl").args(apply).output().unwrap()
+    });
+    let warning = String::from_utf8_lossy(&applied.stderr);
+    assert_mentions(&warning, &["Warning", "no DeviceClass", class]);
+    until("its problem", || {
+        budgets(&namespace).contains("no DeviceClass")
+    });
+    let pod = namespace.pod("a").gpu("{memory: 1Gi}").create();
+    assert_mentions(&pod.wait_for_verdict("InvalidBudget"), &[class]);
+
+    let selector = json!({"cel": {"expression": format!("device.driver == {DRIVER:?}")}});
+    let manifest = json!({"metadata": {"name": class}, "spec": {"selectors": [selector]}});
+    let _class = DeviceClass::from_manifest(manifest);
+    pod.wait_until_running();
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn a_key_that_would_limit_nothing_is_refused() {
+    let node = Node::lease();
+    let namespace = node.namespace();
+    let (node, namespace) = (node.name(), namespace.name());
+    for (verb, object, wrong, right) in [
+        ("label", ["namespace", namespace], "parnet", "parent"),
+        (
+            "annotate",
+            ["deviceclass", DRIVER],
+            "max-per-pods",
+            "max-per-pod",
+        ),
+        ("annotate", ["node", node], "strategy", "strategies"),
+    ] {
+        let set = |verb, key| {
+            let pair = format!("aliquot.dev/{key}=1");
+            run(
+                "kubectl",
+                &[verb, object[0], object[1], &pair, "--dry-run=server"],
+            )
+        };
+        set(verb, right).unwrap();
+        let other_verb = if verb == "label" { "annotate" } else { "label" };
+        for refused in [set(verb, wrong), set(other_verb, right)] {
+            assert_mentions(&refused.unwrap_err(), &["Aliquot reads no", right]);
+        }
     }
 }

@@ -145,7 +145,11 @@ fn a_pod_that_is_over_budget_holds_no_gpus_against_others() {
 #[test]
 fn a_fault_in_the_tree_closes_its_subtree_and_no_more_until_it_is_mended() {
     type Fault = fn(&mut World);
-    let faults: [(Fault, &str); 5] = [
+    let faults: [(Fault, &str); 6] = [
+        (
+            |w| limit(w, "a/own", json!({"classes": {"nic": 1}})),
+            "no DeviceClass",
+        ),
         (|w| adopt(w, "a", "nowhere"), "namespace nowhere"),
         (|w| adopt(w, "a", "below-a"), "cycle"),
         (

@@ -111,6 +111,68 @@ fn a_class_budget_counts_each_gpu_of_a_claim() {
 }
 
 #[test]
+fn a_budget_that_names_a_missing_class_says_so_and_gives_nothing_until_it_exists() {
+    let mut world = tree(&[1], json!({"classes": {"small": 2}}));
+    world.submit("a/p", json!({}), json!({}));
+    let problem = |world: &mut World| {
+        world.wait(2);
+        world.get("budget", "org/total")["status"]["problem"].clone()
+    };
+    let missing =
+        r#"GpuBudget org/total limits "small", but Aliquot has no DeviceClass of that name"#;
+    assert_eq!(problem(&mut world), missing);
+    assert_eq!(world.verdicts["a/p"].reason, "InvalidBudget");
+
+    offer(&mut world, json!({}));
+    assert_eq!(problem(&mut world), Value::Null);
+    assert_eq!(world.node_of("a/p"), Some("n0"));
+    world.delete("class", "small");
+    assert_eq!(problem(&mut world), missing);
+}
+
+#[test]
+fn no_way_of_asking_gets_more_than_a_classs_size_for_each_unit() {
+    let mut world = tree(&[4], json!({"classes": {"small": 2}}));
+    offer(&mut world, json!({}));
+    let capacity = json!({"requests": {"memory": "20Gi"}});
+    for (mut request, config, reason, field) in [
+        (
+            json!({}),
+            json!({"compute": 100}),
+            "InvalidClaim",
+            "compute:",
+        ),
+        (
+            json!({"capacity": capacity}),
+            json!({}),
+            "InvalidClaim",
+            "capacity.requests.memory:",
+        ),
+        (
+            json!({"allocationMode": "All"}),
+            json!({}),
+            "OverBudget",
+            "classes.small",
+        ),
+    ] {
+        request["deviceClassName"] = json!("small");
+        world.claim("a/c", request.clone(), config);
+        for is_alternative in [false, true] {
+            if is_alternative {
+                request["name"] = json!("only");
+                world.edit("claim", "a/c", |claim| {
+                    claim["spec"]["devices"]["requests"] =
+                        json!([{"name": "gpu", "firstAvailable": [request]}]);
+                });
+            }
+            assert_eq!(order(&mut world, "a/p", &["c"]), Some(reason));
+            let message = &world.verdicts["a/p"].message;
+            assert!(message.contains(field), "{message}");
+        }
+    }
+}
+
+#[test]
 fn the_catalog_counts_what_is_free_on_nodes_that_take_pods() {
     let mut world = World::new(&[2, 1, 4]);
     offer(&mut world, json!({"aliquot.dev/display-name": "Small"}));

@@ -1,7 +1,7 @@
 //! Claims, templates and classes.
 
 use aliquot_api::DRIVER;
-use aliquot_e2e::{DeviceClass, Node, dry_run, eventually, gpu, opaque};
+use aliquot_e2e::{DeviceClass, Node, dry_run, eventually, gpu, opaque, yaml};
 use k8s_openapi::api::resource::v1::{self as resource, ResourceClaim, ResourceClaimTemplate};
 use kube::Api;
 use serde_json::{Value, json};
@@ -52,6 +52,12 @@ fn an_invalid_config_is_refused_in_a_claim_a_template_and_a_class() {
         claim(spec(class.name(), "memory: 4Gi")).err()
     });
     assert_mentions(&fixed, &["memory", "DeviceClass fixes it at \"2Gi\""]);
+    let added = claim(spec(class.name(), "compute: 100")).unwrap_err();
+    assert_mentions(&added, &["compute: the DeviceClass sets the size"]);
+    let mut larger = spec(class.name(), "{}");
+    larger["devices"]["requests"][0]["exactly"]["capacity"] =
+        json!({"requests": {"memory": "4Gi"}});
+    assert_mentions(&claim(larger).unwrap_err(), &["capacity.requests.memory"]);
     let mut misspelt = spec(DRIVER, "memory: 4Gi");
     misspelt["devices"]["config"][0]["opaque"]["driver"] = "aliquot.dev".into();
     assert_mentions(&claim(misspelt).unwrap_err(), &["driver", DRIVER]);
@@ -68,4 +74,62 @@ fn an_invalid_config_is_refused_in_a_claim_a_template_and_a_class() {
     let class = json!({"metadata": metadata, "spec": {"config": config("memroy: 1Gi")}});
     let class = dry_run(&classes, class).unwrap_err();
     assert_mentions(&class, &["memroy", "expected one of `memory`"]);
+}
+
+/// This passes whichever of the API server's feature gates are off.
+#[test]
+#[ignore = "needs a cluster"]
+fn a_field_behind_a_feature_gate_is_obeyed_or_refused() {
+    let node = Node::lease();
+    let namespace = node.namespace().with_admin_access();
+    let devices = |exactly: &str, constraints: &str| {
+        yaml(&format!(
+            "{{requests: [{{name: gpu, exactly: {{deviceClassName: {DRIVER}, {exactly}}}}}],
+                constraints: [{constraints}]}}"
+        ))
+    };
+    let apply = |devices| {
+        let claim = json!({"metadata": {"name": "gated"}, "spec": {"devices": devices}});
+        namespace.dry_run::<ResourceClaim>(claim)
+    };
+
+    match apply(devices("adminAccess: true", "")) {
+        Ok(mut stored) => {
+            let request = &mut stored.spec.as_mut().unwrap().devices.as_mut().unwrap();
+            let request = request.requests.as_mut().unwrap()[0]
+                .exactly
+                .as_mut()
+                .unwrap();
+            assert_eq!(request.admin_access.take(), Some(true));
+            namespace.dry_run::<ResourceClaim>(json!(stored)).unwrap();
+        }
+        Err(refusal) => assert_mentions(&refusal, &["adminAccess", "DRAAdminAccess"]),
+    }
+
+    let distinct = format!("distinctAttribute: {DRIVER}/brand");
+    let both = format!("{{{distinct}, matchAttribute: {DRIVER}/architecture}}");
+    let both = apply(devices("count: 2", &both)).unwrap_err();
+    assert_mentions(&both, &["both matchAttribute and distinctAttribute"]);
+    let distinct = devices("count: 2", &format!("{{{distinct}}}"));
+    match apply(distinct.clone()) {
+        Ok(_) => {
+            let pod = namespace
+                .pod("two-brands")
+                .claim(&namespace.claim_for(distinct));
+            assert_mentions(&pod.create().wait_for_verdict("NoRoom"), &["brand"]);
+        }
+        Err(refusal) => assert_mentions(&refusal, &["constraints[0].matchAttribute"]),
+    }
+
+    let classes = Api::<resource::DeviceClass>::all(aliquot_e2e::client());
+    let extended = |driver: &str| {
+        let selector = json!({"cel": {"expression": format!("device.driver == {driver:?}")}});
+        let spec = json!({"selectors": [selector], "extendedResourceName": "example.com/gpu"});
+        dry_run(
+            &classes,
+            json!({"metadata": {"name": "extended"}, "spec": spec}),
+        )
+    };
+    assert_mentions(&extended(DRIVER).unwrap_err(), &["extendedResourceName"]);
+    extended("nic.example.com").unwrap();
 }

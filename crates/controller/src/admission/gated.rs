@@ -1,0 +1,70 @@
+//! Fields that an API server drops, without a word, while their feature gate is off.
+//!
+//! It drops them after the mutating webhooks and before the validating ones, so these reviews are
+//! mutating ones. A request without its `firstAvailable`, or a constraint without its only
+//! attribute, is invalid, so the API server refuses those itself. GPUs have no taints to tolerate.
+
+use anyhow::ensure;
+use k8s_openapi::api::resource::v1::{DeviceClaim, DeviceClass};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::claims::{devices, offer};
+use super::cluster::Cluster;
+use super::review::{Admitted, Subject};
+use crate::objects::Class;
+
+/// Tells the validating review that a request had `adminAccess`.
+const ADMIN_ACCESS: &str = "aliquot.dev/admin-access";
+
+/// Writes what `capacity.requests` says into fields that no API server drops.
+pub fn keep_capacity(cluster: &Cluster, subject: &Subject) -> anyhow::Result<Admitted> {
+    let (path, before) = devices(subject)?;
+    let after = offer(cluster, &before).spell_out_capacity(&before)?;
+    // Both sides lack the fields that our types do not know, so the patch leaves those alone.
+    let [before, after] = [before, after].map(|devices| {
+        let keys = path.rsplit('.');
+        keys.fold(json!(devices), |inner, key| json!({key: inner}))
+    });
+    Ok(Admitted::changed(&before, &after))
+}
+
+/// Refuses the other such fields that Aliquot cannot serve, and notes `adminAccess`.
+pub fn review_claim(cluster: &Cluster, subject: &Subject) -> anyhow::Result<Admitted> {
+    let (_, devices) = devices(subject)?;
+    let offer = offer(cluster, &devices);
+    offer.check_gated_fields(&devices)?;
+    let mut noted = subject.object.clone();
+    let metadata = &mut noted["metadata"];
+    if offer.asks_for_admin_access(&devices) {
+        metadata["annotations"][ADMIN_ACCESS] = "true".into();
+    } else if let Some(all) = metadata
+        .get_mut("annotations")
+        .and_then(|it| it.as_object_mut())
+    {
+        // A manifest that was copied from such a claim still has the note.
+        all.remove(ADMIN_ACCESS);
+    }
+    Ok(Admitted::changed(&subject.object, &noted))
+}
+
+/// Without its `adminAccess`, a monitor's claim would take the GPUs that it was to watch.
+pub fn check_admin_access(subject: &Subject, devices: &DeviceClaim) -> anyhow::Result<()> {
+    let mut requests = devices.requests.iter().flatten();
+    let has_it = requests.any(|it| it.exactly.iter().any(|it| it.admin_access == Some(true)));
+    ensure!(
+        has_it || subject.object["metadata"]["annotations"][ADMIN_ACCESS].is_null(),
+        "adminAccess: the API server drops this field, since its feature gate DRAAdminAccess is off"
+    );
+    Ok(())
+}
+
+/// For a class that has an `extendedResourceName`.
+pub fn review_class(subject: &Subject) -> anyhow::Result<Admitted> {
+    ensure!(
+        !Class::from(DeviceClass::deserialize(&subject.object)?).is_ours(),
+        "spec.extendedResourceName: only kube-scheduler allocates by this name; \
+         give the name to a dialect in the chart's values instead"
+    );
+    Ok(Admitted::default())
+}
