@@ -30,6 +30,8 @@ pub enum Error {
     Shim(#[from] aliquot_shim::Error),
     #[error("MPS daemon {name} cannot run: {reason}")]
     Daemon { name: String, reason: String },
+    #[error("an MPS daemon belongs to its Node, and the plugin sees none")]
+    NoNode,
     #[error("the MPS daemon's template is invalid: {0}")]
     Template(String),
     #[error("cannot {action}")]
@@ -64,6 +66,7 @@ impl Error {
             | Self::Occupied
             | Self::UsedFromOutside { .. }
             | Self::NoDriver(_)
+            | Self::NoNode
             | Self::Kubernetes { .. } => true,
             _ => false,
         }

@@ -89,8 +89,8 @@ impl Machine for Host {
         }
         // The pod takes longest, so the rest is done while it starts.
         let installation = self.driver.call(|driver, _| driver.installation()).await?;
-        let (root, owners) = (installation.root().host(), self.ledger.owners());
-        self.daemons.launch(id, &scope, &plan, root, owners).await?;
+        let root = installation.root().host();
+        self.daemons.launch(id, &scope, &plan, root).await?;
 
         let gpus = Vec::from_iter(need.gpus().into_iter().cloned());
         let devices = self.driver.call(move |driver, nvml| {

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use aliquot_api::{ClaimUid, Grant, GrantId, LedgerStatus, NodeAllocationState};
 use futures::StreamExt;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::watch_object;
@@ -33,8 +32,6 @@ pub struct Ledger {
     name: String,
     /// `None` until the controller has created it.
     seen: watch::Sender<Option<NodeAllocationState>>,
-    /// Kept when the ledger goes: a daemon that is made for a deleted Node must be collected too.
-    owners: watch::Sender<Option<Vec<OwnerReference>>>,
 }
 
 impl Ledger {
@@ -43,7 +40,6 @@ impl Ledger {
             api: Api::all(client),
             name,
             seen: watch::Sender::default(),
-            owners: watch::Sender::default(),
         }
     }
 
@@ -70,11 +66,6 @@ impl Ledger {
         Ok(ledger.spec.grants)
     }
 
-    /// The Node, once the ledger has been seen.
-    pub fn owners(&self) -> Option<Vec<OwnerReference>> {
-        self.owners.borrow().clone()
-    }
-
     pub async fn live_grant(&self, claim: &ClaimUid) -> Result<(GrantId, Grant), Error> {
         let mut grants = self.read().await?.spec.grants.into_iter();
         grants
@@ -88,10 +79,6 @@ impl Ledger {
         while let Some(change) = changes.next().await {
             match change {
                 Ok(ledger) => {
-                    if let Some(ledger) = &ledger {
-                        self.owners
-                            .send_replace(ledger.metadata.owner_references.clone());
-                    }
                     node.set_grants(
                         ledger
                             .as_ref()

@@ -140,7 +140,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         result = http::serve(&args, plugin) => result?,
         result = health.watch() => result?,
         _ = watch_gpus => {}
-        () = maintenance::follow(client.clone(), &args.node_name, &node, &driver, &store) => {}
+        () = maintenance::follow(client.clone(), &args.node_name, &node, &driver, &store, &daemons) => {}
         () = pods.follow(client, &args.node_name) => {}
         () = mps::see_clients_off(&pods, &store, &daemons) => {}
         () = mps::warn_of_hidden_volumes(&pods, &store, driver.inventory(), &events) => {}

@@ -1,5 +1,5 @@
 //! Follows the plugin's own Node, to get out of the way of a drain or a driver upgrade, and to
-//! learn what memory an admin has reserved.
+//! learn what memory an admin has reserved, and whom the MPS daemons belong to.
 //!
 //! No drain or upgrade may wait for the controller, which a drain can evict too.
 
@@ -10,17 +10,25 @@ use futures::StreamExt;
 use k8s_openapi::api::core::v1 as core;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::watch_object;
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client, Resource, ResourceExt};
 use tracing::warn;
 
 use crate::calls::watch_backoff;
 use crate::driver::Driver;
 use crate::host::Host;
+use crate::mps::Daemons;
 use crate::node::{Duty, Node};
 use crate::store::Store;
 
 /// Never returns.
-pub async fn follow(client: Client, name: &str, node: &Node<Host>, driver: &Driver, store: &Store) {
+pub async fn follow(
+    client: Client,
+    name: &str,
+    node: &Node<Host>,
+    driver: &Driver,
+    store: &Store,
+    daemons: &Daemons,
+) {
     let mut objects =
         pin!(watch_object(Api::<core::Node>::all(client), name).backoff(watch_backoff()));
     let (mut changes, mut checkpoint) = (node.changes(), store.subscribe());
@@ -36,6 +44,7 @@ pub async fn follow(client: Client, name: &str, node: &Node<Host>, driver: &Driv
             Some(object) = objects.next() => match object {
                 Ok(object) => {
                     let object = object.unwrap_or_default();
+                    daemons.set_owner(object.owner_ref(&()));
                     is_cordoned = (object.spec.iter()).any(|spec| spec.unschedulable == Some(true));
                     (driver.findings()).set_reservations(Reservations::of(object.annotations()).ok());
                     upgrade = Upgrade::of(object.labels(), is_cordoned);

@@ -8,6 +8,7 @@ use aliquot_gpu::MpsPlan;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Client;
 use tokio::net::UnixStream;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::deployments::{Deployments, Obstacle, deployment_name};
@@ -30,6 +31,8 @@ pub struct Daemons {
     deployments: Deployments,
     dirs: PathBuf,
     template: Result<Template, String>,
+    /// The Node, while it exists.
+    owner: watch::Sender<Option<OwnerReference>>,
 }
 
 impl Daemons {
@@ -43,7 +46,14 @@ impl Daemons {
             deployments: Deployments::new(client, namespace),
             dirs,
             template,
+            owner: watch::Sender::default(),
         }
+    }
+
+    /// A daemon goes when its Node does, since no plugin may be left to delete it. So none is made
+    /// without a Node: Kubernetes would collect each as fast as it was made again.
+    pub fn set_owner(&self, node: Option<OwnerReference>) {
+        self.owner.send_replace(node);
     }
 
     pub fn dir(&self, id: &str) -> DaemonDir {
@@ -58,7 +68,6 @@ impl Daemons {
         scope: &str,
         plan: &MpsPlan,
         driver_root: &Path,
-        owners: Option<Vec<OwnerReference>>,
     ) -> Result<(), Error> {
         if UnixStream::connect(self.dir(id).socket()).await.is_ok() {
             return Ok(());
@@ -69,8 +78,8 @@ impl Daemons {
             .as_ref()
             .map_err(|problem| failure(id, problem.clone()))?;
         let mut deployment = template.render(id, scope, plan, &self.dir(id), driver_root)?;
-        // So that it goes when its node does, and no plugin is left to delete it.
-        deployment.metadata.owner_references = owners;
+        let owner = self.owner.borrow().clone().ok_or(Error::NoNode)?;
+        deployment.metadata.owner_references = Some(vec![owner]);
         let refusal = self.deployments.create(&deployment).await?;
         refusal.map_or(Ok(()), |reason| Err(failure(id, reason)))
     }

@@ -5,6 +5,7 @@ mod hold;
 use std::thread::sleep;
 use std::time::Duration;
 
+use aliquot_api::MPS_DAEMON_LABEL;
 use aliquot_e2e::{
     Local, Namespace, Node, SYSTEM_NAMESPACE, Undo, block_on, controller, eventually, gpu, kubectl,
     kubectl_line, until,
@@ -122,6 +123,12 @@ fn a_node_that_is_deleted_and_registers_again_keeps_its_pods_claims() {
     let deleted = local.delete_node(&nodes, node);
     let [_, mps, _] = &pods.0;
     mps.wait_for_event("MPSFailed");
+    // Kubernetes would collect a new daemon sooner than a poll could see it.
+    let daemons = format!(
+        "/apis/apps/v1/namespaces/{SYSTEM_NAMESPACE}/deployments\
+         ?labelSelector={MPS_DAEMON_LABEL}&watch=true&timeoutSeconds=5"
+    );
+    assert_eq!(kubectl(&["get", "--raw", &daemons]), "");
     drop(deleted);
 
     mps.wait_for_event("MPSRestarted");
