@@ -202,10 +202,17 @@ impl Node {
         self.wait_until_registered();
     }
 
+    pub fn is_plugin_ready(&self) -> bool {
+        let pods = self.system_pods("kubelet-plugin").into_iter();
+        let mut conditions = pods.filter_map(|pod| pod.status?.conditions).flatten();
+        conditions.any(|it| it.type_ == "Ready" && it.status == "True")
+    }
+
+    /// Waits until the node takes claims again.
     pub fn wait_until_registered(&self) {
         let plugin = self.plugin();
         until("the plugin to register", || {
-            plugin.log().contains("registered with the kubelet")
+            self.is_plugin_ready() && plugin.log().contains("registered with the kubelet")
         });
     }
 

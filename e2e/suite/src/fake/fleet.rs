@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::resource::v1::ResourceSlice;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams};
 use kube::{Api, Resource, ResourceExt};
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
@@ -17,7 +17,7 @@ use tokio::task::JoinHandle;
 use super::FakeNode;
 use crate::cluster::{call, concurrently, spawn, unique_name};
 use crate::undo::clean_up;
-use crate::{Node, block_on, client, create_all};
+use crate::{Node, SYSTEM_NAMESPACE, block_on, client, create_all};
 
 /// The key of the label and of the taint that set one fleet's nodes apart.
 const FLEET: &str = "e2e.aliquot.dev/fleet";
@@ -71,6 +71,15 @@ impl Fleet {
         block_on(create_all(&Api::<ResourceSlice>::all(client()), slices));
     }
 
+    /// The controller then closes the nodes.
+    pub fn remove_plugins(&self) {
+        call(plugins().delete_collection(&DeleteParams::background(), &self.selector()));
+    }
+
+    fn selector(&self) -> ListParams {
+        ListParams::default().labels(&format!("{FLEET}={}", self.name))
+    }
+
     fn create(&self) {
         let (nodes, ledgers) = (
             Api::<core::Node>::all(client()),
@@ -87,7 +96,13 @@ impl Fleet {
         block_on(concurrently(&self.nodes, async |node| {
             // A new node is tainted as not ready, which would last for some seconds.
             let taints = Patch::Merge(json!({"spec": {"taints": self.taints()}}));
-            nodes.patch(&node.name, &params, &taints).await
+            let uid = nodes.patch(&node.name, &params, &taints).await?.uid();
+            let mut plugin = node.plugin(&uid.unwrap_or_default());
+            plugin["metadata"]["labels"][FLEET] = json!(self.name);
+            let status = Patch::Merge(json!({"status": plugin["status"]}));
+            let plugin = serde_json::from_value(plugin).expect("it is a pod");
+            plugins().create(&PostParams::default(), &plugin).await?;
+            plugins().patch_status(&node.name, &params, &status).await
         }));
         crate::until("the controller to create the ledgers", || {
             let all = call(ledgers.list_metadata(&ListParams::default()));
@@ -110,12 +125,16 @@ impl Drop for Fleet {
     fn drop(&mut self) {
         self.heartbeat.abort();
         clean_up(|| {
-            let ours = ListParams::default().labels(&format!("{FLEET}={}", self.name));
-            let now = DeleteParams::background();
+            self.remove_plugins();
+            let (now, ours) = (DeleteParams::background(), self.selector());
             call(Api::<ResourceSlice>::all(client()).delete_collection(&now, &ours));
             call(Api::<core::Node>::all(client()).delete_collection(&now, &ours));
         });
     }
+}
+
+fn plugins() -> Api<core::Pod> {
+    Api::namespaced(client(), SYSTEM_NAMESPACE)
 }
 
 async fn keep_ready(nodes: Api<core::Node>, label: String) -> Infallible {

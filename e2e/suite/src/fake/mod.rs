@@ -10,6 +10,8 @@ use serde_json::{Value, json};
 
 pub use fleet::Fleet;
 
+use crate::{IMAGE, SYSTEM_NAMESPACE};
+
 pub struct FakeNode {
     pub name: String,
     pub labels: Value,
@@ -98,6 +100,24 @@ impl FakeNode {
             "metadata": {"name": self.name, "ownerReferences": [owner]},
             "spec": {"grants": {}},
             "status": self.inventory,
+        })
+    }
+
+    /// The pod of its plugin, which is ready and has the node's name. It belongs to the Node with
+    /// `uid`, or the DaemonSet would adopt it and delete it.
+    pub fn plugin(&self, uid: &str) -> Value {
+        let owner = json!({"apiVersion": "v1", "kind": "Node", "name": self.name, "uid": uid,
+            "controller": true});
+        let labels = json!({"app.kubernetes.io/name": "aliquot",
+            "app.kubernetes.io/component": "kubelet-plugin"});
+        json!({
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"namespace": SYSTEM_NAMESPACE, "name": self.name, "labels": labels,
+                "ownerReferences": [owner]},
+            "spec": {"nodeName": self.name, "terminationGracePeriodSeconds": 0,
+                "containers": [{"name": "plugin", "image": IMAGE}]},
+            "status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]},
         })
     }
 

@@ -197,16 +197,17 @@ fn doctor_finds_a_runtime_that_is_set_up_wrong_and_a_node_without_a_plugin() {
 
     let fleet = Fleet::new(&node, 1, |_, name| FakeNode::new(name, &[Model::T4]));
     let fake = &fleet.nodes[0].name;
-    assert_mentions(
-        &aliquot(&format!("doctor {fake}")).stdout,
-        &["FAIL  Plugin", "kubernetes.io/os=linux"],
-    );
     let stuck = namespace
         .pod("stuck")
         .gpu("{memory: 1Gi}")
         .among(&fleet)
         .create();
     stuck.wait_until_bound();
+    fleet.remove_plugins();
+    assert_mentions(
+        &aliquot(&format!("doctor {fake}")).stdout,
+        &["FAIL  Plugin", "kubernetes.io/os=linux"],
+    );
     let explained = aliquot(&format!("explain stuck -n {}", namespace.name())).text();
     assert!(
         explained.starts_with(&format!("Outage: on {fake}, the kubelet plugin has no pod")),

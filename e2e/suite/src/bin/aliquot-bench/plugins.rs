@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::thread;
 
 use aliquot_api::{Check, HTTP_PORT, NodeAllocationState, NodeUsage};
-use aliquot_e2e::{IMAGE, SYSTEM_NAMESPACE, block_on, client};
+use aliquot_e2e::{FakeNode, block_on, client};
 use axum::http::HeaderMap;
 use axum::routing::get;
 use axum::{Json, Router};
@@ -53,12 +53,12 @@ async fn acknowledge(ledgers: &Api<NodeAllocationState>, ledger: &NodeAllocation
     }
 }
 
-/// Gives each ledger's node a plugin's pod, and answers for them all until this program ends.
+/// Gives each plugin's pod an address, and answers for them all until this program ends.
 /// They share the API server's address, which is local to the control plane.
 pub fn answer(ledgers: &[NodeAllocationState]) {
     let config = block_on(Config::infer()).expect("KUBECONFIG is valid");
     let address = config.cluster_url.host().expect("the API server has one");
-    etcd::store(ledgers.iter().map(|l| pod(&l.name_any(), address)));
+    etcd::store(ledgers.iter().map(|ledger| pod(ledger, address)));
 
     let usage = ledgers.iter().map(|l| (l.name_any(), usage(l).to_string()));
     let usage = Arc::new(HashMap::<_, _>::from_iter(usage));
@@ -80,18 +80,11 @@ fn asked_pod(headers: &HeaderMap) -> Option<&str> {
     Some(path.split_once("/pods/")?.1.split_once(':')?.0)
 }
 
-/// It has its node's name.
-fn pod(node: &str, address: &str) -> Value {
-    let labels = json!({"app.kubernetes.io/name": "aliquot",
-        "app.kubernetes.io/component": "kubelet-plugin"});
+fn pod(ledger: &NodeAllocationState, address: &str) -> Value {
+    let mut pod = FakeNode::new(&ledger.name_any(), &[]).plugin(&ledger.owner_references()[0].uid);
     let container = json!({"name": "plugin", "ready": true, "state": {"running": {}}});
-    let mut pod = json!({
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": {"namespace": SYSTEM_NAMESPACE, "name": node, "labels": labels},
-        "spec": {"nodeName": node, "containers": [{"name": "plugin", "image": IMAGE}]},
-        "status": {"phase": "Running", "podIP": address, "containerStatuses": [container]},
-    });
+    pod["status"]["containerStatuses"] = json!([container]);
+    pod["status"]["podIP"] = json!(address);
     admit(&mut pod);
     pod
 }

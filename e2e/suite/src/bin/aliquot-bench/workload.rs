@@ -75,6 +75,11 @@ impl Allocator {
         admit(&mut offer);
 
         let (mut objects, mut prepared) = (vec![manifest], Vec::new());
+        if self == Self::Aliquot {
+            let mut plugin = node.plugin(&uid);
+            admit(&mut plugin);
+            objects.push(plugin);
+        }
         for (n, resident) in residents.iter().enumerate() {
             let name = format!("{}-job-{n}", node.name);
             let spec = self.claim_spec(resident.gpus.len(), &resident.share);
