@@ -19,6 +19,8 @@ pub enum Outcome {
     /// Claims work, but not all of them, or not everywhere.
     Warning,
     Failed,
+    /// It was not made, because the user lacks a right.
+    Skipped,
 }
 
 impl Check {
@@ -38,6 +40,13 @@ impl Check {
     pub fn warning(name: &str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
         Self {
             outcome: Outcome::Warning,
+            ..Self::failed(name, detail, fix)
+        }
+    }
+
+    pub fn skipped(name: &str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self {
+            outcome: Outcome::Skipped,
             ..Self::failed(name, detail, fix)
         }
     }

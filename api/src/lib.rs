@@ -68,7 +68,7 @@ pub use restrictions::{
 };
 pub use units::{Bytes, InvalidValue, Memory, Percent};
 pub use upgrade::Upgrade;
-pub use usage::{HTTP_PORT, NodeUsage, ShareUsage, Use};
+pub use usage::{CLI_ACCOUNT, HTTP_PORT, NodeUsage, ShareUsage, TOKEN_HEADER, Use};
 
 /// The DRA driver's name, and the default DeviceClass's.
 pub const DRIVER: &str = "gpu.aliquot.dev";

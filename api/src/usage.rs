@@ -9,9 +9,17 @@ use crate::{ClaimRef, GpuUuid};
 /// The port on which both programs serve their probes and metrics.
 pub const HTTP_PORT: u16 = 9410;
 
+/// Carries a token through the API server's pod proxy, which removes `Authorization`. The token's
+/// audience must be [`DRIVER`](crate::DRIVER), so that the node can use it nowhere else.
+pub const TOKEN_HEADER: &str = "aliquot-token";
+
+/// The ServiceAccount, in Aliquot's namespace, that may read the plugins' usage and checks.
+pub const CLI_ACCOUNT: &str = "aliquot-cli";
+
 /// The plugin's answer at [`NodeUsage::PATH`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeUsage {
+    /// Those that have been measured lately.
     pub gpus: BTreeMap<GpuUuid, Use>,
     /// One for each GPU of each prepared request.
     pub shares: Vec<ShareUsage>,
@@ -30,7 +38,8 @@ pub struct ShareUsage {
     pub pods: Vec<String>,
     pub gpu: GpuUuid,
     pub granted: Use,
-    pub used: Use,
+    /// `None` until it has been measured, and where the driver cannot tell.
+    pub used: Option<Use>,
     /// For how long its kernels have not run. `None` where the driver cannot tell.
     pub idle_seconds: Option<u64>,
 }

@@ -16,6 +16,7 @@ mod lists;
 mod managed_memory;
 mod output;
 mod pods;
+mod proxy;
 mod share;
 mod simulate;
 mod top;

@@ -97,7 +97,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             telemetry.clone(),
         ));
     }
-    servers.spawn(telemetry.clone().serve(args.http_port));
+    servers.spawn(telemetry.clone().serve(args.http_port, client.clone()));
 
     let mut leader = None;
     let lead = async {

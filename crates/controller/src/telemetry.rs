@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use aliquot_telemetry::Subject;
 use anyhow::Context;
+use axum::Router;
+use kube::Client;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::Histogram;
@@ -50,10 +52,11 @@ impl Telemetry {
     }
 
     /// Runs until it fails.
-    pub async fn serve(self: Arc<Self>, port: u16) -> anyhow::Result<()> {
+    pub async fn serve(self: Arc<Self>, port: u16, client: Client) -> anyhow::Result<()> {
         let listener = aliquot_telemetry::listen(port).await;
         let listener = listener.with_context(|| format!("cannot listen on port {port}"))?;
-        Ok(axum::serve(listener, aliquot_telemetry::routes(self)).await?)
+        let routes = aliquot_telemetry::routes(self, Router::new(), client);
+        Ok(aliquot_telemetry::serve(listener, routes).await?)
     }
 
     pub fn record(&self, pulse: Pulse, now: Instant) {
@@ -105,7 +108,8 @@ impl Subject for Telemetry {
             "From a pod's arrival to the allocation of its claims",
             self.allocation_duration.clone(),
         );
-        let Some((_, Pulse { census, .. })) = &*last else {
+        // Until it has read the cluster, it does not know who waits.
+        let Some((_, Pulse { census, .. })) = last.as_ref().filter(|(_, it)| it.has_listed) else {
             return;
         };
 
@@ -138,6 +142,10 @@ mod tests {
             };
             telemetry.record(pulse, Instant::now());
             assert_eq!(telemetry.is_ready().await.is_ok(), has_listed);
+            let (mut registry, mut text) = (Registry::default(), String::new());
+            telemetry.measure(&mut registry).await;
+            prometheus_client::encoding::text::encode(&mut text, &registry).unwrap();
+            assert_eq!(text.contains("oldest_wait_seconds"), has_listed);
         }
     }
 

@@ -8,6 +8,7 @@ use aliquot_telemetry::Subject;
 use anyhow::Context;
 use axum::Json;
 use axum::routing::get;
+use kube::Client;
 use prometheus_client::registry::Registry;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
@@ -41,16 +42,12 @@ impl Subject for Plugin {
     }
 }
 
-pub async fn serve(args: &Args, plugin: Plugin) -> anyhow::Result<()> {
-    let usage = plugin.metrics.usage.clone();
-    let checks = crate::checks::routes(args, plugin.registered.clone());
-    let routes = aliquot_telemetry::routes(Arc::new(plugin))
-        .merge(checks)
-        .route(
-            NodeUsage::PATH,
-            get(async move || Json(usage.borrow().clone())),
-        );
+pub async fn serve(args: &Args, plugin: Plugin, client: Client) -> anyhow::Result<()> {
+    let sampler = plugin.metrics.sampler.clone();
+    let own = crate::checks::routes(args, plugin.registered.clone())
+        .route(NodeUsage::PATH, get(async move || Json(sampler.usage())));
+    let routes = aliquot_telemetry::routes(Arc::new(plugin), own, client);
     let listener = aliquot_telemetry::listen(args.http_port).await;
     let listener = listener.with_context(|| format!("cannot listen on port {}", args.http_port))?;
-    Ok(axum::serve(listener, routes).await?)
+    Ok(aliquot_telemetry::serve(listener, routes).await?)
 }

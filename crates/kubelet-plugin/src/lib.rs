@@ -125,7 +125,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             node: args.node_name.clone(),
             inventory: driver.inventory(),
             store: store.clone(),
-            usage: sampler.usage(),
+            sampler: sampler.clone(),
             counters: counters.clone(),
         },
     };
@@ -137,7 +137,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
     tokio::select! {
         result = kubelet::serve(&args, node.clone(), driver.inventory(), counters.clone(), registered) => result?,
-        result = http::serve(&args, plugin) => result?,
+        result = http::serve(&args, plugin, client.clone()) => result?,
         result = health.watch() => result?,
         _ = watch_gpus => {}
         () = maintenance::follow(client.clone(), &args.node_name, &node, &driver, &store, &daemons) => {}

@@ -15,6 +15,7 @@ use prometheus_client::registry::Registry;
 use tokio::sync::watch;
 
 use crate::checkpoint::Checkpoint;
+use crate::monitor::Sampler;
 use crate::store::Store;
 
 type Labels = Vec<(&'static str, String)>;
@@ -58,7 +59,7 @@ pub struct Metrics {
     pub node: String,
     pub inventory: watch::Receiver<Inventory>,
     pub store: Store,
-    pub usage: watch::Receiver<NodeUsage>,
+    pub sampler: Sampler,
     pub counters: Counters,
 }
 
@@ -108,13 +109,15 @@ impl Metrics {
             xids,
         );
 
-        let (inventory, usage) = (self.inventory.borrow().clone(), self.usage.borrow().clone());
+        let (inventory, usage) = (self.inventory.borrow().clone(), self.sampler.usage());
         let mut gauges = Gauges::default();
+        // The first look at the driver ends with one or the other.
+        let has_looked = inventory.driver.is_some() || inventory.problem.is_some();
         gauges.set(
             "driver_present",
             "Whether NVIDIA's driver answers",
             &vec![],
-            f64::from(inventory.driver.is_some()),
+            has_looked.then(|| f64::from(inventory.driver.is_some())),
         );
         self.store.read(|checkpoint| {
             for gpu in &inventory.gpus {
@@ -154,7 +157,7 @@ fn measure_gpu(gauges: &mut Gauges, gpu: &Gpu, checkpoint: &Checkpoint, usage: &
         (
             "gpu_used_from_outside",
             "Whether a process that belongs to no claim runs on the GPU",
-            Some(gpu.used_from_outside.into()),
+            used.map(|_| gpu.used_from_outside.into()),
         ),
         (
             "gpu_memory_bookable_bytes",
@@ -214,7 +217,7 @@ fn measure_share(gauges: &mut Gauges, share: &ShareUsage) {
         (
             "claim_memory_used_bytes",
             "The memory that its processes use",
-            Some(used.memory_bytes as f64),
+            used.map(|used| used.memory_bytes as f64),
         ),
         (
             "claim_compute_granted_ratio",
@@ -224,7 +227,7 @@ fn measure_share(gauges: &mut Gauges, share: &ShareUsage) {
         (
             "claim_compute_used_ratio",
             "The compute that its processes use",
-            used.compute_percent.map(ratio),
+            used.and_then(|used| used.compute_percent).map(ratio),
         ),
     ] {
         gauges.set(name, help, &labels, value);

@@ -1,21 +1,32 @@
 //! The probes and the metrics endpoint that both programs serve.
 //!
 //! A probe tells of the program's real work: it is live while its main loop turns, and ready while
-//! it could do its job.
+//! it could do its job. Anyone may ask a probe. Every other path is behind the [`Guard`].
 #![forbid(unsafe_code)]
 
-use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+mod guard;
+mod limiter;
+mod passes;
+mod review;
+mod server;
+
 use std::sync::Arc;
 
 use axum::Router;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
+use kube::Client;
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-use tokio::net::TcpListener;
+
+pub use self::guard::{Guard, Refusal};
+pub use self::server::{listen, serve};
+
+/// The same as `/metrics`, for a token that is sent to every node. The right to get `/metrics`
+/// would also open the API server's.
+const OWN_METRICS: &str = "/metrics/aliquot";
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -29,8 +40,8 @@ pub trait Subject: Send + Sync + 'static {
     fn measure(&self, registry: &mut Registry) -> impl Future<Output = ()> + Send;
 }
 
-/// `/livez`, `/readyz` and `/metrics`.
-pub fn routes<S: Subject>(subject: Arc<S>) -> Router {
+/// `/livez` and `/readyz`, and behind the guard, the metrics and the program's `own` routes.
+pub fn routes<S: Subject>(subject: Arc<S>, own: Router, client: Client) -> Router {
     let verdict = |result: Result<(), String>| match result {
         Ok(()) => (StatusCode::OK, "ok".to_owned()),
         Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, reason),
@@ -43,7 +54,11 @@ pub fn routes<S: Subject>(subject: Arc<S>) -> Router {
         encode(&mut text, &registry).expect("a string takes any text");
         ([(CONTENT_TYPE, OPEN_METRICS)], text)
     };
-    Router::new()
+    let guarded = own
+        .route("/metrics", get(metrics.clone()))
+        .route(OWN_METRICS, get(metrics));
+    Guard::new(client)
+        .protect(guarded)
         .route(
             "/livez",
             get(move || async move { verdict(live.is_live().await) }),
@@ -52,16 +67,6 @@ pub fn routes<S: Subject>(subject: Arc<S>) -> Router {
             "/readyz",
             get(move || async move { verdict(ready.is_ready().await) }),
         )
-        .route("/metrics", get(metrics))
-}
-
-/// Listens on all of the pod's addresses, whichever families it has.
-pub async fn listen(port: u16) -> io::Result<TcpListener> {
-    let any: [SocketAddr; 2] = [
-        (Ipv6Addr::UNSPECIFIED, port).into(),
-        (Ipv4Addr::UNSPECIFIED, port).into(),
-    ];
-    TcpListener::bind(&any[..]).await
 }
 
 /// For seconds, from 1 ms to over four minutes.

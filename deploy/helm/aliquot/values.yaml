@@ -69,7 +69,7 @@ mps:
 security:
   # Admission policies that keep each node's plugin to its own ledger and MPS daemons.
   nodePolicies: true
-  # The metrics and usage port names every namespace's pods to whoever can reach it.
+  # The metrics and usage port asks for a token. This also limits who can connect to it.
   networkPolicy:
     enabled: false
     # Who may: NetworkPolicy peers for Prometheus, and for the API server's proxy.

@@ -31,6 +31,7 @@ mod node;
 mod pod;
 mod pod_builder;
 mod probe;
+mod token;
 mod undo;
 mod wait;
 
@@ -47,5 +48,6 @@ pub use node::{Daemon, Node};
 pub use pod::{Pod, allocation_condition, is_running};
 pub use pod_builder::{IMAGE, PodBuilder};
 pub use probe::CudaGpu;
+pub use token::token;
 pub use undo::Undo;
 pub use wait::{eventually, until, within};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::pin::pin;
 use std::time::Duration;
 
-use aliquot_api::CONDITION;
+use aliquot_api::{CLI_ACCOUNT, CONDITION, DRIVER, HTTP_PORT, TOKEN_HEADER};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{self as core, ContainerState, Event, PodCondition};
 use kube::api::{DeleteParams, ListParams, LogParams, Patch};
@@ -15,8 +15,9 @@ use serde_json::json;
 
 use crate::cluster::{call, unique_name};
 use crate::kubectl::{expect, run};
+use crate::token::token;
 use crate::wait::PATIENCE;
-use crate::{CudaGpu, block_on, client, eventually, kubectl};
+use crate::{CudaGpu, block_on, client, eventually};
 
 /// A pod, and the container that commands run in: the first, unless [another](Self::container) is
 /// chosen.
@@ -54,11 +55,33 @@ impl Pod {
         call(self.api().get(&self.name))
     }
 
-    /// What one of Aliquot's own pods serves at `path`.
+    /// What one of Aliquot's own pods serves at `path`, to the chart's account that may read it.
+    #[track_caller]
     pub fn http_get(&self, path: &str) -> String {
-        let (namespace, name, port) = (&self.namespace, &self.name, aliquot_api::HTTP_PORT);
-        let url = format!("/api/v1/namespaces/{namespace}/pods/{name}:{port}/proxy{path}");
-        kubectl(&["get", "--raw", &url])
+        let (account, path) = match path {
+            "/metrics" => ("aliquot-metrics-reader", "/metrics/aliquot"),
+            _ => (CLI_ACCOUNT, path),
+        };
+        let token = token(&self.namespace, account, Some(DRIVER));
+        call(self.proxied("https", path, &token))
+    }
+
+    /// Asks one of Aliquot's own pods through the API server, with a token that may be empty.
+    pub fn proxied(
+        &self,
+        scheme: &str,
+        path: &str,
+        token: &str,
+    ) -> impl Future<Output = kube::Result<String>> + use<> {
+        let (namespace, name) = (&self.namespace, &self.name);
+        let url =
+            format!("/api/v1/namespaces/{namespace}/pods/{scheme}:{name}:{HTTP_PORT}/proxy{path}");
+        let request = http::Request::get(url).header(TOKEN_HEADER, token);
+        let (request, client) = (
+            request.body(Vec::new()).expect("it is well formed"),
+            client(),
+        );
+        async move { client.request_text(request).await }
     }
 
     /// The node that it is bound to.

@@ -9,7 +9,8 @@ use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 
 use super::unreadable;
-use crate::installation::{CONTROLLER, Installation, Proxy};
+use crate::installation::{CONTROLLER, Installation};
+use crate::proxy::Proxy;
 use crate::{cluster, failure, lists, pods};
 
 /// The first release with `resource.k8s.io/v1`.
@@ -76,7 +77,16 @@ async fn controller(installation: &Installation) -> anyhow::Result<Check> {
     const NAME: &str = "Controller";
     let namespace = &installation.namespace;
     let replicas = installation.pods(Installation::selecting(CONTROLLER));
-    let (leader, replicas) = tokio::try_join!(installation.leader(), replicas)?;
+    let (leader, replicas) = tokio::join!(installation.leader(), replicas);
+    let leader = leader?;
+    let replicas = match replicas {
+        // Anyone may read the Lease, which is enough to know that something is wrong.
+        Err(error) if cluster::is_forbidden(&error) && leader.is_none() => {
+            let fix = format!("have an admin look at its pods, in namespace {namespace}");
+            return Ok(Check::failed(NAME, "no replica renews the Lease", fix));
+        }
+        replicas => replicas?,
+    };
     let troubled = replicas
         .iter()
         .find_map(|pod| Some((pod.name_any(), pods::trouble(pod)?)));
@@ -136,7 +146,7 @@ async fn webhook(installation: &Installation, proxy: &Proxy) -> anyhow::Result<C
             fix,
         ));
     }
-    Ok(match proxy.knock(&installation.namespace, WEBHOOK).await {
+    Ok(match proxy.knock(WEBHOOK).await {
         Ok(()) => Check::passed(NAME, "the API server reaches it"),
         Err(error) if cluster::is_forbidden(&error) => return Err(error),
         Err(error) => Check::failed(

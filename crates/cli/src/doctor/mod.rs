@@ -8,9 +8,14 @@ use aliquot_api::{Check, Outcome};
 use serde::Serialize;
 
 use crate::cluster::{self, Connection};
-use crate::installation::{Installation, Proxy};
-use crate::output::{Output, Screen, Tone, count, some_of};
+use crate::installation::Installation;
+use crate::output::{self, Output, Screen, Tone, count, some_of};
+use crate::proxy::Proxy;
 use crate::{completion, failure};
+
+const GET_RIGHTS: &str =
+    "have the ClusterRole aliquot-operator, and the Role of that name, bound to you";
+const GET_CHART: &str = "install the Helm chart, or upgrade it to put back what is missing";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,7 +47,7 @@ pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
         .push(cluster_checks::kubernetes(&client).await?);
     match Installation::find(&client).await {
         Ok(installation) => {
-            let proxy = Proxy::new(connection).await?;
+            let proxy = Proxy::new(connection, &installation.namespace).await?;
             let (checks, nodes) = tokio::join!(
                 cluster_checks::all(&installation, &proxy),
                 node_checks::all(&installation, &proxy, args.node.as_deref()),
@@ -59,21 +64,23 @@ pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
         Err(error) => report.installation.push(unreadable("Installation", &error)),
     }
     args.output.show(&report, draw)?;
-    let failed = report
-        .checks()
-        .filter(|check| check.outcome == Outcome::Failed)
-        .count();
+    let with = |outcome| report.checks().filter(|it| it.outcome == outcome).count();
+    let (failed, skipped) = (with(Outcome::Failed), with(Outcome::Skipped));
+    if skipped > 0 {
+        let checks = count(skipped, "check");
+        output::complain("warning", &format!("{checks} skipped, for lack of rights"));
+    }
     anyhow::ensure!(failed == 0, "{} failed", count(failed, "check"));
     Ok(())
 }
 
-/// The check that fails because what it needs cannot be read.
+/// The check that cannot be made, because what it needs cannot be read.
 fn unreadable(name: &str, error: &anyhow::Error) -> Check {
-    let fix = match cluster::is_forbidden(error) {
-        true => "have the ClusterRole aliquot-operator, and the Role of that name, bound to you",
-        false => "install the Helm chart, or upgrade it to put back what is missing",
-    };
-    Check::failed(name, failure::describe(error), fix)
+    let cause = failure::describe(error);
+    match cluster::is_forbidden(error) {
+        true => Check::skipped(name, cause, GET_RIGHTS),
+        false => Check::failed(name, cause, GET_CHART),
+    }
 }
 
 impl Report {
@@ -128,6 +135,7 @@ fn draw_check(check: &Check, nodes: Option<&str>, screen: &mut Screen) {
         Outcome::Passed => (Tone::Good, "ok"),
         Outcome::Warning => (Tone::Warning, "warn"),
         Outcome::Failed => (Tone::Bad, "FAIL"),
+        Outcome::Skipped => (Tone::Faint, "skip"),
     };
     let nodes = nodes.map(|nodes| format!(" [{nodes}]")).unwrap_or_default();
     screen.item(
@@ -142,16 +150,20 @@ fn draw_check(check: &Check, nodes: Option<&str>, screen: &mut Screen) {
 
 #[cfg(test)]
 mod tests {
+    use aliquot_api::{CORDONED_ANNOTATION, Restrictions};
+
     use super::*;
     use crate::ledgers::fixture;
 
     #[test]
     fn findings_are_grouped_over_nodes_at_80_columns() {
+        let cordoned = [(CORDONED_ANNOTATION.into(), "1".into())];
+        let cordon = Restrictions::of(&cordoned.into()).unwrap().cordon;
         let nodes = fixture::ledgers().into_iter().map(|ledger| NodeReport {
             name: ledger.node().into(),
             checks: [
                 vec![Check::passed("Plugin", "runs")],
-                node_checks::inventory(&ledger),
+                node_checks::inventory(&ledger, &cordon),
             ]
             .concat(),
         });

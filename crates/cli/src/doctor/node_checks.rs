@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use aliquot_api::{
-    Check, ClosedFor, Closure, ENABLED_LABEL, Gpu, Inventory, Mig, RESERVED_ANNOTATION,
+    Check, ClosedFor, Closure, Cordon, ENABLED_LABEL, Gpu, Inventory, Mig, RESERVED_ANNOTATION,
     Restrictions,
 };
 use k8s_openapi::api::core::v1::Node;
@@ -11,10 +11,11 @@ use kube::ResourceExt;
 
 use super::plugin_check::{Spawner, plugin};
 use super::{NodeReport, unreadable};
-use crate::installation::{Installation, Proxy};
+use crate::installation::Installation;
 use crate::ledgers::{self, Ledger};
 use crate::lists;
 use crate::output::{count, some_of};
+use crate::proxy::Proxy;
 
 const UNHANG: &str =
     "see dmesg on the node; if nvidia-smi hangs there too, drain the node and reboot it";
@@ -55,24 +56,27 @@ pub async fn all(
         .iter()
         .zip(&nodes)
         .map(|(name, node)| (name.as_str(), checks_path(node)));
-    let (answers, spawner) = tokio::join!(
-        plugins.ask::<Vec<Check>>(proxy, questions),
-        Spawner::read(installation)
-    );
+    let ask = async {
+        let token = proxy.token().await?;
+        anyhow::Ok(proxy.ask::<Vec<Check>>(&plugins, &token, questions).await)
+    };
+    let (answers, spawner) = tokio::join!(ask, Spawner::read(installation));
     let mut ledgers = BTreeMap::from_iter(ledgers.iter().map(|ledger| (ledger.node(), ledger)));
-    let reports = nodes.iter().zip(answers).map(|(node, answer)| {
+    let reports = nodes.iter().enumerate().map(|(at, node)| {
+        let answer = answers.as_ref().and_then(|answers| answers[at].as_ref());
         let name = node.name_any();
         let ledger = ledgers.remove(name.as_str());
         let closure = ledger.and_then(|ledger| ledger.spec.closed.as_ref());
         let mut checks = vec![
             settings(node, closure),
-            plugin(node, &plugins, &spawner, answer.as_ref().err()),
+            plugin(node, &plugins, &spawner, answer.err()),
         ];
         // The rest would only find that the driver is away.
         if closure.is_some_and(|closure| closure.reason == ClosedFor::DriverUpgrade) {
             return NodeReport { name, checks };
         }
-        checks.extend(ledger.into_iter().flat_map(inventory));
+        let Restrictions { cordon, .. } = Restrictions::of(node.annotations()).unwrap_or_default();
+        checks.extend(ledger.into_iter().flat_map(|it| inventory(it, &cordon)));
         if ledger.is_none() {
             checks.push(Check::failed(
                 "Driver",
@@ -80,7 +84,7 @@ pub async fn all(
                 "get the controller running, which makes it",
             ));
         }
-        checks.extend(answer.unwrap_or_default());
+        checks.extend(answer.into_iter().flatten().cloned());
         NodeReport { name, checks }
     });
     Ok((reports.collect(), unlabelled(ledgers.into_keys())))
@@ -127,7 +131,13 @@ fn settings(node: &Node, closure: Option<&Closure>) -> Check {
         let fix = "correct the annotation or remove it; until then the node takes no new claims";
         return Check::failed(NAME, error.to_string(), fix);
     }
+    let is_cordoned = node.spec.as_ref().and_then(|spec| spec.unschedulable) == Some(true);
     match closure {
+        None if is_cordoned => Check::warning(
+            NAME,
+            "it is cordoned, so its GPUs take no new pods",
+            "once its maintenance is over, kubectl uncordon NODE",
+        ),
         None => Check::passed(NAME, "ready, and no other system has its GPUs"),
         Some(Closure { reason, cause, fix }) => {
             let detail = format!("it takes no new claims, because {cause}");
@@ -140,7 +150,7 @@ fn settings(node: &Node, closure: Option<&Closure>) -> Check {
 }
 
 /// What the plugin has reported of the driver and the GPUs.
-pub fn inventory(ledger: &Ledger) -> Vec<Check> {
+pub fn inventory(ledger: &Ledger, cordon: &Cordon) -> Vec<Check> {
     let inventory = &ledger.status.inventory;
     let install = "install and load NVIDIA's driver, and set the chart's driverRoot to where it is";
     let Some(driver) = &inventory.driver else {
@@ -197,6 +207,15 @@ pub fn inventory(ledger: &Ledger) -> Vec<Check> {
         });
     }
     checks.extend(faults);
+    let cordoned = inventory.gpus.iter().filter(|gpu| cordon.covers(gpu));
+    let cordoned = Vec::from_iter(cordoned.map(|gpu| gpu.index.to_string())).join(" ");
+    if !cordoned.is_empty() {
+        checks.push(Check::warning(
+            "GPUs",
+            format!("cordoned, and so closed to new claims: GPU {cordoned}"),
+            format!("when ready, kubectl aliquot uncordon NODE {cordoned}"),
+        ));
+    }
     checks.extend(inventory.gpus.iter().flat_map(gpu_limits));
     checks
 }

@@ -5,8 +5,9 @@ use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
-use super::unreadable;
+use super::{GET_CHART, GET_RIGHTS};
 use crate::installation::{Installation, PLUGIN, Plugins};
+use crate::proxy::Refused;
 use crate::{cluster, failure, lists, pods};
 
 /// The plugin's DaemonSet, and why it last failed to make a pod.
@@ -45,7 +46,11 @@ impl Spawner {
                     "upgrade the Helm chart, which puts it back",
                 );
             }
-            Err(error) => return unreadable(name, error),
+            Err(error) => {
+                let cause = failure::describe(error);
+                let fix = format!("see its DaemonSet, in namespace {namespace}");
+                return Check::failed(name, format!("it has no pod, and {cause}"), fix);
+            }
         };
         let selector = set
             .spec
@@ -101,22 +106,24 @@ pub fn plugin(
                 spawner.namespace
             ),
         ),
-        (None, Some(error)) if cluster::is_forbidden(error) => Check {
-            // The API server's own words would name each pod.
-            detail: "it runs, but you may not get pods/proxy, so its own checks were not made"
-                .into(),
-            ..unreadable(NAME, error)
-        },
-        (None, Some(error)) => Check::failed(
+        // The API server's own words would name each pod.
+        (None, Some(error)) if cluster::is_forbidden(error) => Check::skipped(
             NAME,
-            format!(
-                "it runs, but its own checks were not made: {}",
-                failure::describe(error)
-            ),
-            format!(
-                "let the API server reach port {HTTP_PORT} of its pod, through any firewall or NetworkPolicy"
-            ),
+            "it runs, but its own checks need the rights to get pods/proxy and to create a token",
+            GET_RIGHTS,
         ),
+        (None, Some(error)) => {
+            let cause = failure::describe(error);
+            let has_no_account = matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.is_not_found());
+            let fix = match has_no_account || error.is::<Refused>() {
+                true => GET_CHART.into(),
+                false => format!(
+                    "let the API server reach port {HTTP_PORT} of its pod, through any firewall or NetworkPolicy"
+                ),
+            };
+            let detail = format!("it runs, but its own checks were not made: {cause}");
+            Check::failed(NAME, detail, fix)
+        }
         (None, None) => Check::passed(NAME, "runs and answers"),
     }
 }

@@ -89,8 +89,9 @@ fn share_row(share: &Share, is_wide: bool) -> [Cell; 9] {
         Tone::Plain
     };
     let cell = |text: &str| Cell::new(tone, text);
-    let memory = [usage.used, usage.granted].map(|amount| size(amount.memory_bytes));
-    let compute = [usage.used, usage.granted].map(|amount| percent(amount.compute_percent));
+    let amounts = [usage.used, Some(usage.granted)];
+    let memory = amounts.map(|amount| or_dash(amount.map(|it| size(it.memory_bytes))));
+    let compute = amounts.map(|amount| percent(amount.and_then(|it| it.compute_percent)));
     [
         cell(&usage.claim.namespace),
         Cell::pods(&usage.pods, &usage.claim.name, is_wide),

@@ -10,8 +10,9 @@ use clap::value_parser;
 
 use self::report::Report;
 use crate::cluster::{self, Connection, Namespaces};
-use crate::installation::{Installation, Proxy};
+use crate::installation::Installation;
 use crate::output::{self, Output};
+use crate::proxy::{Proxy, Token};
 use crate::{completion, failure, ledgers};
 
 #[derive(clap::Args)]
@@ -36,14 +37,15 @@ pub struct Args {
 
 pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
     let installation = Installation::find(&connection.client().await?).await?;
-    let proxy = Proxy::new(connection).await?;
-    let measure = || {
-        measure(
-            args,
-            args.namespaces.only(connection),
-            &installation,
-            &proxy,
-        )
+    let proxy = Proxy::new(connection, &installation.namespace).await?;
+    // The plugins remember a token, so keeping it spares the API server their reviews.
+    let mut token = proxy.token().await?;
+    let mut measure = async || {
+        if token.is_half_spent() {
+            token = proxy.token().await?;
+        }
+        let namespace = args.namespaces.only(connection);
+        measure(args, namespace, &installation, &proxy, &token).await
     };
     let mut report = Ok(measure().await?);
     loop {
@@ -63,6 +65,7 @@ async fn measure(
     namespace: Option<&str>,
     installation: &Installation,
     proxy: &Proxy,
+    token: &Token,
 ) -> anyhow::Result<Report> {
     let node = args.node.as_deref();
     let (ledgers, plugins) = tokio::try_join!(
@@ -72,7 +75,7 @@ async fn measure(
     let questions = ledgers
         .iter()
         .map(|ledger| (ledger.node(), NodeUsage::PATH.into()));
-    let answers = plugins.ask(proxy, questions).await;
+    let answers = proxy.ask(&plugins, token, questions).await;
     let report = Report::new(ledgers.iter().zip(answers), namespace, args.idle_after);
     match report.silent_nodes.first() {
         Some(first) if report.silent_nodes.len() == ledgers.len() => {
@@ -104,6 +107,7 @@ mod tests {
                 share("web", "serve-1", "GPU-1", amount(20_237, Some(25)), amount(256, Some(0)), Some(7300)),
                 share("ml", "train", "GPU-0", amount(80_951, Some(100)), amount(70_000, Some(97)), Some(2)),
                 share("ml", "tune", "GPU-2", amount(40_448, Some(42)), amount(9000, None), None),
+                share("web", "starting", "GPU-1", amount(1024, None), json!(null), None),
             ],
         });
         let silent = || Err(anyhow::anyhow!("the kubelet plugin has no pod"));

@@ -25,7 +25,7 @@ pub struct Gpu {
     pub bookable_memory_bytes: u64,
     /// To the claims that are prepared.
     pub granted: Use,
-    /// `None` if the driver does not say.
+    /// `None` until it has been measured, and while the driver does not answer.
     pub used: Option<Use>,
 }
 

@@ -7,12 +7,12 @@ use aliquot_api::{Bytes, GpuUuid, NodeUsage};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
-use super::usage::{Idleness, Sample};
+use super::usage::{Measurement, Sample};
 use crate::checkpoint::Checkpoint;
 use crate::driver::Driver;
 use crate::error::Error;
 use crate::findings::Outsiders;
-use crate::pods::Pods;
+use crate::pods::{Pod, Pods};
 use crate::process::Process;
 use crate::store::Store;
 
@@ -23,7 +23,7 @@ pub struct Sampler {
     driver: Driver,
     store: Store,
     pods: Pods,
-    usage: watch::Sender<NodeUsage>,
+    measured: watch::Sender<Measurement>,
 }
 
 impl Sampler {
@@ -32,20 +32,26 @@ impl Sampler {
             driver,
             store,
             pods,
-            usage: watch::Sender::default(),
+            measured: watch::Sender::default(),
         }
     }
 
-    pub fn usage(&self) -> watch::Receiver<NodeUsage> {
-        self.usage.subscribe()
+    /// What is granted now, with what was last measured of it.
+    pub fn usage(&self) -> NodeUsage {
+        let (checkpoint, pods) = (self.store.read(Checkpoint::clone), self.pods());
+        (self.measured.borrow()).report(&checkpoint, &pods, Instant::now())
+    }
+
+    fn pods(&self) -> BTreeMap<String, Pod> {
+        self.pods.read(Clone::clone).unwrap_or_default()
     }
 
     /// Never returns.
     pub async fn watch(&self) {
         self.driver.findings().until_surveyed().await;
-        let (mut inventory, mut idleness) = (self.driver.inventory(), Idleness::default());
+        let mut inventory = self.driver.inventory();
         loop {
-            self.sample_all(&mut idleness).await;
+            self.sample_all().await;
             let _ = timeout(INTERVAL, inventory.changed()).await;
         }
     }
@@ -58,7 +64,9 @@ impl Sampler {
         Ok(gpu.and_then(|gpu| outsiders.closing(gpu)))
     }
 
-    async fn sample_all(&self, idleness: &mut Idleness) {
+    async fn sample_all(&self) {
+        // A claim that is prepared after this may be too late for its GPU's sample.
+        let checkpoint = self.store.read(Checkpoint::clone);
         let gpus = self.driver.inventory().borrow().gpus.clone();
         let (mut samples, mut outside) = (BTreeMap::new(), BTreeMap::new());
         for gpu in gpus {
@@ -69,13 +77,10 @@ impl Sampler {
             }
         }
         self.driver.findings().set_outsiders(outside);
-        let (checkpoint, pods) = (
-            self.store.read(Checkpoint::clone),
-            self.pods.read(Clone::clone),
-        );
-        let pods = pods.unwrap_or_default();
-        let usage = super::usage::attribute(&checkpoint, &pods, &samples, idleness, Instant::now());
-        self.usage.send_replace(usage);
+        let pods = self.pods();
+        self.measured.send_modify(|last| {
+            *last = last.next(&checkpoint, &pods, &samples, Instant::now());
+        });
     }
 
     async fn sample(&self, gpu: &GpuUuid) -> Result<(Sample, Outsiders), Error> {

@@ -1,6 +1,16 @@
 {{- with .Values.monitoring.podMonitor }}
 {{- if .enabled }}
 ---
+# A PodMonitor takes a token only from a Secret in its own namespace. Kubernetes fills this one in.
+apiVersion: v1
+kind: Secret
+type: kubernetes.io/service-account-token
+metadata:
+  name: aliquot-metrics-reader
+  namespace: {{ quote $.Release.Namespace }}
+  annotations:
+    kubernetes.io/service-account.name: aliquot-metrics-reader
+---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
@@ -14,6 +24,12 @@ spec:
     - {key: app.kubernetes.io/component, operator: In, values: [controller, kubelet-plugin]}
   podMetricsEndpoints:
   - port: http
+    scheme: https
+    path: /metrics/aliquot
+    # Each pod signs its own certificate.
+    tlsConfig: {insecureSkipVerify: true}
+    authorization:
+      credentials: {name: aliquot-metrics-reader, key: token}
     interval: {{ quote .interval }}
     # So that a claim's `namespace` and `pod` stay the tenant's.
     honorLabels: true

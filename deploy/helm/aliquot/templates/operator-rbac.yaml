@@ -32,6 +32,11 @@ rules:
 - apiGroups: [""]
   resources: [pods/proxy, services/proxy]
   verbs: [get]
+# The plugins take a short-lived token of this account, so that the user's own goes to no node.
+- apiGroups: [""]
+  resources: [serviceaccounts/token]
+  resourceNames: [aliquot-cli]
+  verbs: [create]
 ---
 # Apart, because RBAC cannot narrow it to one annotation.
 apiVersion: rbac.authorization.k8s.io/v1

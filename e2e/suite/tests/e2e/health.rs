@@ -110,7 +110,7 @@ fn a_gpu_that_is_used_from_outside_is_not_handed_out_until_it_is_let_go() {
         node.usage()
             .shares
             .iter()
-            .any(|share| share.pods == ["a"] && share.used.memory_bytes > 0)
+            .any(|share| share.pods == ["a"] && share.used.is_some_and(|it| it.memory_bytes > 0))
     });
     assert!(!node.inventory().gpus[0].used_from_outside);
 }
@@ -148,7 +148,7 @@ fn a_desktop_within_its_reserved_memory_leaves_a_gb10_open_to_shares() {
         all
     );
     until("the share to be measured", || {
-        (node.usage().shares.iter()).any(|share| share.used.memory_bytes > 0)
+        (node.usage().shares.iter()).any(|share| share.used.is_some_and(|it| it.memory_bytes > 0))
     });
 
     pod.delete();

@@ -7,7 +7,11 @@ use std::thread;
 
 use aliquot_api::{Check, HTTP_PORT, NodeAllocationState, NodeUsage};
 use aliquot_e2e::{FakeNode, block_on, client};
+use aliquot_telemetry::{Guard, Refusal};
+use axum::extract::Request;
 use axum::http::HeaderMap;
+use axum::middleware::{Next, from_fn};
+use axum::response::Response;
 use axum::routing::get;
 use axum::{Json, Router};
 use futures::TryStreamExt;
@@ -70,14 +74,22 @@ pub fn answer(ledgers: &[NodeAllocationState]) {
     let checks_path = format!("{}/{{runtime}}/{{version}}", Check::PATH);
     let routes = Router::new()
         .route(NodeUsage::PATH, get(usage))
-        .route(&checks_path, get(Json(checks)));
+        .route(&checks_path, get(Json(checks)))
+        .route_layer(from_fn(review));
     let listener = block_on(TcpListener::bind((address, HTTP_PORT))).expect("the port is free");
-    thread::spawn(|| block_on(async { axum::serve(listener, routes).await }));
+    thread::spawn(|| block_on(async { aliquot_telemetry::serve(listener, routes).await }));
+}
+
+/// No real plugin has seen a command's token before, so each has it reviewed.
+async fn review(request: Request, next: Next) -> Result<Response, Refusal> {
+    let (head, body) = request.into_parts();
+    Guard::new(client()).check(&head).await?;
+    Ok(next.run(Request::from_parts(head, body)).await)
 }
 
 fn asked_pod(headers: &HeaderMap) -> Option<&str> {
     let path = headers.get("x-forwarded-uri")?.to_str().ok()?;
-    Some(path.split_once("/pods/")?.1.split_once(':')?.0)
+    Some(path.split_once("/pods/https:")?.1.split_once(':')?.0)
 }
 
 fn pod(ledger: &NodeAllocationState, address: &str) -> Value {

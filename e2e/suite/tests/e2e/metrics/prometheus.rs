@@ -1,12 +1,12 @@
 //! A Prometheus on loopback, set up from the chart's PodMonitor as the Prometheus Operator would
-//! do it. Pods cannot be reached from the host, so it scrapes them through `kubectl proxy`.
+//! do it. Pods cannot be reached from the host, so their ports are forwarded, byte for byte.
 
 use std::env;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 
-use aliquot_e2e::{Pod, SYSTEM_NAMESPACE, eventually, kubectl, output_of, yaml};
+use aliquot_e2e::{Pod, SYSTEM_NAMESPACE, Undo, eventually, kubectl, output_of, yaml};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -18,8 +18,9 @@ const PROMTOOL: &str = "debian/promtool/usr/bin/promtool";
 pub struct Prometheus {
     server: Server,
     _proxy: Server,
-    /// The API server's paths to the pods' metrics.
-    paths: Vec<String>,
+    _forwards: Vec<Server>,
+    _secret: Undo<'static>,
+    pods: Vec<Pod>,
     directory: TempDir,
 }
 
@@ -35,9 +36,10 @@ impl Prometheus {
 
         let monitor = chart_object("podMonitor")["spec"].take();
         let endpoint = &monitor["podMetricsEndpoints"][0];
-        let (paths, targets): (Vec<_>, Vec<_>) = (pods.iter())
-            .map(|pod| discover(&monitor, pod, &proxy.address))
+        let (forwards, targets): (Vec<_>, Vec<_>) = (pods.iter())
+            .map(|pod| discover(&monitor, pod, directory.path()))
             .unzip();
+        let (token, secret) = credentials(endpoint, &file("secret.json"));
         let relabelings = list(&endpoint["relabelings"]).map(|rule| {
             json!({
                 "source_labels": rule["sourceLabels"],
@@ -49,6 +51,10 @@ impl Prometheus {
             "global": {"scrape_interval": "2s"},
             "scrape_configs": [{
                 "job_name": "pods",
+                "scheme": endpoint["scheme"],
+                "metrics_path": endpoint["path"],
+                "tls_config": {"insecure_skip_verify": endpoint["tlsConfig"]["insecureSkipVerify"]},
+                "authorization": {"credentials": token},
                 "honor_labels": endpoint["honorLabels"] == true,
                 "relabel_configs": Vec::from_iter(relabelings),
                 "static_configs": targets,
@@ -71,7 +77,9 @@ impl Prometheus {
         Self {
             server,
             _proxy: proxy,
-            paths,
+            _forwards: forwards,
+            _secret: secret,
+            pods: pods.into(),
             directory,
         }
     }
@@ -89,9 +97,9 @@ impl Prometheus {
     /// Holds what each pod serves to Prometheus's rules for names and types.
     pub fn lint_targets(&self) {
         let file = self.directory.path().join("metrics");
-        for path in &self.paths {
+        for pod in &self.pods {
             // The linter reads the older format, in which a counter's comments have its `_total`.
-            let served = kubectl(&["get", "--raw", path]);
+            let served = pod.http_get("/metrics");
             let counters = served
                 .lines()
                 .filter_map(|line| line.strip_prefix("# TYPE ")?.strip_suffix(" counter"));
@@ -106,9 +114,28 @@ impl Prometheus {
     }
 }
 
-/// Checks that the monitor selects the pod. Returns the path to its metrics, and its target with
+/// Creates the Secret that comes with the monitor, and reads the key that the endpoint names.
+fn credentials(endpoint: &Value, file: &Path) -> (String, Undo<'static>) {
+    fs::write(file, chart_objects("podMonitor")[0].to_string()).unwrap();
+    let created = kubectl(&["create", "-o=name", "-f", file.to_str().unwrap()]);
+    let undo =
+        Undo::new(move || drop(kubectl(&["delete", "-n", SYSTEM_NAMESPACE, created.trim()])));
+    let [name, key] = ["name", "key"].map(|field| {
+        endpoint["authorization"]["credentials"][field]
+            .as_str()
+            .unwrap()
+    });
+    let decode = format!("-o=go-template={{{{with .data}}}}{{{{base64decode .{key}}}}}{{{{end}}}}");
+    let token = eventually("Kubernetes to fill the Secret in", || {
+        let token = kubectl(&["get", "-n", SYSTEM_NAMESPACE, "secret", name, &decode]);
+        (!token.is_empty()).then_some(token)
+    });
+    (token, undo)
+}
+
+/// Checks that the monitor selects the pod. Returns what forwards its port, and its target with
 /// the labels that discovery and the operator give it.
-fn discover(monitor: &Value, pod: &Pod, proxy: &str) -> (String, Value) {
+fn discover(monitor: &Value, pod: &Pod, logs: &Path) -> (Server, Value) {
     let pod = pod.get();
     let (name, labels) = (pod.name_any(), pod.labels());
     for rule in list(&monitor["selector"]["matchExpressions"]) {
@@ -119,22 +146,37 @@ fn discover(monitor: &Value, pod: &Pod, proxy: &str) -> (String, Value) {
     let mut ports = list(&spec["containers"]).flat_map(|container| list(&container["ports"]));
     let port = ports.find(|port| port["name"] == monitor["podMetricsEndpoints"][0]["port"]);
     let port = &port.expect("the pod has the monitor's port")["containerPort"];
-    let path = format!("/api/v1/namespaces/{SYSTEM_NAMESPACE}/pods/{name}:{port}/proxy/metrics");
+    let mut forward = Command::new("kubectl");
+    forward.args([
+        "port-forward",
+        "--address=127.0.0.1",
+        "-n",
+        SYSTEM_NAMESPACE,
+        &name,
+        &format!(":{port}"),
+    ]);
+    let forward = Server::start(forward, &logs.join(&name), "Forwarding from ");
+    let address = forward.address.split(' ').next().unwrap().to_owned();
     let labels = json!({
-        "__metrics_path__": path,
         "__meta_kubernetes_pod_node_name": spec["nodeName"],
         "__meta_kubernetes_pod_label_app_kubernetes_io_component": labels["app.kubernetes.io/component"],
         "namespace": SYSTEM_NAMESPACE,
         "pod": name,
     });
-    (path, json!({"targets": [proxy], "labels": labels}))
+    (forward, json!({"targets": [address], "labels": labels}))
 }
 
 /// What the chart adds when one part of `monitoring` is turned on.
-pub fn chart_object(part: &str) -> Value {
+fn chart_objects(part: &str) -> Vec<Value> {
     let set = format!("--set=monitoring.{part}.enabled=true");
     let only = "--show-only=templates/monitoring.yaml";
-    yaml(&run(tool("bin/helm").args(["template", CHART, only, &set])))
+    let text = run(tool("bin/helm").args(["template", CHART, "-n", SYSTEM_NAMESPACE, only, &set]));
+    text.split("\n---\n").map(yaml).collect()
+}
+
+/// The last of those, which the others serve.
+pub fn chart_object(part: &str) -> Value {
+    chart_objects(part).pop().unwrap()
 }
 
 /// Empty for anything that is not a list.

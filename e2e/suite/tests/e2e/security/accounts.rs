@@ -1,9 +1,10 @@
-//! The rights of Aliquot's own pods.
+//! The rights of Aliquot's own pods, and who may read their ports.
 
-use aliquot_e2e::{Node, Pod, SYSTEM_NAMESPACE, block_on, client, controller};
+use aliquot_api::{CLI_ACCOUNT, DRIVER, HTTP_PORT};
+use aliquot_e2e::{Node, Pod, SYSTEM_NAMESPACE, block_on, client, controller, token};
 use k8s_openapi::api::authorization::v1::SubjectAccessReview;
-use kube::Api;
 use kube::api::ListParams;
+use kube::{Api, Client, Config};
 use serde_json::json;
 
 use crate::assert_mentions;
@@ -105,4 +106,60 @@ fn the_controller_runs_without_privilege_on_a_read_only_root() {
     ];
     assert_mentions(&process, &status);
     assert_mentions(&process, &[" / ro,"]);
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn only_the_probes_answer_a_tenant_and_a_readers_token_opens_nothing_else() {
+    let node = Node::lease();
+    let (namespace, plugin) = (node.namespace(), node.plugin());
+    let tenant = namespace.pod("tenant").gpu("{memory: 1Gi}").start();
+    let address = plugin.get().status.unwrap().pod_ip.unwrap();
+    for (path, expected) in [
+        ("/livez", " 200 "),
+        ("/metrics", " 401 "),
+        ("/usage", " 401 "),
+        ("/checks/containerd/2", " 401 "),
+    ] {
+        let ask = format!(r#"printf "GET {path} HTTP/1.0\r\n\r\n" >&3; cat <&3"#);
+        let answer = tenant.sh(&format!(
+            "bash -c 'exec 3<>/dev/tcp/{address}/{HTTP_PORT}; {ask}'"
+        ));
+        assert!(answer.contains(expected), "{path}: {answer}");
+    }
+
+    let own = token(namespace.name(), "default", Some(DRIVER));
+    let cli = token(SYSTEM_NAMESPACE, CLI_ACCOUNT, Some(DRIVER));
+    let unbound = token(SYSTEM_NAMESPACE, CLI_ACCOUNT, None);
+    let leader = controller::leader();
+    for (pod, scheme, path, token, expected) in [
+        (&plugin, "https", "/usage", &cli, 200),
+        (&plugin, "http", "/usage", &cli, 403),
+        (&plugin, "https", "/usage", &unbound, 401),
+        (&plugin, "https", "/usage", &own, 403),
+        (&plugin, "https", "/metrics", &own, 403),
+        (&leader, "https", "/metrics", &own, 403),
+    ] {
+        let status = match block_on(pod.proxied(scheme, path, token)) {
+            Ok(_) => 200,
+            Err(kube::Error::Api(status)) => status.code,
+            Err(error) => panic!("{error}"),
+        };
+        assert_eq!(status, expected, "{scheme} {path} of {}", pod.name());
+    }
+
+    // A node has seen both kinds of token, and may try them on the API server.
+    let reader = token(SYSTEM_NAMESPACE, "aliquot-metrics-reader", None);
+    for (token, expected) in [(cli, 401), (reader, 403)] {
+        let answer = block_on(async {
+            let mut config = Config::infer().await.unwrap();
+            config.auth_info = serde_json::from_value(json!({"token": token})).unwrap();
+            let request = http::Request::get("/metrics").body(Vec::new()).unwrap();
+            Client::try_from(config)
+                .unwrap()
+                .request_text(request)
+                .await
+        });
+        assert!(matches!(answer, Err(kube::Error::Api(status)) if status.code == expected));
+    }
 }
