@@ -12,7 +12,7 @@ use crate::share::Kind;
 const MOST_ROWS: usize = 20;
 
 pub fn draw(report: &Report, screen: &mut Screen) {
-    if report.nodes.is_empty() {
+    if report.nodes.is_empty() && report.outage.is_none() {
         screen.say("Aliquot serves no node yet. To give it one:");
         screen.item(
             Tone::Plain,
@@ -90,6 +90,9 @@ pub fn draw(report: &Report, screen: &mut Screen) {
     if !report.nodes.is_empty() {
         totals(report, screen);
     }
+    if let Some(outage) = report.outage {
+        screen.item(Tone::Bad, "Outage:  ", outage);
+    }
 }
 
 fn some(
@@ -127,6 +130,9 @@ fn gpu_row(node: &Node, gpu: &Gpu) -> Vec<Cell> {
             used_from_outside: true,
             ..
         } => Cell::new(Tone::Warning, "outside"),
+        Gpu {
+            node_closed: true, ..
+        } => Cell::new(Tone::Warning, "closed"),
         _ => Cell::from("ok"),
     };
     vec![

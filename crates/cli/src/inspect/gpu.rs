@@ -17,6 +17,8 @@ pub struct Gpu {
     pub mode: Option<Kind>,
     pub unhealthy: Option<String>,
     pub cordoned: bool,
+    /// Its whole node takes no new claims, for a cause in the node's notes or the report's outage.
+    pub node_closed: bool,
     pub used_from_outside: bool,
     pub mps_failure: Option<String>,
     pub requests: usize,
@@ -43,7 +45,12 @@ pub enum InstanceState {
 }
 
 impl Gpu {
-    pub fn new(gpu: &aliquot_api::Gpu, shares: &[Share], cordoned: bool) -> Self {
+    pub fn new(
+        gpu: &aliquot_api::Gpu,
+        shares: &[Share],
+        cordoned: bool,
+        node_closed: bool,
+    ) -> Self {
         let mut instances = BTreeMap::new();
         let mut note = |placement: &MigPlacement, state| {
             instances.insert(
@@ -80,6 +87,7 @@ impl Gpu {
                 .or(stays_in_mig.then_some(Kind::Mig)),
             unhealthy: gpu.unhealthy.clone(),
             cordoned,
+            node_closed,
             used_from_outside: gpu.used_from_outside,
             mps_failure: gpu.mps_failure.clone(),
             requests: shares.len(),
@@ -100,6 +108,7 @@ impl Gpu {
     pub fn is_closed(&self) -> bool {
         self.unhealthy.is_some()
             || self.cordoned
+            || self.node_closed
             || self.used_from_outside
             || (self.mps_failure.is_some() && self.mig_instances.is_empty())
     }

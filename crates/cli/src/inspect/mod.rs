@@ -15,8 +15,13 @@ use kube::api::ListParams;
 
 use self::report::Report;
 use crate::cluster::{self, Connection, Namespaces};
+use crate::installation::{Installation, NotInstalled};
 use crate::output::{self, Output};
 use crate::{completion, failure, ledgers, lists};
+
+const NO_LEADER: &str = "Aliquot's controller has no leader, so no claim is allocated or freed";
+const NOT_INSTALLED: &str =
+    "Aliquot is not installed, and these figures are the last that it recorded";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,14 +40,16 @@ pub struct Args {
 pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
     let client = connection.client().await?;
     let (node, namespace) = (args.node.as_deref(), args.namespaces.only(connection));
-    let (ledgers, nodes, pending) = tokio::join!(
+    let (ledgers, nodes, pending, outage) = tokio::join!(
         ledgers::read(&client, node),
         nodes::read(&client, node),
         pending(&client, namespace),
+        outage(&client),
     );
     let ledgers = ledgers?;
     let (nodes, pending) = (or_warn(nodes, "cordons"), or_warn(pending, "waiting pods"));
-    let mut report = Report::new(&ledgers, &nodes, &pending, node, namespace);
+    let outage = or_warn(outage, "outages");
+    let mut report = Report::new(&ledgers, &nodes, outage, &pending, node, namespace);
     if args.details {
         let pods = holders::pods(&client, &ledgers, namespace).await;
         report.holders = Some(holders::list(
@@ -52,6 +59,15 @@ pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
         ));
     }
     args.output.show(&report, draw::draw)
+}
+
+/// The ledgers outlast the controller, and even an uninstall.
+async fn outage(client: &Client) -> anyhow::Result<Option<&'static str>> {
+    match Installation::find(client).await {
+        Ok(installation) => Ok(installation.leader().await?.is_none().then_some(NO_LEADER)),
+        Err(error) if error.is::<NotInstalled>() => Ok(Some(NOT_INSTALLED)),
+        Err(error) => Err(error),
+    }
 }
 
 async fn pending(client: &Client, namespace: Option<&str>) -> anyhow::Result<Vec<Pod>> {
@@ -78,15 +94,19 @@ mod tests {
     use crate::ledgers::fixture;
     use crate::output::Screen;
 
-    fn report(namespace: Option<&str>) -> Report {
-        let node = |is_ready, annotations: &[(&str, &str)]| NodeState {
+    fn node(is_ready: bool, annotations: &[(&str, &str)]) -> NodeState {
+        NodeState {
             is_ready,
+            is_cordoned: false,
             is_enabled: true,
             annotations: annotations
                 .iter()
                 .map(|&(key, value)| (key.into(), value.into()))
                 .collect(),
-        };
+        }
+    }
+
+    fn report(namespace: Option<&str>) -> Report {
         let restricted = [
             (CORDONED_ANNOTATION, "1"),
             (STRATEGIES_ANNOTATION, "Whole,TimeSlicing"),
@@ -108,6 +128,7 @@ mod tests {
         Report::new(
             &fixture::ledgers(),
             &nodes.into(),
+            None,
             &pending,
             None,
             namespace,
@@ -130,6 +151,45 @@ mod tests {
             "wide",
             Screen::snapshot(true, |screen| draw::draw(&report, screen))
         );
+    }
+
+    #[test]
+    fn no_gpu_is_idle_or_ok_while_its_node_takes_no_claims() {
+        let show = |state, closed, outage| {
+            let mut ledger = fixture::ledgers().remove(1);
+            ledger.spec.closed = closed;
+            let nodes = [("node-2".into(), state)].into();
+            let report = Report::new(&[ledger], &nodes, outage, &[], None, None);
+            Screen::snapshot(false, |screen| draw::draw(&report, screen))
+        };
+        let well = || node(true, &[]);
+        let open = show(well(), None, None);
+        assert!(open.contains(" ok") && open.contains("1 idle"), "{open}");
+
+        let closure = json!({"reason": "PluginUnavailable", "cause": "of its plugin", "fix": ""});
+        let closure = serde_json::from_value(closure).unwrap();
+        let drained = NodeState {
+            is_cordoned: true,
+            ..well()
+        };
+        let unlabelled = NodeState {
+            is_enabled: false,
+            ..well()
+        };
+        for (text, cause) in [
+            (show(drained, None, None), "it is cordoned"),
+            (show(unlabelled, None, None), "without the label"),
+            (show(node(false, &[]), None, None), "not ready"),
+            (
+                show(node(true, &[(CORDONED_ANNOTATION, "?")]), None, None),
+                "no new claims:",
+            ),
+            (show(well(), closure, None), "because of its plugin"),
+            (show(well(), None, Some(NOT_INSTALLED)), "not installed"),
+        ] {
+            assert!(text.contains(cause) && !text.contains(" ok"), "{text}");
+            assert!(text.contains("0 idle, 3 closed"), "{text}");
+        }
     }
 
     #[test]

@@ -14,6 +14,7 @@ pub type Nodes = BTreeMap<String, NodeState>;
 
 pub struct NodeState {
     pub is_ready: bool,
+    pub is_cordoned: bool,
     pub is_enabled: bool,
     pub annotations: BTreeMap<String, String>,
 }
@@ -44,6 +45,7 @@ pub async fn read(client: &Client, node: Option<&str>) -> anyhow::Result<Nodes> 
         let status = cells.get(1).and_then(Value::as_str).unwrap_or_default();
         let state = NodeState {
             is_ready: status.starts_with("Ready"),
+            is_cordoned: status.ends_with("SchedulingDisabled"),
             is_enabled: labels
                 .get(ENABLED_LABEL)
                 .is_some_and(|value| value == "true"),

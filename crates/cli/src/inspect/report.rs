@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aliquot_api::{ENABLED_LABEL, Restrictions, Strategies, Version};
+use aliquot_api::{Closure, ENABLED_LABEL, Restrictions, Strategies, Version};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde::Serialize;
@@ -16,6 +16,9 @@ use crate::share::Share;
 
 #[derive(Serialize)]
 pub struct Report {
+    /// Why no node takes new claims.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outage: Option<&'static str>,
     pub nodes: Vec<Node>,
     /// Claims that their node has yet to prepare, or to let go of.
     pub unsettled: Vec<Unsettled>,
@@ -62,7 +65,7 @@ pub struct Waiting {
 pub struct Totals {
     pub gpus: usize,
     pub idle_gpus: usize,
-    /// Unhealthy, cordoned or used from outside.
+    /// Those that take no new claims.
     pub closed_gpus: usize,
     pub claims: usize,
     pub bookable_memory_bytes: u64,
@@ -74,13 +77,14 @@ impl Report {
     pub fn new(
         ledgers: &[Ledger],
         states: &Nodes,
+        outage: Option<&'static str>,
         pending: &[Pod],
         node: Option<&str>,
         namespace: Option<&str>,
     ) -> Self {
         let nodes = ledgers
             .iter()
-            .map(|ledger| Node::new(ledger, states.get(ledger.node())));
+            .map(|ledger| Node::new(ledger, states.get(ledger.node()), outage.is_some()));
         let nodes: Vec<_> = nodes.collect();
         let mut unsettled: Vec<_> = ledgers.iter().flat_map(unsettled).collect();
         unsettled.retain(|claim| namespace.is_none_or(|only| only == claim.namespace));
@@ -105,6 +109,7 @@ impl Report {
             booked_memory_bytes: gpus().map(|gpu| gpu.booked_memory_bytes).sum(),
         };
         Self {
+            outage,
             nodes,
             unsettled,
             waiting,
@@ -141,7 +146,7 @@ fn waiting(pod: &Pod) -> Option<Waiting> {
 }
 
 impl Node {
-    fn new(ledger: &Ledger, state: Option<&NodeState>) -> Self {
+    fn new(ledger: &Ledger, state: Option<&NodeState>, has_outage: bool) -> Self {
         let inventory = &ledger.status.inventory;
         let mut notes = Vec::new();
         if state.is_some_and(|state| !state.is_ready) {
@@ -152,9 +157,11 @@ impl Node {
                 "it takes no new claims without the label {ENABLED_LABEL}=true"
             ));
         }
-        notes.extend(inventory.problem.clone());
-        if inventory.driver.is_none() && inventory.problem.is_none() {
-            notes.push("its kubelet plugin has not reported".into());
+        if state.is_some_and(|state| state.is_cordoned) {
+            notes.push("it is cordoned, so it takes no new pods".into());
+        }
+        if let Some(Closure { cause, .. }) = &ledger.spec.closed {
+            notes.push(format!("it takes no new claims, because {cause}"));
         }
         let restrictions = state
             .map(|state| Restrictions::of(&state.annotations))
@@ -162,6 +169,12 @@ impl Node {
         let restrictions = restrictions
             .inspect_err(|error| notes.push(format!("it takes no new claims: {error}")));
         let Restrictions { cordon, strategies } = restrictions.ok().flatten().unwrap_or_default();
+        // Each of the notes so far is a cause.
+        let is_closed = has_outage || !notes.is_empty();
+        notes.extend(inventory.problem.clone());
+        if inventory.driver.is_none() && inventory.problem.is_none() {
+            notes.push("its kubelet plugin has not reported".into());
+        }
         if strategies != Strategies::default() {
             notes.push(format!("it allows only {strategies}"));
         }
@@ -185,6 +198,7 @@ impl Node {
                 gpu,
                 &shares.remove(&gpu.uuid).unwrap_or_default(),
                 cordon.covers(gpu),
+                is_closed,
             )
         });
         let mut gpus: Vec<_> = gpus.collect();

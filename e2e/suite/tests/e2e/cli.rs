@@ -147,6 +147,8 @@ fn cordons_made_at_once_all_last_and_keep_claims_off() {
     });
     let totals = &aliquot(&format!("inspect {name} -o json")).json()["totals"];
     assert_eq!(totals["closedGpus"], node.gpus().len());
+    let doctor = aliquot(&format!("doctor {name} -o json")).text();
+    assert_mentions(&doctor, &["kubectl aliquot uncordon NODE 0 1"]);
 
     let pod = namespace.pod("a").gpu("{memory: 1Gi}").create();
     assert_mentions(&pod.wait_for_verdict("NoRoom"), &["cordoned"]);
@@ -157,6 +159,17 @@ fn cordons_made_at_once_all_last_and_keep_claims_off() {
     );
     pod.wait_until_running();
     assert_eq!(pod.probe().remove(0).uuid, uuid);
+
+    let _schedulable = Undo::new(|| drop(kubectl_line(&format!("uncordon {name}"))));
+    kubectl_line(&format!("cordon {name}"));
+    until("inspect to show that the whole node is closed", || {
+        let text = aliquot(&format!("inspect {name}")).text();
+        text.contains("takes no new pods") && !text.contains(" ok")
+    });
+    assert_mentions(
+        &aliquot(&format!("doctor {name} -o json")).text(),
+        &["kubectl uncordon"],
+    );
 }
 
 #[test]
@@ -179,6 +192,15 @@ fn doctor_finds_a_runtime_that_is_set_up_wrong_and_a_node_without_a_plugin() {
             "Passed"
         );
     }
+
+    let as_tenant = tenant(&namespace);
+    let unseen = aliquot(&format!("doctor {name} {as_tenant}"));
+    assert!(
+        unseen.succeeded && !unseen.stdout.contains("FAIL"),
+        "{unseen:?}"
+    );
+    assert_mentions(&unseen.stdout, &["skip  Nodes", "aliquot-operator"]);
+    assert_mentions(&unseen.stderr, &["skipped, for lack of rights"]);
 
     // containerd reads this only when it starts.
     let file = "/proc/1/root/etc/containerd/config.toml";
@@ -248,6 +270,9 @@ fn a_tenant_is_told_of_a_stuck_rolling_update_and_first_of_a_missing_leader() {
         &aliquot("doctor").stdout,
         &["FAIL  Controller", "FAIL  Webhook"],
     );
+    let doctor = aliquot(&format!("doctor {tenant}"));
+    assert_mentions(&doctor.stdout, &["FAIL  Controller"]);
+    assert_mentions(&aliquot("inspect").text(), &["no leader", " 0 idle"]);
     drop(stopped);
 
     let fix = &explained[explained.find("kubectl patch").expect("it gives a fix")..];

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use aliquot_e2e::{Node, SYSTEM_NAMESPACE, Undo, controller, kubectl_line, run, until};
+use aliquot_e2e::{Node, SYSTEM_NAMESPACE, Undo, aliquot, controller, kubectl_line, run, until};
 
 use crate::assert_mentions;
 use crate::survivors::{PLUGIN_DIR, Survivors};
@@ -79,6 +79,7 @@ fn an_upgrade_disturbs_no_pod_and_an_uninstall_waits_for_the_last_and_leaves_not
         ))
         .is_empty()
     });
+    assert_mentions(&aliquot("inspect").text(), &["not installed", " 0 idle"]);
     for node in &nodes {
         node.wait_until_as_found();
         let dirs = format!("{PLUGIN_DIR} /proc/1/root/run/aliquot");
