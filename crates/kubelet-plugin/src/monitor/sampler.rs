@@ -1,9 +1,9 @@
 //! Looks at what runs on each GPU: to measure claims' use, and to find processes that have no claim.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use aliquot_api::{Bytes, GpuUuid, NodeUsage};
+use aliquot_api::{Bytes, GpuUuid, GrantId, NodeUsage};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
@@ -24,7 +24,13 @@ pub struct Sampler {
     store: Store,
     pods: Pods,
     measured: watch::Sender<Measurement>,
+    users: watch::Sender<Users>,
 }
+
+/// The UIDs of the pods that use each prepared grant. A pod that is deleted by force stays here while
+/// its processes run. If they counted as outsiders, nobody would wait for its GPU to come free.
+#[derive(Default)]
+struct Users(BTreeMap<GrantId, BTreeSet<String>>);
 
 impl Sampler {
     pub fn new(driver: Driver, store: Store, pods: Pods) -> Self {
@@ -33,6 +39,7 @@ impl Sampler {
             store,
             pods,
             measured: watch::Sender::default(),
+            users: watch::Sender::default(),
         }
     }
 
@@ -78,6 +85,7 @@ impl Sampler {
         }
         self.driver.findings().set_outsiders(outside);
         let pods = self.pods();
+        (self.users).send_modify(|users| users.update(&checkpoint, &pods, &samples));
         self.measured.send_modify(|last| {
             *last = last.next(&checkpoint, &pods, &samples, Instant::now());
         });
@@ -87,8 +95,12 @@ impl Sampler {
         // A claim or a pod may come, or go, while the driver is asked.
         let is_claimed = || self.store.read(|checkpoint| checkpoint.accounts_for(gpu));
         let uids = || {
-            self.pods
-                .read(|pods| Some(Vec::from_iter(pods.as_ref()?.keys().cloned())))
+            let listed =
+                (self.pods).read(|pods| Some(Vec::from_iter(pods.as_ref()?.keys().cloned())));
+            let users = self
+                .store
+                .read(|checkpoint| self.users.borrow().all(checkpoint));
+            Some([listed?, users].concat())
         };
         let (was_claimed, earlier, own) = (is_claimed(), uids(), gpu.clone());
         let sample = self.driver.call(move |_, nvml| {
@@ -113,6 +125,31 @@ impl Sampler {
         };
         let outsiders = pods.map(|(earlier, later)| sample.outsiders(&[earlier, later].concat()));
         Ok((sample, outsiders.unwrap_or_default()))
+    }
+}
+
+impl Users {
+    fn update(
+        &mut self,
+        checkpoint: &Checkpoint,
+        pods: &BTreeMap<String, Pod>,
+        samples: &BTreeMap<GpuUuid, Sample>,
+    ) {
+        let processes = samples.values().flat_map(|sample| &sample.processes);
+        let mut before = std::mem::take(&mut self.0);
+        for claim in checkpoint.prepared() {
+            let mut uids = before.remove(&claim.grant_id).unwrap_or_default();
+            uids.retain(|uid| processes.clone().any(|process| process.is_in(uid)));
+            let listed = pods.values().filter(|pod| pod.uses(&claim.grant.claim));
+            uids.extend(listed.map(|pod| pod.uid.clone()));
+            self.0.insert(claim.grant_id.clone(), uids);
+        }
+    }
+
+    /// A process that outlives its claim is an outsider from that moment.
+    fn all(&self, checkpoint: &Checkpoint) -> Vec<String> {
+        let uids = (checkpoint.prepared()).filter_map(|claim| self.0.get(&claim.grant_id));
+        uids.flatten().cloned().collect()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Urgent pods that evict others.
 
 use aliquot_api::Quantity;
-use aliquot_e2e::{Namespace, Node, Pod, PodBuilder, Undo, kubectl, kubectl_line, until};
+use aliquot_e2e::{Namespace, Node, Pod, PodBuilder, Undo, gpu, kubectl, kubectl_line, until};
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
@@ -89,4 +89,28 @@ fn a_pod_without_claims_is_evicted_for_its_cpu() {
     urgent.start();
     assert_mentions(&hog.wait_for_event("Preempted"), &["higher priority"]);
     assert_eq!(evictions(&batch), 1);
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn nobody_else_is_evicted_when_the_pod_that_is_waited_for_is_deleted_by_force() {
+    let nodes = Node::lease_all();
+    let (batch, serving) = (Namespace::on(&nodes), Namespace::on(&nodes));
+    let (_class, high) = high_priority(&serving, PREEMPTS);
+    let fill = |node: &Node| {
+        let pod = batch.pod(node.name()).requiring_node(node.name());
+        let pod = pod.gpu(gpu("{}").count(node.gpus().len()));
+        let deaf = pod.main(r#"command: [sh, -c, "trap '' TERM; cuda-probe --hold; true"]"#);
+        deaf.spec("terminationGracePeriodSeconds: 10").start()
+    };
+    let pods = Vec::from_iter(nodes.iter().map(fill));
+
+    pods[0].report();
+    pods[0].ask_to_end();
+    let urgent = serving.pod("urgent").gpu("{}").spec(&high).create();
+    urgent.wait_for_verdict("Preempting");
+    pods[0].delete_by_force();
+
+    urgent.wait_until_running();
+    assert_eq!(evictions(&batch), 0);
 }
