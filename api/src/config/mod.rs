@@ -116,6 +116,29 @@ impl GpuConfig {
         header.into_iter().chain(fields).collect()
     }
 
+    /// This config, with another `memory` and `compute`.
+    #[must_use]
+    pub fn with_share(self, memory: Memory, compute: Option<Percent>) -> Self {
+        Self {
+            memory: Some(memory),
+            compute,
+            ..self
+        }
+    }
+
+    /// This config, with a MIG profile in place of its size.
+    #[must_use]
+    pub fn with_profile(self, profile: ProfileName) -> Self {
+        Self {
+            memory: None,
+            compute: None,
+            mig: Some(MigConfig {
+                profile: Some(profile),
+            }),
+            ..self
+        }
+    }
+
     fn from_fields(fields: Map<String, Value>) -> Result<Self, InvalidConfig> {
         serde_path_to_error::deserialize(Value::Object(fields))
             .map_err(|error| InvalidConfig::field(error.path(), error.inner()))

@@ -151,7 +151,7 @@ impl Cluster {
         let with_gpus = self.ids().filter(|id| !self.gpus(*id).gpus.is_empty());
         let nodes = with_gpus.filter(|id| suits(*id)).collect();
         self.knowledge.selections.meter.refill();
-        (self.explanations).explain(pod, &self.sites, nodes, &mut self.knowledge)
+        (self.explanations).explain(pod, &mut self.sites, nodes, &mut self.knowledge)
     }
 
     /// How many more pods of `namespace` could each have `want`. Admin access has no units.

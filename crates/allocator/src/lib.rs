@@ -32,8 +32,8 @@ mod want;
 
 pub use cluster::{Cluster, NodeId, Placement, Supposed};
 pub use effort::Effort;
-pub use explain::{Largest, NoFit};
+pub use explain::{Largest, NoFit, Size};
 pub use interned::Interned;
 pub use node::{Conflict, Node};
 pub use units::{UnitKind, Units};
-pub use want::{Claim, Constraint, Count, Pod, Relation, Resources, Want};
+pub use want::{Claim, Constraint, Count, Pod, Relation, Resources, Want, Written};

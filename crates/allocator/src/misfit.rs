@@ -4,7 +4,7 @@ use aliquot_api::STRATEGIES_ANNOTATION;
 
 use crate::slot::FIRST_MULTI_USER_BRANCH;
 
-/// Those before `InUse` do not depend on what is booked.
+/// Their order matters to [`Self::end`]. Those before `InUse` do not depend on what is booked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 pub(crate) enum Misfit {
     #[error("not matched by its selectors")]
@@ -78,14 +78,14 @@ pub(crate) enum Misfit {
 }
 
 impl Misfit {
-    /// Whether it would hold on an idle node too.
-    pub fn is_lasting(self) -> bool {
-        self < Self::InUse
-    }
-
-    /// Whether the GPU takes no claims at all for the time being.
-    pub fn is_closure(self) -> bool {
-        (Self::Misannotated..=Self::UsedFromOutside).contains(&self)
+    /// What would end it, completing "until ...". `None` if it lasts.
+    pub fn end(self) -> Option<&'static str> {
+        match self {
+            _ if self >= Self::NodeCpu => Some("another pod has left"),
+            _ if self >= Self::InUse => Some("another claim lets go"),
+            _ if self >= Self::Misannotated => Some("a GPU is back in service"),
+            _ => None,
+        }
     }
 }
 

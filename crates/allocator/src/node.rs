@@ -123,6 +123,17 @@ impl Node {
         self
     }
 
+    /// The node as it would be if none of its GPUs were cordoned.
+    pub(crate) fn uncordoned(&self) -> Self {
+        let mut node = self.clone();
+        for (gpu, Slot { card, .. }) in self.gpus.iter().zip(&mut node.slots) {
+            if card.closed == Some(Misfit::Cordoned) {
+                card.closed = Card::new(self.driver.as_ref(), gpu).closed;
+            }
+        }
+        node
+    }
+
     /// The same GPUs, under the same restrictions, with nothing booked but `held`.
     #[must_use]
     pub fn with_only<'a>(&self, held: impl IntoIterator<Item = &'a GrantedRequest>) -> Self {

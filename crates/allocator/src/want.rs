@@ -1,10 +1,12 @@
 //! What a pod asks for.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use aliquot_api::{
-    Allowance, Attribute, Audience, Bytes, ClaimRef, Demand, GpuUuid, Memory, MpsClient,
-    MpsSettings, Percent, Policy, Scope, Sharing, Strategy, names_request,
+    Allowance, Attribute, Audience, Bytes, ClaimRef, Demand, GpuConfig, GpuUuid, InvalidConfig,
+    ManagedMemory, Memory, MpsClient, MpsSettings, Percent, Policy, Scope, Sharing, Strategy,
+    names_request,
 };
 use aliquot_selector::Selector;
 
@@ -85,6 +87,8 @@ pub struct Want {
     /// How its GPUs are chosen within the node.
     pub policy: Policy,
     pub demand: Demand,
+    /// What `demand` was resolved from. Without it, an explanation offers nothing in its place.
+    pub written: Option<Arc<Written>>,
     /// It joins no GPU that has this many requests. `None` is 48, which is also the most under MPS.
     pub most_claims: Option<u32>,
     /// The UID that its containers run as. `None` if that is left to an image.
@@ -95,6 +99,26 @@ pub struct Want {
     pub containers: BTreeSet<String>,
     /// GPUs that those containers already hold through other claims.
     pub excluded: BTreeSet<GpuUuid>,
+}
+
+/// A request's config, and what else decides its meaning.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Written {
+    pub config: GpuConfig,
+    /// Its DeviceClass's config.
+    pub class: GpuConfig,
+    /// The cluster's setting.
+    pub managed_memory: ManagedMemory,
+}
+
+impl Eq for Written {}
+
+impl Written {
+    /// What it demands of each GPU, in a request for `count` of them.
+    pub fn resolve(&self, count: usize) -> Result<Demand, InvalidConfig> {
+        let config = self.config.under_class(&self.class)?;
+        config.resolve(count, self.managed_memory)
+    }
 }
 
 impl Resources {

@@ -14,7 +14,7 @@ use crate::{Count, NodeId, Pod};
 const MAX_ROUNDS: usize = 8;
 
 pub(super) struct Inquiry<'a> {
-    pub sites: &'a [Site],
+    pub sites: &'a mut [Site],
     pub nodes: &'a [NodeId],
     pub knowledge: &'a mut Knowledge,
 }
@@ -24,9 +24,18 @@ impl Inquiry<'_> {
         if self.nodes.is_empty() {
             return Cause::Plain(NoFit::NoGpus);
         }
-        if !pod.allowance.is_unlimited() {
-            return self.cause_under_allowance(pod);
+        let mut cause = match pod.allowance.is_unlimited() {
+            true => self.shortage(pod),
+            false => self.cause_under_allowance(pod),
+        };
+        if let Cause::Request { ask, survey, .. } = &mut cause {
+            self.find_remedies(pod, *ask, survey);
         }
+        cause
+    }
+
+    /// The cause, for a pod without an allowance.
+    fn shortage(&mut self, pod: &Pod) -> Cause {
         match self.decide(pod) {
             Ok(()) => Cause::Plain(NoFit::Fits),
             Err(miss) => (flaw(pod).or_else(|| self.request(pod)))
@@ -72,7 +81,7 @@ impl Inquiry<'_> {
                 self.excess(outranking, &pod.allowance, When::Vacated)
             }
         };
-        over.map_or_else(|| self.cause(&unlimited), Cause::Plain)
+        over.map_or_else(|| self.shortage(&unlimited), Cause::Plain)
     }
 
     /// The first limit of `allowance` that `pod` cannot keep together with those before it.

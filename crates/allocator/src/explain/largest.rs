@@ -1,85 +1,215 @@
 //! The most that a request which does not fit could get instead.
+//!
+//! What is free on a node only suggests a size. It is offered once it has been resolved as a claim
+//! is, and the whole pod has been placed with it.
 
+use std::cmp::Reverse;
 use std::fmt;
 
-use aliquot_api::{Bytes, MigDemand};
+use aliquot_api::{Bytes, MAX_DEVICES, Memory, MigDemand, Percent, ProfileName, Share};
 
 use crate::slot::Slot;
+use crate::{Count, Want};
 
-/// The largest request of some kind that would fit now. More GPUs count for more than more memory.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Largest {
-    Share {
-        count: usize,
-        memory: Bytes,
-        compute: u32,
-    },
-    Mig {
-        count: usize,
-        memory: Bytes,
-        compute: u32,
-        profile: String,
-    },
-    /// The same request, on fewer GPUs.
-    Count(usize),
+/// A request that would fit now in place of another.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Largest {
+    pub count: usize,
+    pub size: Size,
+    /// The request's own count.
+    asked: Count,
 }
 
+/// What to ask of each GPU.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Size {
+    Share {
+        memory: Bytes,
+        compute: Option<Percent>,
+    },
+    Profile(ProfileName),
+    Unchanged,
+}
+
+/// Whether the pod can be placed with its request changed to this.
+pub(super) type Trial<'a> = dyn FnMut(&Largest) -> bool + 'a;
+
 impl Largest {
-    /// The largest share of each of up to `count` of one node's `slots`.
-    pub(crate) fn share(slots: &[&Slot], count: usize) -> Option<Self> {
-        let count = count.min(slots.len());
-        let mut slots = slots.to_vec();
-        slots.sort_unstable_by_key(|slot| std::cmp::Reverse(slot.free));
-        let free = slots[..count].iter().map(|slot| slot.free);
-        Some(Self::Share {
-            count,
-            memory: free.clone().map(|free| free.memory).min()?,
-            compute: free.map(|free| free.compute).min()?,
-        })
+    fn new(want: &Want, count: usize, size: Size) -> Self {
+        let asked = want.count;
+        Self { count, size, asked }
     }
 
-    /// The largest profile that is free on each of up to `count` of one node's `slots`.
-    pub(crate) fn instance(slots: &[&Slot], count: usize) -> Option<Self> {
-        let free = slots.iter().flat_map(|slot| {
-            let open = slot.layout().unwrap_or_default().open;
-            let profiles = slot.geometry.iter().flat_map(|all| &all.profiles);
-            profiles.filter(move |profile| {
-                MigDemand::default().admits(&profile.about) && !(profile.spots() & open).is_empty()
-            })
+    /// The same request, on as many as it can have of a node's `most` GPUs.
+    pub(super) fn fewer(want: &Want, most: usize, fits: &mut Trial<'_>) -> Option<Self> {
+        let counts = (1..=most).rev();
+        let mut all = counts.map(|count| Self::new(want, count, Size::Unchanged));
+        all.find(|one| fits(one))
+    }
+
+    /// The largest share or profile on each of `count` of one node's `slots`. `least` is from
+    /// [`Want::least`].
+    pub(super) fn smaller(
+        want: &Want,
+        least: &Want,
+        (slots, count): (&[&Slot], usize),
+        fits: &mut Trial<'_>,
+    ) -> Option<Self> {
+        let sized = |size| Self::new(want, count, size);
+        match least.demand.share {
+            Some(share) => {
+                let fits = |memory, compute| fits(&sized(Size::Share { memory, compute }));
+                largest_share(least, share, slots, count, fits).map(sized)
+            }
+            None => {
+                let profiles = free_profiles(slots, count).into_iter();
+                let mut all = profiles.filter_map(|(_, name)| name.parse().ok());
+                all.find(|name: &ProfileName| fits(&sized(Size::Profile(name.clone()))))
+                    .map(|name| sized(Size::Profile(name)))
+            }
+        }
+    }
+}
+
+/// The most memory that `count` of `slots` each have for a request like `least`. It ranks nodes.
+pub(super) fn most_memory(least: &Want, slots: &[&Slot], count: usize) -> Option<Bytes> {
+    match least.demand.share {
+        Some(_) => Some(roomiest(slots, count)?.last()?.free.memory),
+        None => free_profiles(slots, count).first().map(|(size, _)| *size),
+    }
+}
+
+fn roomiest<'a>(slots: &[&'a Slot], count: usize) -> Option<Vec<&'a Slot>> {
+    let mut slots = slots.to_vec();
+    slots.sort_unstable_by_key(|slot| Reverse(slot.free));
+    slots.get(..count).map(<[_]>::to_vec)
+}
+
+/// Memory comes first, and then the compute that can go with it.
+fn largest_share(
+    least: &Want,
+    share: Share,
+    slots: &[&Slot],
+    count: usize,
+    mut fits: impl FnMut(Bytes, Option<Percent>) -> bool,
+) -> Option<Size> {
+    let slots = roomiest(slots, count)?;
+    let most = share.ratio.times(slots.last()?.free.memory);
+    let memory = greatest(share.memory.on(most).as_mib(), most.as_mib(), |mib| {
+        fits(Bytes::mib(mib), None)
+    });
+    let memory = Bytes::mib(memory?);
+
+    // All of the compute is for a request that has the GPU to itself.
+    let free = slots.iter().map(|slot| match slot.is_idle() {
+        true => slot.free.compute,
+        false => slot.free.compute.min(Percent::ALL.get() - 1),
+    });
+    let threads = least.mps().and_then(|mps| mps.thread_percentage);
+    let percent = |number: u64| Percent::new(number.try_into().ok()?);
+    let compute = greatest(
+        threads.map_or(1, Percent::get).into(),
+        free.min()?.into(),
+        |number| fits(memory, percent(number)),
+    );
+    let compute = compute.and_then(percent);
+    Some(Size::Share { memory, compute })
+}
+
+/// The profiles that are free on `count` of `slots`, largest first, each after its memory.
+fn free_profiles<'a>(slots: &[&'a Slot], count: usize) -> Vec<(Bytes, &'a str)> {
+    let free = slots.iter().flat_map(|slot| {
+        let open = slot.layout().unwrap_or_default().open;
+        let profiles = slot.geometry.iter().flat_map(|all| &all.profiles);
+        profiles.filter(move |profile| {
+            MigDemand::default().admits(&profile.about) && !(profile.spots() & open).is_empty()
+        })
+    });
+    let mut free: Vec<_> = free.map(|p| (p.room(), p.about.name.as_str())).collect();
+    free.sort_unstable_by(|a, b| b.cmp(a));
+    let alike = free.chunk_by(|a, b| a == b);
+    let enough = alike.filter(|same| same.len() >= count);
+    enough.map(|same| (same[0].0.memory, same[0].1)).collect()
+}
+
+/// The greatest number from `low` to `high` that `holds`. That is usually `high`, so it goes first.
+fn greatest(mut low: u64, mut high: u64, mut holds: impl FnMut(u64) -> bool) -> Option<u64> {
+    if low > high {
+        return None;
+    }
+    if holds(high) {
+        return Some(high);
+    }
+    if !holds(low) {
+        return None;
+    }
+    while high - low > 1 {
+        let middle = low.midpoint(high);
+        *(if holds(middle) { &mut low } else { &mut high }) = middle;
+    }
+    Some(low)
+}
+
+impl Want {
+    /// The least that it could be cut down to, while it shares in the same way. `None` if its class
+    /// fixes its size.
+    pub(super) fn least(&self) -> Option<Self> {
+        if self.admin {
+            return None;
+        }
+        if self.demand.mig.is_some() {
+            let mut least = self.clone();
+            least.demand.mig = Some(MigDemand::default());
+            return Some(least);
+        }
+        let limits = self.mps().into_iter().flat_map(|mps| {
+            let own = (mps.memory_limit_by_index.values()).chain(mps.memory_limit_by_uuid.values());
+            own.chain(&mps.memory_limit)
         });
-        let mut free: Vec<_> = free.map(|p| (p.room(), &p.about.name)).collect();
-        free.sort_unstable();
-        let counted = free.chunk_by(|a, b| a == b);
-        let counted = counted.map(|same| (same.len().min(count), same[0]));
-        counted.max().map(|(count, (room, name))| Self::Mig {
-            count,
-            memory: room.memory,
-            compute: room.compute,
-            profile: name.clone(),
+        let memory = limits.max().copied().unwrap_or(Bytes::mib(1));
+        let count = match self.count {
+            Count::Exactly(count) => count,
+            Count::All => MAX_DEVICES,
+        };
+        let compute = None;
+        self.resized(count, &Size::Share { memory, compute })
+    }
+
+    /// As it would be read with this count and size in its claim. `None` if it would be refused.
+    pub(super) fn resized(&self, count: usize, size: &Size) -> Option<Self> {
+        let mut written = self.written.as_deref()?.clone();
+        written.config = match size {
+            Size::Share { memory, compute } => {
+                (written.config).with_share(Memory::Size(*memory), *compute)
+            }
+            Size::Profile(name) => written.config.with_profile(name.clone()),
+            Size::Unchanged => written.config,
+        };
+        Some(Self {
+            count: Count::Exactly(count),
+            demand: written.resolve(count).ok()?,
+            ..self.clone()
         })
     }
 }
 
 impl fmt::Display for Largest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let count = match self {
-            Self::Count(count) => return write!(f, "A count of {count} would fit now"),
-            Self::Share {
-                count,
-                memory,
-                compute,
-            } => {
-                f.write_str("The largest share that would fit now is ")?;
-                write!(f, "memory {memory}, compute {compute}")?;
-                count
+        let count = self.count;
+        match &self.size {
+            Size::Unchanged => return write!(f, "A count of {count} would fit now"),
+            Size::Share { memory, compute } => {
+                write!(f, "The largest share that would fit now is memory {memory}")?;
+                match compute {
+                    Some(compute) => write!(f, ", compute {}", compute.get())?,
+                    None => f.write_str(", without compute")?,
+                }
             }
-            Self::Mig { count, profile, .. } => {
-                write!(f, "The largest profile that would fit now is {profile}")?;
-                count
-            }
-        };
-        match count {
-            1 => Ok(()),
+            Size::Profile(name) => write!(f, "The largest profile that would fit now is {name}")?,
+        }
+        match (count, self.asked) {
+            (1, Count::Exactly(1)) => Ok(()),
+            (1, _) => f.write_str(", on 1 GPU"),
             _ => write!(f, ", on each of {count} GPUs"),
         }
     }

@@ -2,12 +2,13 @@
 
 mod inquiry;
 mod largest;
+mod remedy;
 mod survey;
 
 use aliquot_api::{ClaimRef, ClaimUid, MAX_DEVICES, Measure};
 
 use self::inquiry::Inquiry;
-pub use self::largest::Largest;
+pub use self::largest::{Largest, Size};
 use self::survey::Survey;
 use crate::decision::Knowledge;
 use crate::site::Site;
@@ -21,9 +22,9 @@ const MAX_KEPT: usize = 32;
 pub enum NoFit {
     #[error("no node that the pod may run on offers a GPU")]
     NoGpus,
-    #[error("{want}, which {}. {survey}", survey.shortage())]
+    #[error("{want}, which {}{survey}", survey.shortage())]
     Request { want: String, survey: Box<Survey> },
-    #[error("no alternative of the request fits: {want}, which {}. {survey}", survey.shortage())]
+    #[error("no alternative of the request fits: {want}, which {}{survey}", survey.shortage())]
     Alternatives { want: String, survey: Box<Survey> },
     #[error("claim {0} needs more than the {MAX_DEVICES} devices that a claim may hold")]
     TooManyDevices(String),
@@ -68,6 +69,14 @@ impl NoFit {
             _ => None,
         }
     }
+
+    /// For a caller that has kept nodes from the question for the time being. The message then
+    /// does not say what the pod has to wait for, since one of those could end its wait too.
+    pub fn leave_the_wait_open(&mut self) {
+        if let Self::Request { survey, .. } | Self::Alternatives { survey, .. } = self {
+            survey.is_partial = true;
+        }
+    }
 }
 
 /// A [`NoFit`] without the names, which differ between replicas. Numbers are positions in the pod.
@@ -104,7 +113,7 @@ impl Explanations {
     pub fn explain(
         &mut self,
         pod: &Pod,
-        sites: &[Site],
+        sites: &mut [Site],
         nodes: Vec<NodeId>,
         knowledge: &mut Knowledge,
     ) -> NoFit {

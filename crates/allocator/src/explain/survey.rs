@@ -1,32 +1,58 @@
-//! How every GPU stands towards one request: what rules each out, and what would fit instead.
+//! How every GPU stands towards one request: what rules each out, and which nodes come closest.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
-use aliquot_api::{
-    Bytes, InvalidRestriction, MAX_DEVICES, Memory, MigDemand, Ratio, Share, Strategy,
-};
+use aliquot_api::{Bytes, InvalidRestriction, MAX_DEVICES};
 use aliquot_selector::EvalError;
 
+use super::largest::most_memory;
 use crate::ask::{Ask, Asks};
 use crate::fit::Fitting;
+use crate::gpu_set::GpuSet;
 use crate::mig::Geometry;
 use crate::misfit::{Misfit, ensure};
 use crate::selection::Selections;
 use crate::site::Site;
-use crate::{Count, Largest, NodeId, Want};
+use crate::slot::Slot;
+use crate::{Count, Largest, NodeId};
+
+/// How many nodes are kept for each kind of remedy to be tried on.
+const MAX_LEADS: usize = 4;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Survey {
     misfits: BTreeMap<Misfit, usize>,
-    pub(crate) largest: Option<Largest>,
+    pub(super) leads: Leads,
+    pub(super) largest: Option<Largest>,
+    pub(super) fits_uncordoned: bool,
+    /// Some nodes were left out that may take the pod later.
+    pub(super) is_partial: bool,
     /// The MIG profiles of the GPUs that lack the one it names.
     other_profiles: BTreeSet<String>,
     misannotation: Option<Arc<InvalidRestriction>>,
     selector_error: Option<EvalError>,
     /// The fewest GPUs that the request would take of a node that has all it needs.
     fewest_taken: Option<usize>,
+}
+
+/// The nodes that come closest, best last. Of those that come equally close, one stands for all.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Leads {
+    /// By the number of their GPUs that the request fits on.
+    pub fewer: BTreeMap<usize, NodeId>,
+    /// By how many GPUs have room for less, and how much memory. With all that have such room.
+    pub smaller: BTreeMap<(usize, Bytes), (NodeId, GpuSet)>,
+    /// By the number of GPUs that it would fit on if none were cordoned, which is enough.
+    pub cordoned: BTreeMap<usize, NodeId>,
+}
+
+fn keep<K: Ord, V>(leads: &mut BTreeMap<K, V>, rank: K, lead: V) {
+    leads.entry(rank).or_insert(lead);
+    if leads.len() > MAX_LEADS {
+        leads.pop_first();
+    }
 }
 
 impl Survey {
@@ -36,8 +62,8 @@ impl Survey {
         sites: impl Iterator<Item = (NodeId, &'a Site)>,
         selections: &mut Selections,
     ) -> Self {
-        let smallest = smallest_like(ask.want);
-        let smallest = Fitting::new(ask.fitting.claim, &smallest);
+        let least = ask.want.least();
+        let least = (least.as_ref()).map(|least| Fitting::new(ask.fitting.claim, least));
         let mut survey = Self::default();
         let mut lacking: Vec<&Arc<Geometry>> = Vec::new();
         for (id, site) in sites {
@@ -58,47 +84,60 @@ impl Survey {
             let (held, excluded) = (asks.held(ask, site), ask.excluded(site));
             let bare = ask.without_attribute(node.all(), site);
             let (free, wanted) = (site.free, asks.pod.resources);
-            let fits = |fitting: &Fitting<'_>, at| {
+            let fits = |fitting: &Fitting<'_>, at, slot: &Slot| {
                 ensure(!verdict.failed.contains(at), Misfit::SelectorFailed)?;
                 ensure(verdict.matched.contains(at), Misfit::Unselected)?;
                 ensure(!bare.contains(at), Misfit::NoAttribute)?;
                 ensure(!excluded.contains(at), Misfit::Excluded)?;
-                fitting.fits(&node.slots[at], count)?;
+                fitting.fits(slot, count)?;
                 ensure(!held.contains(at), Misfit::Held)?;
                 ensure(wanted.cpu_millis <= free.cpu_millis, Misfit::NodeCpu)?;
                 ensure(wanted.memory_bytes <= free.memory_bytes, Misfit::NodeMemory)?;
                 ensure(wanted.pods <= free.pods, Misfit::NodePods)?;
-                let starts_daemon = fitting.starts_daemon(&node.slots[at]);
+                let starts_daemon = fitting.starts_daemon(slot);
                 ensure(
                     !starts_daemon || wanted.pods < free.pods,
                     Misfit::NoDaemonSlot,
                 )
             };
 
-            let (mut fitting_here, mut with_room) = (0, Vec::new());
+            let (mut fitting_here, mut is_cordoned) = (0, false);
             for (at, slot) in node.slots.iter().enumerate() {
-                let Err(misfit) = fits(&ask.fitting, at) else {
+                let Err(misfit) = fits(&ask.fitting, at, slot) else {
                     fitting_here += 1;
                     continue;
                 };
                 *survey.misfits.entry(misfit).or_default() += 1;
                 match (misfit, &slot.geometry) {
+                    (Misfit::Cordoned, _) => is_cordoned = true,
                     (Misfit::Misannotated, _) => {
                         survey.misannotation.clone_from(&node.misannotation)
                     }
                     (Misfit::NoProfile, Some(new)) if !lacking.contains(&new) => lacking.push(new),
                     _ => {}
                 }
-                if fits(&smallest, at).is_ok() {
-                    with_room.push(slot);
+            }
+            let taking = |fitting: &Fitting<'_>, slots: &[Slot]| {
+                node.all()
+                    .filter(|at| fits(fitting, at, &slots[at]).is_ok())
+            };
+            if fitting_here > 0 {
+                keep(&mut survey.leads.fewer, fitting_here.min(count), id);
+            }
+            if let Some(least) = &least {
+                let gpus = taking(least, &node.slots);
+                let slots = Vec::from_iter(gpus.iter().map(|at| &node.slots[at]));
+                let count = count.min(slots.len());
+                if let Some(memory) = most_memory(least.want, &slots, count) {
+                    keep(&mut survey.leads.smaller, (count, memory), (id, gpus));
                 }
             }
-            let largest = match ask.fitting.mig {
-                _ if fitting_here > 0 => Some(Largest::Count(fitting_here)),
-                Some(_) => Largest::instance(&with_room, count),
-                None => Largest::share(&with_room, count),
-            };
-            survey.largest = survey.largest.take().max(largest);
+            if is_cordoned {
+                let gpus = taking(&ask.fitting, &node.uncordoned().slots);
+                if gpus.has(count) {
+                    keep(&mut survey.leads.cordoned, gpus.len(), id);
+                }
+            }
             if fitting_here >= count {
                 survey.fewest_taken = Some(count.min(survey.fewest_taken.unwrap_or(count)));
             }
@@ -119,12 +158,16 @@ impl Survey {
 
     /// Completes "which ...", so as not to suggest waiting for a size that no GPU has.
     pub(crate) fn shortage(&self) -> &'static str {
-        let some_fit = matches!(self.largest, Some(Largest::Count(_)));
-        if !some_fit && self.misfits.keys().eq([&Misfit::TooSmall]) {
+        if !self.fits_some() && self.misfits.keys().eq([&Misfit::TooSmall]) {
             "no GPU is large enough for"
         } else {
             "no node has free"
         }
+    }
+
+    /// Whether it fits on some GPUs, if not on enough.
+    fn fits_some(&self) -> bool {
+        !self.leads.fewer.is_empty()
     }
 
     pub(crate) fn has_selector_error(&self) -> bool {
@@ -132,24 +175,7 @@ impl Survey {
     }
 }
 
-/// The least that a request could be cut down to, while it shares in the same way.
-fn smallest_like(want: &Want) -> Want {
-    let mut want = want.clone();
-    if let Some(mig) = &mut want.demand.mig {
-        *mig = MigDemand::default();
-    } else {
-        want.demand.share = Some(Share {
-            memory: Memory::Size(Bytes::mib(1)),
-            compute: None,
-            ratio: Ratio::ONE,
-        });
-    }
-    if let Strategy::Mps(settings) = &mut want.demand.strategy {
-        settings.memory_limit = None;
-    }
-    want
-}
-
+/// Each of its sentences follows a full stop.
 impl fmt::Display for Survey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let counts = self
@@ -158,28 +184,31 @@ impl fmt::Display for Survey {
             .map(|(misfit, n)| format!("{n} {misfit}"));
         let counts = counts.collect::<Vec<_>>().join(", ");
         if !counts.is_empty() {
-            write!(f, "GPUs ruled out: {counts}. ")?;
+            write!(f, ". GPUs ruled out: {counts}")?;
         }
         if let Some(error) = &self.selector_error {
-            return write!(f, "The selector fails with: {error}");
+            return write!(f, ". The selector fails with: {error}");
         }
         if let Some(error) = &self.misannotation {
-            write!(f, "An admin has to correct {error}. ")?;
+            write!(f, ". An admin has to correct {error}")?;
         }
         if !self.other_profiles.is_empty() {
             let names: Vec<_> = self.other_profiles.iter().map(String::as_str).collect();
-            write!(f, "The profiles that they have are {}. ", names.join(", "))?;
+            write!(f, ". The profiles that they have are {}", names.join(", "))?;
         }
-        let misfits = || self.misfits.keys();
+        if self.fits_uncordoned {
+            f.write_str(". Uncordoning GPUs would make room for the pod")?;
+        }
+        let mut ends = Vec::from_iter(self.misfits.keys().filter_map(|misfit| misfit.end()));
+        ends.dedup();
         match &self.largest {
-            Some(largest) => largest.fmt(f),
-            None if !misfits().all(|misfit| misfit.is_lasting()) => {
-                f.write_str("Nothing would fit until another claim lets go")
+            Some(largest) => write!(f, ". {largest}"),
+            None if self.fits_uncordoned || self.is_partial => Ok(()),
+            None if !ends.is_empty() => {
+                write!(f, ". Nothing would fit until {}", ends.join(" or "))
             }
-            None if misfits().any(|misfit| misfit.is_closure()) => {
-                f.write_str("Nothing would fit until a GPU is back in service")
-            }
-            None => f.write_str("No GPU would suit it even if idle"),
+            None if self.fits_some() => f.write_str(". No node has enough GPUs that suit it"),
+            None => f.write_str(". No GPU would suit it even if idle"),
         }
     }
 }

@@ -1,7 +1,7 @@
-//! Allowances, and how much would fit.
+//! Allowances, and how many units would fit.
 
-use aliquot_allocator::{Cluster, Largest, NoFit, Node, Pod, Want};
-use aliquot_api::{Bytes, Measure};
+use aliquot_allocator::{NoFit, Node, Pod, Want};
+use aliquot_api::Measure;
 use serde_json::json;
 
 use crate::cluster::*;
@@ -99,21 +99,4 @@ fn the_kinds_of_a_unit_include_the_models_that_are_full() {
         .map(|kind| format!("{}: {}", kind.model, kind.booking.memory))
         .collect();
     assert_eq!(kinds, ["Card 40GB: 20Gi", "Card 80GB: 40Gi"]);
-}
-
-#[test]
-fn the_largest_request_that_would_fit_does() {
-    let nodes: &mut Cluster = &mut cluster([node(&[40, 16, 24]), node(&[60])]);
-    let no_fit = run(nodes, &[wants(2, json!({"memory": "70Gi"}))]).unwrap_err();
-    let largest = Largest::Share {
-        count: 2,
-        memory: Bytes::gib(24),
-        compute: 100,
-    };
-    assert_eq!(no_fit.largest(), Some(largest));
-    run(
-        nodes,
-        &[wants(2, json!({"memory": "24Gi", "compute": 100}))],
-    )
-    .unwrap();
 }

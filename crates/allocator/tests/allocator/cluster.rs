@@ -2,10 +2,11 @@
 
 use aliquot_allocator::{
     Claim, Cluster, Constraint, Count, NoFit, Node, Placement, Pod, Relation, Resources, Want,
+    Written,
 };
 use aliquot_api::{
     Attribute, Bytes, ClaimRef, ClaimUid, DRIVER, Demand, Driver, Gpu, GpuConfig, GpuUuid,
-    Inventory, ManagedMemory, Mig, MigMode, MigPlacement, MigProfile, Percent, Policy, Version,
+    InvalidConfig, Inventory, Mig, MigMode, MigPlacement, MigProfile, Percent, Policy, Version,
 };
 use aliquot_selector::Selector;
 use serde_json::{Value, json};
@@ -117,10 +118,22 @@ pub fn cluster(nodes: impl IntoIterator<Item = Node>) -> Cluster {
 
 /// A request named `gpu`, for `count` GPUs.
 pub fn wants(count: usize, config: Value) -> Want {
+    let written = Written {
+        config: parse(config),
+        ..Written::default()
+    };
+    resolved(count, written).expect("tests write valid configs")
+}
+
+pub fn parse(config: Value) -> GpuConfig {
     let fields = serde_json::from_value(config).expect("a config is a map");
-    let demand = GpuConfig::parse(&GpuConfig::parameters(fields))
-        .and_then(|config| config.resolve(count, ManagedMemory::default()));
-    demanding(count, demand.expect("tests write valid configs"))
+    GpuConfig::parse(&GpuConfig::parameters(fields)).expect("tests write valid fields")
+}
+
+pub fn resolved(count: usize, written: Written) -> Result<Want, InvalidConfig> {
+    let want = demanding(count, written.resolve(count)?);
+    let written = Some(written.into());
+    Ok(Want { written, ..want })
 }
 
 pub fn demanding(count: usize, demand: Demand) -> Want {
@@ -133,6 +146,7 @@ pub fn demanding(count: usize, demand: Demand) -> Want {
         selectors: Vec::new(),
         policy: Policy::default(),
         demand,
+        written: None,
         user: None,
         own_shm: None,
         containers: [].into(),

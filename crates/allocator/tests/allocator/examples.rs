@@ -1,10 +1,12 @@
 //! One rule each.
 
-use aliquot_allocator::{Conflict, NoFit, Node, Pod, Want};
+use aliquot_allocator::{Conflict, NoFit, Node, Pod, Want, Written};
 use aliquot_api::{Bytes, Sharing, Version};
 use serde_json::{Value, json};
 
-use crate::cluster::{cluster, gpus, inventory, node, pod, run, run_pod, want, wants};
+use crate::cluster::{
+    cluster, gpus, inventory, node, parse, pod, resolved, run, run_pod, want, wants,
+};
 
 fn mps(memory: &str, config: Value) -> Value {
     json!({"memory": memory, "sharing": {"strategy": "MPS", "mpsConfig": config}})
@@ -129,7 +131,13 @@ fn modes_do_not_mix() {
 
 #[test]
 fn an_mps_daemon_serves_one_scope() {
-    let scoped = |scope: &str| want(mps("1Gi", json!({"scope": scope})));
+    let scoped = |scope: &str| {
+        let written = Written {
+            class: parse(mps("1Gi", json!({"scope": scope}))),
+            ..Written::default()
+        };
+        resolved(1, written).unwrap()
+    };
     let mut other_claim = pod(&[scoped("Claim")]);
     other_claim.claims[0].claim.uid = aliquot_api::ClaimUid::new("other");
     assert!(share_a_gpu(scoped("Namespace"), scoped("Namespace")));

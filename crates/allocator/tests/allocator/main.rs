@@ -5,6 +5,7 @@ mod cluster;
 mod effort;
 mod examples;
 mod exhaustive;
+mod hints;
 mod managed;
 mod mig;
 mod nodes;

@@ -47,7 +47,7 @@ fn assert_within_bounds(inventory: &Inventory, held: &[GrantedRequest]) {
     }
 }
 
-fn seeded(cases: u32) -> ProptestConfig {
+pub fn seeded(cases: u32) -> ProptestConfig {
     ProptestConfig {
         cases,
         rng_seed: RngSeed::Fixed(1),

@@ -36,7 +36,7 @@ fn a_gpu_that_is_out_of_service_takes_no_claim_and_says_why() {
     assert!(
         refusal.ends_with(
             "1 cordoned, 1 unhealthy, 1 used by a process that no claim accounts for. \
-             Nothing would fit until a GPU is back in service"
+             Uncordoning GPUs would make room for the pod"
         ),
         "{refusal}"
     );

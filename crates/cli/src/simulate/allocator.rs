@@ -55,6 +55,7 @@ impl Allocator {
             class: String::new(),
             name: "gpu".into(),
             most_claims: None,
+            written: None,
             count: Count::Exactly(task.gpus as usize),
             admin: false,
             selectors,

@@ -12,9 +12,12 @@ use super::fleet::Site;
 use super::queue::Hold;
 use super::refusals::Refusals;
 use super::{State, claim_keys};
-use crate::objects::{ClaimState, Key};
+use crate::objects::{ClaimState, Key, Node};
 use crate::suit::{Filter, Surroundings, Unsuited};
 use crate::wants::Needs;
+
+/// The taint of a node that is cordoned.
+const CORDON: &str = "node.kubernetes.io/unschedulable";
 
 pub struct Search<'a> {
     cluster: &'a mut Cluster,
@@ -123,24 +126,31 @@ impl Search<'_> {
             let message = "the node is still letting go of the claim's previous allocation";
             return ("NoRoom", message.into());
         }
-        let no_fit = self.cluster.explain(self.ask, |id| self.nodes.suits(id));
+        let mut no_fit = self.cluster.explain(self.ask, |id| self.nodes.suits(id));
         if let NoFit::OverAllowance { measure, needed } = &no_fit
             && let Some(cap) = caps.iter().find(|cap| cap.stops(measure, *needed))
         {
             self.short_of = Some((measure.clone(), *needed));
             return cap.explain(*needed);
         }
-        let mut message = no_fit.to_string();
         let mut counts = BTreeMap::<_, usize>::new();
         for unsuited in self.nodes.unsuited.borrow().values() {
             *counts.entry(*unsuited).or_default() += 1;
         }
+        let is_lasting = |why: &Unsuited| matches!(why, Unsuited::Selector | Unsuited::Reach);
+        if !counts.keys().all(is_lasting) {
+            no_fit.leave_the_wait_open();
+        }
+        let mut message = no_fit.to_string();
         let counts: Vec<_> = counts
             .iter()
             .map(|(why, count)| format!("{count} {why}"))
             .collect();
         if !counts.is_empty() {
             message += &format!(". Nodes ruled out: {}", counts.join(", "));
+        }
+        if self.would_fit_on_a_cordoned_node() {
+            message += ". Uncordoning a node would make room for the pod";
         }
         if self.nodes.pinned.is_some() {
             message +=
@@ -188,6 +198,24 @@ impl Search<'_> {
             .any(|why| why.is_about_neighbours())
     }
 
+    /// It goes by the nodes that this search has ruled out.
+    fn would_fit_on_a_cordoned_node(&mut self) -> bool {
+        let node = |id: NodeId| &self.nodes.around.nodes[&self.nodes.names[id.index()]];
+        let unsuited = self.nodes.unsuited.borrow();
+        let tainted = unsuited.iter().filter(|(_, why)| **why == Unsuited::Taint);
+        let mut cordoned = Vec::from_iter(tainted.map(|(id, _)| *id));
+        cordoned.retain(|id| node(*id).taints.iter().any(|taint| taint.key == CORDON));
+        let suits_uncordoned = |id| {
+            let mut node = node(id).clone();
+            node.taints.retain(|taint| taint.key != CORDON);
+            self.nodes.check(&node).is_ok()
+        };
+        !cordoned.is_empty()
+            && (self.cluster)
+                .place_among(self.ask, &cordoned, suits_uncordoned)
+                .is_some()
+    }
+
     fn fits_once_vacated(&mut self, resources: Resources) -> bool {
         let outranking = aliquot_allocator::Pod {
             priority: i32::MAX,
@@ -228,13 +256,14 @@ impl Nodes<'_> {
         let Some(node) = self.around.nodes.get(&self.names[id.index()]) else {
             return false;
         };
-        let verdict = self
-            .filter
-            .as_ref()
-            .map_or(Ok(()), |filter| filter.check(node));
-        verdict
-            .and_then(|()| self.around.check_open(node))
+        self.check(node)
             .map_err(|why| self.unsuited.borrow_mut().insert(id, why))
             .is_ok()
+    }
+
+    fn check(&self, node: &Node) -> Result<(), Unsuited> {
+        let filter = self.filter.as_ref();
+        filter.map_or(Ok(()), |filter| filter.check(node))?;
+        self.around.check_open(node)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use aliquot_allocator::{Claim, Constraint, Count, Relation, Want};
+use aliquot_allocator::{Claim, Constraint, Count, Relation, Want, Written};
 use aliquot_api::{Attribute, ClaimRef, DRIVER, GpuConfig, InvalidConfig, MAX_DEVICES, request_of};
 use k8s_openapi::api::resource::v1::{
     DeviceClaim, DeviceConstraint, DeviceRequest, DeviceSubRequest, ExactDeviceRequest,
@@ -123,9 +123,12 @@ impl Offer {
         for large_enough in size_selectors(exact) {
             selectors.push(self.selectors.get(&large_enough)?);
         }
-        let demand = config
-            .under_class(&terms.config)?
-            .resolve(at_most, self.defaults.managed_memory)?;
+        let written = Written {
+            config,
+            class: terms.config.clone(),
+            managed_memory: self.defaults.managed_memory,
+        };
+        let demand = written.resolve(at_most)?;
         Ok(Want {
             name,
             class,
@@ -138,6 +141,7 @@ impl Offer {
                 .or(self.defaults.placement.gpu)
                 .unwrap_or_default(),
             demand,
+            written: Some(written.into()),
             most_claims: self.defaults.max_claims_per_gpu,
             user: None,
             own_shm: None,

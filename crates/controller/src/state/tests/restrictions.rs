@@ -42,6 +42,26 @@ fn a_waiting_pod_is_served_as_soon_as_a_gpu_is_back() {
 }
 
 #[test]
+fn uncordoning_a_node_is_offered_only_where_it_would_be_enough() {
+    let told = |taints: Value| {
+        let mut world = World::new(&[1, 1]);
+        world.edit("node", "n1", |node| {
+            node["spec"] = json!({"unschedulable": true, "taints": taints});
+        });
+        for name in ["first", "second"] {
+            world.submit(name, json!({}), json!({}));
+            world.settle();
+        }
+        world.verdicts["second"].message.clone()
+    };
+    let cordoned = told(json!([]));
+    assert!(cordoned.ends_with("Uncordoning a node would make room for the pod"));
+    let tainted = told(json!([{"key": "spare", "effect": "NoSchedule"}]));
+    assert!(!tainted.contains("Uncordoning"), "{tainted}");
+    assert!(!(cordoned + &tainted).contains("until another claim"));
+}
+
+#[test]
 fn a_pod_leaves_a_gpu_that_turns_unhealthy_only_until_it_is_bound() {
     let mut world = World::new(&[2]);
     for name in ["bound", "unbound"] {
