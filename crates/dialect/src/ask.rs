@@ -50,6 +50,9 @@ impl Dialect {
     pub(crate) fn read(&self, amounts: &Map<String, Value>) -> Result<Vec<Ask>, String> {
         let mut asks = Vec::from_iter(self.gpus(amounts)?);
         for (name, value) in amounts {
+            if self.replica.as_ref() == Some(name) {
+                asks.extend(self.replicas_of(&Amount::new(name, value)?)?);
+            }
             if let Some(profile) = self.mig_profile(name) {
                 let mut ask = Ask::whole(Amount::new(name, value)?.number);
                 // A resource name has no `+`, and `.shared` marks the replicas of an instance.
@@ -62,6 +65,27 @@ impl Dialect {
         }
         asks.retain(|ask| ask.count > 0);
         Ok(asks)
+    }
+
+    /// A replica is an equal part of a GPU. Only the other system's settings say how large a part.
+    fn replicas_of(&self, amount: &Amount) -> Result<Option<Ask>, String> {
+        if amount.number == 0 {
+            return Ok(None);
+        }
+        let Some(replicas) = self.replicas else {
+            return Err(format!(
+                "{} is a replica, and only the device plugin's config says how many make a GPU; \
+                 write a size such as aliquot.dev/gpu-memory: 8Gi in its place, or give that number \
+                 as the dialect's replicas, as in nvidia.replicas=4",
+                amount.name
+            ));
+        };
+        Ok(Some(Ask {
+            count: amount.number,
+            memory: (replicas > 1).then_some(Memory::Part(10_000 / replicas)),
+            compute: None,
+            config: self.config.clone(),
+        }))
     }
 
     fn gpus(&self, amounts: &Map<String, Value>) -> Result<Option<Ask>, String> {

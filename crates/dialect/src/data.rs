@@ -12,6 +12,9 @@ use crate::variables::Variable;
 /// The name of the dialect that is read in every pod.
 pub const SHORT_FORM: &str = "aliquot";
 
+/// The other systems' domains, in which they have more names for GPUs than any dialect knows.
+const DOMAINS: [&str; 4] = ["nvidia.com/", "volcano.sh/", "aliyun.com/", "nvshare.com/"];
+
 const BUILT_IN: &str = include_str!("../../../deploy/helm/aliquot/dialects.yaml");
 
 #[derive(Debug, thiserror::Error)]
@@ -35,6 +38,9 @@ pub struct Dialect {
     pub(crate) compute: Option<String>,
     pub(crate) clamp_compute: bool,
     pub(crate) mig_prefix: Option<String>,
+    pub(crate) replica: Option<String>,
+    /// How many of `replica` make a GPU.
+    pub(crate) replicas: Option<u16>,
     pub(crate) ignored: Vec<String>,
     pub(crate) one_gpu: bool,
     pub(crate) config: Map<String, Value>,
@@ -71,6 +77,7 @@ impl Dialect {
             &self.memory,
             &self.memory_percentage,
             &self.compute,
+            &self.replica,
         ];
         let names = names.into_iter().flatten().chain(&self.ignored);
         names.map(String::as_str)
@@ -79,6 +86,18 @@ impl Dialect {
     /// The name that counts memory in a unit of the dialect's own, and that unit.
     pub fn memory_unit(&self) -> Option<(&str, Bytes)> {
         self.memory.as_deref().zip(self.memory_unit)
+    }
+
+    /// The annotations that it reads.
+    pub fn annotations(&self) -> impl Iterator<Item = &String> {
+        let named = [
+            &self.use_models,
+            &self.avoid_models,
+            &self.use_uuids,
+            &self.avoid_uuids,
+            &self.same_numa_node,
+        ];
+        named.into_iter().flatten().chain(self.settings.keys())
     }
 
     pub fn has_scheduler(&self, name: &str) -> bool {
@@ -94,6 +113,9 @@ impl Dialect {
         if !self.variables.is_empty() && !self.memory_unit.is_some_and(is_plain) {
             return Err(("memoryUnit", "must be 1Mi or 1Gi beside variables".into()));
         }
+        if self.replicas.is_some_and(|n| !(1..=100).contains(&n)) {
+            return Err(("replicas", "must be from 1 to 100".into()));
+        }
         let parse = |fields: &Map<_, _>| GpuConfig::parse(&GpuConfig::parameters(fields.clone()));
         parse(&self.config).map_err(|error| ("config", error.to_string()))?;
         for fields in self.settings.values().flat_map(BTreeMap::values) {
@@ -101,6 +123,11 @@ impl Dialect {
         }
         Ok(())
     }
+}
+
+/// Whether a resource name is in the domain of one of the systems that the dialects are for.
+pub fn is_other_systems(resource: &str) -> bool {
+    DOMAINS.iter().any(|domain| resource.starts_with(domain))
 }
 
 /// Every dialect, by name.

@@ -17,7 +17,7 @@ mod variables;
 
 pub use admitted::{ADMITTED_LABEL, CLAIM_ALIAS, Owed, reapply};
 pub use cel::{any_model, attribute, literal};
-pub use data::{Dialect, Dialects, InvalidDialect, SHORT_FORM};
+pub use data::{Dialect, Dialects, InvalidDialect, SHORT_FORM, is_other_systems};
 pub use refusal::Refusal;
 pub use translate::Translation;
 pub use variables::{gpu_annotations, reads_gpu_annotation};

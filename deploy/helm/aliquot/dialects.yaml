@@ -82,3 +82,6 @@ nvshare:
 nvidia:
   count: nvidia.com/gpu
   migPrefix: nvidia.com/mig-
+  # Its name for a GPU's replicas under renameByDefault. It is refused until `replicas` is set to
+  # the number in the plugin's config.
+  replica: nvidia.com/gpu.shared

@@ -34,6 +34,7 @@ hami     | nvidia.com/gpumem-percentage: 101 | is not a whole percentage
 hami     | nvidia.com/gpu: 0.5 | main: nvidia.com/gpu: \"0.5\" is not a whole number
 hami     | nvidia.com/gpu: -1 | is not a whole number
 hami     | nvidia.com/gpu: 1, aliquot.dev/gpu-memory: 1Gi | not both
+nvidia   | nvidia.com/gpu.shared: 1 | write a size such as aliquot.dev/gpu-memory
 nvidia   | nvidia.com/gpu: 9E | at most 32
 aliquot  | aliquot.dev/gpu-memory: 4096 | is less than 1Mi
 aliquot  | aliquot.dev/gpu-memory: 4GB | has a unit that Kubernetes does not know

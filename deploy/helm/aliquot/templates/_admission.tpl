@@ -25,7 +25,7 @@ Limits have been copied to requests by then. The object has not been validated y
 {{- $names := list }}
 {{- $prefixes := list }}
 {{- range . }}
-{{- $names = concat $names (list .count .memory .memoryPercentage .compute) (.ignored | default list) }}
+{{- $names = concat $names (list .count .memory .memoryPercentage .compute .replica) (.ignored | default list) }}
 {{- $prefixes = concat $prefixes (list .migPrefix .prefix) }}
 {{- end -}}
 [object.spec.?containers.orValue([]), object.spec.?initContainers.orValue([])].exists(all,
