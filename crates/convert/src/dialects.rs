@@ -1,15 +1,16 @@
-//! GPU resource names in containers' limits, translated as the admission webhook translates them.
+//! GPU resource names in containers' limits, translated as the admission webhook translates them, and
+//! the other changes that a pod needs once it has Aliquot's GPUs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use aliquot_dialect::{SHORT_FORM, Translation};
+use aliquot_dialect::{Dialect, SHORT_FORM, Translation};
 use serde_json::{Value, json};
 
-use crate::claim::{Kind, template_for};
-use crate::object::{Object, items, items_mut};
+use crate::claim::{Key, Kind, template_for};
+use crate::object::{Fate, Object, items, items_mut};
 use crate::pod::{self, CONTAINER_LISTS};
 use crate::report::{Outcome, Remark, Report, refuse};
-use crate::{Options, leftovers};
+use crate::{Options, kai, leftovers, remnants};
 
 /// A pod's own choice of dialect, as in a cluster.
 const LABEL: &str = "aliquot.dev/dialect";
@@ -20,37 +21,17 @@ pub fn opts_out(pod: &Value) -> bool {
 }
 
 pub fn convert(objects: &mut [Object], options: &Options, report: &mut Report) {
-    let (mut guesses, mut lost_schedulers) = (BTreeMap::new(), BTreeSet::new());
+    let changed = objects.iter().filter(|object| object.fate == Fate::Changed);
+    let mut run = Run {
+        options,
+        converted_claims: changed.filter_map(Key::of).collect(),
+        needs: Vec::new(),
+        general_warnings: BTreeSet::new(),
+    };
     for object in objects {
-        let mut needs = Vec::new();
-        let is_done = pod::edit_each(object, report, |pod, object| {
-            let Some((dialect, translation)) = translate(pod, options)? else {
-                if !opts_out(pod)
-                    && let Some(name) = fitting(pod, options)?.first()
-                {
-                    let rest = options.dialects.without_limits(pod, Some(name));
-                    *pod = rest.map_err(|refusal| Remark::new("", refusal))?;
-                }
-                return Ok(());
-            };
-            if !translation.losses.is_empty() {
-                let losses = translation.losses.join("; ");
-                return refuse("", format!("{losses}; remove that to convert the rest"));
-            }
-            if pod["spec"]["schedulerName"] != translation.pod["spec"]["schedulerName"] {
-                lost_schedulers.insert(pod["spec"]["schedulerName"].to_string());
-            }
-            guesses.extend(guessed_unit(pod, dialect, options));
-            let stem = format!("{}-gpu", object.name().trim_end_matches('-'));
-            let template = template_for(object, &stem, json!({"spec": translation.claim}));
-            *pod = translation.pod;
-            if let Some(entry) = items_mut(pod["spec"].get_mut("resourceClaims")).last_mut() {
-                entry[Kind::Template.field()] = template["metadata"]["name"].clone();
-            }
-            needs.push(template);
-            Ok(())
-        });
-        object.needs.extend(needs);
+        let is_done =
+            pod::edit_each_with_warnings(object, report, |pod, object| run.convert(pod, object));
+        object.needs.append(&mut run.needs);
         if is_done {
             report.check(object, leftovers::check_limits(object, &options.dialects));
             for remark in leftovers::doubts(object, &options.dialects) {
@@ -58,19 +39,106 @@ pub fn convert(objects: &mut [Object], options: &Options, report: &mut Report) {
             }
         }
     }
-    report.warnings.extend(guesses.into_values());
-    report.warnings.extend(lost_schedulers.iter().map(|name| {
-        format!(
-            "the scheduler {name} was removed from pods with GPUs, and with it any queues and gangs"
-        )
-    }));
+    report.warnings.extend(run.general_warnings);
+}
+
+struct Run<'a> {
+    options: &'a Options,
+    /// The claims and templates that were for NVIDIA's DRA drivers.
+    converted_claims: BTreeSet<Key>,
+    /// The templates that the current object's pods name.
+    needs: Vec<Value>,
+    /// Each is said once, however many pods it is about.
+    general_warnings: BTreeSet<String>,
+}
+
+impl Run<'_> {
+    fn convert(&mut self, pod: &mut Value, object: &Object) -> Outcome<Vec<Remark>> {
+        if opts_out(pod) {
+            return Ok(Vec::new());
+        }
+        let before = pod.clone();
+        let mut warnings = Vec::new();
+        let mut claim = match kai::translate(pod, &reference(pod), &mut warnings)? {
+            Some(claim) => Some(claim),
+            None => self.translate(pod)?,
+        };
+        let entries = items(&pod["spec"]["resourceClaims"]).iter();
+        let mut named = entries.filter_map(|entry| Key::named_by(entry, &object.namespace));
+        let has_converted_claim = named.any(|key| {
+            let mut made = object.needs.iter();
+            self.converted_claims.contains(&key)
+                || made.any(|it| it["metadata"]["name"] == key.name)
+        });
+        if claim.is_none() && !has_converted_claim {
+            warnings.extend(remnants::gpus_without_asking(pod));
+            return Ok(warnings);
+        }
+        warnings.extend(remnants::clear(pod, claim.as_mut(), object)?);
+
+        let scheduler = &before["spec"]["schedulerName"];
+        if *scheduler != pod["spec"]["schedulerName"] {
+            self.general_warnings.insert(format!(
+                "the scheduler {scheduler} was removed from pods with GPUs, and with it any queues and gangs"
+            ));
+        }
+        let asked = resource_names(&before);
+        if asked.contains(remnants::GPU_TAINT) && remnants::tolerate(pod) {
+            self.general_warnings.insert(format!(
+                "pods that asked for {} now tolerate the taint of that name, as many clusters did for them",
+                remnants::GPU_TAINT
+            ));
+        }
+        if let Some(claim) = claim {
+            let stem = format!("{}-gpu", object.name().trim_end_matches('-'));
+            let template = template_for(object, &stem, json!({"spec": claim}));
+            if let Some(entry) = items_mut(pod["spec"].get_mut("resourceClaims")).last_mut() {
+                entry[Kind::Template.field()] = template["metadata"]["name"].clone();
+            }
+            self.needs.push(template);
+        }
+        Ok(warnings)
+    }
+
+    /// Replaces the pod's limits with a last entry of `resourceClaims`, and returns that claim's spec.
+    fn translate(&mut self, pod: &mut Value) -> Outcome<Option<Value>> {
+        let options = self.options;
+        let Some((name, translation)) = translate(pod, options)? else {
+            if let Some(name) = fitting(pod, options)?.first() {
+                let rest = options.dialects.without_limits(pod, Some(name));
+                *pod = rest.map_err(|refusal| Remark::new("", refusal))?;
+            }
+            return Ok(None);
+        };
+        if !translation.losses.is_empty() {
+            let losses = translation.losses.join("; ");
+            return refuse("", format!("{losses}; remove that to convert the rest"));
+        }
+        self.general_warnings
+            .extend(guessed_unit(pod, name, options));
+        let replicas = resource_names(pod).into_iter();
+        let replicas = replicas.filter(|name| name.contains("/mig-") && name.ends_with(".shared"));
+        self.general_warnings.extend(replicas.map(|name| {
+            format!("{name} was a replica of a MIG instance, and is now an instance for each pod")
+        }));
+        *pod = translation.pod;
+        let dialect = options.dialects.get(name).into_iter();
+        for annotation in dialect.flat_map(Dialect::annotations) {
+            remnants::remove_annotation(pod, annotation);
+        }
+        Ok(Some(translation.claim))
+    }
+}
+
+/// The entry of `resourceClaims` by which a pod is to name its new claim, less the template's name.
+fn reference(pod: &Value) -> Value {
+    let entries = items(&pod["spec"]["resourceClaims"]);
+    let is_taken = entries.iter().any(|entry| entry["name"] == "gpu");
+    json!({"name": if is_taken { "aliquot-gpu" } else { "gpu" }})
 }
 
 /// Reads the pod in the dialect that has all its GPU resource names.
 fn translate<'a>(pod: &Value, options: &'a Options) -> Outcome<Option<(&'a str, Translation)>> {
-    if opts_out(pod) {
-        return Ok(None);
-    }
     let mut fitting = fitting(pod, options)?;
     let label = pod["metadata"]["labels"][LABEL].as_str();
     if let Some(label) = label
@@ -87,9 +155,7 @@ fn translate<'a>(pod: &Value, options: &'a Options) -> Outcome<Option<(&'a str, 
             fitting.retain(|name| Some(*name) == preferred);
         }
     }
-    let entries = items(&pod["spec"]["resourceClaims"]);
-    let is_taken = entries.iter().any(|entry| entry["name"] == "gpu");
-    let reference = json!({"name": if is_taken { "aliquot-gpu" } else { "gpu" }});
+    let reference = reference(pod);
     let mut readings = Vec::new();
     for name in &fitting {
         let reading = options.dialects.translate(pod, Some(name), &reference);
@@ -143,7 +209,7 @@ fn fitting<'a>(pod: &Value, options: &'a Options) -> Outcome<Vec<&'a str>> {
     Ok(fitting)
 }
 
-fn resource_names(pod: &Value) -> BTreeSet<&str> {
+pub fn resource_names(pod: &Value) -> BTreeSet<&str> {
     let containers = CONTAINER_LISTS
         .iter()
         .flat_map(|list| items(&pod["spec"][list]));
@@ -152,12 +218,12 @@ fn resource_names(pod: &Value) -> BTreeSet<&str> {
 }
 
 /// A warning, if the pod's memory is in a unit that only the other system's settings can tell.
-fn guessed_unit<'a>(pod: &Value, name: &'a str, options: &Options) -> Option<(&'a str, String)> {
+fn guessed_unit(pod: &Value, name: &str, options: &Options) -> Option<String> {
     let (resource, unit) = options.dialects.get(name)?.memory_unit()?;
     let is_known = options.known_units.iter().any(|known| known == name);
     let warning = format!(
         "{resource} was read in units of {unit}; if your cluster has another, \
          pass --set {name}.memoryUnit=SIZE"
     );
-    (!is_known && resource_names(pod).contains(resource)).then_some((name, warning))
+    (!is_known && resource_names(pod).contains(resource)).then_some(warning)
 }

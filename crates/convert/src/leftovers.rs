@@ -2,16 +2,30 @@
 
 use std::collections::BTreeSet;
 
-use aliquot_dialect::{Dialects, SHORT_FORM};
-use serde_json::Value;
+use aliquot_dialect::{Dialects, SHORT_FORM, is_other_systems};
+use serde_json::{Map, Value};
 
 use crate::claim::{GROUP, Kind};
 use crate::dialects::opts_out;
+use crate::kai;
 use crate::object::{Fate, Object, children};
 use crate::report::{Outcome, Remark, Report, Under, refuse};
 
-/// The other systems' domains, in which they have more names for GPUs than any dialect knows.
-const DOMAINS: [&str; 4] = ["nvidia.com/", "volcano.sh/", "aliyun.com/", "nvshare.com/"];
+/// Those of GPU systems that are no dialect's.
+const OTHER_SCHEDULERS: [&str; 3] = [kai::SCHEDULERS[0], kai::SCHEDULERS[1], "nos-scheduler"];
+
+const NOS_DOMAIN: &str = "nos.nebuly.com/";
+
+/// The maps of amounts in a LimitRange, and in Volcano's and nos's queues, groups and quotas.
+const BOUNDS: [&str; 7] = [
+    "default",
+    "defaultRequest",
+    "min",
+    "max",
+    "capability",
+    "deserved",
+    "minResources",
+];
 
 /// The names that a container's `resources` has some of, each after the map that it is in.
 pub fn amounts(resources: &Value) -> impl Iterator<Item = (&'static str, &str)> {
@@ -54,11 +68,12 @@ fn search(value: &Value, dialects: &Dialects) -> Outcome {
                 "this names NVIDIA's DeviceClass; write aliquot.dev/gpu instead",
             );
         }
-        if name.contains("gpu") && DOMAINS.iter().any(|domain| name.starts_with(domain)) {
+        if name.contains("gpu") && is_other_systems(name) {
             return refuse(
                 field,
-                "no dialect has this name; if it is a renamed one, \
-                 say so as in --set hami.memory=NAME or --set nvidia.count=NAME",
+                "no dialect has this name; write a size such as aliquot.dev/gpu-memory: 8Gi in its \
+                 place, or say what was renamed, as in --set hami.memory=NAME, \
+                 --set nvidia.count=NAME or --set nvidia.replica=NAME",
             );
         }
     }
@@ -73,9 +88,19 @@ pub fn doubts(object: &Object, dialects: &Dialects) -> Vec<Remark> {
             return doubts;
         }
         let limits = amounts(&value["resources"]);
-        for (side, name) in limits.filter(|(_, name)| DOMAINS.iter().any(|d| name.starts_with(d))) {
+        for (side, name) in limits.filter(|(_, name)| is_other_systems(name)) {
             let message = "this was left as it is; if it is a GPU's, name it with --set";
             doubts.push(Remark::new(format!("resources.{side}.{name}"), message));
+        }
+        for bound in BOUNDS {
+            let names = value[bound].as_object().into_iter().flat_map(Map::keys);
+            let is_old =
+                |name: &&String| is_in_a_dialect(name, dialects) || name.starts_with(NOS_DOMAIN);
+            doubts.extend(names.filter(is_old).map(|name| {
+                let message = "converted pods do not have this resource, so a bound on it does not \
+                    hold them, and a default keeps them from starting; use a GpuBudget instead";
+                Remark::new(format!("{bound}.{name}"), message)
+            }));
         }
         if value["name"]
             .as_str()
@@ -84,9 +109,8 @@ pub fn doubts(object: &Object, dialects: &Dialects) -> Vec<Remark> {
             doubts.push(Remark::new("name", "this resource name was left as it is"));
         }
         if let Some(name) = value["schedulerName"].as_str().filter(|_| is_changed)
-            && dialects
-                .iter()
-                .any(|(_, dialect)| dialect.has_scheduler(name))
+            && (OTHER_SCHEDULERS.contains(&name)
+                || dialects.iter().any(|(_, one)| one.has_scheduler(name)))
         {
             doubts.push(Remark::new(
                 "schedulerName",

@@ -10,11 +10,13 @@ mod classic;
 mod config;
 mod containers;
 mod dialects;
+mod kai;
 mod leftovers;
 mod manifest;
 mod nvidia;
 mod object;
 mod pod;
+mod remnants;
 mod report;
 
 use aliquot_dialect::Dialects;

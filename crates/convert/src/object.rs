@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 use std::fmt;
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
+
+use crate::report::{Outcome, refuse};
 
 const SET_BY_THE_SERVER: [&str; 6] = [
     "creationTimestamp",
@@ -137,6 +139,22 @@ pub fn items_mut(value: Option<&mut Value>) -> &mut [Value] {
 pub fn remove(value: &mut Value, pointer: &str, field: &str) -> Option<Value> {
     let map = value.pointer_mut(pointer)?.as_object_mut()?;
     map.shift_remove(field)
+}
+
+/// Adds `item` to the list at `path`, which is made if it is missing.
+pub fn append(mut value: &mut Value, path: &[&str], item: Value) -> Outcome {
+    for key in path {
+        if !value.is_object() && !value.is_null() {
+            return refuse("", format!("what holds {key} is not a map"));
+        }
+        value = &mut value[key];
+    }
+    match value {
+        Value::Null => *value = json!([item]),
+        Value::Array(list) => list.push(item),
+        _ => return refuse("", format!("{} is not a list", path.join("."))),
+    }
+    Ok(())
 }
 
 /// Renames a field where it stands.

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::object::{Fate, Object};
-use crate::report::{Outcome, Report, Under};
+use crate::report::{Outcome, Remark, Report, Under};
 
 pub const CONTAINER_LISTS: [&str; 2] = ["initContainers", "containers"];
 
@@ -14,33 +14,56 @@ pub fn edit_each(
     report: &mut Report,
     mut edit: impl FnMut(&mut Value, &Object) -> Outcome,
 ) -> bool {
+    edit_each_with_warnings(object, report, |pod, object| {
+        edit(pod, object).map(|()| Vec::new())
+    })
+}
+
+/// [`edit_each`], for an `edit` that returns its warnings.
+pub fn edit_each_with_warnings(
+    object: &mut Object,
+    report: &mut Report,
+    mut edit: impl FnMut(&mut Value, &Object) -> Outcome<Vec<Remark>>,
+) -> bool {
     if !matches!(object.fate, Fate::Untouched | Fate::Changed) {
         return true;
     }
     let mut value = object.value.clone();
     let outcome = visit(&mut value, &mut |pod| edit(pod, object));
-    let is_done = report.check(object, outcome).is_some();
-    if is_done && value != object.value {
+    let Some(warnings) = report.check(object, outcome) else {
+        return false;
+    };
+    for warning in &warnings {
+        report.warn(object, warning);
+    }
+    if value != object.value {
         object.change_to(value);
     }
-    is_done
+    true
 }
 
-fn visit(value: &mut Value, edit: &mut dyn FnMut(&mut Value) -> Outcome) -> Outcome {
+fn visit(
+    value: &mut Value,
+    edit: &mut dyn FnMut(&mut Value) -> Outcome<Vec<Remark>>,
+) -> Outcome<Vec<Remark>> {
     if value["spec"]["containers"].is_array() {
         return edit(value);
     }
-    let Value::Object(fields) = value else {
-        return Ok(());
+    let mut warnings = Vec::new();
+    let mut enter = |field: &str, child: &mut Value| -> Outcome {
+        let below = visit(child, edit).under(field)?;
+        warnings.extend(below.into_iter().map(|remark| remark.under(field)));
+        Ok(())
     };
-    for (name, field) in fields.iter_mut().filter(|(name, _)| *name != "status") {
+    let fields = value.as_object_mut().into_iter().flatten();
+    for (name, field) in fields.filter(|(name, _)| *name != "status") {
         if let Value::Array(items) = field {
             for (index, item) in items.iter_mut().enumerate() {
-                visit(item, edit).under(format_args!("{name}[{index}]"))?;
+                enter(&format!("{name}[{index}]"), item)?;
             }
         } else {
-            visit(field, edit).under(name)?;
+            enter(name, field)?;
         }
     }
-    Ok(())
+    Ok(warnings)
 }

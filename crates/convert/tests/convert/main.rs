@@ -6,6 +6,7 @@ mod classic;
 mod dialects;
 mod nvidia;
 mod reading;
+mod remnants;
 mod selectors;
 
 use aliquot_convert::{Converted, Input, Options, convert};
@@ -69,6 +70,7 @@ fn whole_manifests_convert() {
         ("current-mig", include_str!("../manifests/current-mig.yaml")),
         ("classic", include_str!("../manifests/classic.yaml")),
         ("classic-mig", include_str!("../manifests/classic-mig.yaml")),
+        ("kai", include_str!("../manifests/kai.yaml")),
         ("hami", include_str!("../manifests/hami.yaml")),
     ] {
         insta::assert_snapshot!(name, converted(text).yaml);

@@ -82,7 +82,7 @@ fn nvidias_classic_mig_manifests_run() {
 
 #[test]
 #[ignore = "needs a cluster"]
-fn a_hami_deployment_gets_its_count_and_size() {
+fn hamis_and_kais_manifests_get_their_count_and_size() {
     let node = Node::lease().with_gpus(2);
     let namespace = node.namespace();
     let [pod] = convert_and_apply(&namespace, "hami");
@@ -90,4 +90,11 @@ fn a_hami_deployment_gets_its_count_and_size() {
         Vec::from_iter(pod.report().iter().map(|gpu| gpu.total_mib)),
         [3000, 3000]
     );
+    namespace.clear();
+
+    let [pod] = convert_and_apply(&namespace, "kai");
+    let share = pod.report().remove(0);
+    let card = node.gpu(&share.uuid).bookable_memory;
+    assert_eq!(share.total_mib, card.as_mib() / 4);
+    assert_eq!(pod.sh("echo $GPU_PORTION").trim(), "0.25");
 }

@@ -85,7 +85,9 @@ pub fn with_file<T>(text: &str, read: impl FnOnce(&str) -> T) -> T {
 }
 
 fn localize(spec: &mut Value, namespace: &Namespace<'_>) {
-    spec["nodeSelector"] = namespace.node_selector();
+    for (label, value) in namespace.node_selector().as_object().expect("a map") {
+        spec["nodeSelector"][label] = value.clone();
+    }
     for container in spec["containers"].as_array_mut().expect("a list") {
         container["image"] = IMAGE.into();
     }
