@@ -23,13 +23,21 @@ pub fn draw(explanation: &Explanation, screen: &mut Screen) {
         );
     }
 
+    if let Some(workload) = &explanation.workload {
+        screen.gap();
+        screen.item(Tone::Plain, "", &format!("{workload}."));
+    }
+
     let node = explanation.node.as_deref().unwrap_or("no node");
     let reason = explanation.reason.as_deref().unwrap_or_default();
     let (tone, label, text) = match explanation.state {
         State::NoClaims => (
             Tone::Strong,
             "No claims: ",
-            "asks Aliquot for no GPU".into(),
+            match explanation.hints.is_empty() {
+                true => "asks Aliquot for no GPU".into(),
+                false => "has another system's limits, which Aliquot does not read for it".into(),
+            },
         ),
         State::Waiting => (
             Tone::Warning,
@@ -56,6 +64,7 @@ pub fn draw(explanation: &Explanation, screen: &mut Screen) {
         .message
         .iter()
         .flat_map(|message| message.split(". "));
+    let sentences = sentences.chain(explanation.leaving.iter().map(String::as_str));
     sentences.for_each(|sentence| draw_sentence(sentence, screen));
 
     for hint in &explanation.hints {

@@ -2,22 +2,29 @@
 //!
 //! The reasons are the allocator's own, which the controller keeps in the pod's condition, and the
 //! limits are in the pod's claims. So rights to one namespace are enough; more rights add the state
-//! of the plugins.
+//! of the plugins, and the names of other tenants' pods that are waited for.
 
 mod claims;
+mod classes;
 mod draw;
 mod hints;
+mod limits;
 mod outages;
 mod rollout;
 mod target;
+mod victims;
+mod workload;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde::Serialize;
 
 use self::claims::{Claims, Held};
+use self::classes::Strangers;
+use self::limits::Finding;
 use self::rollout::Rollout;
 use self::target::Target;
+use self::workload::Workload;
 use crate::cluster::Connection;
 use crate::output::Output;
 use crate::{completion, pods};
@@ -36,6 +43,8 @@ pub struct Args {
 struct Explanation {
     namespace: String,
     pod: String,
+    /// The workload that was asked about.
+    workload: Option<Workload>,
     /// Parts of Aliquot that do not work. No other reason can be trusted while there is one.
     outages: Vec<String>,
     state: State,
@@ -43,6 +52,8 @@ struct Explanation {
     /// One word for the message, as in a condition.
     reason: Option<String>,
     message: Option<String>,
+    /// The pods that have yet to leave the node where room is being made.
+    leaving: Vec<String>,
     /// What may not be as its author meant, or what to ask for instead.
     hints: Vec<String>,
     rollout: Option<Rollout>,
@@ -63,10 +74,17 @@ enum State {
 
 pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
     let client = connection.client().await?;
-    let pod = args.pod.pod(&client).await?;
+    let (pod, workload) = args.pod.read(&client).await?;
     let claims = claims::read(&client, &pod).await?;
     let classes = claims.unallocated_classes.clone();
     let mut explanation = Explanation::new(&pod, claims);
+    explanation.workload = workload;
+    if matches!(explanation.state, State::NoClaims | State::Starting)
+        && pods::node(&pod).is_none()
+        && let Some(finding) = limits::find(&client, &pod).await
+    {
+        explanation.note_limits(finding);
+    }
     if !matches!(explanation.state, State::NoClaims | State::Ended) {
         explanation.outages = outages::find(&client, explanation.node.as_deref()).await;
     }
@@ -76,9 +94,10 @@ pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
             explanation.hints.extend(hints::budget_left(&client).await);
             explanation.rollout = Rollout::of(&client, &pod).await;
         }
-        (_, Some("Unanswered")) => {
-            (explanation.hints).extend(hints::unknown_classes(&client, &classes).await);
+        (_, Some("Unanswered" | "InvalidClaim")) => {
+            explanation.note_classes(classes::strangers(&client, &classes).await, classes.len());
         }
+        (_, Some("Preempting")) => explanation.leaving = victims::find(&client, &pod).await,
         // The kubelet reports a claim that it cannot prepare only in an event.
         (State::Starting, _) if pods::node(&pod).is_some() => {
             let warning = pods::last_warning(&client, &pod, |reason| {
@@ -108,15 +127,6 @@ impl Explanation {
                 refusal.message.clone(),
             ),
             ("Pending", _) if is_unallocated => said("Unanswered", unanswered(pod)),
-            ("Pending", _)
-                if claims.held.is_empty()
-                    && let Some(cause) = hints::short_form(pod) =>
-            {
-                said("NoClaim", cause)
-            }
-            ("Pending", _) if claims.held.is_empty() => {
-                (State::NoClaims, None, hints::dialect(pod))
-            }
             _ if claims.held.is_empty() => (State::NoClaims, None, None),
             ("Pending", _) => (State::Starting, None, pods::trouble(pod)),
             _ => (State::Running, None, None),
@@ -125,6 +135,8 @@ impl Explanation {
         Self {
             namespace: pod.namespace().unwrap_or_default(),
             pod: pod.name_any(),
+            workload: None,
+            leaving: Vec::new(),
             outages: Vec::new(),
             state,
             node: pods::node(pod).or(granted_on).map(Into::into),
@@ -134,6 +146,29 @@ impl Explanation {
             rollout: None,
             shares: claims.held,
         }
+    }
+
+    fn note_limits(&mut self, finding: Finding) {
+        match finding {
+            Finding::Stuck(cause) => self.waits_for("NoClaim", cause),
+            Finding::Foreign(advice) => self.hints.push(advice),
+        }
+    }
+
+    /// `named` is how many classes the pod's unallocated claims name in all.
+    fn note_classes(&mut self, strangers: Strangers, named: usize) {
+        if self.reason.as_deref() != Some("Unanswered") {
+            self.hints.extend(strangers.missing);
+        } else if !strangers.missing.is_empty() {
+            self.waits_for("NoClass", strangers.missing.join(". "));
+        } else if strangers.other_drivers.len() == named {
+            self.waits_for("OtherDriver", strangers.other_drivers.join(". "));
+        }
+    }
+
+    fn waits_for(&mut self, reason: &str, message: String) {
+        self.state = State::Waiting;
+        (self.reason, self.message) = (Some(reason.into()), Some(message));
     }
 }
 
@@ -153,8 +188,8 @@ fn unanswered(pod: &Pod) -> String {
     let scheduler =
         pods::unmet(pod, "PodScheduled").and_then(|condition| condition.message.as_deref());
     format!(
-        "Aliquot's controller has not answered. It passes over claims whose DeviceClass is missing \
-         or another driver's, and pods that lack a volume. The scheduler says: {}",
+        "Aliquot's controller has not answered. It passes over pods that lack a volume. \
+         The scheduler says: {}",
         scheduler.unwrap_or("nothing yet")
     )
 }
@@ -223,10 +258,6 @@ mod tests {
     fn a_pod_that_the_controller_passes_over_is_still_explained() {
         let gated = json!({"containers": [], "schedulingGates": [{"name": "example.com/queue"}]});
         assert!(shown(&explain(gated, json!({}), unallocated())).contains("example.com/queue"));
-
-        let limits = json!({"aliquot.dev/gpu-memory": "1Gi"});
-        let short = json!({"containers": [{"name": "a", "resources": {"limits": limits}}]});
-        assert!(shown(&explain(short, json!({}), Claims::default())).contains("webhook"));
 
         let plain = explain(json!({"containers": []}), json!({}), Claims::default());
         assert_eq!(plain.state, State::NoClaims);

@@ -6,8 +6,9 @@ use anyhow::Context;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client};
 
+use super::workload::{Workload, most_telling};
 use crate::{cluster, lists, pods};
 
 #[derive(Clone)]
@@ -41,24 +42,27 @@ impl FromStr for Target {
 }
 
 impl Target {
-    /// Of a workload's pods, one that waits if there is one, and the newest.
-    pub async fn pod(&self, client: &Client) -> anyhow::Result<Pod> {
+    pub async fn read(&self, client: &Client) -> anyhow::Result<(Pod, Option<Workload>)> {
         let (name, namespace) = (&self.name, client.default_namespace());
         let pods = Api::<Pod>::default_namespaced(client.clone());
         let Some((group, kind)) = self.workload else {
-            let pod = pods.get(name).await;
+            let pod = pods.get(name).await.map(|pod| (pod, None));
             return pod.with_context(|| format!("cannot read the pod in namespace {namespace}"));
         };
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind));
         let workloads = Api::<DynamicObject>::default_namespaced_with(client.clone(), &resource);
-        let mut workload = (workloads.get(name).await)
+        let mut object = (workloads.get(name).await)
             .with_context(|| format!("cannot read the {kind} in namespace {namespace}"))?;
         let selector: LabelSelector =
-            serde_json::from_value(workload.data["spec"]["selector"].take())?;
+            serde_json::from_value(object.data["spec"]["selector"].take())?;
         let params = ListParams::default().labels_from(&selector.try_into()?);
         let pods = lists::whole::<Pod>(client, Some(namespace), params).await?;
-        let pod = (pods.into_iter())
-            .max_by_key(|pod| (pods::phase(pod) == "Pending", pod.creation_timestamp()));
-        pod.with_context(|| format!("{kind} {name} has no pod; its events may say why"))
+        let mut workload = Workload::new(kind, &object, &pods);
+        if workload.failure.is_none() && (workload.missing > 0 || pods.is_empty()) {
+            let is_failure = |reason: &str| reason == "FailedCreate";
+            workload.failure = pods::last_warning(client, &object, is_failure).await;
+        }
+        let pod = most_telling(pods).with_context(|| workload.to_string())?;
+        Ok((pod, Some(workload)))
     }
 }

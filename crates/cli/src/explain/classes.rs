@@ -1,0 +1,55 @@
+//! The classes that a pod's claims name, and that are not Aliquot's.
+
+use aliquot_api::GpuCatalog;
+use k8s_openapi::api::resource::v1::DeviceClass;
+use kube::{Api, Client};
+
+/// A sentence for each.
+#[derive(Default)]
+pub struct Strangers {
+    pub missing: Vec<String>,
+    pub other_drivers: Vec<String>,
+}
+
+/// It goes by the catalog, which any tenant may read, and by the classes if the user may read them.
+pub async fn strangers(client: &Client, classes: &[String]) -> Strangers {
+    let mut strangers = Strangers::default();
+    let catalogs = Api::<GpuCatalog>::all(client.clone());
+    let Ok(catalog) = catalogs.get(GpuCatalog::NAME).await else {
+        return strangers;
+    };
+    let ours = Vec::from_iter(catalog.spec.classes.into_iter().map(|class| class.name));
+    let all = Api::<DeviceClass>::all(client.clone());
+    for name in classes.iter().filter(|name| !ours.contains(name)) {
+        let problem = match all.get_metadata_opt(name).await {
+            Ok(Some(_)) => {
+                let sentence = format!("DeviceClass {name} is not one of Aliquot's");
+                strangers.other_drivers.push(sentence);
+                continue;
+            }
+            Ok(None) => format!("there is no DeviceClass {name}"),
+            Err(_) => format!("Aliquot has no DeviceClass {name}"),
+        };
+        strangers.missing.push(problem + &nearest(name, &ours));
+    }
+    strangers
+}
+
+fn nearest(name: &str, ours: &[String]) -> String {
+    let nearest = (ours.iter()).min_by_key(|own| strsim::damerau_levenshtein(name, own));
+    nearest.map_or_else(String::new, |nearest| {
+        format!("; the nearest of Aliquot's is {nearest}, and kubectl aliquot catalog lists them")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_misspelt_class_is_given_the_nearest() {
+        let ours = ["gpu.aliquot.dev", "large", "small"].map(String::from);
+        assert!(nearest("smlal", &ours).contains(" is small,"));
+        assert!(nearest("gpu.nvidia.com", &ours).contains(" is gpu.aliquot.dev,"));
+    }
+}
