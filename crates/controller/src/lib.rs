@@ -22,9 +22,9 @@ use futures::{FutureExt, StreamExt};
 use kube::Client;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
-use tracing::info;
+use tracing::{info, warn};
 
-use crate::leader::Leader;
+use crate::leader::{Candidate, Term};
 use crate::state::State;
 use crate::telemetry::Telemetry;
 use crate::writes::Writer;
@@ -67,7 +67,7 @@ enum Errand {
     CheckUninstall,
 }
 
-/// Waits to lead, then allocates until SIGTERM or until the lease is in doubt.
+/// Serves the webhook until SIGTERM, and allocates whenever this replica leads.
 pub async fn run(args: Args) -> anyhow::Result<()> {
     tracing_subscriber::fmt()
         .with_max_level(args.log_level)
@@ -99,33 +99,46 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
     servers.spawn(telemetry.clone().serve(args.http_port, client.clone()));
 
-    let mut leader = None;
-    let lead = async {
-        let acquired = Leader::acquire(client.clone(), &args.namespace, &args.identity).await;
-        let leader = leader.insert(acquired);
-        tokio::select! {
-            error = leader.lost() => error,
-            error = admission::make_claims(client.clone(), dialects.clone(), &args.identity) => error,
-            error = allocate(client.clone(), &args, &telemetry) => error,
-        }
-    };
+    let candidate = Candidate::new(client.clone(), &args.namespace, &args.identity);
     tokio::select! {
-        error = lead => return Err(error),
+        error = compete(&candidate, client, &args, &telemetry) => return Err(error),
         Some(served) = servers.join_next() => return served?,
         _ = terminate.recv() => info!("stopping"),
     }
-    if let Some(leader) = leader {
-        leader.resign().await;
-    }
+    candidate.resign().await;
     Ok(())
 }
 
-/// Runs until a task dies. Dropping it ends every write under way.
-async fn allocate(client: Client, args: &Args, telemetry: &Telemetry) -> anyhow::Error {
-    let evictor = match writes::evictor().await {
-        Ok(evictor) => evictor,
-        Err(error) => return error,
-    };
+/// Leads whenever it can, until a task dies. Each term starts from nothing, as a new process would.
+async fn compete(
+    candidate: &Candidate,
+    client: Client,
+    args: &Args,
+    telemetry: &Telemetry,
+) -> anyhow::Error {
+    loop {
+        let term = candidate.acquire().await;
+        let dialects = args.admission.dialects.clone();
+        tokio::select! {
+            () = term.until_over() => {}
+            error = admission::make_claims(client.clone(), dialects, &args.identity) => return error,
+            ended = allocate(&term, client.clone(), args, telemetry) => if let Err(error) = ended {
+                return error;
+            },
+        }
+        warn!("no longer leading");
+        telemetry.stand_by();
+    }
+}
+
+/// Runs until the term is over or a task dies. Dropping it ends every write under way.
+async fn allocate(
+    term: &Term,
+    client: Client,
+    args: &Args,
+    telemetry: &Telemetry,
+) -> anyhow::Result<()> {
+    let evictor = writes::evictor().await?;
     let writer = Writer::new(client.clone(), evictor, &args.namespace, &args.identity);
     let mut changes = watch::all(&client);
     let mut state = State::default();
@@ -134,10 +147,7 @@ async fn allocate(client: Client, args: &Args, telemetry: &Telemetry) -> anyhow:
     loop {
         tokio::select! {
             Some(change) = changes.next() => state.observe(change, Instant::now()),
-            Some(outcome) = writing.join_next() => match outcome {
-                Ok(outcome) => state.complete(outcome, Instant::now()),
-                Err(error) => return error.into(),
-            },
+            Some(outcome) = writing.join_next() => state.complete(outcome?, Instant::now()),
             _ = ticks.tick() => {
                 state.tick(Instant::now());
                 telemetry.record(state.pulse(), Instant::now());
@@ -148,7 +158,13 @@ async fn allocate(client: Client, args: &Args, telemetry: &Telemetry) -> anyhow:
             .take(BATCH)
             .for_each(|change| state.observe(change, Instant::now()));
 
-        for write in state.decide(Instant::now()) {
+        let writes = state.decide(Instant::now());
+        // A grant that was stored after the term must not reach its claim. The next leader may have
+        // counted budgets without it.
+        if !term.is_current() {
+            return Ok(());
+        }
+        for write in writes {
             writing.spawn(writer.clone().write(write));
         }
     }

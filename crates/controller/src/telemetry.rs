@@ -39,6 +39,7 @@ pub struct Telemetry {
     /// `None` on a standby.
     last: Mutex<Option<(Instant, Pulse)>>,
     awaits_webhook: AtomicBool,
+    has_led: AtomicBool,
     allocation_duration: Histogram,
 }
 
@@ -47,6 +48,7 @@ impl Telemetry {
         Arc::new(Self {
             last: Mutex::default(),
             awaits_webhook: AtomicBool::new(false),
+            has_led: AtomicBool::new(false),
             allocation_duration: aliquot_telemetry::durations(),
         })
     }
@@ -64,6 +66,12 @@ impl Telemetry {
             self.allocation_duration.observe(took.as_secs_f64());
         }
         *self.last() = Some((now, pulse));
+    }
+
+    /// Notes that this replica has lost the Lease.
+    pub fn stand_by(&self) {
+        *self.last() = None;
+        self.has_led.store(true, Ordering::Relaxed);
     }
 
     pub fn set_awaiting_webhook(&self, awaits: bool) {
@@ -91,6 +99,8 @@ impl Subject for Telemetry {
             return Err("the webhook is starting".into());
         }
         match &*self.last() {
+            // A replica that turned unready for its next term would take the webhook away.
+            _ if self.has_led.load(Ordering::Relaxed) => Ok(()),
             Some((_, pulse)) if !pulse.has_listed => Err("still reading the cluster".into()),
             _ => Ok(()),
         }
@@ -156,5 +166,15 @@ mod tests {
         assert!(telemetry.is_live().await.is_ok());
         telemetry.record(Pulse::default(), Instant::now() - STUCK_AFTER * 2);
         assert!(telemetry.is_live().await.is_err());
+    }
+
+    #[tokio::test]
+    async fn a_replica_that_has_lost_the_lease_stays_live_and_ready() {
+        let telemetry = Telemetry::new();
+        telemetry.record(Pulse::default(), Instant::now() - STUCK_AFTER * 2);
+        telemetry.stand_by();
+        assert!(telemetry.is_live().await.is_ok());
+        telemetry.record(Pulse::default(), Instant::now());
+        assert!(telemetry.is_ready().await.is_ok());
     }
 }

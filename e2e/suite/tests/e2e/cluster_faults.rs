@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use aliquot_api::MPS_DAEMON_LABEL;
 use aliquot_e2e::{
-    Local, Namespace, Node, SYSTEM_NAMESPACE, Undo, block_on, controller, eventually, gpu, kubectl,
-    kubectl_line, until,
+    Local, Namespace, Node, Pod, SYSTEM_NAMESPACE, Undo, block_on, controller, eventually, gpu,
+    kubectl, kubectl_line, until,
 };
 use k8s_openapi::api::core::v1 as core;
 use kube::api::{Patch, PatchParams};
@@ -48,7 +48,7 @@ fn pods_run_on_while_the_api_server_is_away_and_nothing_crashes_in_a_loop() {
     }
     pods.assert_undisturbed();
     assert_eq!(plugin.restarts(), restarts.0);
-    assert!(leader.restarts() <= restarts.1 + 1);
+    assert_eq!(leader.restarts(), restarts.1);
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn a_leader_that_was_paused_past_its_lease_gives_out_nothing_twice() {
     let namespace = node.namespace();
     let half = namespace.template(&[gpu("{memory: 50%}").on(node.gpus()[0].uuid.as_str())]);
     let old = controller::leader();
-    let restarts = old.restarts();
+    let (restarts, losses) = (old.restarts(), leases_lost(&old));
 
     // The API server has its first grant, decided on an empty GPU, but has not stored it.
     let hold = Hold::ledger_writes_of(&old, node, &namespace);
@@ -84,12 +84,17 @@ fn a_leader_that_was_paused_past_its_lease_gives_out_nothing_twice() {
     });
 
     drop(paused);
-    until("the old leader to give up", || old.restarts() > restarts);
+    until("the old leader to give up", || leases_lost(&old) > losses);
     until("two pods to run", || {
         let pods = [&first, &second, &third].into_iter();
         pods.filter(|pod| pod.is_running()).count() == 2
     });
     assert_eq!(node.ledger().spec.grants, ledger.spec.grants);
+    assert_eq!(old.restarts(), restarts);
+}
+
+fn leases_lost(replica: &Pod) -> usize {
+    replica.log().matches("no longer leading").count()
 }
 
 #[test]
