@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::manifest::{merge, push};
-use crate::{Claim, Fleet, Namespace, Pod, Request, yaml};
+use crate::{Claim, Fleet, Namespace, Pod, Request, SlowStorage, yaml};
 
 /// Has a shell, BusyBox and `cuda-probe`.
 pub const IMAGE: &str = "localhost/aliquot-demo:dev";
@@ -68,6 +68,16 @@ impl<'a> PodBuilder<'a> {
     /// Like [`holding`](Self::holding), and it keeps all the memory that it can get.
     pub fn filling(self) -> Self {
         self.main("command: [cuda-probe, --fill, --hold]")
+    }
+
+    /// Gives the pod a volume of its own, for which the scheduler waits before it binds the pod.
+    pub fn volume(self, storage: &SlowStorage) -> Self {
+        self.spec(&format!(
+            "volumes: [{{name: disk, ephemeral: {{volumeClaimTemplate: {{spec: {{
+                storageClassName: {}, accessModes: [ReadWriteOnce],
+                resources: {{requests: {{storage: 1Gi}}}}}}}}}}}}]",
+            storage.class
+        ))
     }
 
     pub fn user(self, uid: u32) -> Self {

@@ -11,6 +11,7 @@ mod node;
 mod pod;
 mod resources;
 mod rival;
+mod scheduling;
 mod volume;
 
 use std::fmt;
@@ -27,6 +28,7 @@ pub use ledger::{Ledger, MigProfiles};
 pub use node::Node;
 pub use pod::{Pod, PodClaim, PodRef, Verdict};
 pub use rival::{Foothold, Slice};
+pub use scheduling::Attempt;
 pub use volume::{Volume, VolumeClaim};
 
 /// An object's name. The namespace is empty for a cluster-scoped one.

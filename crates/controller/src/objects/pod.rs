@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::{self as core, PodSpec, PodStatus};
 
 use super::container::{Container, containers, reads_gpu, uid};
 use super::resources::pod_requests;
-use super::{Foothold, Key};
+use super::{Attempt, Foothold, Key};
 use crate::suit::{PodTerm, Profile, Resident, Rules};
 
 /// The lower of Kubernetes' two critical priorities. Aliquot's own pods have one or the other.
@@ -28,8 +28,9 @@ pub struct Pod {
     pub node: Option<String>,
     /// It is finished, going away, or still gated by some controller.
     pub dormant: bool,
-    /// The scheduler has tried it, and found no node.
-    pub unschedulable: bool,
+    /// Its `schedulerName`, unless that is the default.
+    pub scheduler: Option<Box<str>>,
+    pub attempt: Attempt,
     /// It has run to its end, and takes nothing of its node any more.
     pub finished: bool,
     /// The UID of its controller.
@@ -37,6 +38,8 @@ pub struct Pod {
     pub profile: Arc<Profile>,
     /// Kept only while it has claims and is not bound.
     pub rules: Option<Box<Rules>>,
+    /// The same, while its kubelet has taken it and has yet to start it.
+    pub rules_if_replaced: Option<Box<Rules>>,
     pub claims: Box<[PodClaim]>,
     /// The UID of a container that sets none.
     pub user: Option<u32>,
@@ -129,7 +132,7 @@ impl From<core::Pod> for Pod {
                 .is_some_and(|c| c.reason.as_deref() == Some("PreemptionByScheduler")),
             terminating: metadata.deletion_timestamp.is_some(),
         });
-        Self {
+        let mut pod = Self {
             uid: metadata.uid.unwrap_or_default(),
             priority,
             preempts: spec.preemption_policy.as_deref() != Some("Never"),
@@ -137,7 +140,13 @@ impl From<core::Pod> for Pod {
                 .creation_timestamp
                 .map_or(0, |time| time.0.as_second()),
             dormant: profile.terminating || finished || gated,
-            unschedulable: condition("PodScheduled").is_some_and(|c| c.status == "False"),
+            scheduler: (spec.scheduler_name.as_deref())
+                .filter(|name| *name != "default-scheduler")
+                .map(Into::into),
+            attempt: match node {
+                Some(_) => Attempt::Bound,
+                None => Attempt::of(condition("PodScheduled")),
+            },
             nominated,
             finished,
             foothold: Foothold::of_pod(&spec, &status).filter(|_| !finished),
@@ -150,14 +159,22 @@ impl From<core::Pod> for Pod {
                 reason: condition.reason.unwrap_or_default(),
                 message: condition.message.unwrap_or_default(),
             }),
-            rules: (node.is_none() && !claims.is_empty()).then(|| {
-                let name = metadata.name.unwrap_or_default();
-                Box::new(Rules::new(&profile.namespace, &name, &profile.labels, spec))
-            }),
+            rules: None,
+            rules_if_replaced: None,
             node,
             claims,
             profile,
+        };
+        let is_starting = status.start_time.is_some() && status.phase.as_deref() == Some("Pending");
+        if !pod.claims.is_empty() && (pod.node.is_none() || is_starting) {
+            let (name, profile) = (metadata.name.unwrap_or_default(), &pod.profile);
+            let rules = Box::new(Rules::new(&profile.namespace, &name, &profile.labels, spec));
+            match pod.node {
+                None => pod.rules = Some(rules),
+                Some(_) => pod.rules_if_replaced = Some(rules),
+            }
         }
+        pod
     }
 }
 

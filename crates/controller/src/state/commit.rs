@@ -92,7 +92,7 @@ impl State {
         self.stale_nodes.insert(node);
     }
 
-    /// Takes a claim's allocation back, unless a pod that is bound may be using it. Returns whether
+    /// Takes a claim's allocation back, unless a pod on its node may be using it. Returns whether
     /// it does.
     pub(super) fn deallocate(&mut self, key: &Key) -> bool {
         let Some(claim) = self
@@ -108,12 +108,13 @@ impl State {
             .into_iter()
             .flatten()
             .filter_map(|key| self.pods.get(key));
-        let is_unbound = |uid: &String| {
+        let node = claim.allocation().map(|held| &held.node);
+        let is_away = |uid: &String| {
             consumers
                 .clone()
-                .any(|e| e.pod.uid == *uid && e.pod.node.is_none())
+                .any(|e| e.pod.uid == *uid && e.pod.node.as_ref() != node)
         };
-        let is_free = claim.reserved_for.iter().all(is_unbound) && !self.busy.contains_key(key);
+        let is_free = claim.reserved_for.iter().all(is_away) && !self.busy.contains_key(key);
         if is_free {
             self.writes.push(Write::Deallocate {
                 claim: key.clone(),

@@ -1,35 +1,86 @@
-//! Moves the pods whose GPU has refused a MIG change.
+//! Moves the pods that are bound to a node on which they have no GPUs that they can use.
 //!
-//! Such a pod is bound already. Its claim is allocated anew, which serves it if its node has another
-//! GPU for it. Otherwise it is evicted once another node has room, so that its controller makes one
-//! that can go there.
+//! The scheduler may have bound such a pod just as its allocation was taken back, or its GPU may have
+//! refused a MIG change. Its claims are allocated anew, which serves it if its node has room.
+//! Otherwise it is evicted once another node has, so that its controller makes one that can go there.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use aliquot_allocator::NodeId;
 
-use super::State;
-use super::queue::Waiting;
+use super::{State, claim_keys};
 use crate::objects::{Claim, Key, Pod, PodRef};
+use crate::suit::Filter;
 use crate::writes::{Eviction, Write};
 
-/// How long a pod has to get another GPU of its node. The node must first let go of the old grant.
+/// How long a pod has to get other GPUs of its node. The node must first let go of the old grant.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-const EVICTED: &str = "evicted, so that it can be placed elsewhere: its GPU refused a MIG change";
+/// The reason of a displaced pod's condition, from which a new leader knows it for one.
+pub const WRONG_NODE: &str = "WrongNode";
 
-/// The pods that are yet to get another GPU, by UID.
+/// The pods that are yet to get other GPUs, by UID.
 pub type Displaced = HashMap<String, Displacement>;
 
 pub struct Displacement {
     pod: PodRef,
-    claim: Key,
+    cause: Cause,
     /// Set at the next tick.
     since: Option<Instant>,
 }
 
+#[derive(Clone, Copy)]
+pub enum Cause {
+    MigRefused,
+    NoAllocation,
+}
+
+impl Cause {
+    fn eviction(self, pod: PodRef) -> Eviction {
+        let (reason, why) = match self {
+            Self::MigRefused => ("MIGRefused", "its GPU refused a MIG change"),
+            Self::NoAllocation => ("Displaced", "its node has no GPUs for it"),
+        };
+        Eviction {
+            pod,
+            reason,
+            message: format!("evicted, so that it can be placed elsewhere: {why}"),
+        }
+    }
+}
+
 impl State {
+    pub(super) fn displace(&mut self, key: &Key, cause: Cause) {
+        let pod = &self.pods[key].pod;
+        if pod.node.is_some() {
+            (self.displaced.entry(pod.uid.clone())).or_insert_with(|| Displacement {
+                pod: pod.reference(key),
+                cause,
+                since: None,
+            });
+        }
+    }
+
+    /// Notes a bound pod that lacks its GPUs, unless it was created on its node: so would its
+    /// replacement be. Takes back what it has elsewhere, and returns whether it has any such thing.
+    pub(super) fn review_binding(&mut self, key: &Key) -> bool {
+        let entry = &self.pods[key];
+        let Some(node) = entry.pod.node.as_ref().filter(|_| self.lacks_gpus(key)) else {
+            return false;
+        };
+        let mut elsewhere = self.own_claims(key);
+        elsewhere
+            .retain(|claim| (self.claims[claim].allocation()).is_some_and(|it| it.node != *node));
+        if entry.was_scheduled || !elsewhere.is_empty() {
+            self.displace(key, Cause::NoAllocation);
+        }
+        elsewhere
+            .iter()
+            .for_each(|claim| _ = self.deallocate(claim));
+        !elsewhere.is_empty()
+    }
+
     pub(super) fn take_back_refused_grants(&mut self, node: &str) {
         let site = &self.fleet.sites[node];
         let Some(ledger) = site
@@ -39,6 +90,7 @@ impl State {
         else {
             return;
         };
+        let mut pods = Vec::new();
         for key in &site.claims {
             let Some((claim, held)) =
                 (self.claims.get(key)).and_then(|it| Some((it, it.allocation()?)))
@@ -48,15 +100,7 @@ impl State {
             if !ledger.status.refused.contains(&held.id) || self.busy.contains_key(key) {
                 continue;
             }
-            let consumers = self.consumers.get(key).into_iter().flatten();
-            let pods = consumers.filter_map(|key| Some((key, &self.pods.get(key)?.pod)));
-            for (name, pod) in pods.filter(|(_, pod)| pod.node.is_some()) {
-                (self.displaced.entry(pod.uid.clone())).or_insert(Displacement {
-                    pod: pod.reference(name),
-                    claim: key.clone(),
-                    since: None,
-                });
-            }
+            pods.extend(self.consumers.get(key).into_iter().flatten().cloned());
             // The node lets go of a grant that it had prepared, before a reboot, only with its pods.
             if !ledger.status.prepared.contains(&held.id) {
                 let (claim, version) = (key.clone(), claim.version);
@@ -64,52 +108,77 @@ impl State {
                 self.busy.insert(key.clone(), None);
             }
         }
+        for pod in pods {
+            self.displace(&pod, Cause::MigRefused);
+        }
     }
 
     /// The evictions of the pods that have waited in vain.
     pub(super) fn stranded(&mut self, now: Instant) -> Vec<Eviction> {
         let mut displaced = std::mem::take(&mut self.displaced);
-        displaced.retain(|uid, displacement| self.is_displaced(uid, displacement));
+        displaced.retain(|uid, Displacement { pod, .. }| {
+            (self.pods.get(&pod.key)).is_some_and(|entry| entry.pod.uid == *uid)
+                && self.lacks_gpus(&pod.key)
+        });
         let mut evictions = Vec::new();
-        for Displacement { pod, claim, since } in displaced.values_mut() {
-            if now >= *since.get_or_insert(now) + PATIENCE && self.eviction_helps(&pod.key, claim) {
-                evictions.push(Eviction {
-                    pod: pod.clone(),
-                    reason: "MIGRefused",
-                    message: EVICTED.into(),
-                });
+        for Displacement { pod, cause, since } in displaced.values_mut() {
+            if now >= *since.get_or_insert(now) + PATIENCE && self.eviction_helps(&pod.key) {
+                evictions.push(cause.eviction(pod.clone()));
             }
         }
         self.displaced = displaced;
         evictions
     }
 
-    fn is_displaced(&self, uid: &str, Displacement { pod, claim, .. }: &Displacement) -> bool {
-        let held = self.claims.get(claim).and_then(Claim::allocation);
-        (self.pods.get(&pod.key)).is_some_and(|entry| entry.pod.uid == uid && !entry.pod.dormant)
-            && held.is_none_or(|held| self.fleet.is_refused(held))
+    fn lacks_gpus(&self, key: &Key) -> bool {
+        let pod = &self.pods[key].pod;
+        let is_lacking = |claim: &Claim| match claim.allocation() {
+            Some(_) => self.is_of_no_use(claim, pod),
+            None => self.offer.covers(claim),
+        };
+        !pod.dormant && self.any_claim(key, is_lacking)
+    }
+
+    fn is_of_no_use(&self, claim: &Claim, pod: &Pod) -> bool {
+        (claim.allocation()).is_some_and(|held| {
+            pod.node.as_ref() != Some(&held.node) || self.fleet.is_refused(held)
+        })
     }
 
     /// Whether something would replace the pod, with one that could start.
-    fn eviction_helps(&mut self, pod: &Key, claim: &Key) -> bool {
-        let Pod {
-            owner,
-            node,
-            profile,
-            ..
-        } = &self.pods[pod].pod;
-        let holds_grant = self.claims.get(claim).and_then(Claim::allocation).is_some();
+    fn eviction_helps(&mut self, key: &Key) -> bool {
+        let pod = &self.pods[key].pod;
+        // Such an allocation is its node's or another pod's to give up, so the pod waits in no queue.
+        let is_tied = self.any_claim(key, |claim| self.is_of_no_use(claim, pod));
+        pod.owner.is_some() && (is_tied || (!pod.profile.is_fixture && self.replacement_fits(key)))
+    }
+
+    /// Whether a pod like this one, which waits in the queue, would fit on another node.
+    fn replacement_fits(&mut self, key: &Key) -> bool {
+        let pod = &self.pods[key].pod;
+        let rules = pod.rules_if_replaced.as_deref();
+        let reach = self.storage.reach(key, pod, rules, &self.claims);
+        let (Some(rules), Some(reach), Some(waiting)) = (rules, reach, self.queue.waiting.get(key))
+        else {
+            return false;
+        };
         let (names, around) = (&self.fleet.names, &self.around);
-        let is_another_open_node = |id: NodeId| {
-            let name = &names[id.index()];
-            node.as_ref() != Some(name)
-                && (around.nodes.get(name)).is_some_and(|node| around.check_open(node).is_ok())
+        let filter = Filter::new(rules, &pod.profile, reach, around);
+        let suits = |id: NodeId| {
+            (around.nodes.get(&names[id.index()])).is_some_and(|node| {
+                pod.node.as_ref() != Some(&node.name)
+                    && filter.check(node).and(around.check_open(node)).is_ok()
+            })
         };
-        let fits_elsewhere = |waiting: &Waiting| {
-            let placement = (self.fleet.cluster).place(&waiting.needs.ask, is_another_open_node);
-            placement.is_some()
+        let ask = aliquot_allocator::Pod {
+            resources: pod.profile.resources(),
+            ..waiting.needs.ask.clone()
         };
-        let waiting = self.queue.waiting.get(pod).filter(|_| !profile.is_fixture);
-        owner.is_some() && (holds_grant || waiting.is_some_and(fits_elsewhere))
+        self.fleet.cluster.place(&ask, suits).is_some()
+    }
+
+    pub(super) fn any_claim(&self, key: &Key, test: impl Fn(&Claim) -> bool) -> bool {
+        let claims = claim_keys(key, &self.pods[key].pod);
+        (claims.iter()).any(|claim| self.claims.get(claim).is_some_and(&test))
     }
 }

@@ -8,8 +8,8 @@
 //! Budgets are counted in [`accounts`], behind a [`fence`], and bound what a pod may take
 //! ([`allow`]). Tenants read of them, and of the [`catalog`], on the [`board`].
 //!
-//! A pod that has no room may [`preempt`] others. One whose GPU refuses a MIG change is moved
-//! ([`displace`]).
+//! A pod that has no room may [`preempt`] others. One that is not bound in time gives its GPUs back
+//! ([`unbound`], [`schedulers`]), and one that is bound where it has none is moved ([`displace`]).
 
 mod accounts;
 mod allow;
@@ -28,8 +28,10 @@ mod place;
 mod preempt;
 mod pulse;
 mod queue;
+mod reach;
 mod refusals;
 mod report;
+mod schedulers;
 mod search;
 mod serve;
 mod settle;
@@ -56,11 +58,13 @@ use self::fleet::Fleet;
 use self::pace::Pace;
 use self::preempt::{Preemption, Prospects};
 use self::queue::Queue;
+use self::reach::Storage;
 use self::refusals::Refusals;
 use self::report::Reports;
+use self::schedulers::Schedulers;
 use self::unbound::Unbound;
 use self::vacate::Leavers;
-use crate::objects::{Claim, Key, Pod, PodRef, Volume, VolumeClaim};
+use crate::objects::{Claim, Key, Pod, PodRef};
 use crate::suit::{Resident, Surroundings};
 use crate::telemetry::Census;
 use crate::wants::Offer;
@@ -86,8 +90,7 @@ pub struct State {
     arrivals: u64,
     /// The pods that name each claim.
     consumers: HashMap<Key, Vec<Key>>,
-    volumes: HashMap<String, Volume>,
-    volume_claims: HashMap<Key, VolumeClaim>,
+    storage: Storage,
     /// The pods that have volumes, and are not bound yet.
     with_volumes: HashSet<Key>,
 
@@ -101,6 +104,7 @@ pub struct State {
     pace: Pace,
     preemption: Preemption,
     unbound: Unbound,
+    schedulers: Schedulers,
     /// The pods that are not tried until their budgets can be told.
     deferred: HashSet<Key>,
     /// The pods that were last told to wait, and the reason.
@@ -120,6 +124,10 @@ struct PodEntry {
     /// Orders pods that were created in the same second.
     arrival: u64,
     arrived: Instant,
+    /// When its scheduler was last seen to change its mind.
+    attempted: Instant,
+    /// A scheduler chooses its node: it was not created with one.
+    was_scheduled: bool,
     /// The allocator has counted it into the mix of requests.
     learned: bool,
     /// Its `nominatedNodeName` is Aliquot's to clear, until it is seen to be gone.
@@ -192,6 +200,7 @@ impl State {
             .extend(self.queue.due(self.fleet.version, now));
         self.pace.tick();
         self.give_up_on_unbound(now);
+        self.give_up_on_schedulers(now);
         self.tick_preemption(now);
         self.vacate(now);
         self.report_slow_fence(now);

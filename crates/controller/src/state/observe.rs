@@ -53,10 +53,10 @@ impl State {
                 names(&s.around.namespaces)
             }),
             Change::Volume(delta) => {
-                self.apply(delta, now, Self::put_volume, |s| names(&s.volumes))
+                self.apply(delta, now, Self::put_volume, |s| names(&s.storage.volumes))
             }
             Change::VolumeClaim(delta) => self.apply(delta, now, Self::put_volume_claim, |s| {
-                s.volume_claims.keys().cloned().collect()
+                s.storage.claims.keys().cloned().collect()
             }),
             Change::Budget(delta) => {
                 let delta = match delta {
@@ -149,13 +149,13 @@ impl State {
     }
 
     fn put_volume(&mut self, key: Key, volume: Option<Volume>, _: Instant) {
-        if replace(&mut self.volumes, key.name, volume) {
+        if replace(&mut self.storage.volumes, key.name, volume) {
             self.stale_pods.extend(self.with_volumes.iter().cloned());
         }
     }
 
     fn put_volume_claim(&mut self, key: Key, claim: Option<VolumeClaim>, _: Instant) {
-        if replace(&mut self.volume_claims, key.clone(), claim) {
+        if replace(&mut self.storage.claims, key.clone(), claim) {
             let nearby = self
                 .with_volumes
                 .iter()

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use super::State;
 use super::allow::{Barred, Cap};
+use super::displace::WRONG_NODE;
 use super::queue::{Hold, Waiting};
 use super::search::Wait;
 use crate::objects::Key;
@@ -32,7 +33,9 @@ impl State {
         };
         self.charge_promises(&mut caps, needs.ask.priority);
         needs.ask.allowance = caps.iter().map(Cap::left).collect();
-        let may_hold = self.queue.outranks_some(needs.ask.priority);
+        // Nobody is evicted or kept waiting for a pod that may have no scheduler.
+        let has_scheduler = !self.schedulers.is_in_doubt(key);
+        let may_hold = has_scheduler && self.queue.outranks_some(needs.ask.priority);
         // The scheduler tells the pod's owner of a missing volume.
         let Some(mut search) = self.search(key, &needs) else {
             return;
@@ -54,7 +57,8 @@ impl State {
 
         let mut hold = hold.filter(|hold| self.is_occupied(hold));
         let mut held_at = needs.ask.priority;
-        match until.is_none().then(|| self.plan(key, &needs)).flatten() {
+        let may_preempt = has_scheduler && until.is_none();
+        match may_preempt.then(|| self.plan(key, &needs)).flatten() {
             Some(plan) if plan.is_ready => return self.allocate(key, needs.ask, plan.placement),
             Some(plan) => {
                 let Hold { node, .. } = hold.insert(self.promise(key, plan));
@@ -68,6 +72,13 @@ impl State {
                             but a PodDisruptionBudget does not allow it";
             }
             None => {}
+        }
+        if reason == "NoRoom" && self.displaced.contains_key(&self.pods[key].pod.uid) {
+            reason = WRONG_NODE;
+            message = format!(
+                "the pod is bound to a node that has no GPUs for it, and only a replacement can \
+                 go to another: {message}"
+            );
         }
         if let Some(hold) = &hold {
             (self.fleet).hold(&hold.node, key.clone(), &hold.gpus, held_at);

@@ -3,6 +3,7 @@
 use kube::runtime::events::EventType;
 
 use super::State;
+use super::displace::WRONG_NODE;
 use crate::objects::{Key, PodClaim, PodRef, Verdict};
 use crate::writes::{Failure, News, Subject, Write};
 
@@ -12,6 +13,8 @@ pub const REASONS: &[&str] = &[
     "NoRoom",
     "Preempting",
     "NodeRejected",
+    "NoScheduler",
+    WRONG_NODE,
     "OverBudget",
     "InvalidBudget",
     "CountingBudgets",

@@ -7,12 +7,12 @@ use std::time::Instant;
 use aliquot_allocator::{Claim, Cluster, NoFit, NodeId, Placement, Resources};
 use aliquot_api::Measure;
 
+use super::State;
 use super::allow::Cap;
 use super::fleet::Site;
 use super::queue::Hold;
 use super::refusals::Refusals;
-use super::{State, claim_keys};
-use crate::objects::{ClaimState, Key, Node};
+use crate::objects::{Key, Node};
 use crate::suit::{Filter, Surroundings, Unsuited};
 use crate::wants::Needs;
 
@@ -55,22 +55,8 @@ impl State {
     /// `None` if one of the pod's volumes does not exist, so that it cannot run anywhere.
     pub(super) fn search<'a>(&'a mut self, key: &Key, needs: &'a Needs) -> Option<Search<'a>> {
         let entry = self.pods.get(key)?;
-        let mut reach = Vec::new();
-        for name in entry.pod.rules.iter().flat_map(|rules| &rules.volumes) {
-            let claim = self.volume_claims.get(&Key::new(&key.namespace, name))?;
-            reach.extend(
-                claim
-                    .volume
-                    .as_ref()
-                    .and_then(|name| self.volumes.get(name)?.reach.as_ref()),
-            );
-        }
-        for claim in claim_keys(key, &entry.pod) {
-            if let ClaimState::Foreign(Some(terms)) = &self.claims.get(&claim)?.state {
-                reach.push(terms);
-            }
-        }
-        let rules = entry.pod.rules.as_ref();
+        let rules = entry.pod.rules.as_deref();
+        let reach = self.storage.reach(key, &entry.pod, rules, &self.claims)?;
         let pinned = needs
             .node
             .as_ref()

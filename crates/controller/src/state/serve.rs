@@ -6,6 +6,7 @@ use std::time::Instant;
 use aliquot_allocator::NodeId;
 
 use super::queue::Hold;
+use super::unbound::Wait;
 use super::{PodEntry, State, claim_keys};
 use crate::objects::{Claim, Key, Pod};
 use crate::wants::Named;
@@ -129,18 +130,20 @@ impl State {
     }
 
     fn serve_afresh(&mut self, key: &Key, now: Instant) {
-        let PodEntry { pod, arrived, .. } = &*self.pods[key];
-        let unbound_since = self.unbound.remove(key);
-        if claim_keys(key, pod)
-            .iter()
-            .any(|claim| self.busy.contains_key(claim))
-        {
+        let waited = self.unbound.remove(key);
+        let is_busy = |claim: &Key| self.busy.contains_key(claim);
+        if claim_keys(key, &self.pods[key].pod).iter().any(is_busy) || self.review_binding(key) {
             return;
         }
+        let PodEntry { pod, arrived, .. } = &*self.pods[key];
         let mut claims = named_claims(key, pod, &self.claims)
             .filter(|_| !pod.dormant)
             .unwrap_or_default();
         claims.retain(|named| self.offer.covers(named.claim));
+        if !claims.is_empty() && self.schedulers.has_given_up_on(key) {
+            self.set_home(key, None);
+            return self.wait_for_scheduler(key);
+        }
         let is_pending = |named: &Named<'_>| named.claim.allocation().is_none();
         if claims.iter().any(is_pending) && !self.pace.admits(key, self.pods[key].turn()) {
             return;
@@ -159,8 +162,8 @@ impl State {
                 .and_then(|needs| needs.node.as_deref())
                 .filter(|_| is_reserved);
             if complete.is_some() {
-                self.unbound
-                    .insert(key.clone(), *arrived, unbound_since.unwrap_or(now));
+                let wait = waited.unwrap_or(Wait::new(*arrived, now));
+                self.unbound.insert(key.clone(), wait);
             }
             self.set_home(key, home.map(|node| (node, pod.resident())));
             self.adopt_nomination(key, home);

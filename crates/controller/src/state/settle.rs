@@ -28,6 +28,7 @@ impl State {
         self.restore_lost_grants(node);
         self.leave_unhealthy_gpus(node);
         self.take_back_refused_grants(node);
+        self.take_back_unreserved(node);
         self.fleet.sync_gpus(node, &self.around);
         if is_vacant {
             self.fleet.sites.remove(node);

@@ -3,10 +3,14 @@
 use std::time::Instant;
 
 use super::closures::Rival;
+use super::displace::WRONG_NODE;
 use super::report::Reports;
 use super::{PodEntry, State, claim_keys};
-use crate::objects::{Claim, Key, Pod};
+use crate::objects::{Attempt, Claim, Key, Pod};
 use crate::writes::Write;
+
+/// From these reasons, a new leader knows that a pod which is bound by now once was not.
+const OF_SCHEDULED_PODS: [&str; 3] = [WRONG_NODE, "NodeRejected", "NoScheduler"];
 
 impl State {
     pub(super) fn put_pod(&mut self, key: Key, mut pod: Option<Pod>, now: Instant) {
@@ -43,6 +47,7 @@ impl State {
         }
         if old.is_none() {
             self.unbound.remove(&key);
+            self.schedulers.forget(&key);
         }
         if let Some(pod) = pod.filter(|pod| !pod.claims.is_empty()) {
             self.track_pod(key, pod, old, now);
@@ -80,12 +85,20 @@ impl State {
         {
             self.with_volumes.insert(key.clone());
         }
+        let was_in_doubt = self.schedulers.is_in_doubt(&key);
+        (self.schedulers).observe(&key, old.as_ref().map(|old| &old.pod), &pod, now);
         let entry = if let Some(mut entry) = old {
+            if entry.pod.attempt != pod.attempt {
+                entry.attempted = now;
+                if pod.attempt == Attempt::Bound {
+                    entry.refusals = Default::default();
+                }
+            }
             // What the scheduler and we say of a pod changes nothing that it needs.
-            entry.pod.unschedulable = pod.unschedulable;
+            entry.pod.attempt = pod.attempt;
             entry.pod.verdict.clone_from(&pod.verdict);
             entry.has_our_nomination &= entry.pod.nominated.is_none() || pod.nominated.is_some();
-            if entry.pod != pod {
+            if entry.pod != pod || was_in_doubt != self.schedulers.is_in_doubt(&key) {
                 self.stale_pods.insert(key.clone());
             }
             entry.pod = pod;
@@ -96,6 +109,10 @@ impl State {
             Box::new(PodEntry {
                 arrival: self.arrivals,
                 arrived: now,
+                attempted: now,
+                was_scheduled: pod.node.is_none()
+                    || (pod.verdict.as_ref())
+                        .is_some_and(|v| OF_SCHEDULED_PODS.contains(&&*v.reason)),
                 learned: false,
                 has_our_nomination: false,
                 refusals: Default::default(),
@@ -131,24 +148,28 @@ impl State {
         let consumers = self.consumers.get(&key).into_iter().flatten();
         self.stale_pods.extend(consumers.clone().cloned());
 
-        if let Some((old, lost)) = old.as_ref().zip(before).filter(|_| before != after) {
-            self.fleet.site(&lost.node).claims.remove(&key);
-            self.stale_nodes.insert(lost.node.clone());
-            // A claim loses its allocation under a waiting pod only if the node did not suit it,
-            // or if its GPU has failed.
-            let has_failed = self.fleet.is_ailing(lost) || self.fleet.is_refused(lost);
+        if let Some((old, held)) = old.as_ref().zip(before) {
+            if before != after {
+                self.fleet.site(&held.node).claims.remove(&key);
+            }
+            let kept = claim.iter().filter(|_| before == after);
+            let kept = Vec::from_iter(kept.flat_map(|claim| &claim.reserved_for));
+            if kept.is_empty() {
+                self.stale_nodes.insert(held.node.clone());
+            }
+            // A pod that is not bound loses its reservation only if the node did not suit it, or if
+            // its GPU has failed.
+            let has_failed = self.fleet.is_ailing(held) || self.fleet.is_refused(held);
             for consumer in consumers.filter(|_| !has_failed) {
-                let entry = self
-                    .pods
-                    .get_mut(consumer)
-                    .filter(|entry| !entry.pod.dormant);
-                if let Some(entry) = entry.filter(|entry| old.reserved_for.contains(&entry.pod.uid))
+                if let Some(entry) = self.pods.get_mut(consumer)
+                    && !entry.pod.dormant
+                    && entry.pod.node.is_none()
+                    && old.reserved_for.contains(&entry.pod.uid)
+                    && !kept.contains(&&entry.pod.uid)
+                    && !self.schedulers.has_given_up_on(consumer)
                 {
-                    entry.refusals.add(
-                        &lost.node,
-                        "the scheduler did not accept the node".into(),
-                        now,
-                    );
+                    let cause = "the scheduler did not accept the node".into();
+                    entry.refusals.add(&held.node, cause, now);
                 }
             }
         }

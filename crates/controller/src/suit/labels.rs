@@ -87,6 +87,11 @@ impl From<LabelSelector> for Selector {
 pub struct NodeTerms(Vec<(Selector, Selector)>);
 
 impl NodeTerms {
+    pub fn named(node: impl Into<String>) -> Self {
+        let by_name = Selector::default().and([("metadata.name".into(), node.into())]);
+        Self(vec![(Selector::default(), by_name)])
+    }
+
     pub fn matches(&self, name: &str, labels: &Labels) -> bool {
         self.0.iter().any(|(by_labels, by_name)| {
             by_labels.matches(labels) && by_name.0.iter().all(|required| required.holds(Some(name)))

@@ -173,10 +173,7 @@ impl Writer {
         drop(slot);
         let failure = match result {
             Ok(Ok(written)) => return Ok(written),
-            Ok(Err(kube::Error::Api(status))) if matches!(status.code, 404 | 409) => {
-                Failure::Conflict
-            }
-            Ok(Err(kube::Error::Api(status))) => Failure::Error(status.message),
+            Ok(Err(kube::Error::Api(status))) => Failure::from(*status),
             Ok(Err(error)) => Failure::Error(error.to_string()),
             Err(elapsed) => Failure::Error(elapsed.to_string()),
         };

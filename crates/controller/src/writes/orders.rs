@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use aliquot_api::{Closure, Grant, GrantId};
+use kube::core::Status;
 
 use super::{Evicted, Eviction, News, Notice};
 use crate::objects::{Allocation, Claim, Device, Key, Ledger, PodClaim, PodRef, Verdict};
@@ -94,4 +95,27 @@ pub enum Failure {
     /// The write may or may not have happened.
     #[error("{0}")]
     Error(String),
+}
+
+impl From<Status> for Failure {
+    fn from(status: Status) -> Self {
+        let mut causes = status.details.iter().flat_map(|details| &details.causes);
+        // A JSON patch whose test fails gets a 422 with only these words. A validation error or a
+        // policy's refusal has the same code, but would be the same again on a second try.
+        let has_changed = match status.code {
+            404 | 409 => true,
+            422 => {
+                status
+                    .message
+                    .starts_with("the server rejected our request")
+                    || causes.any(|cause| cause.field == "metadata.uid")
+            }
+            _ => false,
+        };
+        if has_changed {
+            Self::Conflict
+        } else {
+            Self::Error(status.message)
+        }
+    }
 }

@@ -4,6 +4,7 @@
 //! test assumes which of several suitable GPUs is picked.
 
 mod admission;
+mod binding;
 mod budgets;
 mod claims;
 mod cli;

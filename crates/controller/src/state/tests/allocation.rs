@@ -127,8 +127,7 @@ fn a_claim_that_the_scheduler_clears_tries_every_other_node_first() {
 fn a_pod_that_the_scheduler_cannot_bind_gives_its_gpu_back() {
     let mut world = World::new(&[1, 1]);
     world.submit("a", whole(), any());
-    let unschedulable = json!({"conditions": [{"type": "PodScheduled", "status": "False"}]});
-    world.edit("pod", "a", |pod| pod["status"] = unschedulable);
+    world.find_unschedulable("a");
     world.wait(6);
     assert_eq!(world.verdicts["a"].reason, "NodeRejected");
     assert!(world.grants("n0").is_empty() && world.grants("n1").is_empty());
@@ -144,8 +143,7 @@ fn a_pod_keeps_its_gpu_while_the_scheduler_works_through_pods_that_are_ahead_of_
         world.pod(pod, &[pod], any());
     }
     world.submit("a", whole(), any());
-    let unschedulable = json!({"conditions": [{"type": "PodScheduled", "status": "False"}]});
-    world.edit("pod", "a", |pod| pod["status"] = unschedulable);
+    world.find_unschedulable("a");
     for pod in ahead {
         world.claim(pod, json!({}), whole());
         world.wait(3);

@@ -1,6 +1,6 @@
 //! Seeded random histories, with the controller's writes cut off at any point.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use aliquot_api::{Charge, Measure};
 use proptest::prelude::*;
@@ -9,7 +9,7 @@ use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::budgets::{limit, tree};
-use super::world::World;
+use super::world::{Binding, World};
 use crate::writes::Write;
 
 const NODES: [&str; 2] = ["n0", "n1"];
@@ -24,7 +24,9 @@ enum Event {
         config: Value,
         priority: i32,
     },
+    /// The first step of a binding, or the second.
     Bind,
+    FailBinding,
     Reject,
     Remove,
     Acknowledge,
@@ -63,10 +65,14 @@ fn any_event() -> impl Strategy<Value = Event> {
             }
         });
     let others = {
-        use Event::{Acknowledge, Bind, LateWrites, Reject, Remove, Restart, TimeOut, Wait};
+        use Event::{
+            Acknowledge, Bind, FailBinding, LateWrites, Reject, Remove, Restart, TimeOut, Wait,
+        };
         select(vec![
             Bind,
             Bind,
+            Bind,
+            FailBinding,
             Reject,
             Remove,
             Remove,
@@ -83,6 +89,7 @@ fn any_event() -> impl Strategy<Value = Event> {
 fn happen(
     world: &mut World,
     pods: &mut BTreeSet<String>,
+    bindings: &mut BTreeMap<String, Binding>,
     late: &mut Vec<Write>,
     pod: String,
     event: Event,
@@ -106,11 +113,25 @@ fn happen(
             );
             pods.insert(pod);
         }
-        Event::Bind if is_bindable(world) => world.bind(&pod),
+        Event::Bind => match bindings.remove(&pod) {
+            Some(binding) => world.finish_binding(binding),
+            None if is_bindable(world) => {
+                drop(bindings.insert(pod.clone(), world.begin_binding(&pod)))
+            }
+            None => {}
+        },
+        Event::FailBinding => {
+            if let Some(binding) = bindings.remove(&pod) {
+                world.fail_binding(binding);
+            }
+        }
         Event::Reject if is_bindable(world) => {
             world.edit("claim", &pod, |claim| claim["status"] = json!({}))
         }
-        Event::Remove if pods.remove(&pod) => world.remove(&pod),
+        Event::Remove if pods.remove(&pod) => {
+            bindings.remove(&pod);
+            world.remove(&pod);
+        }
         Event::Acknowledge => NODES.iter().for_each(|node| world.acknowledge(node)),
         Event::Restart => late.extend(world.restart()),
         Event::TimeOut => late.extend(world.time_out()),
@@ -143,9 +164,9 @@ proptest! {
     ) {
         let mut world = tree(&[2, 1], json!({"memory": "100Gi", "compute": 150}));
         limit(&mut world, "a/own", json!({"classes": {"gpu.aliquot.dev": 2}}));
-        let (mut pods, mut late) = (BTreeSet::new(), Vec::new());
+        let (mut pods, mut bindings, mut late) = (BTreeSet::new(), BTreeMap::new(), Vec::new());
         for (event, pod, writes) in history {
-            happen(&mut world, &mut pods, &mut late, pod.into(), event);
+            happen(&mut world, &mut pods, &mut bindings, &mut late, pod.into(), event);
             for _ in 0..writes {
                 world.step();
             }
@@ -161,6 +182,14 @@ proptest! {
                 let is_granted = |grants: Vec<aliquot_api::Grant>| grants.iter().any(|g| g.claim.to_string().trim_start_matches("ns/") == pod && !g.releasing);
                 prop_assert!(grants.is_none_or(is_granted), "{pod} is allocated without a grant");
             }
+        }
+
+        bindings.into_values().for_each(|binding| world.finish_binding(binding));
+        world.wait(3);
+        for pod in &pods {
+            let bound = world.get("pod", pod)["spec"]["nodeName"].as_str();
+            let nodes = bound.zip(world.node_of(pod));
+            prop_assert!(nodes.is_none_or(|(bound, allocated)| bound == allocated), "{pod} is bound away from its GPUs");
         }
 
         pods.iter().for_each(|pod| world.remove(pod));

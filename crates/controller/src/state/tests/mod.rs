@@ -1,4 +1,5 @@
 mod allocation;
+mod binding;
 mod budgets;
 mod catalog;
 mod churn;

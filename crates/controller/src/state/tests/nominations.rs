@@ -18,11 +18,6 @@ fn nominated<'a>(world: &'a World, pod: &str) -> &'a Value {
     &world.get("pod", pod)["status"]["nominatedNodeName"]
 }
 
-fn find_unschedulable(world: &mut World, pod: &str) {
-    let conditions = json!([{"type": "PodScheduled", "status": "False"}]);
-    world.edit("pod", pod, |pod| pod["status"]["conditions"] = conditions);
-}
-
 /// Puts a pod on `n0` that is on its way out.
 fn terminate(world: &mut World, pod: &str, reason: &str) {
     let manifest = json!({
@@ -51,7 +46,7 @@ fn a_nominated_pod_that_is_not_bound_gives_back_its_gpu_and_its_nomination() {
     world.settle();
     world.restart();
     terminate(&mut world, "bystander", "EvictionByEvictionAPI");
-    find_unschedulable(&mut world, "a");
+    world.find_unschedulable("a");
     world.wait(6);
     assert_eq!(world.node_of("a"), None);
     assert_eq!(nominated(&world, "a"), &Value::Null);
@@ -62,7 +57,7 @@ fn a_pod_keeps_its_gpu_until_the_schedulers_victim_has_gone() {
     let mut world = among(1);
     world.submit("a", json!({}), json!({"priority": 9}));
     terminate(&mut world, "victim", "PreemptionByScheduler");
-    find_unschedulable(&mut world, "a");
+    world.find_unschedulable("a");
     world.edit("pod", "a", |pod| {
         pod["status"]["nominatedNodeName"] = json!("n0");
     });
@@ -70,6 +65,8 @@ fn a_pod_keeps_its_gpu_until_the_schedulers_victim_has_gone() {
     assert_eq!(world.verdicts.get("a"), None);
 
     world.delete("pod", "victim");
+    world.wait(40);
+    assert_eq!(world.verdicts.get("a"), None);
     world.wait(6);
     assert_eq!(world.verdicts["a"].reason, "NodeRejected");
 }

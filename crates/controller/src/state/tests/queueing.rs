@@ -276,8 +276,8 @@ fn a_pod_that_timed_out_on_anothers_claim_is_tried_again() {
     world.submit("shared", quarter(), json!({}));
     world.settle();
     world.pod("second", &["shared"], json!({}));
-    let unschedulable = json!({"conditions": [{"type": "PodScheduled", "status": "False"}]});
-    world.edit("pod", "second", |pod| pod["status"] = unschedulable);
+    world.find_unschedulable("shared");
+    world.find_unschedulable("second");
     world.wait(6);
     assert_eq!(world.node_of("shared"), None);
     world.delete("pod", "shared");

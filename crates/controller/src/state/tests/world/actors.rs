@@ -1,4 +1,4 @@
-//! What users, the scheduler and the nodes' plugins do, and what they see.
+//! What users and the nodes' plugins do, and what they see.
 
 use aliquot_allocator::{Conflict, Node};
 use aliquot_api::{API_VERSION, DRIVER, Grant, NodeAllocationState};
@@ -57,11 +57,6 @@ impl World {
     pub fn submit(&mut self, name: &str, config: Value, spec: Value) {
         self.claim(name, json!({}), config);
         self.pod(name, &[&key("claim", name).name], spec);
-    }
-
-    pub fn bind(&mut self, pod: &str) {
-        let node = self.node_of(pod).unwrap().to_owned();
-        self.edit("pod", pod, |pod| pod["spec"]["nodeName"] = json!(node));
     }
 
     pub fn remove(&mut self, pod_and_claim: &str) {

@@ -1,6 +1,7 @@
 //! A controller's [`State`] beside the API objects that it watches and writes.
 
 mod actors;
+mod scheduler;
 mod server;
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
@@ -11,6 +12,7 @@ use k8s_openapi::api::{core::v1 as core, policy::v1 as policy, resource::v1 as r
 use serde::de::DeserializeOwned;
 use serde_json::{Value, from_value, json};
 
+pub use self::scheduler::Binding;
 use crate::objects::{Key, Slice, Verdict};
 use crate::state::State;
 use crate::watch::{Change, Delta};
@@ -33,6 +35,8 @@ pub struct World {
     /// Whether the Lease names this controller.
     pub leads: bool,
     pub fails_next_eviction: bool,
+    /// The nodes whose ledgers an admission policy lets nobody change.
+    pub refused_ledgers: HashSet<String>,
     pub news: Vec<News>,
     /// The pods that a PodDisruptionBudget holds.
     pub protected: HashSet<String>,
@@ -83,6 +87,7 @@ impl World {
             posts: 0,
             leads: true,
             fails_next_eviction: false,
+            refused_ledgers: HashSet::new(),
             news: Vec::new(),
             protected: HashSet::new(),
             evicted: Vec::new(),

@@ -1,12 +1,21 @@
 //! What the API server does with the controller's writes.
 
-use aliquot_api::{GpuAllowance, GpuCatalog, NodeAllocationState};
+use aliquot_api::{CONDITION, GpuAllowance, GpuCatalog, NodeAllocationState};
 use k8s_openapi::api::resource::v1 as resource;
-use serde_json::{Value, json};
+use kube::core::Status;
+use serde_json::{Value, from_value, json};
 
+use super::scheduler::set_condition;
 use super::{World, convert, name};
 use crate::objects::{Key, PodRef};
 use crate::writes::{Edit, Evicted, Failure, Notice, Outcome, Write};
+
+/// A refusal as the API server sends it, read as the controller reads it.
+fn answer(code: u16, message: &str, field: Option<&str>) -> Failure {
+    let causes = Value::from_iter(field.map(|field| json!({"field": field, "message": message})));
+    let status = json!({"code": code, "message": message, "details": {"causes": causes}});
+    from_value::<Status>(status).unwrap().into()
+}
 
 impl World {
     pub fn carry_out(&mut self, write: Write) -> Outcome {
@@ -19,6 +28,10 @@ impl World {
                 node_uid,
                 fence,
             } => {
+                if self.has("ledger", &node) {
+                    self.announce("ledger", &node);
+                    return Outcome::Ledger(node, Err(answer(409, "already exists", None)));
+                }
                 let owner =
                     json!([{"apiVersion": "v1", "kind": "Node", "name": node, "uid": node_uid}]);
                 self.put(
@@ -30,13 +43,13 @@ impl World {
             }
             Write::EditLedger {
                 node,
+                uid,
                 generation,
                 edits,
-                ..
             } => {
-                if self.get("ledger", &node)["metadata"]["generation"] != generation {
+                if let Err(failure) = self.admit_ledger_patch(&node, &uid, generation) {
                     self.announce("ledger", &node);
-                    return Outcome::Ledger(node, Err(Failure::Conflict));
+                    return Outcome::Ledger(node, Err(failure));
                 }
                 self.edit("ledger", &node, |ledger| {
                     for edit in edits {
@@ -78,6 +91,13 @@ impl World {
                 claim["metadata"]["annotations"][crate::objects::VOID_GRANT] = json!(grant)
             }),
             Write::Report { pod, verdict, .. } => {
+                if let Err(failure) = self.admit_pod_patch(&pod) {
+                    return Outcome::Report(pod, Err(failure));
+                }
+                let status = if verdict.allocated { "True" } else { "False" };
+                let condition = json!({"type": CONDITION, "status": status,
+                    "reason": verdict.reason, "message": verdict.message});
+                self.edit("pod", &name(&pod.key), |pod| set_condition(pod, condition));
                 self.verdicts.insert(name(&pod.key), verdict.clone());
                 Outcome::Report(pod, Ok(verdict))
             }
@@ -105,7 +125,10 @@ impl World {
                     return Outcome::Eviction(eviction, Ok(Evicted::Protected("no".into())));
                 }
                 if !self.is_there(&eviction.pod) {
-                    return Outcome::Eviction(eviction, Err(Failure::Conflict));
+                    return Outcome::Eviction(
+                        eviction,
+                        Err(answer(409, "precondition failed", None)),
+                    );
                 }
                 if self.get("pod", &pod)["spec"]["terminationGracePeriodSeconds"].is_null() {
                     self.delete("pod", &pod);
@@ -134,6 +157,30 @@ impl World {
         }
     }
 
+    /// A JSON patch is applied, and so its tests are made, before admission sees the result.
+    fn admit_ledger_patch(&self, node: &str, uid: &str, generation: i64) -> Result<(), Failure> {
+        if !self.has("ledger", node) {
+            return Err(answer(404, "not found", None));
+        }
+        let metadata = &self.get("ledger", node)["metadata"];
+        if metadata["uid"] != uid || metadata["generation"] != generation {
+            let message = "the server rejected our request due to an error in our request";
+            return Err(answer(422, message, None));
+        }
+        if self.refused_ledgers.contains(node) {
+            return Err(answer(422, "a policy denied request", Some("")));
+        }
+        Ok(())
+    }
+
+    fn admit_pod_patch(&self, pod: &PodRef) -> Result<(), Failure> {
+        match (self.has("pod", &name(&pod.key)), self.is_there(pod)) {
+            (false, _) => Err(answer(404, "not found", None)),
+            (true, false) => Err(answer(422, "field is immutable", Some("metadata.uid"))),
+            (true, true) => Ok(()),
+        }
+    }
+
     fn is_there(&self, pod: &PodRef) -> bool {
         let stored = self.objects.get(&("pod", name(&pod.key)));
         stored.is_some_and(|stored| stored["metadata"]["uid"] == *pod.uid)
@@ -145,7 +192,7 @@ impl World {
             .is_none_or(|claim| claim["metadata"]["resourceVersion"] != json!(version.to_string()))
         {
             self.announce("claim", &name(&key));
-            return Outcome::Claim(key, Err(Failure::Conflict));
+            return Outcome::Claim(key, Err(answer(409, "the object has been modified", None)));
         }
         // The reply comes first here, and the watch's event first for a ledger: either may.
         self.edit_unseen("claim", &name(&key), edit);
