@@ -57,6 +57,11 @@ is_running() { [[ -e $LOCK ]] && ! flock --shared --nonblock "$LOCK" true; }
 
 need_cluster() { is_running || die "no cluster is running in $CLUSTER_DIR" "make cluster"; }
 
+# signal_control_plane SIGNAL PROGRAM. The program's id is one of the cluster's own PID namespace.
+signal_control_plane() {
+  nsenter --target "$(<"$CLUSTER_DIR/pids/init")" --pid bash -c "kill -$1 $(<"$CLUSTER_DIR/pids/$2")"
+}
+
 # Points kubectl and helm at a cluster, and keeps their cache out of the user's home.
 use_kubeconfig() {
   KUBECONFIG=$(realpath -m "$1")

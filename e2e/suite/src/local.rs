@@ -68,6 +68,11 @@ impl Local {
         })
     }
 
+    pub fn pause_scheduler(&self, _all: &[Node]) -> Undo<'_> {
+        self.script(&["scheduler", "pause"]);
+        Undo::new(|| drop(self.script(&["scheduler", "resume"])))
+    }
+
     /// Deletes the Node. Dropping the result restarts its kubelet, which registers it with a new UID.
     pub fn delete_node<'a>(&'a self, _all: &[Node], node: &'a Node) -> Undo<'a> {
         let registered = registered_again(node);

@@ -5,11 +5,14 @@ use std::time::{Duration, Instant};
 
 use aliquot_api::{GrantedRequest, Sharing};
 use aliquot_e2e::{
-    Claim, Namespace, Node, Pod, allocation_condition, block_on, gpu, is_running, kubectl, within,
+    Claim, Namespace, Node, Pod, SlowStorage, allocation_condition, block_on, gpu, is_running,
+    kubectl, within,
 };
 use fastrand::Rng;
 use k8s_openapi::api::core::v1 as core;
 use kube::ResourceExt;
+
+use super::room::has_room;
 
 /// A config, and a count of GPUs.
 const CLAIMS: [(&str, usize); 12] = [
@@ -37,11 +40,16 @@ const CLAIMS_A_POD: usize = 7;
 /// Above the pauses of Kubernetes' own components after a fault, one after another.
 const STUCK_AFTER: Duration = Duration::from_secs(180);
 
+/// One pod in this many has a volume, which takes as long to make as a cloud's disk.
+const PODS_A_VOLUME: usize = 12;
+const PROVISIONING: Duration = Duration::from_secs(9);
+
 const WAKE_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Churn<'a> {
     nodes: &'a [Node],
     tenants: [Tenant<'a>; 2],
+    storage: SlowStorage,
     rng: Rng,
     made: usize,
     /// How many claims each pod has that was seen to run with its limits.
@@ -70,6 +78,7 @@ impl<'a> Churn<'a> {
         Self {
             nodes,
             tenants: [(); 2].map(|()| Tenant::new(nodes)),
+            storage: SlowStorage::new(PROVISIONING),
             rng,
             made: 0,
             served: BTreeMap::new(),
@@ -92,12 +101,19 @@ impl<'a> Churn<'a> {
             let mut templates = tenant.templates.each_ref();
             self.rng.shuffle(&mut templates);
             let pod = tenant.namespace.pod(&format!("p{}", self.made));
-            let pod = pod.claim(templates[0]).holding();
+            let mut pod = pod.claim(templates[0]).holding();
+            if self.made % PODS_A_VOLUME == 1 {
+                pod = pod.volume(&self.storage);
+            }
             let others = &templates[1..self.rng.usize(1..=CLAIMS_A_POD)];
             let pod = others.iter().fold(pod, |pod, claim| pod.declare(claim));
             pod.spec("{restartPolicy: Always, automountServiceAccountToken: false}")
                 .create();
         }
+    }
+
+    pub fn choose<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.rng.usize(..choices.len())]
     }
 
     pub fn any_pod(&mut self) -> Pod {
@@ -112,7 +128,7 @@ impl<'a> Churn<'a> {
         *tenant = Tenant::new(self.nodes);
     }
 
-    /// Waits until each pod runs with its limits or has no room, and each node passes an audit.
+    /// Waits until each pod runs with its limits or fits nowhere, and each node passes an audit.
     pub fn settle(&mut self) {
         let mut woken = Instant::now();
         within(STUCK_AFTER, || {
@@ -133,6 +149,9 @@ impl<'a> Churn<'a> {
                 ));
             }
             self.nodes.iter().try_for_each(Node::check)?;
+            for pod in pods.iter().filter(|pod| !is_running(pod)) {
+                self.check_has_no_room(pod)?;
+            }
             for pod in pods.iter().filter(|pod| is_running(pod)) {
                 let claims = self.check_limits(pod)?;
                 self.served.insert(pod.name_any(), claims);
@@ -153,6 +172,41 @@ impl<'a> Churn<'a> {
             });
             running.iter().for_each(|pod| Pod::new(pod).ask_to_end());
             self.settle();
+        }
+    }
+
+    fn check_has_no_room(&self, pod: &core::Pod) -> Result<(), String> {
+        let templates = self
+            .tenants
+            .iter()
+            .flat_map(|tenant| tenant.templates.iter().zip(CLAIMS));
+        let spec = pod.spec.clone().unwrap_or_default();
+        let names = Vec::from_iter(spec.resource_claims.into_iter().flatten().map(|c| c.name));
+        let claims = templates.filter(|(template, _)| names.iter().any(|n| n == template.name()));
+        let claims = Vec::from_iter(claims.map(|(_, claim)| claim));
+        assert_eq!(claims.len(), names.len());
+
+        let tenant = self
+            .tenants
+            .iter()
+            .find(|it| pod.namespace().as_deref() == Some(it.namespace.name()));
+        let volume = format!("{}-disk", pod.name_any());
+        let volumes = tenant
+            .unwrap()
+            .namespace
+            .api::<core::PersistentVolumeClaim>();
+        let volume = block_on(volumes.get_opt(&volume)).map_err(|error| error.to_string())?;
+        let tied_to = volume.as_ref().and_then(SlowStorage::node_of);
+        let mut nodes =
+            (self.nodes.iter()).filter(|node| tied_to.is_none_or(|it| it == node.name()));
+        match nodes.find(|node| has_room(node, &claims)) {
+            Some(node) => Err(format!(
+                "pod {} waits, but {} has room: {:#?}",
+                pod.name_any(),
+                node.name(),
+                pod.status
+            )),
+            None => Ok(()),
         }
     }
 

@@ -3,8 +3,12 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use aliquot_e2e::{Local, Node, SYSTEM_NAMESPACE, controller, kubectl, until};
+use aliquot_e2e::{Local, Node, SYSTEM_NAMESPACE, Undo, controller, create_global, kubectl, until};
 use fastrand::Rng;
+use k8s_openapi::api::admissionregistration::v1::{
+    ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
+};
+use serde_json::json;
 
 use super::churn::Churn;
 use crate::survivors::{PLUGIN_DIR, fresh_plugin};
@@ -18,6 +22,8 @@ pub enum Fault {
     NamespaceDeleted,
     KubeletKilled,
     NodeDeleted,
+    SchedulerPaused,
+    WritesRefused,
     PluginKilled,
     CheckpointCorrupted,
     ControllerKilled,
@@ -27,7 +33,7 @@ pub enum Fault {
 }
 
 /// Each fault, its cards in the deck, about how many seconds it takes, and whether it restarts Aliquot.
-const FAULTS: [(Fault, usize, u64, bool); 13] = [
+const FAULTS: [(Fault, usize, u64, bool); 15] = [
     (Fault::LedgerDeleted, 5, 1, false),
     (Fault::DaemonDeleted, 5, 3, false),
     (Fault::MpsServerKilled, 5, 2, false),
@@ -35,12 +41,22 @@ const FAULTS: [(Fault, usize, u64, bool); 13] = [
     (Fault::NamespaceDeleted, 1, 10, false),
     (Fault::KubeletKilled, 2, 10, false),
     (Fault::NodeDeleted, 1, 20, false),
+    (Fault::SchedulerPaused, 2, 10, false),
+    (Fault::WritesRefused, 4, 6, false),
     (Fault::PluginKilled, 10, 5, true),
     (Fault::CheckpointCorrupted, 4, 5, true),
     (Fault::ControllerKilled, 10, 5, true),
     (Fault::LeaderPaused, 1, 30, true),
     (Fault::Reboot, 1, 30, true),
     (Fault::ApiServerAway, 1, 90, true),
+];
+
+/// What the controller writes, by API group.
+const WRITES: [(&str, &str); 4] = [
+    ("aliquot.dev", "nodeallocationstates"),
+    ("resource.k8s.io", "resourceclaims"),
+    ("resource.k8s.io", "resourceclaims/status"),
+    ("", "pods/status"),
 ];
 
 /// Deals every fault before it repeats, but leaves out any that would take over a tenth of the run.
@@ -109,6 +125,11 @@ impl Scene<'_> {
             Fault::LeaderPaused => Some(controller::scale(nodes, 2)),
             _ => None,
         };
+        // These must be there before the new pods are.
+        let _lasting = match fault {
+            Fault::WritesRefused => Some(refuse_writes(churn.choose(&WRITES))),
+            _ => None,
+        };
         stir(churn);
 
         match fault {
@@ -133,6 +154,12 @@ impl Scene<'_> {
             Fault::NamespaceDeleted => churn.delete_a_namespace(),
             Fault::KubeletKilled => local.restart_kubelet(node),
             Fault::NodeDeleted => drop(local.delete_node(nodes, node)),
+            Fault::SchedulerPaused => {
+                let _paused = local.pause_scheduler(nodes);
+                churn.replace_some();
+                sleep(Duration::from_secs(9));
+            }
+            Fault::WritesRefused => sleep(Duration::from_secs(4)),
             Fault::PluginKilled => local.crash(&node.plugin()),
             Fault::CheckpointCorrupted => {
                 let plugin = node.plugin();
@@ -156,4 +183,26 @@ impl Scene<'_> {
         }
         true
     }
+}
+
+/// Until the result is dropped, a policy refuses the controller's every write to a resource.
+fn refuse_writes((group, resource): (&str, &str)) -> [Undo<'static>; 2] {
+    let name = "soak-refusal";
+    let rule = json!({"apiGroups": [group], "apiVersions": ["*"], "resources": [resource], "operations": ["*"]});
+    let expression = format!(
+        "request.userInfo.username != 'system:serviceaccount:{SYSTEM_NAMESPACE}:aliquot-controller'"
+    );
+    let undo = [
+        create_global::<ValidatingAdmissionPolicy>(json!({
+            "metadata": {"name": name},
+            "spec": {"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": expression}]},
+        })),
+        create_global::<ValidatingAdmissionPolicyBinding>(json!({
+            "metadata": {"name": name},
+            "spec": {"policyName": name, "validationActions": ["Deny"]},
+        })),
+    ];
+    // The API server reloads its policies once a second.
+    sleep(Duration::from_millis(1100));
+    undo
 }

@@ -1,12 +1,13 @@
 //! Seeded churn of real pods under random faults. `make soak` runs it for longer.
 //!
 //! Each round replaces about half of the pods, strikes with one fault while that is under way, and
-//! waits until every pod runs with its limits or has no room, and every node passes an audit. In the
+//! waits until every pod runs with its limits or fits nowhere, and every node passes an audit. In the
 //! second half of the run no fault restarts Aliquot, so that a leak of memory can show.
 
 mod churn;
 mod faults;
 mod memory;
+mod room;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
