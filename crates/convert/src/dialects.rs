@@ -70,8 +70,10 @@ impl Run<'_> {
             self.converted_claims.contains(&key)
                 || made.any(|it| it["metadata"]["name"] == key.name)
         });
-        if claim.is_none() && !has_converted_claim {
-            warnings.extend(remnants::gpus_without_asking(pod));
+        let asked = resource_names(&before);
+        let has_short_form = asked.iter().any(|name| name.starts_with("aliquot.dev/"));
+        if claim.is_none() && !has_converted_claim && !has_short_form {
+            warnings.extend(remnants::in_unconverted(pod));
             return Ok(warnings);
         }
         warnings.extend(remnants::clear(pod, claim.as_mut(), object)?);
@@ -82,7 +84,6 @@ impl Run<'_> {
                 "the scheduler {scheduler} was removed from pods with GPUs, and with it any queues and gangs"
             ));
         }
-        let asked = resource_names(&before);
         if asked.contains(remnants::GPU_TAINT) && remnants::tolerate(pod) {
             self.general_warnings.insert(format!(
                 "pods that asked for {} now tolerate the taint of that name, as many clusters did for them",

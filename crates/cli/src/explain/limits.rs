@@ -101,6 +101,10 @@ fn judge(pod: &Pod, label: Label<'_>) -> Option<Finding> {
     };
     let labels = Vec::from_iter(fitting.iter().map(|name| format!("{LABEL}={name}"))).join(" or ");
     let advice = match (chosen, label) {
+        (Some(name), _) if known.is_none() && name != "none" => format!(
+            "If the chart adds a dialect {name} that has {first}, the webhook did not see the pod. \
+             If not, change {holder}'s label to {labels}. Then create the pod again"
+        ),
         (Some(name), _) => format!(
             "For Aliquot to serve {first}, change {holder}'s label {LABEL} from {name} to {}, and \
              create the pod again",
@@ -161,6 +165,7 @@ mod tests {
                 Label::Absent,
                 "namespace aliquot.dev/dialect=hami or aliquot.dev/dialect=nvidia,",
             ),
+            ("nvidia.com/gpumem", Label::OnPod("own"), "a dialect own"),
             ("nvidia.com/gpumem", Label::Unknown, "you may not read"),
             (
                 "nvidia.com/gpumem",

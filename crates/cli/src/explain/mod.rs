@@ -97,6 +97,10 @@ pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
         (_, Some("Unanswered" | "InvalidClaim")) => {
             explanation.note_classes(classes::strangers(&client, &classes).await, classes.len());
         }
+        (_, Some("NoClaim")) => {
+            let is_failure = |reason: &str| reason == "FailedResourceClaimCreation";
+            (explanation.hints).extend(pods::last_warning(&client, &pod, is_failure).await);
+        }
         (_, Some("Preempting")) => explanation.leaving = victims::find(&client, &pod).await,
         // The kubelet reports a claim that it cannot prepare only in an event.
         (State::Starting, _) if pods::node(&pod).is_some() => {

@@ -10,7 +10,6 @@ mod variables;
 use serde_json::{Value, json};
 
 pub use self::metadata::remove_annotation;
-pub use self::variables::gpus_without_asking;
 use crate::object::{Object, append, items, remove, text};
 use crate::report::{Outcome, Remark};
 
@@ -74,6 +73,23 @@ pub fn clear(pod: &mut Value, claim: Option<&mut Value>, object: &Object) -> Out
         }
     }
     Ok(warnings)
+}
+
+/// The warnings for a pod that gets none of Aliquot's GPUs, and so is left as it is. It may be a part
+/// of the old system, or a monitor beside it.
+pub fn in_unconverted(pod: &Value) -> Vec<Remark> {
+    let mut warnings = variables::gpus_without_asking(pod);
+    let mut cleared = pod.clone();
+    drop(nodes::clear(&mut cleared, None));
+    clear_runtime_class(&mut cleared);
+    let fields = ["nodeSelector", "affinity", "runtimeClassName"].into_iter();
+    let old = fields.filter(|field| pod["spec"][field] != cleared["spec"][field]);
+    warnings.extend(old.map(|field| {
+        let message = "this names something of the old system, and was kept, since the pod asks \
+            for no GPU; change it before that system goes";
+        Remark::new(format!("spec.{field}"), message)
+    }));
+    warnings
 }
 
 fn clear_runtime_class(pod: &mut Value) -> Option<Remark> {

@@ -15,21 +15,25 @@ const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
 const PRODUCT: &str = "nvidia.com/gpu.product";
 
 /// The labels that say which system a node has, or how that is set up.
-const OLD: [&str; 14] = [
+const OLD: [&str; 11] = [
     "gpushare",
     "hami.io/*",
     "nos.nebuly.com/*",
     "nvshare.com/*",
     "nvidia.com/gpu.present",
     "nvidia.com/gpu.deploy.*",
-    "nvidia.com/gpu.replicas",
-    "nvidia.com/gpu.sharing-strategy",
     "nvidia.com/device-plugin.config",
     "nvidia.com/dra-kubelet-plugin",
-    "nvidia.com/mps.capable",
     "nvidia.com/mig.config*",
     "nvidia.com/mig.strategy",
     "nvidia.com/mig-*",
+];
+
+/// The labels by which a pod got a replica where its limit said `nvidia.com/gpu`.
+const SHARING: [&str; 3] = [
+    "nvidia.com/gpu.replicas",
+    "nvidia.com/gpu.sharing-strategy",
+    "nvidia.com/mps.capable",
 ];
 
 struct Clearing<'a> {
@@ -100,7 +104,11 @@ impl Clearing<'_> {
         let values = Vec::from_iter(items(&rule["values"]).iter().map(written));
         // YAML reads a bare `on` as true.
         let is_hamis = key == "gpu" && (values == ["on"] || rule["values"] == json!([true]));
-        let (keeps, message) = if is_hamis || is_among(key, &OLD) {
+        let (keeps, message) = if SHARING.contains(&key) {
+            let message = "removed, since Aliquot's nodes need not have this label; if it was for \
+                a replica of a GPU, check that the claim has the size that you mean";
+            (false, message)
+        } else if is_hamis || is_among(key, &OLD) {
             let message = "removed, since Aliquot's nodes need not have this label, \
                 and a claim keeps the pod on them";
             (false, message)

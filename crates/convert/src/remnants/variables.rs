@@ -3,7 +3,6 @@
 use serde_json::Value;
 
 use super::{REMOVED, is_among, prune};
-use crate::leftovers::amounts;
 use crate::object::{items, text, written};
 use crate::pod::CONTAINER_LISTS;
 use crate::report::{Outcome, Remark, refuse};
@@ -136,9 +135,7 @@ pub fn gpus_without_asking(pod: &Value) -> Vec<Remark> {
     for list in CONTAINER_LISTS {
         for (index, container) in items(&pod["spec"][list]).iter().enumerate() {
             let mut env = items(&container["env"]).iter();
-            let mut limits = amounts(&container["resources"]);
             if container["resources"]["claims"].is_null()
-                && !limits.any(|(_, name)| name.starts_with("aliquot.dev/"))
                 && env.any(|entry| entry["name"] == VISIBLE_DEVICES && !hides_gpus(entry))
             {
                 warnings.push(Remark::new(
@@ -148,13 +145,6 @@ pub fn gpus_without_asking(pod: &Value) -> Vec<Remark> {
                 ));
             }
         }
-    }
-    let runtime = text(&pod["spec"]["runtimeClassName"]);
-    if super::RUNTIME_CLASSES.contains(&runtime) {
-        warnings.push(Remark::new(
-            "spec.runtimeClassName",
-            "this was kept, since the pod was not converted; remove it before that class goes",
-        ));
     }
     warnings
 }

@@ -50,6 +50,7 @@ fn what_only_served_the_old_system_is_removed_with_a_word() {
         (spec("nodeSelector: {gpu: 'on'}"), "nodeSelector.gpu: "),
         (spec("nodeSelector: {gpu: on}"), "nodeSelector.gpu: "),
         (spec("nodeSelector: {gpushare: 'true'}"), "gpushare"),
+        (spec("nodeSelector: {nvidia.com/mps.capable: a}"), "replica"),
         (spec(&required(old)), "Execution: gpu: "),
         (spec(&required(&format!("{other}, {old}"))), ": gpu: "),
         (spec(&preferred), "preferredDuring"),
@@ -109,6 +110,11 @@ fn what_may_still_be_needed_is_kept_with_its_fix() {
             pod("annotations: {volcano.sh/vgpu-mode: mig}", "", SHARE),
             "vgpu-mode",
             "--dialect",
+        ),
+        (
+            pod("", "nodeSelector: {gpushare: a}", ""),
+            "gpushare",
+            "before that system goes",
         ),
         (pod("", "", unconverted), "VISIBLE", "aliquot.dev/gpu: 1"),
         (
@@ -181,13 +187,18 @@ fn a_pod_still_gets_past_the_taint_that_its_limit_got_it_past() {
 }
 
 #[test]
-fn a_pod_with_a_claim_for_nvidias_driver_is_cleared_too() {
+fn a_pod_with_a_claim_for_nvidias_driver_or_the_short_form_is_cleared_too() {
     let request = "{name: gpu, exactly: {deviceClassName: gpu.nvidia.com}}";
     let spec = format!("spec: {{devices: {{requests: [{request}]}}}}");
     let claim = object("resource.k8s.io/v1", "ResourceClaim", "c", &spec);
     let spec = "runtimeClassName: nvidia, resourceClaims: [{name: a, resourceClaimName: c}]";
-    let (pod, _) = outcome(&(claim + &pod("", spec, "")));
-    assert_eq!(pod["spec"]["runtimeClassName"], Value::Null);
+    let short = "resources: {limits: {aliquot.dev/gpu: 1}}";
+    for text in [
+        claim + &pod("", spec, ""),
+        pod("", "runtimeClassName: nvidia", short),
+    ] {
+        assert_eq!(outcome(&text).0["spec"]["runtimeClassName"], Value::Null);
+    }
 }
 
 #[test]
