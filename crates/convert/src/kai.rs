@@ -59,7 +59,9 @@ pub fn translate(
         return refuse(field(annotation), problem);
     }
 
-    let is_mps = mps.is_some_and(|mps| mps == "true");
+    let Ok(is_mps) = mps.map_or(Ok(false), |mps| mps.parse()) else {
+        return refuse(field(MPS), "write true or false");
+    };
     let claim = claim(memory, count.as_deref(), is_mps)?;
     let holder = holder(pod, container.as_deref())?;
     append(holder, &["resources", "claims"], reference.clone())?;

@@ -113,6 +113,9 @@ fn flaw(line: &str) -> Option<&'static str> {
     if is_template(line) {
         return Some("looks like a Helm template: convert the output of `helm template` instead");
     }
+    if line.starts_with("```") {
+        return Some("is a Markdown fence: keep only what is between the fences");
+    }
     (line.contains('\u{a0}')).then_some("has a no-break space: write a plain one")
 }
 

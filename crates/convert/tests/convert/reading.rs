@@ -103,6 +103,7 @@ fn unreadable_input_is_named_by_its_line() {
     for (rest, part) in [
         ("a: 1\na: 2", "line 7"),
         ("a:\u{a0}1\nb: 2", "line 6 has a no-break space"),
+        ("```yaml\na: 1\n```", "line 6 is a Markdown fence"),
         ("a: [", "in.yaml: "),
         ("replicas: 3", "in.yaml:6: this is no Kubernetes object"),
         (

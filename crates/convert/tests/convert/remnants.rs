@@ -231,6 +231,7 @@ fn kais_annotations_become_a_claim() {
         ("gpu-fraction: '1'", "between 0 and 1"),
         ("gpu-fraction: '0'", "between 0 and 1"),
         ("gpu-fraction: '0,5'", "between 0 and 1"),
+        ("gpu-memory: '9', mps: 'Yes'", "true or false"),
         ("gpu-memory: 4Gi", "whole number of MiB"),
         ("gpu-memory: '9', gpu-fraction: '.5'", "not both"),
         (
