@@ -8,10 +8,10 @@ use aliquot_api::Check;
 use aliquot_gpu::Root;
 use axum::routing::get;
 use axum::{Json, Router, extract};
-use tokio::sync::watch;
 
 use crate::Args;
 use crate::calls::blocking;
+use crate::probes::Probes;
 use crate::runtime::{Runtime, matching, read_toml};
 
 const CDI: &str = "CDI";
@@ -29,18 +29,11 @@ const NVIDIA_HOOKS: [&str; 3] = [
 ];
 
 /// Serves [`Check::PATH`]. The host's files are read anew each time.
-pub fn routes(args: &Args, registered: watch::Receiver<Result<(), String>>) -> Router {
+pub fn routes(args: &Args, probes: Probes) -> Router {
     let (host, cdi_dir) = (Root::new(&args.host_root, "/"), args.cdi_dir.clone());
     let check = async move |extract::Path((runtime, major)): extract::Path<(String, u32)>| {
-        let checks = blocking(move || {
-            let registration = registration(&registered.borrow());
-            [
-                vec![registration],
-                of_runtime(&host, &cdi_dir, &runtime, major),
-            ]
-            .concat()
-        });
-        Json(checks.await)
+        let of_runtime = blocking(move || of_runtime(&host, &cdi_dir, &runtime, major));
+        Json([vec![readiness(&probes).await], of_runtime.await].concat())
     };
     Router::new().route(
         &format!("{}/{{runtime}}/{{major}}", Check::PATH),
@@ -48,15 +41,16 @@ pub fn routes(args: &Args, registered: watch::Receiver<Result<(), String>>) -> R
     )
 }
 
-fn registration(registered: &Result<(), String>) -> Check {
+/// The kubelet's event for a probe that fails does not give the reason.
+async fn readiness(probes: &Probes) -> Check {
     const NAME: &str = "Registration";
-    match registered {
+    if let Err(reason) = probes.registration.check() {
+        let fix = "set the chart's kubeletPlugin.kubeletRoot to the kubelet's --root-dir, and see the kubelet's log";
+        return Check::failed(NAME, reason, fix);
+    }
+    match probes.check_ready().await {
         Ok(()) => Check::passed(NAME, "the kubelet has registered the plugin"),
-        Err(reason) => Check::failed(
-            NAME,
-            reason,
-            "set the chart's kubeletPlugin.kubeletRoot to the kubelet's --root-dir, and see the kubelet's log",
-        ),
+        Err(reason) => Check::failed("Readiness", reason, "see the plugin's log"),
     }
 }
 

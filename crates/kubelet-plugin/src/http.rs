@@ -1,6 +1,5 @@
 //! What the plugin serves over HTTP: its probes, its metrics, and the usage that the CLI shows.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use aliquot_api::NodeUsage;
@@ -10,31 +9,23 @@ use axum::Json;
 use axum::routing::get;
 use kube::Client;
 use prometheus_client::registry::Registry;
-use tokio::net::UnixStream;
-use tokio::sync::watch;
 
 use crate::Args;
 use crate::metrics::Metrics;
+use crate::probes::Probes;
 
 pub struct Plugin {
-    pub sockets: [PathBuf; 2],
-    pub registered: watch::Receiver<Result<(), String>>,
+    pub probes: Probes,
     pub metrics: Metrics,
 }
 
-/// Neither probe depends on NVIDIA's driver: pods must be able to end without it.
 impl Subject for Plugin {
-    /// Only a restart brings back a socket that something has removed.
     async fn is_live(&self) -> Result<(), String> {
-        for socket in &self.sockets {
-            let connected = UnixStream::connect(socket).await;
-            connected.map_err(|error| format!("{}: {error}", socket.display()))?;
-        }
-        Ok(())
+        self.probes.check_live().await
     }
 
     async fn is_ready(&self) -> Result<(), String> {
-        self.registered.borrow().clone()
+        self.probes.check_ready().await
     }
 
     async fn measure(&self, registry: &mut Registry) {
@@ -44,7 +35,7 @@ impl Subject for Plugin {
 
 pub async fn serve(args: &Args, plugin: Plugin, client: Client) -> anyhow::Result<()> {
     let sampler = plugin.metrics.sampler.clone();
-    let own = crate::checks::routes(args, plugin.registered.clone())
+    let own = crate::checks::routes(args, plugin.probes.clone())
         .route(NodeUsage::PATH, get(async move || Json(sampler.usage())));
     let routes = aliquot_telemetry::routes(Arc::new(plugin), own, client);
     let listener = aliquot_telemetry::listen(args.http_port).await;

@@ -32,6 +32,8 @@ pub struct Ledger {
     name: String,
     /// `None` until the controller has created it.
     seen: watch::Sender<Option<NodeAllocationState>>,
+    /// The last read, or the watch since then, has failed.
+    in_doubt: watch::Sender<bool>,
 }
 
 impl Ledger {
@@ -40,12 +42,25 @@ impl Ledger {
             api: Api::all(client),
             name,
             seen: watch::Sender::default(),
+            in_doubt: watch::Sender::default(),
         }
     }
 
     /// Read afresh: the watch may still show a grant that has been freed.
     async fn read(&self) -> Result<NodeAllocationState, Error> {
-        call_api("read the NodeAllocationState", self.api.get(&self.name)).await
+        let read = call_api("read the NodeAllocationState", self.api.get(&self.name)).await;
+        self.in_doubt.send_replace(read.is_err());
+        read
+    }
+
+    /// Fails while the plugin cannot read grants. It asks the API server only after a failure.
+    pub async fn check(&self) -> Result<(), Error> {
+        if *self.in_doubt.borrow() {
+            // A ledger that the controller has yet to make is no fault of the node's.
+            call_api("read the NodeAllocationState", self.api.get_opt(&self.name)).await?;
+            self.in_doubt.send_replace(false);
+        }
+        Ok(())
     }
 
     /// Returns the grants. The controller fills a new ledger only once it shows the GPUs.
@@ -87,7 +102,10 @@ impl Ledger {
                     );
                     self.seen.send_replace(ledger);
                 }
-                Err(error) => warn!(%error, "cannot watch the NodeAllocationState"),
+                Err(error) => {
+                    warn!(%error, "cannot watch the NodeAllocationState");
+                    self.in_doubt.send_replace(true);
+                }
             }
         }
     }

@@ -25,6 +25,7 @@ mod mps;
 mod need;
 mod node;
 mod pods;
+mod probes;
 mod process;
 mod rebuild;
 mod runtime;
@@ -42,7 +43,6 @@ use std::time::Duration;
 use aliquot_gpu::Root;
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
 use tracing::info;
 
 pub use args::Args;
@@ -57,6 +57,7 @@ use crate::monitor::{Health, Sampler};
 use crate::mps::{Daemons, Template};
 use crate::node::Node;
 use crate::pods::Pods;
+use crate::probes::Probes;
 use crate::store::Store;
 
 /// Within the 30 s that the kubelet gives the pod.
@@ -117,10 +118,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let linger = Duration::from_secs(args.mps_linger_seconds);
     let node = Arc::new(Node::recover(host, store.clone(), linger).await?);
 
-    let registered = watch::Sender::new(Err("the kubelet has not registered the plugin".into()));
+    let probes = Probes::new(args.sockets(), store.clone(), ledger.clone());
+    let registration = probes.registration.clone();
     let plugin = http::Plugin {
-        sockets: args.sockets(),
-        registered: registered.subscribe(),
+        probes,
         metrics: Metrics {
             node: args.node_name.clone(),
             inventory: driver.inventory(),
@@ -136,7 +137,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
 
     tokio::select! {
-        result = kubelet::serve(&args, node.clone(), driver.inventory(), counters.clone(), registered) => result?,
+        result = kubelet::serve(&args, node.clone(), driver.inventory(), counters.clone(), registration) => result?,
         result = http::serve(&args, plugin, client.clone()) => result?,
         result = health.watch() => result?,
         _ = watch_gpus => {}

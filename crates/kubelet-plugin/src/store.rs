@@ -5,10 +5,12 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use aliquot_api::ClaimUid;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
+use tokio::time::Instant;
 use tracing::warn;
 
 use crate::calls::blocking;
@@ -30,6 +32,9 @@ const RESERVE: &str = "reserve";
 
 /// Above the checkpoint of eight GPUs with all the claims that they take.
 const RESERVE_BYTES: usize = 1 << 20;
+
+/// A write takes milliseconds. While one takes this long, no claim can be prepared in time.
+const LONGEST_WRITE: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
@@ -56,6 +61,7 @@ pub struct Store {
     current: watch::Sender<Checkpoint>,
     /// The directory, locked against a second plugin. The mutex admits one writer at a time.
     lock: Arc<Mutex<File>>,
+    writing_since: watch::Sender<Option<Instant>>,
 }
 
 impl Store {
@@ -94,6 +100,7 @@ impl Store {
             run_dir: run_dir.into(),
             current: watch::Sender::new(checkpoint),
             lock: Arc::new(Mutex::new(lock)),
+            writing_since: watch::Sender::default(),
         };
         Ok((store, loss))
     }
@@ -123,11 +130,19 @@ impl Store {
             let mut next = store.read(Checkpoint::clone);
             let result = change(&mut next)?;
             if store.read(|current| *current != next) {
-                store.write(next)?;
+                store.writing_since.send_replace(Some(Instant::now()));
+                let written = store.write(next);
+                store.writing_since.send_replace(None);
+                written?;
             }
             Ok(result)
         })
         .await
+    }
+
+    /// Whether the disk holds up a write, and every other change behind it.
+    pub fn is_stuck(&self) -> bool {
+        (self.writing_since.borrow()).is_some_and(|since| since.elapsed() > LONGEST_WRITE)
     }
 
     /// Removes the files if they record nothing, and returns whether it did. This blocks.
@@ -243,18 +258,41 @@ mod tests {
         assert_eq!(files(), 0);
     }
 
-    #[tokio::test]
-    async fn a_reserve_that_came_back_short_is_made_whole_before_the_next_claim() {
-        let dir = tempfile::tempdir().unwrap();
-        let reserve = dir.path().join(RESERVE);
-        fs::write(&reserve, "short").unwrap();
-        let (store, _) = Store::open(dir.path(), dir.path()).unwrap();
+    async fn add_claim(store: Store) {
         let claim = r#"{"grantId": "a", "phase": "Preparing", "grant":
             {"claim": {"namespace": "a", "name": "a", "uid": "a"}, "requests": []}}"#;
         let claim = serde_json::from_str(claim).unwrap();
         let add =
             store.update(|checkpoint| Ok(checkpoint.claims.insert(ClaimUid::new("a"), claim)));
         add.await.unwrap();
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_write_that_hangs_is_noticed_until_it_ends() {
+        let dir = tempfile::tempdir().unwrap();
+        let (store, _) = Store::open(dir.path(), dir.path()).unwrap();
+        // A write cannot end while the checkpoint is borrowed.
+        let hindrance = store.current.borrow();
+        let write = tokio::spawn(add_claim(store.clone()));
+        let mut since = store.writing_since.subscribe();
+        drop(since.wait_for(Option::is_some).await);
+        assert!(!store.is_stuck());
+
+        tokio::time::advance(LONGEST_WRITE * 2).await;
+        assert!(store.is_stuck());
+
+        drop(hindrance);
+        write.await.unwrap();
+        assert!(!store.is_stuck());
+    }
+
+    #[tokio::test]
+    async fn a_reserve_that_came_back_short_is_made_whole_before_the_next_claim() {
+        let dir = tempfile::tempdir().unwrap();
+        let reserve = dir.path().join(RESERVE);
+        fs::write(&reserve, "short").unwrap();
+        let (store, _) = Store::open(dir.path(), dir.path()).unwrap();
+        add_claim(store).await;
         assert_eq!(fs::read(reserve).unwrap().len(), RESERVE_BYTES);
     }
 

@@ -1,27 +1,30 @@
-//! The gRPC services that the kubelet calls: registration, [`claims`] and [`health`].
+//! The gRPC services that the kubelet calls: [`registration`], [`claims`] and [`health`].
 
 mod claims;
 mod health;
+mod ping;
 mod proto;
+mod registration;
 
 use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use aliquot_api::{DRIVER, Inventory};
+use aliquot_api::Inventory;
 use anyhow::Context;
 use tokio::net::UnixListener;
 use tokio::sync::watch;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::transport::Server;
-use tonic::{Request, Response, Status};
-use tracing::{error, info};
 
 use self::claims::Dra;
 use self::health::HealthStream;
+pub use self::ping::ping;
 use self::proto::dra::dra_plugin_server::DraPluginServer;
-use self::proto::registration::registration_server::{Registration, RegistrationServer};
-use self::proto::{registration, v1, v1alpha1};
+use self::proto::registration::registration_server::RegistrationServer;
+use self::proto::{v1, v1alpha1};
+use self::registration::Registrar;
+pub use self::registration::Registration;
 use crate::Args;
 use crate::error::{Error, already_gone};
 use crate::host::Host;
@@ -34,7 +37,7 @@ pub async fn serve(
     node: Arc<Node<Host>>,
     inventory: watch::Receiver<Inventory>,
     counters: Counters,
-    registered: watch::Sender<Result<(), String>>,
+    registration: Registration,
 ) -> anyhow::Result<()> {
     // The kubelet dials the DRA socket as soon as it sees the other, so this one comes first.
     let [dra_path, registration_path] = args.sockets();
@@ -59,7 +62,7 @@ pub async fn serve(
     let endpoint = dra_socket.0.display().to_string();
     let registrar = RegistrationServer::new(Registrar {
         endpoint,
-        registered,
+        registration,
     });
     tokio::try_join!(
         dra.serve_with_incoming(dra_calls),
@@ -84,51 +87,5 @@ impl Drop for Socket {
     fn drop(&mut self) {
         // The next start replaces a socket that is left.
         let _ = fs::remove_file(&self.0);
-    }
-}
-
-struct Registrar {
-    endpoint: String,
-    registered: watch::Sender<Result<(), String>>,
-}
-
-#[tonic::async_trait]
-impl Registration for Registrar {
-    async fn get_info(
-        &self,
-        _: Request<registration::InfoRequest>,
-    ) -> Result<Response<registration::PluginInfo>, Status> {
-        Ok(Response::new(registration::PluginInfo {
-            r#type: "DRAPlugin".into(),
-            name: DRIVER.into(),
-            endpoint: self.endpoint.clone(),
-            supported_versions: [
-                "v1.DRAPlugin",
-                "v1.DRAResourceHealth",
-                "v1alpha1.DRAResourceHealth",
-            ]
-            .map(String::from)
-            .into(),
-        }))
-    }
-
-    async fn notify_registration_status(
-        &self,
-        status: Request<registration::RegistrationStatus>,
-    ) -> Result<Response<registration::RegistrationStatusResponse>, Status> {
-        let status = status.into_inner();
-        let outcome = if status.plugin_registered {
-            info!("registered with the kubelet");
-            Ok(())
-        } else {
-            error!(
-                error = status.error,
-                "the kubelet refused to register the plugin"
-            );
-            Err(format!("the kubelet refused the plugin: {}", status.error))
-        };
-        self.registered
-            .send_modify(|registered| *registered = outcome);
-        Ok(Response::new(registration::RegistrationStatusResponse {}))
     }
 }

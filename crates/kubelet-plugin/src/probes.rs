@@ -1,0 +1,100 @@
+//! Whether the plugin works. The controller gives a node new claims only while its plugin is ready.
+//!
+//! Neither probe depends on NVIDIA's driver, whose faults the ledger reports for each GPU.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::UnixStream;
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
+use crate::error::chain;
+use crate::kubelet::{Registration, ping};
+use crate::ledger::Ledger;
+use crate::store::Store;
+
+/// Well below the shortest period of the kubelet's probes.
+const FRESH_FOR: Duration = Duration::from_millis(250);
+
+type Verdict = Result<(), String>;
+
+#[derive(Clone)]
+pub struct Probes {
+    /// The DRA socket and the registration socket.
+    sockets: [PathBuf; 2],
+    pub registration: Registration,
+    store: Store,
+    ledger: Ledger,
+    last_call: Latest,
+    last_read: Latest,
+}
+
+/// The last outcome of a check. Any pod can call the probes, and a flood must not multiply their work.
+#[derive(Clone, Default)]
+struct Latest(Arc<Mutex<Option<(Instant, Verdict)>>>);
+
+impl Probes {
+    pub fn new(sockets: [PathBuf; 2], store: Store, ledger: Ledger) -> Self {
+        Self {
+            sockets,
+            registration: Registration::default(),
+            store,
+            ledger,
+            last_call: Latest::default(),
+            last_read: Latest::default(),
+        }
+    }
+
+    /// Fails for what only a restart mends: a socket that was removed, or a service that is stuck.
+    pub async fn check_live(&self) -> Verdict {
+        let [dra, registration] = &self.sockets;
+        let call = async {
+            let connected = UnixStream::connect(registration).await;
+            connected.map_err(|error| format!("{}: {error}", registration.display()))?;
+            (ping(dra).await).map_err(|error| format!("{}: {error:#}", dra.display()))
+        };
+        self.last_call.or(call).await
+    }
+
+    /// Fails for whatever would keep every new claim from being prepared.
+    pub async fn check_ready(&self) -> Verdict {
+        self.registration.check()?;
+        self.check_live().await?;
+        if self.store.is_stuck() {
+            return Err("a write of the checkpoint hangs".into());
+        }
+        let read = async { self.ledger.check().await.map_err(|error| chain(&error)) };
+        self.last_read.or(read).await
+    }
+}
+
+impl Latest {
+    async fn or(&self, check: impl Future<Output = Verdict>) -> Verdict {
+        let mut latest = self.0.lock().await;
+        match &*latest {
+            Some((at, verdict)) if at.elapsed() < FRESH_FOR => verdict.clone(),
+            _ => {
+                let verdict = check.await;
+                *latest = Some((Instant::now(), verdict.clone()));
+                verdict
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_check_is_made_again_only_once_its_outcome_is_stale() {
+        let latest = Latest::default();
+        let failing = || async { Err("stuck".into()) };
+        assert_eq!(latest.or(async { Ok(()) }).await, Ok(()));
+        assert_eq!(latest.or(failing()).await, Ok(()));
+        tokio::time::advance(FRESH_FOR).await;
+        assert!(latest.or(failing()).await.is_err());
+    }
+}
