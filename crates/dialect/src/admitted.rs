@@ -7,6 +7,7 @@
 use serde_json::{Value, json};
 
 use crate::pod::{self, text};
+use crate::requests::CONTAINER_LIMITS;
 use crate::translate::Taken;
 use crate::{Dialects, Refusal, SHORT_FORM, Translation};
 
@@ -59,9 +60,19 @@ impl Dialects {
         let Some(name) = reference.and_then(|entry| entry["resourceClaimName"].as_str()) else {
             return Ok(None);
         };
-        Ok(self.admit(pod, None, name)?.map(|admitted| Owed {
+        let names = Vec::from_iter(pod::containers(pod).map(|(_, container)| {
+            let claims = pod::items(&container["resources"]["claims"]);
+            let ours = claims.filter(|claim| claim["name"] == CLAIM_ALIAS);
+            Vec::from_iter(ours.map(|claim| text(&claim["request"])))
+        }));
+        let mut written = pod.clone();
+        let dialect = restore(&mut written)?;
+        let reference = json!({"name": CLAIM_ALIAS});
+        let translation =
+            self.translate_as_named(&written, dialect.as_deref(), &reference, Some(&names))?;
+        Ok(translation.map(|translation| Owed {
             name: name.into(),
-            spec: admitted.claim,
+            spec: translation.claim,
         }))
     }
 }
@@ -112,6 +123,7 @@ fn restore(pod: &mut Value) -> Result<Option<String>, Refusal> {
             });
         };
         pod::remove_named(container.pointer_mut("/resources/claims"), CLAIM_ALIAS);
+        pod::remove_named(container.get_mut("env"), CONTAINER_LIMITS);
         // Limits that the copy's author has written since override the record.
         let written = pod::amounts(container, |_| true);
         let limits = limits.into_iter();

@@ -30,18 +30,6 @@ impl Ask {
     pub fn is_whole(&self) -> bool {
         *self == Self::whole(self.count)
     }
-
-    /// Whether a container that asked for `other` has enough with this, on any GPU.
-    pub fn covers(&self, other: &Self) -> bool {
-        let has_memory = match (self.memory, other.memory) {
-            (Some(Memory::Size(own)), Some(Memory::Size(other))) => own >= other,
-            (Some(Memory::Part(own)), Some(Memory::Part(other))) => own >= other,
-            (own, other) => own == other,
-        };
-        has_memory
-            && self.compute >= other.compute
-            && (self.count, &self.config) == (other.count, &other.config)
-    }
 }
 
 impl Dialect {

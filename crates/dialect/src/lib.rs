@@ -7,6 +7,7 @@
 mod admitted;
 mod annotations;
 mod ask;
+mod booking;
 mod cel;
 mod data;
 mod pod;

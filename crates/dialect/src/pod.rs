@@ -39,6 +39,19 @@ pub fn containers(pod: &Value) -> impl Iterator<Item = (Role, &Value)> {
     init.chain(items(&pod["spec"][MAIN]).map(|container| (Role::Main, container)))
 }
 
+/// The most that containers with these amounts, in the order of [`containers`], have at one time.
+pub fn peak(amounts: impl IntoIterator<Item = (Role, u64)>) -> u64 {
+    let (mut lasting, mut most) = (0_u64, 0);
+    for (role, amount) in amounts {
+        let now = lasting.saturating_add(amount);
+        most = most.max(now);
+        if role != Role::Init {
+            lasting = now;
+        }
+    }
+    most
+}
+
 /// In the order of [`containers`].
 pub fn containers_mut(pod: &mut Value) -> Vec<&mut Value> {
     let spec = pod.get_mut("spec").and_then(Value::as_object_mut);

@@ -12,8 +12,12 @@ pub enum Refusal {
     Config(#[from] InvalidConfig),
     #[error("the pod asks for {0} GPUs or shares, but a claim holds at most {MAX_DEVICES}")]
     TooMany(u64),
+    #[error("{0} of the pod's containers ask for GPUs, but at most {1} may")]
+    TooManyContainers(usize, usize),
     #[error("spec.resourceClaims has an entry named {0} already; give that one another name")]
     AliasTaken(String),
+    #[error("the requests that the pod's containers name do not match their recorded limits")]
+    Misnamed,
     #[error("there is no dialect {name:?}; there are {known}")]
     NoDialect { name: String, known: String },
     #[error("{0} is not a list")]

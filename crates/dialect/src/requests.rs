@@ -1,95 +1,101 @@
-//! From what each container asks for to the requests of one claim.
-//!
-//! As with any resource, an init container has ended before the main ones start, so it borrows
-//! their GPUs wherever those are enough for it.
+//! From what each container asks for to the requests of one claim, one for each booking.
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 
-use aliquot_api::{Attribute, DRIVER, GpuConfig, MAX_DEVICES, ManagedMemory};
+use aliquot_api::{
+    Attribute, Bytes, DRIVER, GpuConfig, MAX_DEVICES, ManagedMemory, Memory, Percent,
+};
 use serde_json::{Value, json};
 
 use crate::Refusal;
 use crate::annotations::Wishes;
 use crate::ask::Ask;
-use crate::pod::Role;
+use crate::booking::{Booking, Container, Holder, Need, Strategy, book};
+
+/// The variable by which the shim holds a container to less than its request has.
+pub const CONTAINER_LIMITS: &str = "ALIQUOT_CONTAINER_LIMITS";
+
+/// Far more than a pod needs, and few enough for their bookings to be found in a review's time.
+const MAX_CONTAINERS: usize = 64;
 
 /// The claim's requests, and which containers get which.
-pub struct Plan {
-    requests: Vec<Ask>,
-    /// For each container, indexes into `requests`.
-    held: Vec<BTreeSet<usize>>,
+pub struct Plan<'a> {
+    requests: Vec<Booking<'a>>,
 }
 
-impl Plan {
-    pub fn new(containers: &[(Role, &[Ask])]) -> Result<Self, Refusal> {
-        let asks = containers.iter().enumerate();
-        let asks = asks.flat_map(|(at, (role, asks))| asks.iter().map(move |ask| (*role, at, ask)));
-        let mut asks = Vec::from_iter(asks);
-        asks.sort_by_key(|(role, ..)| *role);
-        within_limit(asks.iter().map(|(.., ask)| ask.count).max().unwrap_or(0))?;
+impl<'a> Plan<'a> {
+    pub fn new(containers: &'a [Container<'a>], strategy: Strategy) -> Result<Self, Refusal> {
+        // The least that any plan needs is checked first, which bounds the search.
+        let counts = containers.iter().map(|container| {
+            let counts = container.asks.iter().map(|ask| ask.count);
+            (container.role, counts.fold(0, u64::saturating_add))
+        });
+        within_limit(crate::pod::peak(counts))?;
+        let asking = containers.iter().filter(|one| !one.asks.is_empty()).count();
+        if asking > MAX_CONTAINERS {
+            return Err(Refusal::TooManyContainers(asking, MAX_CONTAINERS));
+        }
+        let requests = book(containers, strategy);
+        within_limit(requests.iter().map(|request| request.count).sum())?;
+        Ok(Self { requests })
+    }
 
-        let mut plan = Self {
-            requests: Vec::new(),
-            held: vec![BTreeSet::new(); containers.len()],
-        };
-        // Whole GPUs are alike, so they are numbered, and each container takes a run of them.
-        let mut runs = Vec::new();
-        let (mut of_sidecars, mut of_all) = (0, 0);
-        let mut lent = Vec::new();
-        for (role, container, ask) in asks {
-            let fits_in_whole = ask.config.is_empty() && of_sidecars + ask.count <= of_all;
-            let borrowed = lent
-                .iter()
-                .find(|at: &&usize| plan.requests[**at].covers(ask));
-            match (role, borrowed) {
-                (Role::Init, Some(request)) => drop(plan.held[container].insert(*request)),
-                (Role::Init, _) if ask.is_whole() || fits_in_whole => {
-                    runs.push((container, of_sidecars..of_sidecars + ask.count));
-                }
-                _ if ask.is_whole() => {
-                    runs.push((container, of_all..of_all + ask.count));
-                    of_all += ask.count;
-                    if role == Role::Sidecar {
-                        of_sidecars = of_all;
-                    }
-                }
-                _ => {
-                    lent.extend((role != Role::Sidecar).then_some(plan.requests.len()));
-                    plan.add(ask.clone(), [container]);
-                }
+    /// The plan of a pod that an earlier release admitted, whose containers have these `names` of
+    /// requests. There, each request ends where one of its holders has all its GPUs.
+    pub fn as_named(containers: &'a [Container<'a>], names: &[Vec<String>]) -> Option<Self> {
+        let mut unmet = Vec::new();
+        for (at, container) in containers.iter().enumerate() {
+            let asks = container.asks.iter();
+            unmet.extend(asks.map(|ask| (Holder { at, container, ask }, ask.count)));
+        }
+        unmet.sort_by_key(|(one, _)| (one.container.role, one.ask.is_whole()));
+        let mut requests = Vec::new();
+        while !unmet.is_empty() {
+            let request = name(requests.len());
+            let mut named = (unmet.iter_mut())
+                .filter(|(one, _)| names[one.at].contains(&request))
+                .peekable();
+            let config = &named.peek()?.0.ask.config;
+            let named = Vec::from_iter(named.filter(|(one, _)| one.ask.config == *config));
+            let count = named.iter().map(|(_, left)| *left).min()?;
+            let mut holders = Vec::new();
+            for (holder, left) in named {
+                *left -= count;
+                holders.push(*holder);
             }
+            holders.sort_by_key(|one| one.at);
+            requests.push(Booking { holders, count });
+            unmet.retain(|(_, left)| *left > 0);
         }
-        plan.add_whole(&runs);
-        within_limit(plan.requests.iter().map(|ask| ask.count).sum())?;
-        Ok(plan)
-    }
-
-    fn add(&mut self, request: Ask, containers: impl IntoIterator<Item = usize>) {
-        for container in containers {
-            self.held[container].insert(self.requests.len());
-        }
-        self.requests.push(request);
-    }
-
-    /// One request for each stretch of GPUs that the same containers take.
-    fn add_whole(&mut self, runs: &[(usize, Range<u64>)]) {
-        let cuts = BTreeSet::from_iter(runs.iter().flat_map(|(_, run)| [run.start, run.end]));
-        for (start, end) in cuts.iter().zip(cuts.iter().skip(1)) {
-            let holders = runs.iter().filter(|(_, run)| run.contains(start));
-            self.add(Ask::whole(end - start), holders.map(|(holder, _)| *holder));
-        }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.requests.is_empty()
+        Some(Self { requests })
     }
 
     /// The names of the requests that any of `containers` gets.
-    pub fn names(&self, containers: impl IntoIterator<Item = usize>) -> Vec<String> {
-        let held = containers.into_iter().flat_map(|at| &self.held[at]);
-        let held = BTreeSet::from_iter(held.copied());
-        held.into_iter().map(name).collect()
+    pub fn names(&self, containers: &[usize]) -> Vec<String> {
+        self.held(containers).map(|(at, _)| name(at)).collect()
+    }
+
+    fn held(&self, containers: &[usize]) -> impl Iterator<Item = (usize, &Booking<'a>)> {
+        let is_held = |one: &Holder<'_>| containers.contains(&one.at);
+        let requests = self.requests.iter().enumerate();
+        requests.filter(move |(_, request)| request.holders.iter().any(is_held))
+    }
+
+    /// The entry of `env` that holds a container to what it asked for, if its requests do not.
+    pub fn container_limits(&self, container: usize) -> Option<Value> {
+        let Holder { ask, .. } = self.requests.iter().find_map(|request| {
+            let mut holders = request.holders.iter();
+            holders.find(|one| one.at == container && request.exceeds(one))
+        })?;
+        let memory = match ask.memory? {
+            Memory::Size(size) => format!("memory-mib={}", size.as_mib()),
+            Memory::Part(part) => format!("memory-basis-points={part}"),
+        };
+        let compute = ask.compute.map(|part| format!(",compute={}", part.get()));
+        let (id, compute) = (container + 1, compute.unwrap_or_default());
+        Some(
+            json!({"name": CONTAINER_LIMITS, "value": format!("container={id},{memory}{compute}")}),
+        )
     }
 
     /// A ResourceClaim's spec, in which the requests named by `on_one_gpu` share a GPU.
@@ -100,29 +106,42 @@ impl Plan {
         on_one_gpu: Vec<String>,
     ) -> Result<Value, Refusal> {
         let (mut requests, mut configs) = (Vec::new(), Vec::new());
-        for (at, ask) in self.requests.iter().enumerate() {
-            let mut exactly = json!({"deviceClassName": class});
-            if ask.count > 1 {
-                exactly["count"] = ask.count.into();
+        for (at, booking) in self.requests.iter().enumerate() {
+            let mut ways = Vec::new();
+            for (alternative, ask, selector) in alternatives(booking) {
+                let (mut way, mut full_name) = (json!({}), name(at));
+                if let Some(alternative) = alternative {
+                    way["name"] = alternative.into();
+                    full_name = format!("{full_name}/{alternative}");
+                }
+                way["deviceClassName"] = class.into();
+                if ask.count > 1 {
+                    way["count"] = ask.count.into();
+                }
+                let selectors = Vec::from_iter(wishes.selectors.iter().cloned().chain(selector));
+                if !selectors.is_empty() {
+                    way["selectors"] = selectors.into();
+                }
+                ways.push(way);
+                if let Some(parameters) = config(&ask, wishes)? {
+                    let opaque = json!({"driver": DRIVER, "parameters": parameters});
+                    configs.push(json!({"requests": [full_name], "opaque": opaque}));
+                }
             }
-            if !wishes.selectors.is_empty() {
-                exactly["selectors"] = wishes.selectors.clone().into();
-            }
-            requests.push(json!({"name": name(at), "exactly": exactly}));
-            if let Some(parameters) = config(ask, wishes)? {
-                let opaque = json!({"driver": DRIVER, "parameters": parameters});
-                configs.push(json!({"requests": [name(at)], "opaque": opaque}));
-            }
+            requests.push(match &ways[..] {
+                [only] => json!({"name": name(at), "exactly": only}),
+                _ => json!({"name": name(at), "firstAvailable": ways}),
+            });
         }
 
         let mut matches = BTreeSet::new();
         if on_one_gpu.len() > 1 {
             matches.insert((Attribute::Uuid, on_one_gpu));
         }
-        for (container, held) in self.held.iter().enumerate() {
-            let gpus: u64 = held.iter().map(|at| self.requests[*at].count).sum();
+        for holder in self.requests.iter().flat_map(|request| &request.holders) {
+            let gpus: u64 = holder.container.asks.iter().map(|ask| ask.count).sum();
             if wishes.same_numa_node && gpus > 1 {
-                matches.insert((Attribute::NumaNode, self.names([container])));
+                matches.insert((Attribute::NumaNode, self.names(&[holder.at])));
             }
         }
         let constraints = matches.into_iter().map(|(attribute, requests)| {
@@ -142,6 +161,43 @@ impl Plan {
 
 fn name(request: usize) -> String {
     format!("gpu-{request}")
+}
+
+/// The ways to meet a booking, each with its name if there are several, and a selector of its own.
+/// Whether a size or a percentage is the larger depends on the GPU, so one with both has two.
+fn alternatives(booking: &Booking<'_>) -> Vec<(Option<&'static str>, Ask, Option<Value>)> {
+    let need @ Need { size, part, .. } = booking.need();
+    let mut config = booking.longest().ask.config.clone();
+    let stands_for_whole = booking.holders.iter().any(|one| one.ask.is_whole());
+    if stands_for_whole && !need.is_all() {
+        config.insert("managedMemory".into(), false.into());
+    }
+    let ask = |memory| Ask {
+        count: booking.count,
+        memory,
+        compute: need.compute,
+        config: config.clone(),
+    };
+    let Some((size, part)) = size.zip(part) else {
+        let memory = size.map(Memory::Size).or(part.map(Memory::Part));
+        return vec![(None, ask(memory), None)];
+    };
+    let card = |operator: &str, size: Bytes| {
+        let memory = format!("device.capacity[{DRIVER:?}].memory");
+        let test = format!("{memory}.compareTo(quantity(\"{size}\")) {operator} 0");
+        Some(json!({"cel": {"expression": test}}))
+    };
+    let [as_size, as_part] = [Memory::Size(size), Memory::Part(part)].map(|one| ask(Some(one)));
+    if as_part.memory == Some(Percent::ALL.into()) {
+        return vec![(None, as_part, card(">=", size))];
+    }
+    // A percentage leaves out what the driver keeps of a card, which is less than a sixteenth.
+    let even = size.as_mib().saturating_mul(10_000) / u64::from(part);
+    let even = Bytes::mib(even + even / 16);
+    vec![
+        (Some("part"), as_part, card(">=", even)),
+        (Some("size"), as_size, card("<", even)),
+    ]
 }
 
 fn within_limit(asked: u64) -> Result<(), Refusal> {

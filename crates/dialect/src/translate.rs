@@ -3,7 +3,9 @@
 use aliquot_api::{Bytes, DRIVER, Memory};
 use serde_json::{Map, Value, json};
 
+use crate::annotations::Wishes;
 use crate::ask::Ask;
+use crate::booking::{Container, Strategy};
 use crate::pod::{self, Role, text};
 use crate::requests::Plan;
 use crate::{Dialect, Dialects, Refusal};
@@ -86,6 +88,16 @@ impl<'a> Reading<'a> {
         self.spoken.as_ref().map(|(dialect, _)| *dialect)
     }
 
+    fn container(&self, written: &Value, pod: &Value) -> Container<'_> {
+        let user = |of: &Value| of["securityContext"]["runAsUser"].as_u64();
+        Container {
+            role: self.role,
+            asks: &self.asks,
+            user: user(written).or(user(&pod["spec"])).unwrap_or(0),
+            has_other_claims: pod::items(&written["resources"]["claims"]).count() > 0,
+        }
+    }
+
     /// The memory that it asks for by size, on one GPU.
     fn size(&self) -> Bytes {
         match self.asks.first().and_then(|ask| ask.memory) {
@@ -98,6 +110,7 @@ impl<'a> Reading<'a> {
         &self,
         container: &mut Value,
         claims: impl Iterator<Item = Value>,
+        own_limits: Option<Value>,
         pod_size: Bytes,
     ) -> Result<(), Refusal> {
         let Some(dialect) = self.dialect() else {
@@ -111,7 +124,7 @@ impl<'a> Reading<'a> {
         // They go first, so that the container's own variables can refer to them.
         let env = dialect.env(self.size(), pod_size.max(self.size()));
         let is_new = |entry: &Value| pod::named(&container["env"], &text(&entry["name"])).is_none();
-        let env = Vec::from_iter(env.filter(is_new));
+        let env = Vec::from_iter(env.filter(is_new).chain(own_limits));
         if !env.is_empty() {
             pod::list(container, "env")?.splice(..0, env);
         }
@@ -130,13 +143,23 @@ impl Dialects {
         dialect: Option<&str>,
         reference: &Value,
     ) -> Result<Option<Translation>, Refusal> {
+        self.translate_as_named(pod, dialect, reference, None)
+    }
+
+    /// `names` are those of each container's requests, in a pod that exists and cannot be changed.
+    pub(crate) fn translate_as_named(
+        &self,
+        pod: &Value,
+        dialect: Option<&str>,
+        reference: &Value,
+        names: Option<&[Vec<String>]>,
+    ) -> Result<Option<Translation>, Refusal> {
         let dialects = self.spoken(dialect)?;
         let mut losses = Vec::new();
         let readings = pod::containers(pod)
             .map(|(role, container)| Reading::new(role, container, &dialects, &mut losses))
             .collect::<Result<Vec<_>, _>>()?;
-        let plan = Plan::new(&Vec::from_iter(readings.iter().map(|r| (r.role, &*r.asks))))?;
-        if plan.is_empty() {
+        if readings.iter().all(|reading| reading.asks.is_empty()) {
             return Ok(None);
         }
         let alias = text(&reference["name"]);
@@ -151,18 +174,27 @@ impl Dialects {
         let leading = dialects.iter().find(|(name, _)| is_spoken(name));
         let (_, leading) = leading.expect("some container asks for a GPU");
         let wishes = leading.wishes(&pod["metadata"]["annotations"], &mut losses)?;
+        let containers = readings.iter().zip(pod::containers(pod));
+        let containers =
+            Vec::from_iter(containers.map(|(reading, (_, one))| reading.container(one, pod)));
+        let mut plan = Plan::new(&containers, leading.strategy(&wishes))?;
+        if let Some(names) = names
+            && (names.iter().enumerate()).any(|(at, names)| *names != plan.names(&[at]))
+        {
+            plan = Plan::as_named(&containers, names).ok_or(Refusal::Misnamed)?;
+        }
         let together = (0..readings.len())
             .filter(|at| readings[*at].dialect().is_some_and(|spoken| spoken.one_gpu));
         let class = leading.device_class.as_deref().unwrap_or(DRIVER);
-        let claim = plan.claim(class, &wishes, plan.names(together))?;
+        let claim = plan.claim(class, &wishes, plan.names(&Vec::from_iter(together)))?;
 
         let mut pod = pod.clone();
         let lasting = readings.iter().filter(|reading| reading.role != Role::Init);
         let pod_size = lasting.map(Reading::size).sum();
         for (at, container) in pod::containers_mut(&mut pod).into_iter().enumerate() {
-            let requests = plan.names([at]).into_iter();
+            let requests = plan.names(&[at]).into_iter();
             let claims = requests.map(|request| json!({"name": alias, "request": request}));
-            readings[at].rewrite(container, claims, pod_size)?;
+            readings[at].rewrite(container, claims, plan.container_limits(at), pod_size)?;
         }
         pod::list(&mut pod["spec"], "resourceClaims")?.push(reference.clone());
         leading.remove_scheduler(&mut pod);
@@ -204,6 +236,21 @@ fn check_spelling(container: &Value, dialects: &[(&str, &Dialect)]) -> Result<()
 }
 
 impl Dialect {
+    /// A class of its own may choose MPS, whose rules for sharing a booking suit the others too.
+    fn strategy(&self, wishes: &Wishes) -> Strategy {
+        let field = |name| self.config.get(name).or(wishes.config.get(name));
+        let strategy = field("sharing").map(|sharing| text(&sharing["strategy"]));
+        if strategy.is_some_and(|name| name.eq_ignore_ascii_case("MPS")) {
+            Strategy::Mps
+        } else if field("mig").is_some() {
+            Strategy::Mig
+        } else if self.device_class.is_some() {
+            Strategy::Mps
+        } else {
+            Strategy::TimeSlicing
+        }
+    }
+
     fn remove_scheduler(&self, pod: &mut Value) {
         if self.has_scheduler(&text(&pod["spec"]["schedulerName"]))
             && let Some(spec) = pod["spec"].as_object_mut()

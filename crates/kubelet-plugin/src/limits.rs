@@ -85,6 +85,7 @@ fn limits(request: &GrantedRequest, booking: &Booking) -> Limits {
     let percent = |percent: Percent| u64::from(percent.get());
     let mut limits = Limits {
         memory: bytes(booking.managed.map_or(booking.memory, |m| m.memory)),
+        bookable: booking.bookable.map(bytes),
         managed: booking.managed.map(|managed| Managed {
             resident_memory: bytes(booking.memory),
             quantum_ms: u64::from(managed.quantum_seconds) * 1000,

@@ -35,6 +35,8 @@ pub struct Limits {
     pub id: u64,
     /// For all of the share's processes together.
     pub memory: u64,
+    /// All of the GPU's memory that can be booked, of which a container's limit may be a part.
+    pub bookable: Option<u64>,
     /// Percent of the GPU's time, under time-slicing.
     pub compute: Option<u64>,
     pub mps: Option<Mps>,
@@ -77,6 +79,7 @@ impl Limits {
         Some(Self {
             id: get("id")?,
             memory: get("memory")?,
+            bookable: get("bookable"),
             compute: get("compute"),
             mps: get("mps").map(|_| Mps {
                 user: get("mps-user"),
@@ -97,6 +100,7 @@ impl fmt::Display for Limits {
         let entries = [
             ("id", Some(self.id)),
             ("memory", Some(self.memory)),
+            ("bookable", self.bookable),
             ("compute", self.compute),
             ("mps", self.mps.map(|_| 1)),
             ("mps-user", mps.user),

@@ -1,69 +1,9 @@
 //! Pods of several containers, and what stays of a pod.
 
 use aliquot_dialect::Dialects;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::{assert_refused, container, items, pod, requests, translate, yaml};
-
-/// Each container is a role and its limits. Returns the requests, and who holds which.
-fn plan(dialect: &str, containers: &[(&str, &str)]) -> (Value, Vec<String>) {
-    let (mut init, mut main) = (Vec::new(), Vec::new());
-    for (role, limits) in containers {
-        let mut container = container(role, limits);
-        if *role == "sidecar" {
-            container["restartPolicy"] = "Always".into();
-        }
-        if *role == "main" {
-            &mut main
-        } else {
-            &mut init
-        }
-        .push(container);
-    }
-    let pod = json!({"spec": {"containers": main, "initContainers": init}});
-    let translation = translate(dialect, &pod);
-    let spec = &translation.pod["spec"];
-    let held = items(&spec["initContainers"]).chain(items(&spec["containers"]));
-    let held = held.map(|container| {
-        let claims = items(&container["resources"]["claims"]);
-        let names = claims.filter_map(|claim| claim["request"].as_str()?.strip_prefix("gpu-"));
-        names.collect()
-    });
-    (requests(&translation.claim), held.collect())
-}
-
-#[test]
-fn init_containers_borrow_whole_gpus_and_get_their_own_count() {
-    let (requests, held) = plan(
-        "nvidia",
-        &[
-            ("sidecar", "nvidia.com/gpu: 1"),
-            ("init", "nvidia.com/gpu: 1"),
-            ("init", "nvidia.com/gpu: 7"),
-            ("main", "nvidia.com/gpu: 4"),
-        ],
-    );
-    assert_eq!(requests, yaml("[{}, {}, {count: 3}, {count: 3}]"));
-    assert_eq!(held, ["0", "1", "123", "12"]);
-}
-
-#[test]
-fn an_init_container_borrows_only_a_main_share_that_is_enough() {
-    let (requests, held) = plan(
-        "aliquot",
-        &[
-            ("sidecar", "aliquot.dev/gpu-memory: 8Gi"),
-            ("init", "aliquot.dev/gpu-memory: 1Gi"),
-            ("init", "aliquot.dev/gpu-memory: 4Gi"),
-            ("main", "aliquot.dev/gpu-memory: 2Gi"),
-            ("main", "aliquot.dev/gpu-memory: 2Gi"),
-            ("main", "cpu: 1"),
-        ],
-    );
-    let sizes = "[{memory: 8Gi}, {memory: 2Gi}, {memory: 2Gi}, {memory: 4Gi}]";
-    assert_eq!(requests, yaml(sizes));
-    assert_eq!(held, ["0", "1", "3", "1", "2", ""]);
-}
+use crate::{assert_refused, container, items, pod, translate, yaml};
 
 #[test]
 fn gpushare_keeps_a_pod_on_one_gpu_and_sets_its_variables() {

@@ -1,5 +1,6 @@
 mod admitted;
 mod annotations;
+mod bookings;
 mod containers;
 mod limits;
 

@@ -3,6 +3,7 @@
 //! Memory is charged before the driver is asked for it and refunded after the driver has freed it,
 //! so the ledger never shows less than the process holds.
 
+use crate::container::Container;
 use crate::contract::Limits;
 use crate::cuda::OUT_OF_MEMORY;
 use crate::ffi::Result;
@@ -31,16 +32,18 @@ pub struct Balance {
 
 pub struct Account {
     pub ledger: Ledger,
+    pub container: Container,
     share_limit: Usage,
     process_limit: u64,
     balance: Mutex<Balance>,
 }
 
 impl Account {
-    pub fn new(ledger: Ledger, limits: &Limits) -> Self {
+    pub fn new(ledger: Ledger, limits: &Limits, container: Container) -> Self {
         let process_limit = limits.mps.and_then(|mps| mps.process_memory);
         Self {
             ledger,
+            container,
             share_limit: Usage {
                 total: limits.memory,
                 resident: (limits.managed).map_or(limits.memory, |m| m.resident_memory),
@@ -59,7 +62,10 @@ impl Account {
         self.ledger.reap();
         let used = self.ledger.page.usage().total;
         let own = self.balance().usage.total;
-        (self.share_limit.total.saturating_sub(used)).min(self.process_limit.saturating_sub(own))
+        let in_container = self.ledger.page.total_of(self.container.id);
+        (self.share_limit.total.saturating_sub(used))
+            .min(self.container.memory.saturating_sub(in_container))
+            .min(self.process_limit.saturating_sub(own))
     }
 
     /// Whether that many more bytes would fit, even if they cannot page. Dead processes count.
@@ -68,8 +74,17 @@ impl Account {
             total: bytes,
             resident: bytes,
         };
-        (self.ledger.page.usage().plus(more)).is_within(self.share_limit)
-            && self.balance().usage.total.saturating_add(bytes) <= self.process_limit
+        self.fits(more) && self.balance().usage.total.saturating_add(bytes) <= self.process_limit
+    }
+
+    /// Whether the share and the container have room for `more` beside what the ledger shows.
+    fn fits(&self, more: Usage) -> bool {
+        let page = self.ledger.page;
+        let used = page.usage();
+        // Few containers have an ID, and the others are spared a second pass over the slots.
+        let in_container = (self.container.id).map_or(used.total, |id| page.total_of(Some(id)));
+        used.plus(more).is_within(self.share_limit)
+            && in_container.saturating_add(more.total) <= self.container.memory
     }
 
     /// Writes the balance again, in case something has overwritten it.
@@ -93,21 +108,19 @@ impl Account {
 
     /// Publishes first and sums afterwards, so of two processes at least one sees the other.
     fn admit(&self, now: Usage, more: Usage) -> Result {
-        let page = self.ledger.page;
         let wanted = now.plus(more);
-        let has_room = || page.usage().plus(more).is_within(self.share_limit);
         if wanted.total > self.process_limit {
             return Err(OUT_OF_MEMORY);
         }
         for _ in 0..ATTEMPTS {
-            if !has_room() {
+            if !self.fits(more) {
                 self.ledger.reap();
-                if !has_room() {
+                if !self.fits(more) {
                     break;
                 }
             }
             self.ledger.publish(wanted);
-            if page.usage().is_within(self.share_limit) {
+            if self.fits(Usage::default()) {
                 return Ok(());
             }
             self.ledger.publish(now);

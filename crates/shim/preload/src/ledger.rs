@@ -35,7 +35,8 @@ pub struct Slot {
     resident: AtomicU64,
     /// What the process is doing on the GPU, and when it last said so.
     pub pulse: AtomicU64,
-    spare: AtomicU64,
+    /// Which of the pod's containers the process is in, if that has limits of its own.
+    container: AtomicU64,
 }
 
 /// In bytes.
@@ -111,6 +112,13 @@ impl Page {
         usages.fold(Usage::default(), Usage::plus)
     }
 
+    /// The bytes that one container's processes hold. With no ID, it counts them all.
+    pub fn total_of(&self, container: Option<u64>) -> u64 {
+        let is_its = |slot: &&Slot| container.is_none_or(|id| slot.container.load(SeqCst) == id);
+        let totals = self.slots().iter().filter(is_its);
+        totals.fold(0, |sum, slot| sum.saturating_add(slot.total.load(SeqCst)))
+    }
+
     /// Clears the slots whose locks `file` can take, which are those of dead processes.
     fn reap(&self, file: &File) {
         for (index, slot) in self.slots().iter().enumerate() {
@@ -126,6 +134,7 @@ impl Page {
 pub struct Ledger {
     pub page: &'static Page,
     index: usize,
+    container: Option<u64>,
     path: String,
     /// Holds the lock. A forked child inherits it, as it does the driver's hold on the memory.
     _file: File,
@@ -133,7 +142,7 @@ pub struct Ledger {
 
 impl Ledger {
     /// Takes a free slot. Fails if there is none, or if the file is missing or too short.
-    pub fn join(path: String) -> Option<Self> {
+    pub fn join(path: String, container: Option<u64>) -> Option<Self> {
         let file = File::open_writable(&path)?;
         // SAFETY: the mapping is large enough, aligned and never removed, and a page holds only
         // atomics, so other processes may write it.
@@ -143,6 +152,7 @@ impl Ledger {
         let ledger = Self {
             page,
             index,
+            container,
             path,
             _file: file,
         };
@@ -150,13 +160,13 @@ impl Ledger {
         Some(ledger)
     }
 
-    /// The bytes that a share's live processes hold, for a process that has no slot.
-    pub fn total_of(path: &str) -> Option<u64> {
+    /// The bytes that a container's live processes hold, for a process that has no slot.
+    pub fn total_of(path: &str, container: Option<u64>) -> Option<u64> {
         let file = File::open_writable(path)?;
         let mut page = Page::blank();
         page.copy_from(&file);
         page.reap(&file);
-        Some(page.usage().total)
+        Some(page.total_of(container))
     }
 
     pub fn index(&self) -> usize {
@@ -172,6 +182,8 @@ impl Ledger {
         if self.page.high_water.load(SeqCst) <= self.index {
             self.page.high_water.fetch_max(self.index + 1, SeqCst);
         }
+        // The stores that follow publish this one.
+        (self.slot().container).store(self.container.unwrap_or(0), Relaxed);
         self.slot().set_usage(usage);
     }
 

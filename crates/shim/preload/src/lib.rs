@@ -6,7 +6,8 @@
 //! - [`lookup`] steers programs to the [`hooks`], however they find CUDA's functions, and [`order`]
 //!   however they load them.
 //! - `cuInit` sets up the [`process`], with a [`share`] for each limited GPU.
-//! - Hooks charge memory to an [`account`], which is one slot of the share's [`ledger`].
+//! - Hooks charge memory to an [`account`], which is one slot of the share's [`ledger`]. A
+//!   [`container`] may have a lower limit than its share.
 //! - Launches wait for their [`turns`].
 #![cfg_attr(not(test), no_std)]
 #![expect(non_snake_case, reason = "the names are CUDA's")]
@@ -14,6 +15,7 @@
 extern crate alloc;
 
 mod account;
+mod container;
 mod contexts;
 #[path = "../../src/contract.rs"]
 mod contract;

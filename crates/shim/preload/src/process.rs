@@ -10,7 +10,8 @@ use core::ptr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr};
 
-use crate::contract::{GPUS_DIR, Limits, SHARE};
+use crate::container::Container;
+use crate::contract::{GPUS_DIR, Limits, Mps, SHARE};
 use crate::cuda::{self, CUDA, Context, Device, INVALID_DEVICE, NOT_INITIALIZED, NOT_PERMITTED};
 use crate::ffi::{Result, hook, output};
 use crate::mutex::Mutex;
@@ -50,10 +51,12 @@ fn init(real: impl Fn() -> Result) -> Result {
     if is_forked() || started().is_some() {
         return real();
     }
-    granted()?
-        .into_iter()
-        .filter_map(|limits| limits.mps)
-        .try_for_each(mps::prepare)?;
+    for limits in granted()? {
+        let threads = Container::within(&limits)?.threads;
+        if let Some(client) = limits.mps {
+            mps::prepare(Mps { threads, ..client })?;
+        }
+    }
     real()?;
     start()
 }

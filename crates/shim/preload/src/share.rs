@@ -6,6 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::account::{Account, Charge, Kind};
+use crate::container::Container;
 use crate::contexts::Contexts;
 use crate::contract::{GPUS_DIR, LEDGER, LIMITS, Limits, NEIGHBOURS, WHOLE};
 use crate::cuda::{self, Context, Device, NOT_PERMITTED, OPERATING_SYSTEM, OUT_OF_MEMORY};
@@ -62,12 +63,13 @@ pub struct Share {
 impl Share {
     pub fn join(device: Device, uuid: &str, limits: Limits) -> Result<Self> {
         let path = format!("{GPUS_DIR}/{uuid}/{LEDGER}");
-        let ledger = Ledger::join(path.clone()).ok_or_else(|| {
+        let container = Container::within(&limits)?;
+        let ledger = Ledger::join(path.clone(), container.id).ok_or_else(|| {
             OPERATING_SYSTEM.because(format_args!(
                 "cannot use {path}: it is damaged, or {SLOTS} processes use this claim already"
             ))
         })?;
-        let account = &*Box::leak(Box::new(Account::new(ledger, &limits)));
+        let account = &*Box::leak(Box::new(Account::new(ledger, &limits, container)));
         let card_memory = output(|out| cuda::cuDeviceTotalMem_v2(out, device))?;
         let neighbours = format!("{GPUS_DIR}/{uuid}/{NEIGHBOURS}");
         let gate = || Gate::new(&account.ledger, limits, card_memory, neighbours);

@@ -35,6 +35,7 @@ fn this_releases_limits_can_always_be_read() {
     let limits = Limits {
         id: 1,
         memory: 2,
+        bookable: None,
         compute: Some(3),
         mps: Some(Mps {
             user: Some(4),

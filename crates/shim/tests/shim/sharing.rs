@@ -23,6 +23,27 @@ fn processes_that_race_for_a_share_get_exactly_that_between_them() {
 }
 
 #[test]
+fn containers_of_one_share_are_each_held_to_their_own_limit_and_together_to_the_shares() {
+    let gpu = Gpu::simulated("H100:1");
+    let share = gpu.share(memory(8192));
+    let container = |limits| share.clone().env("ALIQUOT_CONTAINER_LIMITS", limits);
+    let (_first, report) = container("container=1,memory-mib=3072").hold(1024);
+    assert_eq!(report, [3072, 2048 - CONTEXT_MIB]);
+
+    let grab = |limits| {
+        let mut grabber = container(limits).prepare("memory grab");
+        grabber.go();
+        (numbers::<1>(&grabber.line())[0] + CONTEXT_MIB, grabber)
+    };
+    let (got, _second) = grab("container=2,memory-mib=2048");
+    assert_eq!(got, 2048);
+    let (got, _third) = grab("container=3,memory-mib=99999");
+    assert_eq!(got, 8192 - 2048 - 1024 - CONTEXT_MIB);
+    let error = container("memory-mib=2Gi").error("memory hold 0");
+    assert!(error.contains("ALIQUOT_CONTAINER_LIMITS"), "{error}");
+}
+
+#[test]
 fn memory_comes_back_from_a_killed_process_and_not_from_a_stopped_one() {
     let gpu = Gpu::simulated("H100:1");
     let container = gpu.share(memory(4096));

@@ -3,6 +3,7 @@
 use alloc::format;
 use core::ffi::c_uint;
 
+use crate::container::Container;
 use crate::contract::{GPUS_DIR, LEDGER};
 use crate::cuda::{self, CUDA, Device};
 use crate::ffi::{Pointer, Result, hook};
@@ -48,14 +49,14 @@ fn report_current(free: Pointer<u64>, total: Pointer<u64>) -> Result {
         cuda::despite_capture(|| share.pools.lock().audit());
         share.catch_up();
         free.set(share.account.available());
-        total.set(share.limits.memory);
+        total.set(share.account.container.memory);
     }
     Ok(())
 }
 
 fn report_total(out: Pointer<u64>, device: Device) -> Result {
     if let Access::Share(share) = process::access(device)? {
-        out.set(share.limits.memory);
+        out.set(share.account.container.memory);
     }
     Ok(())
 }
@@ -73,11 +74,12 @@ fn report_to_nvml(device: nvml::Device, answer: Result, report: impl FnOnce(Memo
     let Access::Share(limits) = Access::read(&uuid).map_err(|_| nvml::UNKNOWN)? else {
         return answer;
     };
-    let used = Ledger::total_of(&format!("{GPUS_DIR}/{uuid}/{LEDGER}"));
-    let used = used.ok_or(nvml::UNKNOWN)?.min(limits.memory);
+    let own = Container::within(&limits).map_err(|_| nvml::UNKNOWN)?;
+    let used = Ledger::total_of(&format!("{GPUS_DIR}/{uuid}/{LEDGER}"), own.id);
+    let used = used.ok_or(nvml::UNKNOWN)?.min(own.memory);
     report(Memory {
-        total: limits.memory,
-        free: limits.memory - used,
+        total: own.memory,
+        free: own.memory - used,
         used,
     });
     Ok(())

@@ -46,6 +46,47 @@ fn each_container_of_a_workloads_pods_gets_its_own_limits() {
 
 #[test]
 #[ignore = "needs a cluster"]
+fn containers_that_run_in_turn_use_one_booking_and_keep_their_own_limits() {
+    let node = Node::lease();
+    let namespace = node.namespace();
+    let card = node
+        .gpu(&node.leave_one_gpu(&namespace))
+        .bookable_memory
+        .as_mib();
+    let run = |init: &[(&str, &str)], main: [&str; 2]| {
+        let mut pod = namespace.pod("pod").container("second", &[]).manifest();
+        let limits = |limit: &str| yaml(&format!("limits: {{aliquot.dev/gpu-{limit}}}"));
+        let init = init.iter().map(|(name, limit)| {
+            json!({"name": name, "image": IMAGE, "command": ["cuda-probe"], "resources": limits(limit)})
+        });
+        pod["spec"]["initContainers"] = init.collect();
+        for (at, limit) in main.into_iter().enumerate() {
+            pod["spec"]["containers"][at]["resources"] = limits(limit);
+        }
+        Pod::new(&namespace.create(pod))
+    };
+    let total = |pod: &Pod, name| pod.container(name).report()[0].total_mib;
+
+    let growing = [("small", "memory: 45Gi"), ("large", "memory: 70Gi")];
+    let pod = run(&growing, ["memory: 30Gi", "memory: 20Gi"]);
+    assert_eq!(
+        [sizes(&pod), sizes(&pod.container("second"))],
+        [[30 << 10], [20 << 10]]
+    );
+    assert_eq!(
+        [total(&pod, "small"), total(&pod, "large")],
+        [45 << 10, 70 << 10]
+    );
+    pod.delete();
+
+    let mixed = [("half", "memory-percentage: '50'")];
+    let pod = run(&mixed, ["memory: 60Gi", "memory: 10Gi"]);
+    assert_eq!(sizes(&pod), [60 << 10]);
+    assert_eq!(total(&pod, "half"), card / 2);
+}
+
+#[test]
+#[ignore = "needs a cluster"]
 fn a_pod_that_is_applied_again_copied_or_recreated_has_one_claim_of_its_own() {
     let node = Node::lease();
     let namespace = node.namespace();

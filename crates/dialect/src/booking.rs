@@ -1,0 +1,243 @@
+//! Which of a pod's containers use the same GPU or share.
+//!
+//! A pod keeps its claim from start to end, so containers that run in turn use one booking, as large
+//! as the largest of them. Containers that run together use one only if it has room for them all. So
+//! no booking is larger than some container asks for, and it fits on any GPU which that one would.
+
+use std::cmp::Reverse;
+
+use aliquot_api::{Bytes, Memory, Percent};
+
+use crate::ask::Ask;
+use crate::pod::{Role, peak};
+
+/// What the bookings depend on of one container.
+pub struct Container<'a> {
+    pub role: Role,
+    pub asks: &'a [Ask],
+    pub user: u64,
+    /// A limit of its own would also lower the shares that it has through those.
+    pub has_other_claims: bool,
+}
+
+/// How the pod's shares are cut from their GPUs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Strategy {
+    TimeSlicing,
+    Mps,
+    Mig,
+}
+
+/// One of the things that a container asks for.
+#[derive(Clone, Copy)]
+pub struct Holder<'a> {
+    /// The container's place in the pod, init containers first.
+    pub at: usize,
+    pub container: &'a Container<'a>,
+    pub ask: &'a Ask,
+}
+
+/// The same part of some different GPUs.
+#[derive(Clone)]
+pub struct Booking<'a> {
+    /// In the pod's order.
+    pub holders: Vec<Holder<'a>>,
+    pub count: u64,
+}
+
+/// What a booking needs of each of its GPUs. With neither memory, that is all of the GPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Need {
+    pub size: Option<Bytes>,
+    /// In hundredths of a percent. The larger of this and `size` depends on the GPU.
+    pub part: Option<u16>,
+    pub compute: Option<Percent>,
+}
+
+impl Need {
+    pub fn of(ask: &Ask) -> Self {
+        let (size, part) = match ask.memory {
+            Some(Memory::Size(size)) => (Some(size), None),
+            Some(Memory::Part(part)) => (None, Some(part)),
+            None => (None, None),
+        };
+        let compute = ask.compute;
+        Self {
+            size,
+            part,
+            compute,
+        }
+    }
+
+    pub fn is_all(self) -> bool {
+        self == Self::default()
+    }
+}
+
+/// Gives each GPU that a container asks for, largest first, the booking that it changes least.
+pub fn book<'a>(containers: &'a [Container<'a>], strategy: Strategy) -> Vec<Booking<'a>> {
+    let holders = containers.iter().enumerate().flat_map(|(at, container)| {
+        let asks = container.asks.iter();
+        asks.map(move |ask| Holder { at, container, ask })
+    });
+    let mut holders = Vec::from_iter(holders);
+    holders.sort_by_key(|one| (one.is_share(), Reverse(one.ask.memory), one.container.role));
+
+    let mut gpus: Vec<Booking<'_>> = Vec::new();
+    for holder in holders {
+        for _ in 0..holder.ask.count {
+            let joined = gpus.iter().enumerate().filter_map(|(index, gpu)| {
+                let joined = gpu.with(holder).filter(|joined| joined.works(strategy))?;
+                let need = joined.need();
+                let cost = (need != gpu.need(), need.is_all(), joined.is_concurrent());
+                Some((cost, index, joined))
+            });
+            match joined.min_by_key(|(cost, ..)| *cost) {
+                Some((_, index, joined)) => gpus[index] = joined,
+                None => gpus.push(Booking {
+                    holders: vec![holder],
+                    count: 1,
+                }),
+            }
+        }
+    }
+
+    let mut bookings: Vec<Booking<'_>> = Vec::new();
+    for gpu in gpus {
+        match bookings.iter_mut().find(|other| other.is_like(&gpu)) {
+            Some(other) => other.count += 1,
+            None => bookings.push(gpu),
+        }
+    }
+    bookings.sort_by_key(|booking| {
+        let Holder { at, container, ask } = booking.longest();
+        (ask.is_whole(), container.role, at)
+    });
+    bookings
+}
+
+impl Holder<'_> {
+    pub fn is_share(&self) -> bool {
+        self.ask.memory.is_some()
+    }
+
+    fn lasts(&self) -> bool {
+        self.container.role != Role::Init
+    }
+
+    /// A container that lasts runs beside all that start after it.
+    fn runs_with(&self, other: &Self) -> bool {
+        (self.at < other.at && self.lasts()) || (other.at < self.at && other.lasts())
+    }
+
+    /// All of a GPU is 100% of it.
+    fn memory(&self) -> Memory {
+        self.ask.memory.unwrap_or(Percent::ALL.into())
+    }
+}
+
+impl<'a> Booking<'a> {
+    /// The holder that keeps it for longest.
+    pub fn longest(&self) -> Holder<'a> {
+        let longest = self.holders.iter().min_by_key(|one| one.container.role);
+        *longest.expect("a booking has a holder")
+    }
+
+    /// A whole GPU stays whole for a container that lasts. An init container's becomes a share of
+    /// 100% if others use less of it, because only a share can hold those to their limits.
+    pub fn need(&self) -> Need {
+        let (shares, wholes): (Vec<Holder<'_>>, Vec<_>) =
+            self.holders.iter().partition(|one| one.is_share());
+        if shares.is_empty() || wholes.iter().any(Holder::lasts) {
+            return Need::default();
+        }
+        let all = Ask {
+            memory: Some(Percent::ALL.into()),
+            compute: Some(Percent::ALL),
+            ..Ask::default()
+        };
+        let asks = shares.iter().map(|one| one.ask);
+        let needs = asks.chain(wholes.first().map(|_| &all)).map(Need::of);
+        needs.fold(Need::default(), |most, need| Need {
+            size: most.size.max(need.size),
+            part: most.part.max(need.part),
+            compute: most.compute.max(need.compute),
+        })
+    }
+
+    /// Whether the booking alone would let `holder` take more than it asked for.
+    pub fn exceeds(&self, holder: &Holder<'_>) -> bool {
+        let need = self.need();
+        let has_company = self.holders.iter().any(|other| other.runs_with(holder));
+        holder.is_share() && !need.is_all() && (need != Need::of(holder.ask) || has_company)
+    }
+
+    /// `None` if the container has this GPU already, or asks for another kind of thing.
+    fn with(&self, holder: Holder<'a>) -> Option<Self> {
+        let place = self.holders.binary_search_by_key(&holder.at, |one| one.at);
+        let place = place.err()?;
+        (self.longest().ask.config == holder.ask.config).then(|| {
+            let mut joined = self.clone();
+            joined.holders.insert(place, holder);
+            joined
+        })
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        let holders = |booking: &Self| {
+            let holders = booking.holders.iter();
+            Vec::from_iter(holders.map(|one| (one.at, one.ask)))
+        };
+        holders(self) == holders(other)
+    }
+
+    fn is_concurrent(&self) -> bool {
+        peak(self.holders.iter().map(|one| (one.container.role, 1))) > 1
+    }
+
+    /// Whether each holder gets what it would from a booking of its own.
+    fn works(&self, strategy: Strategy) -> bool {
+        let mut holders = self.holders.iter();
+        if holders.any(|one| one.container.has_other_claims && self.exceeds(one)) {
+            return false;
+        }
+        let shares = self.holders.iter().filter(|one| one.is_share()).count();
+        let is_mixed = shares != 0 && shares != self.holders.len();
+        match strategy {
+            Strategy::TimeSlicing if self.is_concurrent() => self.has_room(),
+            _ if self.is_concurrent() => false,
+            Strategy::TimeSlicing => true,
+            Strategy::Mps => shares == 0 || self.suits_one_daemon(is_mixed),
+            Strategy::Mig => !is_mixed || self.need().is_all(),
+        }
+    }
+
+    /// Whether those that run together fit in the largest holder's memory. A share's compute cannot
+    /// be divided among containers.
+    fn has_room(&self) -> bool {
+        let is_size = |one: &Holder<'_>| matches!(one.memory(), Memory::Size(_));
+        let amount = |one: &Holder<'_>| match one.memory() {
+            Memory::Size(size) => size.as_mib(),
+            Memory::Part(part) => part.into(),
+        };
+        let holders = || self.holders.iter();
+        let has_company = |one| holders().any(|other| other.runs_with(one));
+        let at_once = peak(holders().map(|one| (one.container.role, amount(one))));
+        holders().all(|one| is_size(one) == is_size(&self.holders[0]))
+            && holders().all(|one| one.ask.compute.is_none() || !has_company(one))
+            && holders().any(|one| amount(one) >= at_once)
+    }
+
+    /// An MPS client has one request, whose daemon serves one user and caps every process's threads.
+    fn suits_one_daemon(&self, is_mixed: bool) -> bool {
+        let (longest, need) = (self.longest(), self.need());
+        let is_alike = |one: &Holder<'_>| {
+            one.ask.count == longest.ask.count
+                && (need.is_all() || one.container.user == longest.container.user)
+        };
+        let is_capped = need.compute.is_some_and(|compute| compute < Percent::ALL);
+        self.holders.iter().all(is_alike)
+            && (!is_mixed || longest.ask.count == 1)
+            && !(is_capped && longest.lasts() && longest.ask.compute.is_none())
+    }
+}
