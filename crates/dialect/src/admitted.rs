@@ -86,6 +86,12 @@ pub fn reapply(old: &Value, new: &Value) -> Value {
             continue;
         };
         pod::remove_amounts(container, |name, amount| limits.get(name) == Some(amount));
+        let written = pod::amounts(container, |_| true);
+        for name in pod::amounts(was, |name| limits.contains_key(name)).keys() {
+            if written.get(name).is_none_or(|amount| amount == pod::ZERO) {
+                pod::set_zero(container, name);
+            }
+        }
         // A manifest's own list of claims replaces the whole list.
         let is_ours = |claim: &&Value| claim["name"] == CLAIM_ALIAS;
         let own = pod::items(&container["resources"]["claims"]).filter(|claim| !is_ours(claim));
@@ -98,7 +104,11 @@ pub fn reapply(old: &Value, new: &Value) -> Value {
     pod
 }
 
-fn record(container: &Value) -> Option<Taken> {
+pub(crate) fn names_claim(container: &Value) -> bool {
+    pod::named(&container["resources"]["claims"], CLAIM_ALIAS).is_some()
+}
+
+pub(crate) fn record(container: &Value) -> Option<Taken> {
     serde_json::from_str(pod::named(&container["env"], RECORD)?["value"].as_str()?).ok()
 }
 
@@ -107,10 +117,9 @@ fn record(container: &Value) -> Option<Taken> {
 fn restore(pod: &mut Value) -> Result<Option<String>, Refusal> {
     let mut recorded = None;
     for container in pod::containers_mut(pod) {
-        let names_claim = pod::named(&container["resources"]["claims"], CLAIM_ALIAS).is_some();
         let record = record(container);
         pod::remove_named(container.get_mut("env"), RECORD);
-        if !names_claim {
+        if !names_claim(container) {
             continue;
         }
         let Some(Taken { dialect, limits }) = record else {
@@ -124,8 +133,10 @@ fn restore(pod: &mut Value) -> Result<Option<String>, Refusal> {
         };
         pod::remove_named(container.pointer_mut("/resources/claims"), CLAIM_ALIAS);
         pod::remove_named(container.get_mut("env"), CONTAINER_LIMITS);
-        // Limits that the copy's author has written since override the record.
-        let written = pod::amounts(container, |_| true);
+        // Limits that the copy's author has written since override the record. A zero is one that
+        // was left for a LimitRange.
+        let mut written = pod::amounts(container, |_| true);
+        written.retain(|_, amount| amount != pod::ZERO);
         let limits = limits.into_iter();
         let limits = Value::from_iter(limits.filter(|(name, _)| !written.contains_key(name)));
         json_patch::merge(container, &json!({"resources": {"limits": limits}}));

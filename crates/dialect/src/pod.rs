@@ -1,6 +1,6 @@
 //! Reading and editing a pod as JSON, whatever shape its author gave it.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::Refusal;
 
@@ -85,6 +85,15 @@ pub fn remove_amounts(container: &mut Value, unwanted: impl Fn(&str, &Value) -> 
                 resources.shift_remove(key);
             }
         }
+    }
+}
+
+/// The API server writes every zero so.
+pub const ZERO: &str = "0";
+
+pub fn set_zero(container: &mut Value, resource: &str) {
+    for key in AMOUNTS {
+        json_patch::merge(container, &json!({"resources": {key: {resource: ZERO}}}));
     }
 }
 

@@ -8,6 +8,8 @@ pub enum Refusal {
     Container { container: String, problem: String },
     #[error("annotation {annotation}: {problem}")]
     Annotation { annotation: String, problem: String },
+    #[error("LimitRange {range}: {problem}")]
+    LimitRange { range: String, problem: String },
     #[error("the pod's limits and annotations make an invalid GpuConfig: {0}")]
     Config(#[from] InvalidConfig),
     #[error("the pod asks for {0} GPUs or shares, but a claim holds at most {MAX_DEVICES}")]

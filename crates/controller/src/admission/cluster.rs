@@ -4,9 +4,10 @@ use std::fmt::Debug;
 use std::future::ready;
 
 use aliquot_api::{GpuBudget, GpuCatalog, Guarded, PARENT_LABEL, lineage};
+use aliquot_dialect::LimitRanges;
 use futures::future::{BoxFuture, select_all};
 use futures::{FutureExt, StreamExt};
-use k8s_openapi::api::core::v1::{Namespace, ResourceQuota};
+use k8s_openapi::api::core::v1::{LimitRange, Namespace, ResourceQuota};
 use k8s_openapi::api::resource::v1::DeviceClass;
 use kube::core::PartialObjectMeta;
 use kube::runtime::reflector::{self, ObjectRef, Store};
@@ -14,12 +15,14 @@ use kube::runtime::watcher::Event;
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
+use serde_json::json;
 use tracing::warn;
 
 use crate::objects::Class;
 
 pub struct Cluster {
     classes: Store<DeviceClass>,
+    ranges: Store<LimitRange>,
     quotas: Store<ResourceQuota>,
     namespaces: Store<PartialObjectMeta<Namespace>>,
     budgets: Store<PartialObjectMeta<GpuBudget>>,
@@ -32,6 +35,7 @@ impl Cluster {
         let mut watches = Vec::new();
         let cluster = Self {
             classes: mirror(client, &mut watches),
+            ranges: mirror(client, &mut watches),
             quotas: mirror(client, &mut watches),
             namespaces: mirror(client, &mut watches),
             budgets: mirror(client, &mut watches),
@@ -42,6 +46,7 @@ impl Cluster {
 
     pub async fn listed(&self) -> anyhow::Result<()> {
         self.classes.wait_until_ready().await?;
+        self.ranges.wait_until_ready().await?;
         self.quotas.wait_until_ready().await?;
         self.namespaces.wait_until_ready().await?;
         Ok(self.budgets.wait_until_ready().await?)
@@ -50,6 +55,12 @@ impl Cluster {
     pub fn class(&self, name: &str) -> Option<Class> {
         let class = self.classes.get(&ObjectRef::new(name))?;
         Some(DeviceClass::clone(&class).into())
+    }
+
+    pub fn limit_ranges(&self, namespace: &str) -> LimitRanges {
+        let all = self.ranges.state().into_iter();
+        let own = all.filter(|range| is_in(&**range, namespace));
+        LimitRanges(own.map(|range| json!(*range)).collect())
     }
 
     /// Whether MPS would hide a pod's own `/dev/shm` on some node.

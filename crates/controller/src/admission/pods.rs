@@ -1,4 +1,4 @@
-//! Reviews of pods whose limits ask for GPUs.
+//! Reviews of pods whose limits ask for GPUs, and of the LimitRanges that bound those.
 
 use std::path::Path;
 
@@ -35,10 +35,15 @@ pub fn admit(
         &uuid::Uuid::new_v4().simple().to_string()[16..]
     );
     let dialect = Some(dialect).filter(|name| *name != SHORT_FORM);
-    let Some(admitted) = dialects.admit(&pod.object, dialect, &claim)? else {
-        let rest = dialects.without_limits(&pod.object, dialect)?;
+    let ranges = cluster.limit_ranges(&pod.namespace);
+    let written = ranges.without_false_defaults(dialects, &pod.object);
+    let Some(mut admitted) = dialects.admit(&written, dialect, &claim)? else {
+        let mut rest = dialects.without_limits(&written, dialect)?;
+        ranges.leave_zeros(&written, &mut rest);
         return Ok(Admitted::changed(&pod.object, &rest));
     };
+    ranges.check(dialects, &admitted)?;
+    ranges.leave_zeros(&written, &mut admitted.pod);
 
     // Any name of any dialect that has one of the pod's counts, since its system filled in those
     // that a pod left out, and since the pod chooses its own label.
@@ -88,6 +93,22 @@ fn hidden_shm(cluster: &Cluster, admitted: &Translation) -> Option<String> {
             Version::FIRST_WITH_OWN_SHM
         )
     })
+}
+
+/// Moves the bounds by which Kubernetes would refuse every pod whose limits become a claim.
+pub fn move_bounds(
+    dialects: &Dialects,
+    dialect: &str,
+    range: &Subject,
+) -> anyhow::Result<Admitted> {
+    let moved = dialects.move_bounds(&range.object, Some(dialect))?;
+    let mut admitted = Admitted::changed(&range.object, &moved);
+    if moved != range.object {
+        let warning = "min and maxLimitRequestRatio of GPU resources were moved to items of type \
+                       aliquot.dev/*, and hold for the pods that Aliquot serves";
+        admitted.warnings.push(warning.into());
+    }
+    Ok(admitted)
 }
 
 pub fn reapply(pod: &Subject) -> Admitted {

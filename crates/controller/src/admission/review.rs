@@ -60,6 +60,10 @@ pub fn routes(cluster: Cluster, dialects: Arc<Dialects>) -> Router {
         .route("/budgets", route(budgets::check))
         .route("/claims", route(claims::check_claim))
         .route("/classes", route(|_, class| claims::check_class(class)));
+    let spoken = dialects.clone();
+    let ranges = async move |Path(dialect): Path<String>, review| {
+        answer(review, |range| pods::move_bounds(&spoken, &dialect, range))
+    };
     let pods = async move |Path(dialect): Path<String>, review| {
         answer(review, |pod| {
             pods::admit(&cluster, &dialects, &dialect, pod)
@@ -67,6 +71,7 @@ pub fn routes(cluster: Cluster, dialects: Arc<Dialects>) -> Router {
     };
     router
         .route("/pods/{dialect}", post(pods))
+        .route("/limit-ranges/{dialect}", post(ranges))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
 }
 

@@ -3,6 +3,7 @@ mod annotations;
 mod bookings;
 mod containers;
 mod limits;
+mod ranges;
 
 use aliquot_dialect::{Dialects, Refusal, Translation};
 use serde_json::{Value, json};

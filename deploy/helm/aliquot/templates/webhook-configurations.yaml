@@ -14,6 +14,21 @@ webhooks:
   - name: new-spec
     expression: object.spec != oldObject.spec
 
+# Kubernetes would check these bounds after a pod's limits are gone. One that stays refuses such pods.
+{{- range $name, $dialect := include "aliquot.dialects" $ | fromJson }}
+{{ include "aliquot.webhook" (dict "root" $ "name" (print $name ".limit-ranges") "path" (print "/limit-ranges/" $name) "onFailure" "Ignore") }}
+  rules: [{apiGroups: [""], apiVersions: [v1], resources: [limitranges], operations: [CREATE, UPDATE]}]
+  {{- if ne $name "aliquot" }}
+  namespaceSelector: {matchLabels: {aliquot.dev/dialect: {{ quote $name }}}}
+  {{- end }}
+  matchConditions:
+  - name: bounds-an-extended-resource
+    expression: |-
+      dyn(object.spec.limits) != null && object.spec.limits.exists(item,
+        [item.?min.orValue({}), item.?maxLimitRequestRatio.orValue({})].exists(bounds,
+          bounds.exists(name, name.contains("/"))))
+{{- end }}
+
 # A match condition cannot read a DeviceClass. What could be a size for one of ours must wait for the
 # webhook; any other capacity is sent only so that it can be refused on a class of ours.
 {{- $otherClass := printf "want.?deviceClassName.orValue('') in %s" (toJson .Values.admission.otherClasses) }}

@@ -3,6 +3,7 @@
 mod claims;
 mod dialects;
 mod other_webhooks;
+mod policies;
 mod serving;
 mod short_form;
 

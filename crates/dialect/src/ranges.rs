@@ -1,0 +1,242 @@
+//! Keeps the meaning of a LimitRange for limits that become a claim.
+//!
+//! Kubernetes fills in its defaults before the webhooks and again after them, and checks its bounds
+//! last of all, on a pod whose limits are gone by then. So each resource that a LimitRange names
+//! stays in the pod as a zero, which takes no default, is under any `max` and needs no node that has
+//! the resource. The bounds are checked here, on what the pod asked for.
+//!
+//! No zero passes a `min` or a ratio. Those are moved to items of a type that Kubernetes skips.
+
+use aliquot_api::Quantity;
+use serde_json::{Value, json};
+
+use crate::admitted::{names_claim, record};
+use crate::pod::{self, Role, text};
+use crate::{Dialects, Refusal, Translation};
+
+/// Precedes `Container` or `Pod` in the type of an item that only the webhook reads.
+const OUR_TYPES: &str = "aliquot.dev/";
+
+/// Where Kubernetes says which defaults it has filled in.
+const DEFAULTED: &str = "kubernetes.io/limit-ranger";
+
+const MIN: &str = "min";
+const MAX: &str = "max";
+const RATIO: &str = "maxLimitRequestRatio";
+
+/// The LimitRanges of one namespace.
+pub struct LimitRanges(pub Vec<Value>);
+
+impl LimitRanges {
+    /// Each item, with its LimitRange's name.
+    fn items(&self) -> impl Iterator<Item = (&Value, &Value)> {
+        self.0.iter().flat_map(|range| {
+            pod::items(&range["spec"]["limits"]).map(|item| (&range["metadata"]["name"], item))
+        })
+    }
+
+    /// The pod without the defaults that it was given for resources which it did name: in a record,
+    /// or as a request alone.
+    pub fn without_false_defaults(&self, dialects: &Dialects, pod: &Value) -> Value {
+        let note = text(&pod["metadata"]["annotations"][DEFAULTED]);
+        let mut rest = pod.clone();
+        for container in pod::containers_mut(&mut rest) {
+            let [requests, limits] = ["request", "limit"].map(|kind| {
+                let amounts = &container["resources"][format!("{kind}s")];
+                let is_default = |name: &String| {
+                    dialects.iter().any(|(_, dialect)| dialect.has_name(name))
+                        && self.may_default(name, &amounts[name])
+                };
+                let names = defaulted(&note, kind, &text(&container["name"]));
+                Vec::from_iter(names.filter(is_default))
+            });
+            let recorded = record(container).map(|taken| taken.limits);
+            for name in limits {
+                let is_recorded = recorded.as_ref().is_some_and(|all| all.contains_key(&name));
+                let request = container["resources"]["requests"][&name].clone();
+                if !request.is_null() && !requests.contains(&name) {
+                    container["resources"]["limits"][&name] = request;
+                } else if is_recorded {
+                    pod::remove_amounts(container, |resource, _| resource == name);
+                }
+            }
+            // Beside a record, a request that has no limit can only be a `defaultRequest`.
+            for name in requests {
+                let is_recorded = recorded.as_ref().is_some_and(|all| all.contains_key(&name));
+                if is_recorded && container["resources"]["limits"][&name].is_null() {
+                    pod::remove_amounts(container, |resource, _| resource == name);
+                }
+            }
+        }
+        rest
+    }
+
+    /// A copy of a pod may have the original's annotation beside an amount that is no default. But
+    /// the API server may also know of a LimitRange that has not been seen here yet.
+    fn may_default(&self, resource: &str, amount: &Value) -> bool {
+        let defaults = (self.items()).flat_map(|(_, item)| {
+            [
+                &item["default"][resource],
+                &item["defaultRequest"][resource],
+            ]
+        });
+        let known = Vec::from_iter(defaults.filter_map(quantity));
+        quantity(amount).is_some_and(|amount| known.is_empty() || known.contains(&amount))
+    }
+
+    /// Checks what the containers that get GPUs asked for.
+    pub fn check(&self, dialects: &Dialects, admitted: &Translation) -> Result<(), Refusal> {
+        let containers = pod::containers(&admitted.pod).zip(&admitted.taken);
+        let asking = Vec::from_iter(containers.filter_map(|((role, container), taken)| {
+            let taken = taken.as_ref().filter(|_| names_claim(container))?;
+            Some((role, text(&container["name"]), &taken.limits))
+        }));
+        let is_taken = |resource: &str| admitted.resources().any(|name| name == resource);
+        for (range, item, bound, resource, written) in self.bounds() {
+            let kind = text(&item["type"]);
+            let own_kind = kind.strip_prefix(OUR_TYPES);
+            let is_known = dialects.iter().any(|(_, one)| one.has_name(resource));
+            let is_ours = is_taken(resource) || (is_known && own_kind.is_some());
+            if !is_ours {
+                continue;
+            }
+            let refuse = |problem| Refusal::LimitRange {
+                range: text(range),
+                problem,
+            };
+            let amounts = asking.iter().map(|(role, name, limits)| {
+                let amount = limits.get(resource).and_then(quantity);
+                (*role, name, amount.and_then(Quantity::units))
+            });
+            let subjects = match own_kind.unwrap_or(&kind) {
+                "Container" => {
+                    let each =
+                        amounts.map(|(_, name, amount)| (format!("container {name}"), amount));
+                    each.collect()
+                }
+                "Pod" => vec![("the pod".to_owned(), total(amounts.map(|(r, _, n)| (r, n))))],
+                _ => continue,
+            };
+            // Kubernetes itself refuses a resource that is missing, under its own types.
+            let judged = |(_, amount): &(_, Option<u64>)| amount.is_some() || own_kind.is_some();
+            for (subject, amount) in subjects.into_iter().filter(judged) {
+                if !amount.is_some_and(|amount| allows(bound, written, amount)) {
+                    let amount = amount.map_or("none".into(), |amount| like(written, amount));
+                    let written = text(written);
+                    return Err(refuse(format!(
+                        "the {bound} of {resource} is {written}, but {subject} asks for {amount}"
+                    )));
+                }
+            }
+            if own_kind.is_none() && !allows(bound, written, 0) {
+                return Err(refuse(format!(
+                    "Kubernetes cannot check the {bound} of {resource} once that is a claim; an \
+                     admin must move it to an item of type {OUR_TYPES}{kind}, which any change \
+                     to the LimitRange does if the namespace has the dialect's label"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Each LimitRange's name, item, kind of bound, resource and amount.
+    fn bounds(&self) -> impl Iterator<Item = (&Value, &Value, &'static str, &String, &Value)> {
+        self.items().flat_map(|(range, item)| {
+            [MAX, MIN, RATIO].into_iter().flat_map(move |bound| {
+                let amounts = item[bound].as_object().into_iter().flatten();
+                amounts.map(move |(resource, amount)| (range, item, bound, resource, amount))
+            })
+        })
+    }
+
+    /// Gives a zero to each resource that was taken from `written`, if some item names it.
+    pub fn leave_zeros(&self, written: &Value, admitted: &mut Value) {
+        let fields = [MIN, MAX, RATIO, "default", "defaultRequest"];
+        let is_named = |resource: &str| {
+            let mut items = self.items();
+            items.any(|(_, item)| fields.iter().any(|field| !item[*field][resource].is_null()))
+        };
+        for ((_, was), container) in pod::containers(written).zip(pod::containers_mut(admitted)) {
+            let mut had = pod::amounts(was, |_| true);
+            had.extend(record(container).into_iter().flat_map(|taken| taken.limits));
+            let left = pod::amounts(container, |_| true);
+            for name in had.keys() {
+                if !left.contains_key(name) && is_named(name) {
+                    pod::set_zero(container, name);
+                }
+            }
+        }
+    }
+}
+
+impl Dialects {
+    /// The LimitRange, with each bound that no zero passes moved to an item of Aliquot's type, for
+    /// the names of the short form and of `dialect`. A `min` of zero stays in its place, by which
+    /// Kubernetes still demands that the resource be named.
+    pub fn move_bounds(&self, range: &Value, dialect: Option<&str>) -> Result<Value, Refusal> {
+        let spoken = self.spoken(dialect)?;
+        let mut moved = range.clone();
+        let ranges = LimitRanges(vec![range.clone()]);
+        for (_, item, bound, resource, amount) in ranges.bounds() {
+            let kind = text(&item["type"]);
+            let is_spoken = spoken.iter().any(|(_, one)| one.has_name(resource));
+            if !is_spoken || !matches!(&*kind, "Container" | "Pod") || allows(bound, amount, 0) {
+                continue;
+            }
+            let items = pod::list(&mut moved["spec"], "limits")?;
+            let mut patch = |kind: String, fields: Value| {
+                let at = items.iter().position(|item| item["type"] == kind);
+                let at = at.unwrap_or_else(|| {
+                    items.push(json!({"type": kind}));
+                    items.len() - 1
+                });
+                json_patch::merge(&mut items[at], &fields);
+            };
+            let own = format!("{OUR_TYPES}{kind}");
+            patch(own, json!({bound: {resource: amount}}));
+            patch(kind, json!({RATIO: {resource: null}, MIN: {resource: "0"}}));
+        }
+        Ok(moved)
+    }
+}
+
+/// The resources that Kubernetes' `note` says it gave a container as a `limit` or as a `request`. It
+/// reads `LimitRanger plugin set: a, b limit for container x; a request for init container y`.
+fn defaulted(note: &str, kind: &str, container: &str) -> impl Iterator<Item = String> + use<> {
+    let (_, entries) = note.split_once(": ").unwrap_or_default();
+    let ends = ["", "init "].map(|role| format!(" {kind} for {role}container {container}"));
+    let lists = (entries.split("; "))
+        .filter_map(|entry| ends.iter().find_map(|end| entry.strip_suffix(end.as_str())));
+    let names = lists.flat_map(|list| list.split(", ")).map(String::from);
+    Vec::from_iter(names).into_iter()
+}
+
+fn quantity(amount: &Value) -> Option<Quantity> {
+    text(amount).parse().ok()
+}
+
+/// `None` if no container has an amount.
+fn total(amounts: impl Iterator<Item = (Role, Option<u64>)>) -> Option<u64> {
+    let amounts = Vec::from_iter(amounts.filter_map(|(role, amount)| Some((role, amount?))));
+    (!amounts.is_empty()).then(|| pod::peak(amounts))
+}
+
+/// A GPU's request is its limit, so every ratio holds, except that of a zero.
+fn allows(bound: &str, written: &Value, amount: u64) -> bool {
+    // A bound that cannot be read is too large to be.
+    let written = quantity(written).unwrap_or(Quantity::from_nanos(i128::MAX));
+    let amount = Quantity::from(i64::try_from(amount).unwrap_or(i64::MAX));
+    match bound {
+        MIN => amount >= written,
+        MAX => amount <= written,
+        _ => amount > Quantity::default(),
+    }
+}
+
+/// An amount as a size, if the bound that it is compared with is written as one.
+fn like(bound: &Value, amount: u64) -> String {
+    if text(bound).ends_with('i') && amount.is_multiple_of(1 << 20) {
+        return aliquot_api::Bytes::floor(amount).to_string();
+    }
+    amount.to_string()
+}
