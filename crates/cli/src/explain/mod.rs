@@ -132,7 +132,7 @@ impl Explanation {
             ),
             ("Pending", _) if is_unallocated => said("Unanswered", unanswered(pod)),
             _ if claims.held.is_empty() => (State::NoClaims, None, None),
-            ("Pending", _) => (State::Starting, None, pods::trouble(pod)),
+            ("Pending", _) => (State::Starting, None, untried(pod).or(pods::trouble(pod))),
             _ => (State::Running, None, None),
         };
         let granted_on = claims.held.first().map(|held| held.node.as_str());
@@ -174,6 +174,13 @@ impl Explanation {
         self.state = State::Waiting;
         (self.reason, self.message) = (Some(reason.into()), Some(message));
     }
+}
+
+/// For a pod that is on no node, and that no scheduler has refused.
+fn untried(pod: &Pod) -> Option<String> {
+    let name = pod.spec.as_ref()?.scheduler_name.as_deref()?;
+    (pods::node(pod).is_none() && pods::unmet(pod, "PodScheduled").is_none())
+        .then(|| format!("its scheduler, {name}, has yet to bind it"))
 }
 
 /// Why the controller may have said nothing about a pod whose claims are not allocated.
@@ -256,6 +263,17 @@ mod tests {
         };
         let spec = json!({"containers": [], "nodeName": "node-1"});
         insta::assert_snapshot!(shown(&explain(spec, json!({"phase": "Running"}), claims)));
+    }
+
+    #[test]
+    fn a_pod_that_has_gpus_and_no_node_waits_for_its_scheduler() {
+        let grants = fixture::ledgers().remove(0).spec.grants;
+        let claims = Claims {
+            held: Held::all("node-1", &grants[&GrantId::new("tune")], &[]),
+            ..Claims::default()
+        };
+        let spec = json!({"containers": [], "schedulerName": "volcano"});
+        assert!(shown(&explain(spec, json!({}), claims)).contains("scheduler, volcano, has yet"));
     }
 
     #[test]
