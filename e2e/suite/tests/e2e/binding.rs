@@ -18,7 +18,7 @@ fn bind(namespace: &Namespace<'_>, pod: &Pod, node: &str) {
     let params = Default::default();
     let bound =
         pods.create_subresource::<_, serde_json::Value>("binding", pod.name(), &params, &binding);
-    block_on(bound).unwrap();
+    block_on(bound).expect("the pod can be bound");
 }
 
 #[test]

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use aliquot_api::{GrantedRequest, Sharing};
 use aliquot_e2e::{
-    Claim, Namespace, Node, Pod, SlowStorage, allocation_condition, block_on, gpu, is_running,
-    kubectl, within,
+    Claim, Namespace, Node, Pod, SlowStorage, allocation_condition, block_on, client, gpu,
+    is_running, kubectl, within,
 };
 use fastrand::Rng;
 use k8s_openapi::api::core::v1 as core;
-use kube::ResourceExt;
+use kube::{Api, ResourceExt};
 
 use super::room::has_room;
 
@@ -186,15 +186,8 @@ impl<'a> Churn<'a> {
         let claims = Vec::from_iter(claims.map(|(_, claim)| claim));
         assert_eq!(claims.len(), names.len());
 
-        let tenant = self
-            .tenants
-            .iter()
-            .find(|it| pod.namespace().as_deref() == Some(it.namespace.name()));
+        let volumes = Api::namespaced(client(), &pod.namespace().unwrap_or_default());
         let volume = format!("{}-disk", pod.name_any());
-        let volumes = tenant
-            .unwrap()
-            .namespace
-            .api::<core::PersistentVolumeClaim>();
         let volume = block_on(volumes.get_opt(&volume)).map_err(|error| error.to_string())?;
         let tied_to = volume.as_ref().and_then(SlowStorage::node_of);
         let mut nodes =

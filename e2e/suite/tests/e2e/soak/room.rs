@@ -21,7 +21,7 @@ pub fn has_room(node: &Node, claims: &[(&str, usize)]) -> bool {
 }
 
 fn claim((number, (config, count)): (usize, &(&str, usize))) -> Claim {
-    let config = GpuConfig::parse(&opaque(config)["parameters"]).unwrap();
+    let config = GpuConfig::parse(&opaque(config)["parameters"]).expect("the config is valid");
     let want = Want {
         name: "gpu".into(),
         class: DRIVER.into(),
@@ -29,7 +29,9 @@ fn claim((number, (config, count)): (usize, &(&str, usize))) -> Claim {
         admin: false,
         selectors: Vec::new(),
         policy: Default::default(),
-        demand: config.resolve(*count, ManagedMemory::default()).unwrap(),
+        demand: config
+            .resolve(*count, ManagedMemory::default())
+            .expect("the config is valid"),
         written: None,
         most_claims: None,
         user: None,
