@@ -83,7 +83,7 @@ pub struct CatalogUnit {
     version = "v1alpha1",
     kind = "GpuAllowance",
     namespaced,
-    doc = "What a namespace may still take. One with a budget over it, or an entitlement, has one, named default.",
+    doc = "What a namespace may still take. One with a budget over it, an entitlement or room under an MPS daemon of its own has one, named default.",
     printcolumn = r#"{"name": "Memory", "type": "string", "jsonPath": ".spec.remaining.memory"}"#,
     printcolumn = r#"{"name": "Compute", "type": "string", "jsonPath": ".spec.remaining.compute"}"#,
     printcolumn = r#"{"name": "GPUs", "type": "string", "jsonPath": ".spec.remaining.gpus"}"#,
@@ -101,6 +101,25 @@ pub struct AllowanceSpec {
     /// Why it gets no more GPUs, whatever remains.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
+    /// By class, the room under its own MPS daemons, which the catalog leaves out.
+    #[serde(
+        default,
+        rename = "ownRoom",
+        skip_serializing_if = "BTreeMap::is_empty"
+    )]
+    pub own_room: BTreeMap<String, OwnRoom>,
+}
+
+/// The units of one class that only one namespace can have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct OwnRoom {
+    /// How many would fit now, beyond those in the catalog.
+    #[schemars(with = "i64")]
+    pub free: u64,
+    /// The most that would fit on one node that has such a daemon, the catalog's included.
+    #[schemars(with = "i64")]
+    pub max_free_per_node: u64,
 }
 
 impl Listing {

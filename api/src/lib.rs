@@ -42,6 +42,7 @@ pub use budget::{BudgetSpec, BudgetStatus, BudgetSummary, GpuBudget};
 #[cfg(feature = "crd")]
 pub use catalog::{
     AllowanceSpec, CatalogEntry, CatalogSpec, CatalogUnit, GpuAllowance, GpuCatalog, Listing,
+    OwnRoom,
 };
 pub use check::{Check, Outcome};
 #[cfg(feature = "crd")]

@@ -161,6 +161,13 @@ impl Cluster {
         want: &Want,
         mut suits: impl FnMut(NodeId) -> bool,
     ) -> Units {
+        let nodes = self.ids().filter(|id| !self.gpus(*id).gpus.is_empty());
+        let nodes = Vec::from_iter(nodes.filter(|id| suits(*id)));
+        self.free_units_on(namespace, want, &nodes)
+    }
+
+    /// The same, in a time that does not depend on how many other nodes there are.
+    pub fn free_units_on(&mut self, namespace: &str, want: &Want, nodes: &[NodeId]) -> Units {
         let claim = Claim {
             claim: ClaimRef {
                 namespace: namespace.into(),
@@ -174,9 +181,8 @@ impl Cluster {
             claims: vec![claim],
             ..Pod::default()
         };
-        let sites = self.ids().map(|id| (id, &self.sites[id.0]));
-        let sites =
-            sites.filter(|(id, site)| !want.admin && !site.node.gpus.is_empty() && suits(*id));
+        let sites = nodes.iter().map(|id| (*id, &self.sites[id.0]));
+        let sites = sites.filter(|_| !want.admin);
         self.knowledge.selections.meter.refill();
         Units::count(&pod, sites, &mut self.knowledge.selections)
     }

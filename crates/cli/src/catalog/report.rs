@@ -66,10 +66,14 @@ impl Report {
 
 impl Class {
     fn new(
-        entry: CatalogEntry,
+        mut entry: CatalogEntry,
         allowance: Option<&AllowanceSpec>,
         remaining: &Allowance,
     ) -> anyhow::Result<Self> {
+        if let Some(room) = allowance.and_then(|own| own.own_room.get(&entry.name)) {
+            entry.free = entry.free.saturating_add(room.free);
+            entry.max_free_per_node = entry.max_free_per_node.max(room.max_free_per_node);
+        }
         let costs = entry.units.iter().map(|unit| unit.cost.read());
         let costs = costs.collect::<Result<Vec<_>, _>>();
         let costs = costs.with_context(|| format!("cannot read class {}", entry.name))?;

@@ -66,3 +66,11 @@ fn no_budget_a_broken_one_and_one_that_may_not_be_read_are_told_apart() {
     assert_eq!(budgets(allowance)[0], (Budget::Blocked, Some(0)));
     assert_eq!(budgets(Value::Null)[0], (Budget::Unknown, None));
 }
+
+#[test]
+fn room_under_the_namespaces_own_daemons_is_added_to_its_class() {
+    let own = json!({"notebook": {"free": 9, "maxFreePerNode": 64}});
+    let report = report(json!({"remaining": {}, "entitlements": [], "ownRoom": own}));
+    let free = (report.classes.iter()).map(|it| (it.entry.free, it.entry.max_free_per_node));
+    assert_eq!(Vec::from_iter(free), [(11, 6), (49, 42), (79, 64), (0, 0)]);
+}

@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::State;
+use super::catalog::OwnRooms;
 use crate::objects::Key;
 use crate::writes::{Notice, Write};
 
@@ -33,6 +34,8 @@ pub struct Board {
     catalog_from: Option<u64>,
     /// The same, of the accounts and the other notices.
     accounts_from: Option<u64>,
+    /// As they were when the catalog was last made.
+    own_rooms: OwnRooms,
     looked: Option<Instant>,
 }
 
@@ -105,7 +108,10 @@ impl State {
                 continue;
             }
             let content = match &notice {
-                Notice::Catalog => Some(json!(self.catalog())),
+                Notice::Catalog => {
+                    self.update_own_rooms();
+                    Some(json!(self.catalog()))
+                }
                 Notice::Budget(key) => self.budget_status(key).map(|status| json!(status)),
                 // One that is being deleted takes no new objects.
                 Notice::Allowance(name) if !self.accounts.tenants.is_active(name) => continue,
@@ -115,6 +121,14 @@ impl State {
                 self.board.writing.insert(notice.clone());
                 self.writes.push(Write::Post(notice, content));
             }
+        }
+    }
+
+    fn update_own_rooms(&mut self) {
+        let rooms = self.own_rooms();
+        if self.board.own_rooms != rooms {
+            self.board.own_rooms = rooms;
+            self.board.accounts_from = None;
         }
     }
 
@@ -156,6 +170,7 @@ impl State {
             remaining: self.accounts.remaining(namespace).iter().collect(),
             entitlements: tenants.entitlements(namespace),
             problem: self.broken(namespace).map(|broken| broken.to_string()),
+            own_room: (self.board.own_rooms.get(namespace).cloned()).unwrap_or_default(),
         };
         (spec != AllowanceSpec::default()).then_some(spec)
     }

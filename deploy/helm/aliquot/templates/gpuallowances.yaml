@@ -32,8 +32,8 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          What a namespace may still take. One with a budget over it, or an entitlement,
-          has one, named default.
+          What a namespace may still take. One with a budget over it, an entitlement or
+          room under an MPS daemon of its own has one, named default.
         properties:
           spec:
             description: Only the controller writes this.
@@ -64,6 +64,26 @@ spec:
                   memory:
                     description: A size, such as 160Gi.
                     x-kubernetes-preserve-unknown-fields: true
+                type: object
+              ownRoom:
+                additionalProperties:
+                  description: The units of one class that only one namespace can have.
+                  properties:
+                    free:
+                      description: How many would fit now, beyond those in the catalog.
+                      format: int64
+                      type: integer
+                    maxFreePerNode:
+                      description: >-
+                        The most that would fit on one node that has such a daemon, the catalog's
+                        included.
+                      format: int64
+                      type: integer
+                  required:
+                  - free
+                  - maxFreePerNode
+                  type: object
+                description: By class, the room under its own MPS daemons, which the catalog leaves out.
                 type: object
               problem:
                 description: Why it gets no more GPUs, whatever remains.

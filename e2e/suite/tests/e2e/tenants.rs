@@ -103,7 +103,7 @@ fn a_tenant_reads_its_budget_and_changes_neither_that_nor_its_place() {
 #[test]
 #[ignore = "needs a cluster"]
 fn a_tenant_sees_the_catalog_with_what_its_ancestors_budget_leaves() {
-    let node = Node::lease();
+    let node = Node::lease().with_gpus(2);
     let parent = node.namespace();
     let [team, sibling] = [(); 2].map(|()| child(&node, &parent));
     limit(&parent, "{memory: 14Gi}");
@@ -116,7 +116,8 @@ fn a_tenant_sees_the_catalog_with_what_its_ancestors_budget_leaves() {
           selectors: [{{cel: {{expression: 'device.driver == "{DRIVER}"'}}}},
             {{cel: {{expression: 'device.attributes["{DRIVER}"].uuid == "{uuid}"'}}}}],
           config: [{{opaque: {{driver: {DRIVER},
-            parameters: {{apiVersion: {API_VERSION}, kind: GpuConfig, memory: 4Gi}}}}}}]}}}}"#
+            parameters: {{apiVersion: {API_VERSION}, kind: GpuConfig, memory: 4Gi,
+              sharing: {{strategy: MPS}}}}}}}}]}}}}"#
     )));
     let tenant = Tenant::of(&team);
     let wait_for = |budget: &str, left: u64, free: u64| {
@@ -140,13 +141,14 @@ fn a_tenant_sees_the_catalog_with_what_its_ancestors_budget_leaves() {
         label(namespace, "entitlement.aliquot.dev/gold=true");
     }
     pod.wait_until_running();
+    // All that is left of the GPU is under the team's own daemon.
     wait_for("Available", 2, units - 1);
 
     sibling
         .pod("neighbour")
-        .gpu(gpu("{memory: 8Gi}").on(uuid.as_str()))
+        .gpu(gpu("{memory: 8Gi}").on(node.gpus()[1].uuid.as_str()))
         .start();
-    wait_for("Spent", 0, units - 3);
+    wait_for("Spent", 0, units - 1);
 
     let table = tenant.kubectl("aliquot catalog").unwrap();
     assert_mentions(&table, &["0 (spent)", "memory 2Gi"]);

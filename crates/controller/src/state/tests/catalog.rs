@@ -195,6 +195,41 @@ fn the_catalog_counts_what_is_free_on_nodes_that_take_pods() {
 }
 
 #[test]
+fn room_under_an_mps_daemon_is_posted_for_its_namespace_alone() {
+    let mut world = World::new(&[2]);
+    offer(&mut world, json!({}));
+    world.edit("class", "small", |class| {
+        class["spec"]["config"][0]["opaque"]["parameters"]["sharing"] = json!({"strategy": "MPS"});
+    });
+    world.wait(3);
+    let free = |world: &World| {
+        world.get("catalog", "default")["spec"]["classes"][1]["free"]
+            .as_u64()
+            .unwrap()
+    };
+    let all = free(&world);
+    claim(&mut world, "c", 1);
+    assert_eq!(order(&mut world, "p", &["c"]), None);
+    world.wait(3);
+    assert_eq!(free(&world), all / 2);
+    let own = &world.get("allowance", "ns/default")["spec"]["ownRoom"];
+    assert_eq!(
+        *own,
+        json!({"small": {"free": all / 2 - 1, "maxFreePerNode": all - 1}})
+    );
+
+    let before = world.posts;
+    world.restart();
+    world.wait(3);
+    assert_eq!(world.posts, before);
+    world.edit("node", "n0", |node| {
+        node["spec"]["unschedulable"] = json!(true)
+    });
+    world.wait(3);
+    assert!(!world.has("allowance", "ns/default"));
+}
+
+#[test]
 fn an_allowance_is_the_least_over_all_ancestors_and_goes_with_the_last_budget() {
     let mut world = tree(&[1], json!({"memory": "40Gi", "compute": 100}));
     limit(&mut world, "a/own", json!({"compute": 30}));
