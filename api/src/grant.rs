@@ -22,6 +22,10 @@ pub struct Grant {
     /// The claim has let go. The GPUs stay booked until the node has, too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub releasing: bool,
+    /// When the node should have, in seconds since the epoch. After that, no pod that can preempt
+    /// waits for it.
+    #[serde(default, rename = "releaseBy", skip_serializing_if = "Option::is_none")]
+    pub release_by: Option<i64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use futures::{FutureExt, StreamExt};
+use k8s_openapi::jiff::Timestamp;
 use kube::Client;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
@@ -142,6 +143,7 @@ async fn allocate(
     let writer = Writer::new(client.clone(), evictor, &args.namespace, &args.identity);
     let mut changes = watch::all(&client);
     let mut state = State::default();
+    state.tell_time(Timestamp::now().as_second());
     let mut writing = JoinSet::new();
     let mut ticks = tokio::time::interval(TICK);
     loop {
@@ -149,6 +151,7 @@ async fn allocate(
             Some(change) = changes.next() => state.observe(change, Instant::now()),
             Some(outcome) = writing.join_next() => state.complete(outcome?, Instant::now()),
             _ = ticks.tick() => {
+                state.tell_time(Timestamp::now().as_second());
                 state.tick(Instant::now());
                 telemetry.record(state.pulse(), Instant::now());
             }

@@ -1,6 +1,8 @@
 use aliquot_api::Bytes;
 use k8s_openapi::api::core::v1::{self as core, PodSpec};
 
+use crate::suit::HostPort;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Container {
     pub name: String,
@@ -26,6 +28,21 @@ impl Container {
 
 pub(super) fn all_containers(spec: &PodSpec) -> impl Iterator<Item = &core::Container> {
     (spec.init_containers.iter().flatten()).chain(&spec.containers)
+}
+
+/// Those of the containers that run for as long as the pod does.
+pub(super) fn host_ports(spec: &PodSpec) -> Box<[HostPort]> {
+    let init = spec.init_containers.iter().flatten();
+    let sidecars = init.filter(|init| init.restart_policy.as_deref() == Some("Always"));
+    let ports = (sidecars.chain(&spec.containers)).flat_map(|c| c.ports.iter().flatten());
+    let on_host = ports.filter_map(|port| {
+        Some(HostPort {
+            number: port.host_port.filter(|number| *number > 0)?,
+            protocol: port.protocol.clone().unwrap_or_else(|| "TCP".into()),
+            address: (port.host_ip.clone()).filter(|ip| !ip.is_empty() && ip != "0.0.0.0"),
+        })
+    });
+    on_host.collect()
 }
 
 pub(super) fn reads_gpu(spec: &PodSpec) -> bool {

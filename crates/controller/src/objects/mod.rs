@@ -26,7 +26,7 @@ pub use container::Container;
 pub use disruption::DisruptionBudget;
 pub use ledger::{Ledger, MigProfiles};
 pub use node::Node;
-pub use pod::{Pod, PodClaim, PodRef, Verdict};
+pub use pod::{DEFAULT_GRACE, Pod, PodClaim, PodRef, Verdict};
 pub use rival::{Foothold, Slice};
 pub use scheduling::Attempt;
 pub use volume::{Volume, VolumeClaim};

@@ -2,9 +2,9 @@ use aliquot_allocator::Resources;
 use aliquot_api::{ENABLED_LABEL, InvalidRestriction, Restrictions, Upgrade};
 use k8s_openapi::api::core::v1::{self as core, Taint};
 
-use super::resources::amounts;
+use super::resources::{amounts, other_amounts};
 use super::rival::rival_resources;
-use crate::suit::Labels;
+use crate::suit::{Labels, OtherResources};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {
@@ -14,6 +14,7 @@ pub struct Node {
     /// Those that keep new pods away. A cordon and a node that is not ready are among them.
     pub taints: Vec<Taint>,
     pub allocatable: Resources,
+    pub other_allocatable: OtherResources,
     pub restrictions: Result<Restrictions, InvalidRestriction>,
     /// The GPUs that device plugins have advertised, and whether they still do.
     pub rival_resources: Box<[(String, bool)]>,
@@ -65,6 +66,7 @@ impl From<core::Node> for Node {
             labels,
             taints,
             restrictions: Restrictions::of(&node.metadata.annotations.unwrap_or_default()),
+            other_allocatable: other_amounts(status.allocatable.as_ref()),
             allocatable: Resources {
                 cpu_millis,
                 memory_bytes,

@@ -3,13 +3,16 @@ use std::sync::Arc;
 use aliquot_api::CONDITION;
 use k8s_openapi::api::core::v1::{self as core, PodSpec, PodStatus};
 
-use super::container::{Container, containers, reads_gpu, uid};
-use super::resources::pod_requests;
+use super::container::{Container, containers, host_ports, reads_gpu, uid};
+use super::resources::{other_requests, pod_request};
 use super::{Attempt, Foothold, Key};
 use crate::suit::{PodTerm, Profile, Resident, Rules};
 
 /// The lower of Kubernetes' two critical priorities. Aliquot's own pods have one or the other.
 const CRITICAL: i32 = 2_000_000_000;
+
+/// Kubernetes' default for `terminationGracePeriodSeconds`.
+pub const DEFAULT_GRACE: i64 = 30;
 
 /// The annotation of a static pod's stand-in.
 const MIRROR: &str = "kubernetes.io/config.mirror";
@@ -114,13 +117,21 @@ impl From<core::Pod> for Pod {
         let claims = claims(&spec, &status);
 
         let namespace = metadata.namespace.unwrap_or_default();
-        let [cpu_millis, memory_bytes] = pod_requests(&spec);
+        let [cpu_millis, memory_bytes] =
+            ["cpu", "memory"].map(|name| pod_request(&spec, &status, name));
+        // A deletion by force cuts the grace period to 0, but the kubelet may go on with the pod's own.
+        let granted = metadata.deletion_grace_period_seconds.unwrap_or(0);
+        let own_grace = spec
+            .termination_grace_period_seconds
+            .unwrap_or(DEFAULT_GRACE);
         let profile = Arc::new(Profile {
             anti_affinity: anti_affinity(&namespace, &spec),
             namespace,
             labels: metadata.labels.unwrap_or_default(),
             cpu_millis,
             memory_bytes,
+            other_resources: other_requests(&spec, &status),
+            host_ports: host_ports(&spec),
             has_claims: !claims.is_empty(),
             priority,
             is_fixture: priority >= CRITICAL
@@ -131,6 +142,9 @@ impl From<core::Pod> for Pod {
             is_victim: condition("DisruptionTarget")
                 .is_some_and(|c| c.reason.as_deref() == Some("PreemptionByScheduler")),
             terminating: metadata.deletion_timestamp.is_some(),
+            terminating_since: (metadata.deletion_timestamp.as_ref())
+                .map(|end| end.0.as_second().saturating_sub(granted)),
+            grace_seconds: if granted > 0 { granted } else { own_grace },
         });
         let mut pod = Self {
             uid: metadata.uid.unwrap_or_default(),

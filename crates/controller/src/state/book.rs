@@ -3,13 +3,17 @@
 //! A grant counts from the moment it is queued until its removal is stored. One write is under way
 //! at a time, and takes every edit that was queued during the one before.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
 
 use aliquot_allocator::Node;
 use aliquot_api::{ClaimUid, Grant, GrantId, GrantedRequest, Sharing};
 
 use crate::objects::Ledger;
-use crate::writes::{Edit, Write};
+use crate::writes::{Edit, Failure, Write};
+
+/// A ledger whose writes have all failed for this long is unwritable, until one succeeds.
+const UNWRITABLE_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Default)]
 pub struct Book {
@@ -20,6 +24,19 @@ pub struct Book {
     writing: Option<Vec<Edit>>,
     /// The base of a write that added grants, and may yet land although it was given up on.
     doubtful: Option<(String, i64)>,
+    failures: Option<Failures>,
+    /// The grants that appeared while it was unwritable, which budgets were counted without.
+    late: BTreeSet<GrantId>,
+    /// When the node should have let go of the grants that have lost their last pod.
+    deadlines: BTreeMap<ClaimUid, i64>,
+}
+
+/// The errors since the last write that succeeded.
+#[derive(Clone, Copy, Debug)]
+pub struct Failures {
+    pub count: u32,
+    first: Instant,
+    pub last: Instant,
 }
 
 /// How many MPS daemons `requests` need. Each has GPUs of its own, or a MIG instance.
@@ -91,7 +108,7 @@ impl Book {
     /// Whether an edit of this grant is on its way.
     pub fn is_editing(&self, id: &GrantId) -> bool {
         self.edits().any(|edit| match edit {
-            Edit::Add(edited, _) | Edit::MarkReleasing(edited) | Edit::Remove(edited) => {
+            Edit::Add(edited, _) | Edit::MarkReleasing(edited, _) | Edit::Remove(edited) => {
                 edited == id
             }
             Edit::Fence(_) | Edit::Close(_) => false,
@@ -117,6 +134,30 @@ impl Book {
         self.edits().any(|edit| matches!(edit, Edit::Fence(_)))
     }
 
+    pub fn failures(&self) -> Option<Failures> {
+        self.failures
+    }
+
+    pub fn is_unwritable(&self) -> bool {
+        (self.failures).is_some_and(|failures| failures.last >= failures.first + UNWRITABLE_AFTER)
+    }
+
+    pub fn late_grants(&self) -> impl Iterator<Item = (&GrantId, &Grant)> {
+        (self.late.iter()).filter_map(|id| self.stored.as_ref()?.grants.get_key_value(id))
+    }
+
+    /// In seconds since the epoch.
+    pub fn deadline(&self, grant: &Grant) -> Option<i64> {
+        (grant.release_by).or_else(|| self.deadlines.get(&grant.claim.uid).copied())
+    }
+
+    pub fn set_deadline(&mut self, claim: &ClaimUid, deadline: Option<i64>) {
+        match deadline.filter(|_| self.has(claim)) {
+            Some(deadline) => self.deadlines.insert(claim.clone(), deadline),
+            None => self.deadlines.remove(claim),
+        };
+    }
+
     /// Takes in a state of the ledger, unless a later one is known. Returns whether room may have
     /// opened up.
     pub fn store(&mut self, ledger: Option<Ledger>) -> bool {
@@ -131,7 +172,14 @@ impl Book {
             }
             (_, new) => new.is_some(),
         };
+        if self.is_unwritable() {
+            let ids = ledger.iter().flat_map(|ledger| ledger.grants.keys());
+            let late = Vec::from_iter(ids.filter(|id| !self.knows(id)).cloned());
+            self.late.extend(late);
+        }
         self.stored = ledger;
+        self.failures = self.failures.filter(|_| self.stored.is_some());
+        self.forget_removed_grants();
         self.rebase();
         grew
     }
@@ -172,6 +220,7 @@ impl Book {
     /// Ends the write under way. Returns its edits, and whether room may have opened up.
     pub fn written(&mut self, ledger: Ledger) -> (Vec<Edit>, bool) {
         let edits = self.writing.take().unwrap_or_default();
+        self.failures = None;
         self.base = (ledger.uid.clone(), ledger.generation);
         // The watch may have shown since that this ledger is gone, and a reply must not undo that.
         let current = self
@@ -184,7 +233,15 @@ impl Book {
     }
 
     /// Ends the write under way, and drops what was decided after it too. Returns all those edits.
-    pub fn failed(&mut self) -> Vec<Edit> {
+    pub fn failed(&mut self, failure: &Failure, now: Instant) -> Vec<Edit> {
+        if matches!(failure, Failure::Error(_)) && self.stored.is_some() {
+            let (count, first) = self.failures.map_or((0, now), |it| (it.count, it.first));
+            self.failures = Some(Failures {
+                count: count.saturating_add(1),
+                first,
+                last: now,
+            });
+        }
         let mut edits = self.writing.take().unwrap_or_default();
         if edits.iter().any(|edit| matches!(edit, Edit::Add(..))) {
             self.doubtful = Some(self.base.clone());
@@ -192,6 +249,14 @@ impl Book {
         edits.append(&mut self.queued);
         self.rebase();
         edits
+    }
+
+    /// The maps are built anew because an emptied one keeps its memory, and there are thousands.
+    fn forget_removed_grants(&mut self) {
+        let late = std::mem::take(&mut self.late).into_iter();
+        self.late = late.filter(|id| self.knows(id)).collect();
+        let deadlines = std::mem::take(&mut self.deadlines).into_iter();
+        self.deadlines = deadlines.filter(|(claim, _)| self.has(claim)).collect();
     }
 
     fn edits(&self) -> impl Iterator<Item = &Edit> {

@@ -60,6 +60,7 @@ impl State {
                 requests,
                 ancestors: lineage[1..].iter().map(|name| (*name).into()).collect(),
                 releasing: false,
+                release_by: None,
             };
             self.fleet
                 .site(&node)
@@ -134,7 +135,10 @@ impl State {
                 let book = &mut self.fleet.site(&node).book;
                 let (failure, (edits, opened)) = match result {
                     Ok(ledger) => (None, book.written(ledger)),
-                    Err(failure) => (Some(failure), (book.failed(), true)),
+                    Err(failure) => {
+                        let edits = book.failed(&failure, now);
+                        (Some(failure), (edits, true))
+                    }
                 };
                 if opened {
                     self.fleet.open(&node);
@@ -223,7 +227,7 @@ impl State {
             allocation, pod, ..
         } = *allocate;
         if let (Some(Failure::Error(error)), Some(entry)) = (failure, self.pod_mut(&pod)) {
-            entry.refusals.add(
+            entry.refusals.add_failed_write(
                 &allocation.node,
                 format!("the allocation could not be written: {error}"),
                 now,

@@ -58,20 +58,16 @@ impl State {
         let mut hold = hold.filter(|hold| self.is_occupied(hold));
         let mut held_at = needs.ask.priority;
         let may_preempt = has_scheduler && until.is_none();
-        match may_preempt.then(|| self.plan(key, &needs)).flatten() {
+        match may_preempt.then(|| self.plan(key, &needs, now)).flatten() {
             Some(plan) if plan.is_ready => return self.allocate(key, needs.ask, plan.placement),
             Some(plan) => {
-                let Hold { node, .. } = hold.insert(self.promise(key, plan));
+                let Hold { node, .. } = hold.insert(self.promise(key, plan, now));
                 reason = "Preempting";
                 message = format!("room on node {node} is held for the pod until others have left");
                 // Room that was made for one pod is not for its equals either.
                 held_at = held_at.saturating_add(1);
             }
-            None if self.pods[key].prospects.is_barred => {
-                message += ". Evicting pods of lower priority would make room, \
-                            but a PodDisruptionBudget does not allow it";
-            }
-            None => {}
+            None => message += self.pods[key].prospects.miss.explain(),
         }
         if reason == "NoRoom" && self.displaced.contains_key(&self.pods[key].pod.uid) {
             reason = WRONG_NODE;

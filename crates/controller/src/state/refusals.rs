@@ -1,17 +1,52 @@
-//! The nodes on which one pod has been tried in vain.
+//! The nodes on which one pod has been tried in vain, and how that keeps it from evicting others.
+//!
+//! An obstacle that Aliquot does not know of would have a pod evict round after round. So each
+//! round that does not start the pod puts the next off for longer, but none for ever.
 
 use std::collections::BTreeMap;
+use std::mem::take;
 use std::time::{Duration, Instant};
 
 /// How long a node is left alone after its first refusal. Each further one doubles that.
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
+/// After a refusal that was no failed write, the pod evicts nobody for this long: on that node, and
+/// on any other if it had evicted for the room that it was refused.
+const FIRST_RESTRAINT: Duration = Duration::from_secs(300);
+const LONGEST_RESTRAINT: Duration = Duration::from_secs(24 * 3600);
+
+/// The rounds of eviction that need no pause. A victim may be stuck, or a more urgent pod may take
+/// the room, and neither says that the next round will fail.
+const FREE_ROUNDS: u32 = 3;
+
+/// How often a failed allocation is repeated at once, for room that pods were evicted for. A pause
+/// would give that room away.
+const WRITE_RETRIES: u32 = 10;
+
 #[derive(Debug, Default)]
 pub struct Refusals {
-    nodes: BTreeMap<String, Pause>,
+    nodes: BTreeMap<String, Refusal>,
     everywhere: Option<Pause>,
     last_cause: String,
+    /// Few pods have any.
+    evictions: Option<Box<Evictions>>,
+}
+
+#[derive(Debug)]
+struct Refusal {
+    pause: Pause,
+    no_eviction_until: Instant,
+}
+
+#[derive(Debug, Default)]
+struct Evictions {
+    /// Those whose victims had claims.
+    rounds: u32,
+    /// The pod has not been refused since its last round.
+    has_room_made: bool,
+    failed_writes: u32,
+    restraint: Option<Pause>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -21,12 +56,12 @@ struct Pause {
 }
 
 impl Pause {
-    fn after(last: Option<Self>, now: Instant) -> Self {
+    fn after(last: Option<Self>, [first, longest]: [Duration; 2], now: Instant) -> Self {
         let length = match last {
             // The pod's other claims are leaving the node, for the same refusal.
             Some(last) if last.until > now => return last,
-            Some(last) => (last.length * 2).min(LONGEST_PAUSE),
-            None => FIRST_PAUSE,
+            Some(last) => (last.length * 2).min(longest),
+            None => first,
         };
         Self {
             length,
@@ -35,18 +70,60 @@ impl Pause {
     }
 }
 
+impl Evictions {
+    fn restrain(&mut self, now: Instant) {
+        let bounds = [FIRST_RESTRAINT, LONGEST_RESTRAINT];
+        self.restraint = Some(Pause::after(self.restraint, bounds, now));
+    }
+}
+
 impl Refusals {
     pub fn add(&mut self, node: &str, cause: String, now: Instant) {
-        self.nodes.insert(
-            node.into(),
-            Pause::after(self.nodes.get(node).copied(), now),
-        );
-        self.last_cause = cause;
+        self.pause(node, cause, FIRST_RESTRAINT, now);
+    }
+
+    /// A failed write says nothing about whether the node suits the pod.
+    pub fn add_failed_write(&mut self, node: &str, cause: String, now: Instant) {
+        if let Some(evictions) = self.evictions.as_mut().filter(|it| it.has_room_made) {
+            evictions.failed_writes += 1;
+            if evictions.failed_writes <= WRITE_RETRIES {
+                return;
+            }
+        }
+        self.pause(node, cause, Duration::ZERO, now);
     }
 
     /// The scheduler has no other node for the pod either, so moving on would only hold other GPUs.
     pub fn add_everywhere(&mut self, now: Instant) {
-        self.everywhere = Some(Pause::after(self.everywhere, now));
+        let bounds = [FIRST_PAUSE, LONGEST_PAUSE];
+        self.everywhere = Some(Pause::after(self.everywhere, bounds, now));
+        self.lose_room(now);
+    }
+
+    /// Notes one round of victims. Those without claims may be replacements that took the pod's CPU,
+    /// and they do not count against it.
+    pub fn note_eviction(&mut self, frees_gpus: bool, now: Instant) {
+        let evictions = self.evictions.get_or_insert_default();
+        (evictions.has_room_made, evictions.failed_writes) = (true, 0);
+        evictions.rounds += u32::from(frees_gpus);
+        if frees_gpus && evictions.rounds >= FREE_ROUNDS {
+            evictions.restrain(now);
+        }
+    }
+
+    pub fn may_evict(&self, now: Instant) -> bool {
+        self.restrained_until().is_none_or(|until| until <= now)
+    }
+
+    pub fn may_preempt_on(&self, node: &str, now: Instant) -> bool {
+        (self.nodes.get(node)).is_none_or(|refusal| refusal.no_eviction_until <= now)
+    }
+
+    /// When one of those two answers next changes.
+    pub fn next_lapse(&self, now: Instant) -> Option<Instant> {
+        let ends = self.nodes.values().map(|refusal| refusal.no_eviction_until);
+        let ends = ends.chain(self.restrained_until());
+        ends.filter(|end| *end > now).min()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -59,8 +136,8 @@ impl Refusals {
 
     /// When the pod may be tried on `node` again, if that is still to come.
     pub fn paused_until(&self, node: &str, now: Instant) -> Option<Instant> {
-        let pauses = self.nodes.get(node).into_iter().chain(&self.everywhere);
-        pauses
+        let here = self.nodes.get(node).map(|refusal| &refusal.pause);
+        (here.into_iter().chain(&self.everywhere))
             .map(|pause| pause.until)
             .max()
             .filter(|until| *until > now)
@@ -68,5 +145,29 @@ impl Refusals {
 
     pub fn last_cause(&self) -> &str {
         &self.last_cause
+    }
+
+    fn pause(&mut self, node: &str, cause: String, restraint: Duration, now: Instant) {
+        let last = self.nodes.get(node).map(|refusal| refusal.pause);
+        let pause = Pause::after(last, [FIRST_PAUSE, LONGEST_PAUSE], now);
+        let refusal = Refusal {
+            pause,
+            no_eviction_until: pause.until.max(now + restraint),
+        };
+        self.nodes.insert(node.into(), refusal);
+        self.last_cause = cause;
+        self.lose_room(now);
+    }
+
+    fn lose_room(&mut self, now: Instant) {
+        if let Some(evictions) = &mut self.evictions
+            && take(&mut evictions.has_room_made)
+        {
+            evictions.restrain(now);
+        }
+    }
+
+    fn restrained_until(&self) -> Option<Instant> {
+        Some(self.evictions.as_ref()?.restraint?.until)
     }
 }

@@ -154,7 +154,9 @@ impl Search<'_> {
 
     /// The GPUs on which the pod would fit soonest, if they were left to empty.
     pub fn nearest(&mut self) -> Option<Hold> {
-        let (node, gpus) = self.cluster.nearest(self.ask, |id| self.nodes.suits(id))?;
+        let (node, gpus) = self
+            .cluster
+            .nearest(self.ask, |id| self.nodes.could_suit(id))?;
         Some(Hold {
             node: self.nodes.names[node.index()].clone(),
             gpus,
@@ -170,9 +172,10 @@ impl Search<'_> {
         self.fits_once_vacated(Resources::default())
     }
 
-    /// Whether the node suits the pod, and has never refused it.
-    pub fn would_run_on(&self, id: NodeId) -> bool {
-        !self.refusals.has_refused(&self.nodes.names[id.index()]) && self.nodes.suits(id)
+    /// Whether the node suits the pod, and has not refused it lately.
+    pub fn would_run_on(&self, id: NodeId, now: Instant) -> bool {
+        (self.refusals).may_preempt_on(&self.nodes.names[id.index()], now)
+            && self.nodes.could_suit(id)
     }
 
     /// Whether other pods' places have ruled out a node in this search.
@@ -209,7 +212,7 @@ impl Search<'_> {
             ..self.ask.clone()
         };
         self.cluster
-            .nearest(&outranking, |id| self.nodes.suits(id))
+            .nearest(&outranking, |id| self.nodes.could_suit(id))
             .is_some()
     }
 
@@ -232,6 +235,17 @@ impl Search<'_> {
 
 impl Nodes<'_> {
     fn suits(&self, id: NodeId) -> bool {
+        let fits_beside_residents = |filter: &Filter<'_>| {
+            let node = &self.around.nodes[&self.names[id.index()]];
+            (filter.check_beside_residents(node))
+                .map_err(|why| self.unsuited.borrow_mut().insert(id, why))
+                .is_ok()
+        };
+        self.could_suit(id) && self.filter.as_ref().is_none_or(fits_beside_residents)
+    }
+
+    /// Whether the node would suit the pod, if its pods gave up their host ports and other resources.
+    fn could_suit(&self, id: NodeId) -> bool {
         if self
             .pinned
             .as_ref()

@@ -21,6 +21,7 @@ impl State {
         let is_vacant =
             site.book.stored().is_none() && site.book.is_idle() && site.claims.is_empty();
 
+        self.preemption.departures.nodes.insert(node.into());
         self.review_closure(node);
         self.free_unclaimed_grants(node);
         self.count(node);
@@ -84,7 +85,8 @@ impl State {
             edits.push(if never_bound && !ledger.status.prepared.contains(id) {
                 Edit::Remove(id.clone())
             } else {
-                Edit::MarkReleasing(id.clone())
+                let default = self.preemption.departures.default_deadline();
+                Edit::MarkReleasing(id.clone(), book.deadline(grant).unwrap_or(default))
             });
             if never_bound {
                 self.never_bound.remove(&claim);

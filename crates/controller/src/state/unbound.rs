@@ -158,7 +158,7 @@ impl State {
         let mut others = nominated.flat_map(|node| self.around.residents.on(node));
         others.any(|(_, other)| {
             other.profile.is_victim
-                && other.profile.terminating
+                && self.preemption.departures.is_ending(&other.profile)
                 && other.profile.priority < pod.priority
         })
     }

@@ -16,6 +16,7 @@ impl State {
     pub(super) fn put_pod(&mut self, key: Key, mut pod: Option<Pod>, now: Instant) {
         let foothold = pod.as_mut().and_then(|pod| pod.foothold.take());
         self.put_rival(Rival::Pod(key.clone()), foothold);
+        self.note_departure(&key, pod.as_ref());
         let old = self.pods.remove(&key);
         for claim in old.iter().flat_map(|old| claim_keys(&key, &old.pod)) {
             let consumers = self.consumers.entry(claim.clone()).or_default();

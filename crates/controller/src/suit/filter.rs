@@ -1,12 +1,13 @@
 //! One pod's test of nodes. What depends on other pods is counted once, when it is first needed.
 
 use std::cell::OnceCell;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use aliquot_api::ClosedFor;
 
+use super::beside::amount_of;
 use super::rules::Spread;
-use super::{Labels, NodeTerms, PodTerm, Profile, Residents, Rules};
+use super::{Labels, NodeTerms, OtherResources, PodTerm, Profile, Residents, Rules};
 use crate::objects::Node;
 
 /// The rest of the cluster.
@@ -17,11 +18,14 @@ pub struct Surroundings {
     pub residents: Residents,
     /// The nodes that take no new claims.
     pub closures: HashMap<String, ClosedFor>,
+    /// Those whose ledgers cannot be written, not even to close them.
+    pub unwritable: BTreeSet<String>,
 }
 
 impl Surroundings {
     pub fn check_open(&self, node: &Node) -> Result<(), Unsuited> {
         match self.closures.get(&node.name) {
+            None if self.unwritable.contains(&node.name) => Err(Unsuited::Unwritable),
             None => Ok(()),
             Some(ClosedFor::DriverUpgrade) => Err(Unsuited::DriverUpgrade),
             Some(_) => Err(Unsuited::Rival),
@@ -44,16 +48,29 @@ pub enum Unsuited {
     AntiAffinity,
     #[error("against the pod's topology spread")]
     Spread,
+    #[error("with one of the pod's host ports in use")]
+    HostPort,
+    #[error("short of an extended resource, huge pages or ephemeral storage")]
+    OtherResource,
     #[error("having the NVIDIA driver replaced (kubectl aliquot doctor says which)")]
     DriverUpgrade,
     #[error("in use by another GPU system (kubectl aliquot doctor gives the fix)")]
     Rival,
+    #[error("with a ledger that cannot be written (the controller's log says why)")]
+    Unwritable,
 }
 
 impl Unsuited {
     /// Whether another pod could change this, by coming or by going.
     pub fn is_about_neighbours(self) -> bool {
-        matches!(self, Self::Affinity | Self::AntiAffinity | Self::Spread)
+        matches!(
+            self,
+            Self::Affinity
+                | Self::AntiAffinity
+                | Self::Spread
+                | Self::HostPort
+                | Self::OtherResource
+        )
     }
 }
 
@@ -64,6 +81,8 @@ pub struct Filter<'a> {
     reach: Vec<&'a NodeTerms>,
     around: &'a Surroundings,
     neighbours: OnceCell<Neighbours<'a>>,
+    /// Those of the pod's other resources that some node has.
+    advertised: OnceCell<OtherResources>,
 }
 
 /// Values of a topology key.
@@ -92,6 +111,7 @@ impl<'a> Filter<'a> {
             reach,
             around,
             neighbours: OnceCell::new(),
+            advertised: OnceCell::new(),
         }
     }
 
@@ -137,6 +157,24 @@ impl<'a> Filter<'a> {
             spreads.all(|(spread, open)| is_in(&spread.term.topology_key, open)),
             Unsuited::Spread,
         )
+    }
+
+    /// The test that a node may pass once some of its pods have left. A resource that no node has is
+    /// left to the scheduler, which may get it from DRA or an extender.
+    pub fn check_beside_residents(&self, node: &Node) -> Result<(), Unsuited> {
+        let wanted = self.advertised.get_or_init(|| {
+            let is_advertised = |(name, _): &&(Box<str>, u64)| {
+                let mut nodes = self.around.nodes.values();
+                nodes.any(|node| amount_of(&node.other_allocatable, name) > 0)
+            };
+            let all = self.profile.other_resources.iter();
+            all.filter(is_advertised).cloned().collect()
+        });
+        if wanted.is_empty() && self.profile.host_ports.is_empty() {
+            return Ok(());
+        }
+        let others = self.around.residents.on(&node.name);
+        (self.profile).fits_beside(others.map(|(_, pod)| &*pod.profile), node, wanted)
     }
 
     /// Whether `other` is such a pod as this one has to be near.

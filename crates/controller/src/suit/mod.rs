@@ -2,6 +2,7 @@
 //!
 //! The scheduler keeps the last word, so a rule that is missing here costs a retry and no more.
 
+mod beside;
 mod filter;
 mod labels;
 mod residents;
@@ -9,6 +10,7 @@ mod rules;
 #[cfg(test)]
 mod tests;
 
+pub use beside::{HostPort, OtherResources};
 pub use filter::{Filter, Surroundings, Unsuited};
 pub use labels::{Labels, NodeTerms, Selector};
 pub use residents::{Profile, Resident, Residents};

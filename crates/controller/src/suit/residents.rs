@@ -6,7 +6,7 @@ use std::sync::Arc;
 use aliquot_allocator::Resources;
 use aliquot_api::MPS_DAEMON_LABEL;
 
-use super::{Labels, PodTerm};
+use super::{HostPort, Labels, OtherResources, PodTerm};
 use crate::objects::Key;
 
 /// What a pod means to other pods. Replicas have equal profiles, and are matched only once.
@@ -16,8 +16,14 @@ pub struct Profile {
     pub labels: Labels,
     pub cpu_millis: u64,
     pub memory_bytes: u64,
+    pub other_resources: OtherResources,
+    pub host_ports: Box<[HostPort]>,
     pub anti_affinity: Vec<PodTerm>,
     pub terminating: bool,
+    /// When it was deleted, in seconds since the epoch.
+    pub terminating_since: Option<i64>,
+    /// How long it has to end, once it is deleted.
+    pub grace_seconds: i64,
     /// kube-scheduler has preempted it.
     pub is_victim: bool,
     pub has_claims: bool,
@@ -78,7 +84,10 @@ impl Residents {
     }
 
     /// In the order of their keys.
-    pub fn on<'a>(&'a self, node: &str) -> impl Iterator<Item = (&'a Key, &'a Resident)> + use<'a> {
+    pub fn on<'a>(
+        &'a self,
+        node: &str,
+    ) -> impl Iterator<Item = (&'a Key, &'a Resident)> + Clone + use<'a> {
         let pods = self.by_node.get(node).into_iter().flatten();
         pods.map(|(key, pod)| (&**key, pod))
     }

@@ -2,7 +2,7 @@ use aliquot_api::{LedgerSpec, NodeAllocationState};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Api;
 use kube::api::{Patch, PatchParams, PostParams};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Edit, Writer};
 
@@ -41,17 +41,18 @@ impl Writer {
             // Nobody applies to a ledger, and tracking who owns each field doubles a write's cost.
             json!({"op": "add", "path": "/metadata/managedFields", "value": [{}]}),
         ];
-        let edits = edits.iter().map(|edit| match edit {
-            Edit::Add(id, grant) => {
-                json!({"op": "add", "path": format!("/spec/grants/{id}"), "value": grant})
-            }
-            Edit::MarkReleasing(id) => {
-                json!({"op": "add", "path": format!("/spec/grants/{id}/releasing"), "value": true})
-            }
-            Edit::Close(None) => json!({"op": "remove", "path": "/spec/closed"}),
-            Edit::Close(closure) => json!({"op": "add", "path": "/spec/closed", "value": closure}),
-            Edit::Fence(mark) => json!({"op": "add", "path": "/spec/fence", "value": mark}),
-            Edit::Remove(id) => json!({"op": "remove", "path": format!("/spec/grants/{id}")}),
+        let add = |path: String, value: Value| json!({"op": "add", "path": path, "value": value});
+        let remove = |path: String| json!({"op": "remove", "path": path});
+        let edits = edits.iter().flat_map(|edit| match edit {
+            Edit::Add(id, grant) => vec![add(format!("/spec/grants/{id}"), json!(grant))],
+            Edit::MarkReleasing(id, by) => vec![
+                add(format!("/spec/grants/{id}/releasing"), json!(true)),
+                add(format!("/spec/grants/{id}/releaseBy"), json!(by)),
+            ],
+            Edit::Close(None) => vec![remove("/spec/closed".into())],
+            Edit::Close(closure) => vec![add("/spec/closed".into(), json!(closure))],
+            Edit::Fence(mark) => vec![add("/spec/fence".into(), json!(mark))],
+            Edit::Remove(id) => vec![remove(format!("/spec/grants/{id}"))],
         });
         let patch = serde_json::from_value(preamble.into_iter().chain(edits).collect());
         let patch = Patch::Json::<()>(patch.map_err(kube::Error::SerdeError)?);

@@ -53,7 +53,8 @@ pub enum Write {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Edit {
     Add(GrantId, Grant),
-    MarkReleasing(GrantId),
+    /// With the grant's `releaseBy`.
+    MarkReleasing(GrantId, i64),
     Remove(GrantId),
     Fence(String),
     /// Or opens the node.

@@ -88,6 +88,13 @@ spec:
                       - namespace
                       - uid
                       type: object
+                    releaseBy:
+                      description: |-
+                        When the node should have, in seconds since the epoch. After that, no pod that can preempt
+                        waits for it.
+                      format: int64
+                      nullable: true
+                      type: integer
                     releasing:
                       description: The claim has let go. The GPUs stay booked until the node has, too.
                       type: boolean

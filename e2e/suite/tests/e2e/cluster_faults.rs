@@ -5,7 +5,7 @@ mod hold;
 use std::thread::sleep;
 use std::time::Duration;
 
-use aliquot_api::MPS_DAEMON_LABEL;
+use aliquot_api::{LEASE, MPS_DAEMON_LABEL};
 use aliquot_e2e::{
     Local, Namespace, Node, Pod, SYSTEM_NAMESPACE, Undo, block_on, controller, eventually, gpu,
     kubectl, kubectl_line, until,
@@ -16,6 +16,7 @@ use serde_json::json;
 
 use self::hold::{Hold, refused_ledger_writes};
 use crate::assert_mentions;
+use crate::queue::high_priority;
 use crate::survivors::Survivors;
 
 #[test]
@@ -95,6 +96,53 @@ fn a_leader_that_was_paused_past_its_lease_gives_out_nothing_twice() {
 
 fn leases_lost(replica: &Pod) -> usize {
     replica.log().matches("no longer leading").count()
+}
+
+/// Gives the Lease to a replica that never renews it, so that `leader` starts again from nothing.
+fn depose(leader: &Pod) {
+    let losses = leases_lost(leader);
+    let taken = r#"{"spec":{"holderIdentity":"another","leaseDurationSeconds":3}}"#;
+    kubectl_line(&format!(
+        "patch lease {LEASE} -n {SYSTEM_NAMESPACE} --type=merge -p {taken}"
+    ));
+    until("the leader to give up", || {
+        assert_eq!(controller::try_webhook(), Ok(()));
+        leases_lost(leader) > losses
+    });
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn a_victim_under_a_hung_kubelet_is_given_up_on_though_the_leader_changes() {
+    let Some(local) = Local::cluster() else {
+        return;
+    };
+    let nodes = Node::lease_all();
+    let namespace = Namespace::on(&nodes);
+    let (_class, high) = high_priority(&namespace, "PreemptLowerPriority");
+    let fill = |node: &Node| {
+        let pod = namespace.pod(node.name()).requiring_node(node.name());
+        pod.gpu(gpu("{}").count(node.gpus().len())).start()
+    };
+    let pods = Vec::from_iter(nodes.iter().map(fill));
+    let leader = controller::leader();
+    let restarts = leader.restarts();
+    // The leader's log is read through its own node's kubelet.
+    let is_apart = |node: &Node| leader.node().as_deref() != Some(node.name());
+    let hung = nodes.iter().position(is_apart).unwrap();
+
+    let _paused = local.pause_kubelet(&nodes[hung]);
+    pods[hung].ask_to_end();
+    // The node's taints must not be what ends the wait.
+    let urgent = namespace.pod("urgent").gpu("{}").spec(&high);
+    let urgent = urgent.spec("tolerations: [{operator: Exists}]").create();
+    let waits = urgent.wait_for_verdict("Preempting");
+    assert_mentions(&waits, &[nodes[hung].name()]);
+    depose(&leader);
+
+    assert_ne!(urgent.wait_until_bound(), nodes[hung].name());
+    urgent.wait_until_running();
+    assert_eq!(leader.restarts(), restarts);
 }
 
 #[test]

@@ -5,8 +5,10 @@
 //! are held, the pod counts as living on the node, and other plans take its share as booked.
 //!
 //! A promise is made afresh whenever its pod is served. Pods that are leaving cost a plan nothing,
-//! so that evicts nobody more, and a new leader needs only the pod's `nominatedNodeName`.
+//! so that evicts nobody more, and a new leader needs only the pod's `nominatedNodeName`. Once such
+//! [`departures`] are past their deadlines, the plan does without them.
 
+mod departures;
 mod hunt;
 mod protection;
 mod scene;
@@ -20,7 +22,9 @@ use aliquot_allocator::{NodeId, Placement};
 use aliquot_api::{Charge, GrantedRequest};
 use tracing::info;
 
+use self::departures::Departures;
 use self::protection::Protection;
+use self::victims::Miss;
 use super::allow::Cap;
 use super::queue::Hold;
 use super::{State, claim_keys};
@@ -43,6 +47,9 @@ pub struct Preemption {
     /// The nodes that are [kept](State::keep_nominated) for pods.
     kept: BTreeMap<Key, String>,
     protection: Protection,
+    pub departures: Departures,
+    /// When the first of the refusals lapses that a hunt has had to heed.
+    alarm: Option<Instant>,
     /// The work that ticks have yet to pay for.
     debt: usize,
     /// Counts the changes that have been observed, any of which might let a hunt succeed.
@@ -63,9 +70,8 @@ pub struct Prospects {
     node: Option<String>,
     /// The [`State::epoch`] of its last hunt, if that found nothing.
     failed_at: Option<u64>,
-    /// That hunt would have succeeded but for PodDisruptionBudgets.
-    pub is_barred: bool,
-    has_evicted: bool,
+    /// Why it did not.
+    pub miss: Miss,
 }
 
 pub struct Plan {
@@ -73,6 +79,10 @@ pub struct Plan {
     victims: Vec<PodRef>,
     /// The room is there already, beside what other pods have been promised.
     pub is_ready: bool,
+    /// A victim has a long grace period.
+    has_slow_victim: bool,
+    /// It has victims on a node that has failed to end another pod. Any other plan is better.
+    is_doubtful: bool,
     /// The least is best: the victims' highest priority, their number, and their priorities' sum.
     harm: (Option<i32>, usize, i64),
 }
@@ -94,32 +104,38 @@ impl Preemption {
 
 impl State {
     /// How to make room for a pod that has none. A pod stays with its node for as long as it can.
-    pub(super) fn plan(&mut self, key: &Key, needs: &Needs) -> Option<Plan> {
+    pub(super) fn plan(&mut self, key: &Key, needs: &Needs, now: Instant) -> Option<Plan> {
         if !self.may_preempt(key) {
             return None;
         }
         let entry = self.pods.get_mut(key)?;
         let (last, nominated) = (entry.prospects.node.take(), entry.pod.nominated.clone());
         let outranks = self.around.residents.has_any_below(needs.ask.priority);
-        entry.prospects.is_barred &= outranks;
+        if !outranks {
+            entry.prospects.miss = Miss::NoRoom;
+        }
         let is_first = outranks && entry.prospects.failed_at.is_none();
 
-        let mut plan = (last.or(nominated)).and_then(|node| self.hunt_on(key, needs, &node));
-        if plan.is_none() && is_first && self.preemption.debt < CREDIT {
-            plan = self.hunt(key, needs);
+        let mut plan = (last.or(nominated)).and_then(|node| self.hunt_on(key, needs, &node, now));
+        let looks_further = plan.as_ref().is_none_or(|plan| plan.is_doubtful);
+        if looks_further && is_first && self.preemption.debt < CREDIT {
+            plan = self.hunt(key, needs, now).or(plan);
         }
         plan
     }
 
     /// Evicts the plan's victims, and keeps their room for the pod. The caller holds the GPUs.
-    pub(super) fn promise(&mut self, key: &Key, plan: Plan) -> Hold {
+    pub(super) fn promise(&mut self, key: &Key, plan: Plan, now: Instant) -> Hold {
         let node = self.fleet.names[plan.placement.node.index()].clone();
         let pod = &self.pods[key].pod;
         let (priority, resident) = (pod.priority, pod.resident());
+        let frees_gpus = (plan.victims.iter()).any(|victim| self.pods.contains_key(&victim.key));
         if let Some(entry) = self.pods.get_mut(key) {
+            if !plan.victims.is_empty() {
+                entry.refusals.note_eviction(frees_gpus, now);
+            }
             entry.prospects = Prospects {
                 node: Some(node.clone()),
-                has_evicted: entry.prospects.has_evicted || !plan.victims.is_empty(),
                 ..Prospects::default()
             };
         }
@@ -209,6 +225,7 @@ impl State {
         let preemption = &mut self.preemption;
         preemption.debt = preemption.debt.saturating_sub(WORK_PER_TICK);
         preemption.changes += u64::from(preemption.protection.expire(now));
+        preemption.changes += u64::from(preemption.alarm.take_if(|at| *at <= now).is_some());
         preemption.is_due = true;
 
         // A node that has gone wakes nobody.
@@ -250,11 +267,11 @@ impl State {
             let Some(waiting) = self.queue.waiting.remove(&key) else {
                 continue;
             };
-            let was_barred = self.pods[&key].prospects.is_barred;
-            let has_plan = self.hunt(&key, &waiting.needs).is_some();
+            let miss = self.pods[&key].prospects.miss;
+            let has_plan = self.hunt(&key, &waiting.needs, now).is_some();
             self.queue.waiting.insert(key.clone(), waiting);
             // Serving a pod rewrites its condition, which is too dear for one that is no better off.
-            if has_plan || was_barred != self.pods[&key].prospects.is_barred {
+            if has_plan || miss != self.pods[&key].prospects.miss {
                 self.serve(&key, now);
             }
         }

@@ -1,28 +1,50 @@
 //! One node as a preemptor finds it: what stays, what is leaving anyway, and who could be evicted.
 
+use std::time::Instant;
+
 use aliquot_allocator::{Node, NodeId, Resources, Supposed};
 use aliquot_api::{GpuUuid, Grant, GrantedRequest};
 
+use super::departures::{Departure, has_long_grace};
 use super::protection::Cover;
-use crate::objects::Key;
+use crate::objects::{self, Claim, Key, Pod};
 use crate::state::State;
 use crate::state::book::daemons;
-use crate::suit::{Filter, Resident};
+use crate::suit::{Filter, Profile, Resident};
 use crate::wants::Needs;
 
 pub struct Scene<'a> {
     pub id: NodeId,
+    /// In the order of their keys.
     pub candidates: Vec<Candidate<'a>>,
     /// The node has yet to let go of an earlier grant of one of the preemptor's own claims.
     pub has_own_grant: bool,
+    /// A pod or a grant here is overdue, so a victim may not end either.
+    pub has_overdue: bool,
     grants: Vec<(&'a Grant, Tenure)>,
     /// To other pods, at the preemptor's priority or above.
     promised: Vec<&'a [GrantedRequest]>,
     /// Those of pods that have no promise.
     holds: Vec<(GpuUuid, i32)>,
-    /// What the pods that stay whatever happens leave of the node.
+    node: &'a objects::Node,
+    preemptor: &'a Profile,
+    /// The pods that stay whatever happens.
+    staying: Vec<&'a Profile>,
+    /// What they leave of the node.
     room: Resources,
-    leaving: Vec<Resources>,
+    /// In the order of their keys.
+    leaving: Vec<(&'a Key, &'a Profile)>,
+}
+
+/// What a plan may count on, where grace periods are long.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    /// It may have any victim, and does without the pods that are slow to end.
+    Usual,
+    /// The same, but no victim has a long grace period.
+    Quick,
+    /// It has no victim, and waits for the pods that are slow to end.
+    Patient,
 }
 
 /// A pod of lower priority.
@@ -49,10 +71,24 @@ pub enum Gone<'a> {
     LeaversAnd(&'a [bool]),
 }
 
+impl Gone<'_> {
+    fn includes(self, candidate: usize) -> bool {
+        matches!(self, Self::LeaversAnd(evicted) if evicted[candidate])
+    }
+}
+
 impl State {
-    pub(super) fn scene(&self, key: &Key, needs: &Needs, id: NodeId) -> Scene<'_> {
+    pub(super) fn scene(
+        &self,
+        key: &Key,
+        needs: &Needs,
+        id: NodeId,
+        scope: Scope,
+        now: Instant,
+    ) -> Scene<'_> {
         let (name, entry) = (&self.fleet.names[id.index()], &self.pods[key]);
         let (site, priority) = (&self.fleet.sites[name], entry.pod.priority);
+        let node = &self.around.nodes[name];
         let (protection, residents) = (&self.preemption.protection, &self.around.residents);
         let promises = &self.preemption.promises;
         let holds = site.holds.iter();
@@ -63,25 +99,41 @@ impl State {
             id,
             candidates: Vec::new(),
             has_own_grant: (needs.ask.claims.iter()).any(|own| site.book.has(&own.claim.uid)),
+            has_overdue: false,
             grants: Vec::new(),
             promised: promised.map(|promise| &promise.requests[..]).collect(),
             holds: holds.flat_map(|(_, held)| held).cloned().collect(),
-            room: (self.around.nodes.get(name)).map_or_else(Resources::default, |n| n.allocatable),
+            node,
+            preemptor: &entry.pod.profile,
+            staying: Vec::new(),
+            room: node.allocatable,
             leaving: Vec::new(),
         };
 
-        // The scheduler knows of an obstacle that we do not, and it may be on every node.
-        let may_evict = !entry.prospects.has_evicted || entry.refusals.is_empty();
+        // The room would be of no use on a node whose ledger does not take the pod's grant.
+        let may_evict = scope != Scope::Patient
+            && entry.refusals.may_evict(now)
+            && site.book.failures().is_none();
+        let departures = &self.preemption.departures;
         let filter = (entry.pod.rules.as_ref())
             .map(|rules| Filter::new(rules, &entry.pod.profile, Vec::new(), &self.around));
         for (other, pod) in residents.on(name) {
             let is_bound = (self.pods.get(other)).is_none_or(|entry| entry.pod.node.is_some());
             let is_outranked = promises.get(other).is_some_and(|p| p.priority < priority);
-            if protection.is_leaving(other, pod) {
-                scene.leaving.push(pod.profile.resources());
+            let departure = departures.of_pod(&pod.profile);
+            scene.has_overdue |= departure == Some(Departure::Overdue);
+            let is_leaving = match departure {
+                Some(Departure::Slow) => scope == Scope::Patient,
+                Some(Departure::Overdue) => false,
+                Some(Departure::Awaited) | None => protection.is_leaving(other, pod),
+            };
+            if is_leaving {
+                scene.leaving.push((other, &pod.profile));
             } else if may_evict
                 && is_bound
+                && departure.is_none()
                 && pod.profile.yields_to(priority)
+                && !(scope == Scope::Quick && has_long_grace(&pod.profile))
                 && !protection.is_refused(other, pod)
                 && !filter.as_ref().is_some_and(|f| f.is_drawn_to(&pod.profile))
             {
@@ -93,54 +145,43 @@ impl State {
                 });
             } else if is_bound || !is_outranked {
                 scene.room = scene.room.saturating_sub(pod.profile.resources());
+                scene
+                    .staying
+                    .extend((other != key).then_some(&*pod.profile));
             }
         }
         for grant in site.book.grants() {
-            let tenure = self.tenure(grant, name, &scene.candidates);
+            let tenure = match self.pods_keeping(grant, name).as_deref() {
+                None => Tenure::Stays,
+                Some([]) if departures.is_overdue(site.book.deadline(grant)) => {
+                    scene.has_overdue = true;
+                    Tenure::Stays
+                }
+                Some(holders) => scene.tenure(holders),
+            };
             scene.add(grant, tenure);
         }
         scene
     }
+}
 
-    /// `candidates` are in the order of their keys.
-    fn tenure(&self, grant: &Grant, node: &str, candidates: &[Candidate<'_>]) -> Tenure {
-        let key = Key::new(&grant.claim.namespace, &grant.claim.name);
-        let claim = self.claims.get(&key).filter(|claim| {
-            claim.uid == grant.claim.uid && claim.allocation().is_some_and(|a| a.node == node)
-        });
-        let claim = match claim {
-            _ if grant.releasing => return Tenure::Until(Vec::new()),
-            _ if (self.busy.get(&key)).is_some_and(|write| write.is_some() || claim.is_some()) => {
-                return Tenure::Stays;
-            }
-            None => return Tenure::Until(Vec::new()),
-            // Kubernetes deallocates a claim only as its last pod goes.
-            Some(claim) if claim.reserved_for.is_empty() => return Tenure::Stays,
-            Some(claim) => claim,
-        };
-
-        let mut holders = Vec::new();
-        for consumer in self.consumers.get(&key).into_iter().flatten() {
-            let Some(pod) = self.pods.get(consumer).map(|entry| &entry.pod) else {
-                continue;
-            };
-            let home = self.around.residents.home(consumer);
-            let protection = &self.preemption.protection;
-            if pod.dormant || home.is_some_and(|(_, pod)| protection.is_leaving(consumer, pod)) {
+impl<'a> Scene<'a> {
+    fn tenure(&self, holders: &[(&Key, &Pod, &Claim)]) -> Tenure {
+        let mut until = Vec::new();
+        for (key, pod, claim) in holders {
+            if (self.leaving.binary_search_by_key(key, |(key, _)| *key)).is_ok() {
                 continue;
             }
             // The pod's replacement would join the claim before the pod had left it.
             let is_handed_on = !claim.generated && pod.owner.is_some();
-            match candidates.binary_search_by_key(&consumer, |candidate| candidate.key) {
-                Ok(at) if !is_handed_on => holders.push(at),
+            match (self.candidates).binary_search_by_key(key, |candidate| candidate.key) {
+                Ok(at) if !is_handed_on => until.push(at),
                 _ => return Tenure::Stays,
             }
         }
-        Tenure::Until(holders)
+        Tenure::Until(until)
     }
-}
 
-impl<'a> Scene<'a> {
     fn add(&mut self, grant: &'a Grant, tenure: Tenure) {
         if let Tenure::Until(holders) = &tenure {
             let booked = grant.requests.iter().filter(|request| !request.admin);
@@ -153,15 +194,31 @@ impl<'a> Scene<'a> {
         self.grants.push((grant, tenure));
     }
 
+    /// Whether the preemptor would find its host ports and its other resources free.
+    pub fn has_the_rest(&self, gone: Gone<'_>) -> bool {
+        let others = self.staying.iter().copied().chain(self.not_yet(gone));
+        let wanted = &self.preemptor.other_resources;
+        self.preemptor
+            .fits_beside(others, self.node, wanted)
+            .is_ok()
+    }
+
+    /// The candidates and the leavers that are still there.
+    fn not_yet(&self, gone: Gone<'_>) -> impl Iterator<Item = &'a Profile> + Clone {
+        let candidates = self.candidates.iter().enumerate();
+        let spared = candidates.filter(move |(at, _)| !gone.includes(*at));
+        let leaving = (self.leaving.iter()).filter(move |_| matches!(gone, Gone::Nobody));
+        (spared.map(|(_, spared)| &*spared.pod.profile)).chain(leaving.map(|(_, pod)| *pod))
+    }
+
     /// What the node would be like, whose GPUs are `now`.
     pub fn suppose(&self, now: &Node, gone: Gone<'_>) -> Supposed {
-        let stays = |at: usize| !matches!(gone, Gone::LeaversAnd(evicted) if evicted[at]);
         let kept = self
             .grants
             .iter()
             .filter(|(_, tenure)| match (tenure, gone) {
                 (Tenure::Stays, _) | (_, Gone::Nobody) => true,
-                (Tenure::Until(holders), _) => holders.iter().any(|at| stays(*at)),
+                (Tenure::Until(holders), _) => holders.iter().any(|at| !gone.includes(*at)),
             });
         let kept = kept.flat_map(|(grant, _)| &grant.requests);
 
@@ -174,11 +231,8 @@ impl<'a> Scene<'a> {
             }
         }
 
-        let candidates = self.candidates.iter().enumerate();
-        let staying = candidates.filter(|(at, _)| stays(*at));
-        let leaving = self.leaving.iter().filter(|_| matches!(gone, Gone::Nobody));
-        let taken = staying.map(|(_, candidate)| candidate.pod.profile.resources());
-        let mut free = (taken.chain(leaving.copied())).fold(self.room, Resources::saturating_sub);
+        let taken = self.not_yet(gone).map(Profile::resources);
+        let mut free = taken.fold(self.room, Resources::saturating_sub);
         let promised = self.promised.iter().copied().flatten();
         free.pods = free.pods.saturating_sub(daemons(kept.chain(promised)));
         Supposed { gpus, free, holds }

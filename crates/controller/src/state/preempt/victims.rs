@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use aliquot_allocator::{Cluster, Placement, Pod};
 
 use super::Plan;
+use super::departures::has_long_grace;
 use super::protection::Cover;
 use super::scene::{Candidate, Gone, Scene};
 use crate::objects::PodRef;
@@ -18,11 +19,31 @@ use crate::objects::PodRef;
 const STEPS_PER_UNIT: usize = 5000;
 
 /// Why a node has no plan. The greater says more.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Miss {
+    #[default]
     NoRoom,
+    /// A pod that is slow to end will make room, and no victim would be quicker.
+    Slow,
     /// It would have one but for PodDisruptionBudgets.
     Protected,
+}
+
+impl Miss {
+    /// What it adds to the reason why the pod has no room.
+    pub fn explain(self) -> &'static str {
+        match self {
+            Self::NoRoom => "",
+            Self::Slow => {
+                ". A terminating pod will make room, but it has a long grace period, \
+                 and so have the pods that could be evicted instead"
+            }
+            Self::Protected => {
+                ". Evicting pods of lower priority would make room, \
+                 but a PodDisruptionBudget does not allow it"
+            }
+        }
+    }
 }
 
 /// Questions to the allocator about one pod.
@@ -106,6 +127,7 @@ impl<'a> Trials<'a> {
             }
         }
         let priorities = victims.clone().map(|victim| victim.pod.profile.priority);
+        let has_slow_victim = victims.clone().any(|v| has_long_grace(&v.pod.profile));
         let victims = victims.map(|victim| PodRef {
             key: victim.key.clone(),
             uid: victim.pod.uid.to_string(),
@@ -114,6 +136,8 @@ impl<'a> Trials<'a> {
             placement: self.place(scene, Gone::LeaversAnd(evicted))?,
             victims: victims.collect(),
             is_ready: false,
+            has_slow_victim,
+            is_doubtful: scene.has_overdue && evicted.contains(&true),
             harm: (
                 priorities.clone().max(),
                 priorities.clone().count(),
@@ -127,6 +151,10 @@ impl<'a> Trials<'a> {
     }
 
     fn place(&mut self, scene: &Scene<'_>, gone: Gone<'_>) -> Option<Placement> {
+        if !scene.has_the_rest(gone) {
+            self.work += 1;
+            return None;
+        }
         let before = self.cluster.steps();
         let supposed = scene.suppose(self.cluster.gpus(scene.id), gone);
         let placement = self.cluster.place_if(self.ask, scene.id, supposed);

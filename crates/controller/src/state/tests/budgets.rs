@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::world::World;
-use crate::writes::Write;
+use crate::objects::{Allocation, Device};
+use crate::writes::{Edit, Write};
 
 /// Namespaces `a` and `b` below `org`, which has a budget. `ns` is outside the tree.
 pub fn tree(gpus: &[u32], limits: Value) -> World {
@@ -317,4 +318,74 @@ fn budget_that_frees_up_wakes_no_pod_that_it_cannot_help() {
         (world.grants("n0").len(), &world.verdicts["b/1"]),
         (1, &told)
     );
+}
+
+/// A new leader that cannot write to `n0`, and the write to `n0` that the old one has under way.
+fn with_an_unwritable_ledger() -> (World, Write) {
+    let mut world = about_to_spend();
+    let late = world.restart().remove(0);
+    world.refused_ledgers.insert("n0".into());
+    world.submit("b/1", json!({}), json!({}));
+    world.wait(5);
+    assert_eq!(world.node_of("b/1"), None);
+    world.wait(10);
+    assert_eq!(world.node_of("b/1"), Some("n1"));
+    world.refused_ledgers.clear();
+    (world, late)
+}
+
+#[test]
+fn an_unwritable_ledger_stalls_no_other_node_and_a_grant_that_lands_late_is_freed() {
+    let (mut world, late) = with_an_unwritable_ledger();
+    world.carry_out(late);
+    assert_eq!(grants(&world), 2);
+    world.settle();
+    world.acknowledge("n0");
+    world.settle();
+    assert_eq!((grants(&world), world.node_of("a/1")), (1, None));
+
+    world.remove("b/1");
+    world.settle();
+    assert_eq!(world.node_of("a/1"), Some("n0"));
+}
+
+#[test]
+fn a_late_grant_that_reaches_its_claim_is_taken_back_if_it_overspends() {
+    let (mut world, late) = with_an_unwritable_ledger();
+    let Write::EditLedger { edits, .. } = &late else {
+        panic!("{late:?} is no grant");
+    };
+    let Edit::Add(id, grant) = &edits[0] else {
+        panic!("{late:?} is no grant");
+    };
+    let (request, name) = ("gpu".into(), "gpu-0".into());
+    let device = Device {
+        request,
+        name,
+        admin: false,
+    };
+    let allocation =
+        Allocation::new("n0".into(), id.clone(), grant).to_json(&[device], Value::Null);
+    let uid = &world.get("pod", "a/1")["metadata"]["uid"];
+    let status = json!({"allocation": allocation, "reservedFor": [{"resource": "pods", "name": "1", "uid": uid}]});
+
+    world.carry_out(late);
+    world.edit("claim", "a/1", |claim| claim["status"] = status);
+    world.settle();
+    assert_eq!(
+        (world.node_of("a/1"), world.node_of("b/1")),
+        (None, Some("n1"))
+    );
+}
+
+#[test]
+fn a_node_takes_claims_again_once_its_ledger_can_be_written() {
+    let mut world = World::new(&[1]);
+    world.refused_ledgers.insert("n0".into());
+    world.submit("a", json!({}), json!({}));
+    world.wait(20);
+    assert!(world.verdicts["a"].message.contains("cannot be written"));
+    world.refused_ledgers.clear();
+    world.wait(3);
+    assert_eq!(world.node_of("a"), Some("n0"));
 }

@@ -5,6 +5,7 @@ mod catalog;
 mod churn;
 mod closures;
 mod crashes;
+mod departures;
 mod displacement;
 mod nominations;
 mod pace;

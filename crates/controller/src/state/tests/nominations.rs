@@ -70,3 +70,16 @@ fn a_pod_keeps_its_gpu_until_the_schedulers_victim_has_gone() {
     world.wait(6);
     assert_eq!(world.verdicts["a"].reason, "NodeRejected");
 }
+
+#[test]
+fn a_pod_gives_its_gpu_back_if_the_schedulers_victim_does_not_end() {
+    let mut world = among(1);
+    world.submit("a", json!({}), json!({"priority": 9}));
+    terminate(&mut world, "victim", "PreemptionByScheduler");
+    world.find_unschedulable("a");
+    world.edit("pod", "a", |pod| {
+        pod["status"]["nominatedNodeName"] = json!("n0");
+    });
+    world.wait(110);
+    assert!(world.verdicts.contains_key("a"));
+}

@@ -331,3 +331,63 @@ fn hopeless_pods_cost_bounded_work_and_equal_priorities_none() {
         assert_eq!(world.preemption_work(), 0);
     }
 }
+
+#[test]
+fn host_ports_and_extended_resources_are_freed_too_or_nobody_is_evicted() {
+    let port = json!({"ports": [{"containerPort": 80, "hostPort": 80}], "resources": {}});
+    let nic = json!({"resources": {"requests": {"example.com/nic": "1"}}});
+    for (mut container, (holder, victims)) in [port, nic]
+        .into_iter()
+        .flat_map(|it| [(0, "a holder"), (URGENT, "")].map(|case| (it.clone(), case)))
+    {
+        let mut world = World::new(&[1]);
+        world.edit("node", "n0", |node| {
+            node["status"]["allocatable"]["example.com/nic"] = json!("1");
+        });
+        run(&mut world, "a", 0, WHOLE, 0);
+        container["name"] = json!("main");
+        let spec = |priority| with(at(priority), "containers", json!([container]));
+        world.pod("holder", &[], with(spec(holder), "nodeName", json!("n0")));
+        ask(&mut world, "urgent", WHOLE, spec(URGENT));
+        assert_eq!(evicted(&mut world), victims, "{container}");
+
+        exit(&mut world, "a");
+        assert_eq!(world.node_of("urgent"), None);
+        exit(&mut world, "holder");
+        world.wait(2);
+        assert_eq!(world.node_of("urgent"), Some("n0"));
+    }
+}
+
+#[test]
+fn a_resource_that_no_node_has_evicts_nobody_but_is_left_to_the_scheduler() {
+    let mut world = four_quarters();
+    let asks = json!([{"name": "main", "resources": {"requests": {"example.com/nic": "1"}}}]);
+    ask(
+        &mut world,
+        "urgent",
+        WHOLE,
+        with(at(URGENT), "containers", asks),
+    );
+    assert_eq!(evicted(&mut world), "");
+    exit(&mut world, "a b c d");
+    assert_eq!(world.node_of("urgent"), Some("n0"));
+}
+
+#[test]
+fn a_pod_that_is_shrunk_in_place_makes_room_once_its_node_has_done_that() {
+    let mut world = World::new(&[1]);
+    run_plain(&mut world, "large", "1", 0);
+    let report = |world: &mut World, cpu| {
+        let status = json!([{"name": "main", "resources": {"requests": {"cpu": cpu}}}]);
+        world.edit("pod", "large", |pod| {
+            pod["status"]["containerStatuses"] = status
+        });
+        world.settle();
+    };
+    report(&mut world, "4");
+    ask(&mut world, "next", WHOLE, with_cpu(at(0), "next", "3"));
+    assert_eq!(world.node_of("next"), None);
+    report(&mut world, "1");
+    assert_eq!(world.node_of("next"), Some("n0"));
+}

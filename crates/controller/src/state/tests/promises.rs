@@ -58,7 +58,7 @@ fn a_new_leader_evicts_nobody_more() {
     let mut world = two_whole_gpus();
     ask(&mut world, "urgent", WHOLE, at(URGENT));
     world.restart();
-    world.wait(60);
+    world.wait(50);
     world.remove("a");
     world.restart();
     assert_eq!(evicted(&mut world), "a");
@@ -206,4 +206,54 @@ fn a_new_leader_keeps_the_room_of_a_pod_under_a_budget_while_it_fences() {
         (world.node_of("a/urgent"), world.node_of("replacement")),
         (Some("n0"), None)
     );
+}
+
+#[test]
+fn a_failed_write_does_not_keep_a_pod_from_preempting_later() {
+    let mut world = World::new(&[1]);
+    world.submit("urgent", json!({}), at(URGENT));
+    world.time_out().unwrap();
+    run(&mut world, "a", 0, WHOLE, 0);
+    world.wait(2);
+    assert_eq!(evicted(&mut world), "a");
+}
+
+#[test]
+fn a_failed_write_does_not_give_away_the_room_that_was_made() {
+    let mut world = World::new(&[1]);
+    run(&mut world, "a", 0, WHOLE, 0);
+    ask(&mut world, "urgent", WHOLE, at(URGENT));
+    ask(&mut world, "replacement", WHOLE, at(0));
+    world.remove("a");
+    world.settle();
+    world.acknowledge("n0");
+    world.step();
+    world.time_out().unwrap();
+    world.settle();
+    assert_eq!(world.node_of("urgent"), Some("n0"));
+}
+
+#[test]
+fn a_pod_that_the_scheduler_has_refused_may_preempt_again_in_time() {
+    let mut world = World::new(&[1]);
+    run(&mut world, "a", 0, WHOLE, 0);
+    ask(&mut world, "urgent", WHOLE, at(URGENT));
+    exit(&mut world, "a");
+    world.edit("claim", "urgent", |claim| claim["status"] = json!({}));
+    run(&mut world, "b", 0, WHOLE, 0);
+    world.wait(290);
+    assert_eq!(evicted(&mut world), "a");
+    world.wait(10);
+    assert_eq!(evicted(&mut world), "a b");
+}
+
+#[test]
+fn a_pod_preempts_elsewhere_if_the_only_room_is_behind_an_unwritable_ledger() {
+    let mut world = World::new(&[1, 1]);
+    run(&mut world, "a", 0, WHOLE, 0);
+    world.refused_ledgers.insert("n1".into());
+    ask(&mut world, "urgent", WHOLE, at(URGENT));
+    assert_eq!(evicted(&mut world), "");
+    world.wait(20);
+    assert_eq!(evicted(&mut world), "a");
 }

@@ -24,6 +24,7 @@ const NAMESPACE: &str = "ns";
 pub struct World {
     state: State,
     now: Instant,
+    started: Instant,
     version: u64,
     /// By kind and name.
     objects: BTreeMap<(&'static str, String), Value>,
@@ -76,9 +77,11 @@ fn convert<K: DeserializeOwned, T: From<K>>(object: &Value) -> T {
 impl World {
     /// Nodes `n0`, `n1` and so on, each with 4 CPUs and that many 80Gi GPUs.
     pub fn new(gpus: &[u32]) -> Self {
+        let now = Instant::now();
         let mut world = Self {
             state: State::default(),
-            now: Instant::now(),
+            now,
+            started: now,
             version: 0,
             objects: BTreeMap::new(),
             pending: VecDeque::new(),
@@ -116,6 +119,7 @@ impl World {
     /// Replaces the controller. Returns the writes that it had under way, which may be lost.
     pub fn restart(&mut self) -> Vec<Write> {
         self.state = State::default();
+        self.state.tell_time(self.time_of_day());
         for change in [
             Change::Pod(Delta::Listed(HashSet::new())),
             Change::Claim(Delta::Listed(HashSet::new())),
@@ -136,6 +140,11 @@ impl World {
         }
         self.announce_all();
         self.pending.drain(..).collect()
+    }
+
+    /// In seconds since the epoch. A world starts as 2026 does.
+    fn time_of_day(&self) -> i64 {
+        1_767_225_600 + (self.now - self.started).as_secs().cast_signed()
     }
 
     pub fn announce_all(&mut self) {
@@ -263,6 +272,7 @@ impl World {
         for _ in 0..seconds * 4 {
             self.settle();
             self.now += Duration::from_millis(250);
+            self.state.tell_time(self.time_of_day());
             self.state.tick(self.now);
         }
         self.settle();

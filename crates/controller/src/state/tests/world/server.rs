@@ -2,6 +2,7 @@
 
 use aliquot_api::{CONDITION, GpuAllowance, GpuCatalog, NodeAllocationState};
 use k8s_openapi::api::resource::v1 as resource;
+use k8s_openapi::jiff::Timestamp;
 use kube::core::Status;
 use serde_json::{Value, from_value, json};
 
@@ -60,8 +61,9 @@ impl World {
                             Edit::Add(id, grant) => {
                                 drop(grants.insert(id.to_string(), json!(grant)))
                             }
-                            Edit::MarkReleasing(id) => {
-                                grants[id.as_str()]["releasing"] = json!(true)
+                            Edit::MarkReleasing(id, by) => {
+                                grants[id.as_str()]["releasing"] = json!(true);
+                                grants[id.as_str()]["releaseBy"] = json!(by);
                             }
                             Edit::Remove(id) => drop(grants.remove(id.as_str()).unwrap()),
                         }
@@ -133,9 +135,7 @@ impl World {
                 if self.get("pod", &pod)["spec"]["terminationGracePeriodSeconds"].is_null() {
                     self.delete("pod", &pod);
                 } else {
-                    self.edit("pod", &pod, |pod| {
-                        pod["metadata"]["deletionTimestamp"] = json!("2026-01-01T00:00:00Z");
-                    });
+                    self.terminate(&pod);
                 }
                 self.evicted.push(pod);
                 Outcome::Eviction(eviction, Ok(Evicted::Yes))
@@ -179,6 +179,17 @@ impl World {
             (true, false) => Err(answer(422, "field is immutable", Some("metadata.uid"))),
             (true, true) => Ok(()),
         }
+    }
+
+    /// Deletes a pod that has a grace period. It stays until the test removes it.
+    pub fn terminate(&mut self, pod: &str) {
+        let now = self.time_of_day();
+        self.edit("pod", pod, |pod| {
+            let grace = pod["spec"]["terminationGracePeriodSeconds"].clone();
+            let end = Timestamp::from_second(now + grace.as_i64().unwrap()).unwrap();
+            pod["metadata"]["deletionTimestamp"] = json!(end.to_string());
+            pod["metadata"]["deletionGracePeriodSeconds"] = grace;
+        });
     }
 
     fn is_there(&self, pod: &PodRef) -> bool {
