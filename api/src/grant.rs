@@ -123,6 +123,13 @@ pub struct MpsClient {
     pub any_user: bool,
 }
 
+impl Sharing {
+    /// Whether it changes its GPUs' time slice.
+    pub fn sets_interval(&self) -> bool {
+        matches!(self, Self::TimeSlicing { interval } if *interval != Interval::Default)
+    }
+}
+
 /// Whom an MPS daemon serves. Its clients share each other's faults.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

@@ -79,6 +79,9 @@ pub struct Gpu {
     /// Why it takes no MPS claims, even if the driver has MPS.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub no_mps: Option<String>,
+    /// Why it takes no claims that set a time-slice interval.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub no_interval: Option<String>,
     /// `None` on a GPU without MIG.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mig: Option<Mig>,

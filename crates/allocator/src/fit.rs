@@ -93,6 +93,12 @@ impl<'a> Fitting<'a> {
                 Misfit::NoMultiUser,
             )?;
         }
+        if let Strategy::TimeSlicing(interval) = self.want.demand.strategy {
+            ensure(
+                card.can_set_interval || interval == Interval::Default,
+                Misfit::NoInterval,
+            )?;
+        }
         let room = if let Some(demand) = self.mig {
             let geometry = slot.geometry.as_ref().ok_or(Misfit::NoMig)?;
             geometry.smallest(demand)?.room()

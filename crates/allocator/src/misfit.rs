@@ -33,6 +33,8 @@ pub(crate) enum Misfit {
     NoMps,
     #[error("without multi-user MPS (it needs driver {FIRST_MULTI_USER_BRANCH} or later)")]
     NoMultiUser,
+    #[error("whose time slice cannot be set (kubectl aliquot doctor says why)")]
+    NoInterval,
     #[error("too small")]
     TooSmall,
     #[error("on which the claim would have less than its MPS memory limit")]

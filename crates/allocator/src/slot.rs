@@ -45,6 +45,7 @@ pub(crate) struct Card {
     pub mig_only: bool,
     pub mps: bool,
     pub multi_user: bool,
+    pub can_set_interval: bool,
     /// Those that its node allows.
     pub strategies: Strategies,
     /// Why it takes no new claims.
@@ -102,6 +103,7 @@ impl Card {
                 && gpu.no_mps.is_none()
                 && capability >= FIRST_MPS_COMPUTE_CAPABILITY,
             multi_user: driver.is_some_and(|d| d.version.parts()[0] >= FIRST_MULTI_USER_BRANCH),
+            can_set_interval: gpu.no_interval.is_none(),
         }
     }
 

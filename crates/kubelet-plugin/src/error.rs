@@ -22,6 +22,11 @@ pub enum Error {
         /// What holds the GPU may soon let go.
         is_busy: bool,
     },
+    #[error("{why}")]
+    IntervalRefused { gpu: GpuUuid, why: String },
+    /// With the refusal for which the grant is being taken back.
+    #[error("{0}")]
+    GivenUp(String),
     #[error("{0}")]
     NoDriver(String),
     #[error(transparent)]

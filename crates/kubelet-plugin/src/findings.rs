@@ -40,6 +40,14 @@ impl Outsiders {
     }
 }
 
+/// The changes that one GPU refuses.
+#[derive(Clone, Debug, Default)]
+pub struct Refusal {
+    pub mig: Option<MigRefusal>,
+    /// Why its time slice cannot be set.
+    pub interval: Option<String>,
+}
+
 /// A GPU's refusal of a MIG change.
 #[derive(Clone, Debug)]
 pub struct MigRefusal {
@@ -57,7 +65,7 @@ struct Parts {
     faults: BTreeMap<GpuUuid, String>,
     outsiders: Option<BTreeMap<GpuUuid, Outsiders>>,
     reservations: Option<Reservations>,
-    mig_refusals: BTreeMap<GpuUuid, MigRefusal>,
+    refusals: BTreeMap<GpuUuid, Refusal>,
 }
 
 impl Default for Findings {
@@ -102,6 +110,11 @@ impl Findings {
         self.change(|parts| parts.faults = faults);
     }
 
+    /// Those that were on the GPU when it was last looked at.
+    pub fn outsiders(&self, gpu: &GpuUuid) -> Outsiders {
+        self.parts.borrow().outsiders_on(gpu)
+    }
+
     pub fn set_outsiders(&self, outsiders: BTreeMap<GpuUuid, Outsiders>) {
         self.change(|parts| parts.outsiders = Some(outsiders));
     }
@@ -113,8 +126,8 @@ impl Findings {
         });
     }
 
-    pub fn set_mig_refusals(&self, refusals: BTreeMap<GpuUuid, MigRefusal>) {
-        self.change(|parts| parts.mig_refusals = refusals);
+    pub fn set_refusals(&self, refusals: BTreeMap<GpuUuid, Refusal>) {
+        self.change(|parts| parts.refusals = refusals);
     }
 
     pub async fn until_surveyed(&self) {
@@ -162,9 +175,14 @@ impl Parts {
         for gpu in &mut whole.gpus {
             self.judge_health(gpu);
             self.judge_outsiders(gpu);
-            self.judge_mig(gpu);
+            self.judge_refusals(gpu);
         }
         whole
+    }
+
+    fn outsiders_on(&self, gpu: &GpuUuid) -> Outsiders {
+        let outsiders = self.outsiders.as_ref().and_then(|all| all.get(gpu));
+        outsiders.copied().unwrap_or_default()
     }
 
     fn judge_health(&self, gpu: &mut Gpu) {
@@ -177,8 +195,7 @@ impl Parts {
         if let Some(reservations) = &self.reservations {
             reservations.apply(gpu);
         }
-        let outsiders = self.outsiders.as_ref().and_then(|all| all.get(&gpu.uuid));
-        let outsiders = outsiders.copied().unwrap_or_default();
+        let outsiders = self.outsiders_on(&gpu.uuid);
         gpu.used_from_outside = outsiders.closing(gpu).is_some();
         if outsiders.computing.is_some() && !gpu.used_from_outside {
             let why =
@@ -187,10 +204,12 @@ impl Parts {
         }
     }
 
-    fn judge_mig(&self, gpu: &mut Gpu) {
+    fn judge_refusals(&self, gpu: &mut Gpu) {
+        let refusal = self.refusals.get(&gpu.uuid).cloned().unwrap_or_default();
+        gpu.no_interval = refusal.interval;
         let Some(mig) = &mut gpu.mig else { return };
-        if let Some(refusal) = self.mig_refusals.get(&gpu.uuid) {
-            mig.refuse(refusal.why.clone(), refusal.is_enabled);
+        if let Some(refusal) = refusal.mig {
+            mig.refuse(refusal.why, refusal.is_enabled);
         }
         if gpu.reserved_memory.is_some() && mig.mode == MigMode::OnDemand {
             mig.refuse(

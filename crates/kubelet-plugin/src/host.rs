@@ -18,7 +18,7 @@ use crate::driver::Driver;
 use crate::error::{Error, already_gone};
 use crate::events::{Events, News};
 use crate::files::write_json;
-use crate::findings::MigRefusal;
+use crate::findings::Refusal;
 use crate::ledger::Ledger;
 use crate::monitor::Sampler;
 use crate::mps::{Daemons, Devices};
@@ -67,8 +67,8 @@ impl Machine for Host {
         self.driver.call(move |_, nvml| nvml.instances(&gpu)).await
     }
 
-    fn set_mig_refusals(&self, refusals: BTreeMap<GpuUuid, MigRefusal>) {
-        self.driver.findings().set_mig_refusals(refusals);
+    fn set_refusals(&self, refusals: BTreeMap<GpuUuid, Refusal>) {
+        self.driver.findings().set_refusals(refusals);
     }
 
     async fn observe(&self, need: &Need) -> Result<BTreeMap<GpuUuid, Found>, Error> {

@@ -14,13 +14,8 @@ use crate::need::Need;
 pub async fn observe(driver: &Driver, need: &Need) -> Result<BTreeMap<GpuUuid, Found>, Error> {
     let mut interval = None;
     if let Some((gpu, _)) = time_slice(need) {
-        interval = Some(
-            programs(driver)
-                .await?
-                .time_slice(gpu)
-                .await?
-                .unwrap_or_default(),
-        );
+        let found = programs(driver).await?.time_slice(gpu).await;
+        interval = Some(found.map_err(interval_refused(gpu))?.unwrap_or_default());
     }
     let need = need.clone();
     let found = driver.call(move |_, nvml| {
@@ -131,10 +126,21 @@ async fn set_compute_mode(
 /// Reads first, so that undoing a change that the GPU refused does not fail in the same way.
 async fn set_time_slice(driver: &Driver, gpu: &GpuUuid, interval: Interval) -> Result<(), Error> {
     let programs = programs(driver).await?;
-    if programs.time_slice(gpu).await? != Some(interval) {
-        programs.set_time_slice(gpu, interval).await?;
+    let set = async {
+        if programs.time_slice(gpu).await? != Some(interval) {
+            programs.set_time_slice(gpu, interval).await?;
+        }
+        Ok(())
+    };
+    set.await.map_err(interval_refused(gpu))
+}
+
+/// Some cards have no adjustable time slice, and some nodes no `nvidia-smi`.
+fn interval_refused(gpu: &GpuUuid) -> impl FnOnce(aliquot_gpu::Error) -> Error {
+    move |error| Error::IntervalRefused {
+        gpu: gpu.clone(),
+        why: chain(&error),
     }
-    Ok(())
 }
 
 async fn programs(driver: &Driver) -> Result<Programs, Error> {

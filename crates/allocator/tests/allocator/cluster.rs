@@ -32,6 +32,7 @@ pub fn inventory(gib: &[u64]) -> Inventory {
         mps_failure: None,
         reserved_memory: None,
         no_mps: None,
+        no_interval: None,
     });
     let driver = Driver {
         version: Version::new("580.82.07"),

@@ -54,6 +54,16 @@ fn a_gpu_that_takes_no_mps_claims_is_still_time_sliced() {
 }
 
 #[test]
+fn a_gpu_whose_time_slice_cannot_be_set_takes_only_claims_that_leave_it_alone() {
+    let mut inventory = inventory(&[80]);
+    inventory.gpus[0].no_interval = Some("it is not supported".into());
+    let nodes = &mut cluster([Node::new(&inventory, [])]);
+    let long = want(json!({"sharing": {"timeSlicingConfig": {"interval": "Long"}}}));
+    assert!(refusal(nodes, long).contains("time slice cannot be set"));
+    run(nodes, &[want(json!({"memory": "1Gi"}))]).unwrap();
+}
+
+#[test]
 fn it_is_still_open_to_admin_access_and_to_a_grant_that_was_made_before() {
     let three = wants(3, json!({}));
     let earlier = run(&mut cluster([node(&[80; 3])]), std::slice::from_ref(&three)).unwrap();

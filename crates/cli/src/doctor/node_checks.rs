@@ -261,7 +261,15 @@ fn gpu_limits(gpu: &Gpu) -> impl Iterator<Item = Check> {
         let detail = format!("GPU {index} takes no MPS claims: {why}");
         Check::warning("MPS", detail, "share it by time-slicing")
     });
-    no_mig.into_iter().chain(no_mps)
+    let no_interval = gpu.no_interval.as_ref().map(|why| {
+        let detail = format!("GPU {index} takes no claims that set an interval: {why}");
+        Check::warning(
+            "GPUs",
+            detail,
+            "leave the interval out of claims that need this GPU",
+        )
+    });
+    [no_mig, no_mps, no_interval].into_iter().flatten()
 }
 
 #[cfg(test)]

@@ -151,6 +151,7 @@ fn inventory(at: usize, node: &Machine) -> Inventory {
         mps_failure: None,
         reserved_memory: None,
         no_mps: None,
+        no_interval: None,
     });
     Inventory {
         driver: Some(Driver {

@@ -1,13 +1,15 @@
 //! Moves the pods that are bound to a node on which they have no GPUs that they can use.
 //!
 //! The scheduler may have bound such a pod just as its allocation was taken back, or its GPU may have
-//! refused a MIG change. Its claims are allocated anew, which serves it if its node has room.
+//! refused a change. Its claims are allocated anew, which serves it if its node has room.
 //! Otherwise it is evicted once another node has, so that its controller makes one that can go there.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use aliquot_allocator::NodeId;
+
+use aliquot_api::{Grant, Inventory};
 
 use super::{State, claim_keys};
 use crate::objects::{Claim, Key, Pod, PodRef};
@@ -33,13 +35,30 @@ pub struct Displacement {
 #[derive(Clone, Copy)]
 pub enum Cause {
     MigRefused,
+    IntervalRefused,
     NoAllocation,
 }
 
 impl Cause {
+    fn of_refusal(grant: &Grant, inventory: &Inventory) -> Self {
+        let mut fixed = inventory
+            .gpus
+            .iter()
+            .filter(|gpu| gpu.no_interval.is_some());
+        let asking = grant
+            .requests
+            .iter()
+            .filter(|it| it.sharing.sets_interval());
+        match fixed.any(|gpu| asking.clone().any(|it| it.gpus.contains_key(&gpu.uuid))) {
+            true => Self::IntervalRefused,
+            false => Self::MigRefused,
+        }
+    }
+
     fn eviction(self, pod: PodRef) -> Eviction {
         let (reason, why) = match self {
             Self::MigRefused => ("MIGRefused", "its GPU refused a MIG change"),
+            Self::IntervalRefused => ("IntervalRefused", "its GPU refused the time-slice interval"),
             Self::NoAllocation => ("Displaced", "its node has no GPUs for it"),
         };
         Eviction {
@@ -100,7 +119,9 @@ impl State {
             if !ledger.status.refused.contains(&held.id) || self.busy.contains_key(key) {
                 continue;
             }
-            pods.extend(self.consumers.get(key).into_iter().flatten().cloned());
+            let cause = Cause::of_refusal(&held.grant(), &ledger.status.inventory);
+            let consumers = self.consumers.get(key).into_iter().flatten();
+            pods.extend(consumers.map(|pod| (pod.clone(), cause)));
             // The node lets go of a grant that it had prepared, before a reboot, only with its pods.
             if !ledger.status.prepared.contains(&held.id) {
                 let (claim, version) = (key.clone(), claim.version);
@@ -108,8 +129,8 @@ impl State {
                 self.busy.insert(key.clone(), None);
             }
         }
-        for pod in pods {
-            self.displace(&pod, Cause::MigRefused);
+        for (pod, cause) in pods {
+            self.displace(&pod, cause);
         }
     }
 

@@ -206,6 +206,7 @@ impl Nvml {
             reserved_memory: None,
             no_mps: (compute_mode(&device).is_none())
                 .then(|| "it has no exclusive-process mode".into()),
+            no_interval: None,
             mig,
             unhealthy: health::ailment(&device),
             used_from_outside: false,

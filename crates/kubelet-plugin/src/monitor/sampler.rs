@@ -117,6 +117,14 @@ impl Sampler {
             })
         });
         let sample = sample.await?;
+        // A list that cannot be had is not an empty one, so those that were seen count while they live.
+        if !sample.activity.lists_processes {
+            let last = self.driver.findings().outsiders(gpu);
+            let mut pids = last.computing.into_iter().chain(last.largest);
+            if pids.any(|pid| Process::find(pid).is_some()) {
+                return Ok((sample, last));
+            }
+        }
 
         let pods = if was_claimed || is_claimed() {
             earlier.zip(uids())

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 use crate::checkpoint::{Found, Setup};
 use crate::error::Error;
 use crate::events::News;
-use crate::findings::MigRefusal;
+use crate::findings::Refusal;
 use crate::need::Need;
 
 /// Everything outside the checkpoint that a [`Node`](super::Node) reads or changes.
@@ -23,8 +23,8 @@ pub trait Machine {
 
     async fn instances(&self, gpu: &GpuUuid) -> Result<Vec<MigPlacement>, Error>;
 
-    /// Has the inventory say that these GPUs refuse MIG changes.
-    fn set_mig_refusals(&self, refusals: BTreeMap<GpuUuid, MigRefusal>);
+    /// Has the inventory say that these GPUs refuse changes.
+    fn set_refusals(&self, refusals: BTreeMap<GpuUuid, Refusal>);
 
     /// The settings that `need` would change, as they are now.
     async fn observe(&self, need: &Need) -> Result<BTreeMap<GpuUuid, Found>, Error>;

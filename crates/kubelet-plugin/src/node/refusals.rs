@@ -1,7 +1,7 @@
-//! GPUs that refuse a MIG change, and the grants that they leave unprepared.
+//! GPUs that refuse a MIG change or a time-slice interval, and the grants that they leave unprepared.
 //!
-//! Such a GPU is offered for MIG again once the change has worked. The plugin tries it by itself, so
-//! that no pod has to find out.
+//! Such a GPU is offered to claims that need the change again once it has worked. The plugin tries it
+//! by itself, so that no pod has to find out.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 use super::{Machine, Node};
 use crate::checkpoint::Phase;
 use crate::error::Error;
-use crate::findings::MigRefusal;
+use crate::findings::{MigRefusal, Refusal};
 use crate::need::Need;
 
 /// How long a GPU may be busy before that is a refusal. A process that exits lets go within seconds.
@@ -31,8 +31,8 @@ pub enum Direction {
 #[derive(Default)]
 pub struct Refusals {
     changes: Vec<Change>,
-    /// The grants that the controller is to take back, each with the GPU and its reason.
-    pub grants: BTreeMap<GrantId, (GpuUuid, String)>,
+    /// The grants that the controller is to take back, each with its GPU's reason.
+    pub grants: BTreeMap<GrantId, String>,
 }
 
 /// A change that has failed each time since its first try.
@@ -56,7 +56,7 @@ impl<M: Machine> Node<M> {
         let is_it = |change: &Change| {
             change.direction == direction
                 && need.gpus().contains(&change.gpu)
-                && change.need == mig_part(need, &change.gpu)
+                && (change.need == *need || change.need == mig_part(need, &change.gpu))
         };
         match &result {
             Ok(_) if self.refusals.borrow().changes.iter().any(is_it) => {
@@ -77,6 +77,19 @@ impl<M: Machine> Node<M> {
                     why: counts.then(|| why.clone()),
                 });
             }),
+            // No claim needs the admin's interval back, so a failure to restore it rules none out.
+            Err(Error::IntervalRefused { gpu, why }) if direction == Direction::Make => {
+                self.edit_changes(|changes| {
+                    changes.retain(|change| !is_it(change));
+                    changes.push(Change {
+                        gpu: gpu.clone(),
+                        need: need.clone(),
+                        direction,
+                        since: Instant::now(),
+                        why: Some(why.clone()),
+                    });
+                });
+            }
             _ => {}
         }
         result
@@ -142,20 +155,25 @@ impl<M: Machine> Node<M> {
 
     fn edit_changes(&self, edit: impl FnOnce(&mut Vec<Change>)) {
         self.refusals.send_modify(|all| edit(&mut all.changes));
-        let mut refusals = BTreeMap::new();
+        let mut refusals = BTreeMap::<_, Refusal>::new();
         for change in &self.refusals.borrow().changes {
             let Some(why) = change.why.clone() else {
                 continue;
             };
-            let refusal = MigRefusal {
+            let refusal = refusals.entry(change.gpu.clone()).or_default();
+            // Only the change of an interval is more than the MIG part of its need.
+            if change.need != mig_part(&change.need, &change.gpu) {
+                refusal.interval = Some(why);
+                continue;
+            }
+            let refusal = refusal.mig.get_or_insert(MigRefusal {
                 why,
                 is_enabled: false,
-            };
-            let refusal = refusals.entry(change.gpu.clone()).or_insert(refusal);
+            });
             // Leaving MIG mode is what failed, or destroying an instance.
             refusal.is_enabled |= change.need.is_mig() == (change.direction == Direction::Undo);
         }
-        self.machine.set_mig_refusals(refusals);
+        self.machine.set_refusals(refusals);
     }
 
     /// Asks the controller to take the claim's grant back, if it needs a change that is refused.
@@ -187,11 +205,7 @@ impl<M: Machine> Node<M> {
     /// The controller may be taking such a grant back, so no container may start with it.
     pub(super) fn check_not_given_up(&self, id: &GrantId) -> Result<(), Error> {
         match self.refusals.borrow().grants.get(id).cloned() {
-            Some((gpu, why)) => Err(Error::MigRefused {
-                gpu,
-                why,
-                is_busy: false,
-            }),
+            Some(why) => Err(Error::GivenUp(why)),
             None => Ok(()),
         }
     }
@@ -237,19 +251,18 @@ fn is_moot(inventory: &Inventory, uuid: &GpuUuid, need: &Need) -> bool {
     })
 }
 
-/// A GPU that would have to change for `grant`, and why it does not.
-fn refusal_of(grant: &Grant, inventory: &Inventory) -> Option<(GpuUuid, String)> {
-    let requests = grant.requests.iter().filter(|request| !request.admin);
-    requests
-        .flat_map(|request| &request.gpus)
-        .find_map(|(uuid, booking)| {
+/// Why some GPU does not change as it would have to for `grant`.
+fn refusal_of(grant: &Grant, inventory: &Inventory) -> Option<String> {
+    let mut requests = grant.requests.iter().filter(|request| !request.admin);
+    requests.find_map(|request| {
+        request.gpus.iter().find_map(|(uuid, booking)| {
             let gpu = inventory.gpus.iter().find(|gpu| gpu.uuid == *uuid)?;
-            let mig = gpu.mig.as_ref()?;
-            let needs_change = match &booking.mig {
+            let mig = gpu.mig.as_ref().filter(|mig| match &booking.mig {
                 Some(at) => !mig.instances.contains(at),
                 None => mig.mode == MigMode::On,
-            };
-            let why = mig.refusal.clone().filter(|_| needs_change)?;
-            Some((uuid.clone(), why))
+            });
+            let interval = (gpu.no_interval.clone()).filter(|_| request.sharing.sets_interval());
+            mig.and_then(|mig| mig.refusal.clone()).or(interval)
         })
+    })
 }

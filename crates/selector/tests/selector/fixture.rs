@@ -30,6 +30,7 @@ pub fn h100(number: u32) -> Gpu {
         mps_failure: None,
         reserved_memory: None,
         no_mps: None,
+        no_interval: None,
     }
 }
 

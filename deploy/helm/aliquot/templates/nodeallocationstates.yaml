@@ -366,6 +366,10 @@ spec:
                         MIG instances.
                       nullable: true
                       type: string
+                    noInterval:
+                      description: Why it takes no claims that set a time-slice interval.
+                      nullable: true
+                      type: string
                     noMps:
                       description: Why it takes no MPS claims, even if the driver has MPS.
                       nullable: true

@@ -104,8 +104,14 @@ fn a_gpu_that_is_used_from_outside_is_not_handed_out_until_it_is_let_go() {
         .create();
     assert_mentions(&pod.wait_for_verdict("NoRoom"), &["no claim accounts for"]);
 
+    let list = "nvidia-sim nvml nvmlDeviceGetComputeRunningProcesses_v3";
+    let no_list = node.change(&format!("{list} unknown"), list);
+    // Long enough for two samples.
+    std::thread::sleep(std::time::Duration::from_secs(5));
+    assert!(node.inventory().gpus[0].used_from_outside);
     drop(outsider);
     assert_eq!(pod.report()[0].uuid, uuid);
+    drop(no_list);
     until("its own process to be measured", || {
         node.usage()
             .shares

@@ -1,7 +1,9 @@
 //! Shares that take turns on a GPU.
 
-use aliquot_e2e::{Node, gpu, until};
+use aliquot_api::DRIVER;
+use aliquot_e2e::{Node, gpu, opaque, until};
 use nvidia_sim_protocol::Timeslice;
+use serde_json::json;
 
 use crate::assert_mentions;
 
@@ -75,30 +77,39 @@ fn an_interval_lasts_as_long_as_its_claims_and_then_the_admins_returns() {
 
 #[test]
 #[ignore = "needs a cluster"]
-fn a_gpu_that_refuses_an_interval_fails_only_the_claim_that_asks_for_one() {
+fn a_gpu_that_refuses_an_interval_serves_other_claims_and_its_pod_gets_another() {
     let node = Node::lease();
     let namespace = node.namespace();
-    let uuid = node.leave_one_gpu(&namespace);
-    let _fault = node.fault(&uuid, "set-timeslice");
+    let (uuid, other) = (
+        node.gpus()[0].uuid.to_string(),
+        node.gpus()[1].uuid.to_string(),
+    );
+    let fault = node.fault(&uuid, "set-timeslice");
     // The plugin changes this before the interval, so there is something to roll back.
     let _preset = node.preset(&uuid, "--compute-mode Prohibited");
     let before = node.driver_gpu(&uuid);
 
-    let asking = namespace.pod("asking").gpu(LONG).create();
+    let on = |name: &str, uuid: &str| {
+        let expression = format!("device.attributes['{DRIVER}'].uuid == '{uuid}'");
+        json!({"name": name, "deviceClassName": DRIVER, "selectors": [{"cel": {"expression": expression}}]})
+    };
+    let either = namespace.claim_for(json!({
+        "requests": [{"name": "gpu", "firstAvailable": [on("first", &uuid), on("second", &other)]}],
+        "config": [{"opaque": opaque(LONG)}],
+    }));
+    let asking = namespace.pod("asking").claim(&either).holding().create();
     let cause = asking.wait_for_failed_prepare();
     assert_mentions(&cause, &[&uuid, "--set-timeslice", "Not Supported"]);
-    let after = node.driver_gpu(&uuid);
-    assert!(after.setting_changes > before.setting_changes);
-    assert_eq!(after.compute_mode, before.compute_mode);
+    assert_eq!(asking.report()[0].uuid, other);
+    assert!(node.driver_gpu(&uuid).setting_changes > before.setting_changes);
 
-    asking.delete();
-    let plain = namespace
-        .pod("plain")
-        .gpu("{memory: 1Gi}")
-        .holding()
-        .create();
-    assert_eq!(plain.report()[0].uuid, uuid);
-    plain.delete();
+    let plain = namespace.pod("plain").gpu(gpu("{memory: 1Gi}").on(&uuid));
+    assert_eq!(plain.holding().create().report()[0].uuid, uuid);
+    namespace.clear();
+    drop(fault);
+    until("the interval to be offered again", || {
+        node.inventory().gpus[0].no_interval.is_none()
+    });
     until("the admin's mode", || {
         node.driver_gpu(&uuid).compute_mode == before.compute_mode
     });

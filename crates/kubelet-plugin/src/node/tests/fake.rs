@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use crate::checkpoint::{Found, Setup};
 use crate::error::Error;
 use crate::events::News;
-use crate::findings::{Findings, MigRefusal};
+use crate::findings::{Findings, Refusal};
 use crate::need::Need;
 use crate::node::Machine;
 
@@ -29,7 +29,7 @@ pub struct Notes {
     pub resets: Vec<String>,
     pub resets_fail: bool,
     pub published: BTreeSet<ClaimUid>,
-    /// The GPUs are busy when MIG is to be set up, or undone.
+    /// The GPUs refuse when MIG or an interval is to be set up, or undone.
     pub refuses_to_make: bool,
     pub refuses_to_undo: bool,
     pub findings: Findings,
@@ -75,6 +75,12 @@ fn refuse(need: &Need, refuses: bool) -> Result<(), Error> {
             why: "it is in use".into(),
             is_busy: true,
         }),
+        Need::TimeSlicing { gpu, interval } if refuses && *interval != Interval::Default => {
+            Err(Error::IntervalRefused {
+                gpu: gpu.clone(),
+                why: "it is not supported".into(),
+            })
+        }
         _ => Ok(()),
     }
 }
@@ -104,8 +110,8 @@ impl Machine for Fake {
         Ok(findings.inventory().borrow().clone())
     }
 
-    fn set_mig_refusals(&self, refusals: BTreeMap<GpuUuid, MigRefusal>) {
-        self.notes().findings.set_mig_refusals(refusals);
+    fn set_refusals(&self, refusals: BTreeMap<GpuUuid, Refusal>) {
+        self.notes().findings.set_refusals(refusals);
     }
 
     async fn check_vacant(&self, mut gpus: Vec<GpuUuid>) -> Result<(), Error> {

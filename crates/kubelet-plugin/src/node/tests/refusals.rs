@@ -1,8 +1,9 @@
-//! GPUs that refuse a MIG change.
+//! GPUs that refuse a MIG change or an interval.
 
 use std::time::Duration;
 
 use aliquot_api::{Inventory, MigMode};
+use serde_json::json;
 use tokio::time::sleep;
 
 use super::rig::{LINGER, Rig, sliced};
@@ -110,4 +111,33 @@ async fn a_gpu_that_keeps_an_instance_serves_nothing_until_it_lets_go() {
     rig.fake.notes().refuses_to_undo = false;
     rig.tend_for(LINGER * 2).await;
     assert_eq!(rig.mig_mode(), MigMode::OnDemand);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gpu_that_refuses_an_interval_gives_the_grant_back_until_a_try_works() {
+    let rig = Rig::new().await;
+    let no_interval = || rig.fake.inventory().unwrap().gpus.remove(0).no_interval;
+    rig.fake.notes().refuses_to_make = true;
+    let claim = rig.grant(
+        "a",
+        &[0],
+        "1Gi",
+        json!({"timeSlicing": {"interval": "Long"}}),
+    );
+    rig.node.prepare(&claim).await.unwrap_err();
+    assert_eq!(rig.refused(), ["a"]);
+    rig.release(&claim);
+
+    let plain = rig.prepared("b", &[0], "1Gi", sliced()).await;
+    rig.finish(&plain).await;
+    rig.tend_for(MINUTES).await;
+    assert_eq!(
+        (no_interval().is_some(), rig.mig_mode()),
+        (true, MigMode::OnDemand)
+    );
+
+    rig.fake.notes().refuses_to_make = false;
+    rig.tend_for(MINUTES).await;
+    assert_eq!(no_interval(), None);
+    assert!(rig.holds_nothing());
 }
