@@ -1,7 +1,7 @@
 //! The admission webhook, which every replica serves, and the claims of the pods that it admits.
 //!
-//! A review reads only memory and creates nothing. The leader makes an admitted pod's claim once
-//! the pod exists, so that the pod can own it.
+//! A review creates nothing, and but for [`joiners`] reads only memory. The leader makes an admitted
+//! pod's claim once the pod exists, so that the pod can own it.
 
 mod budgets;
 mod certificates;
@@ -9,6 +9,7 @@ mod claims;
 mod cluster;
 mod gated;
 mod identity;
+mod joiners;
 mod owed;
 mod pods;
 mod review;
@@ -56,7 +57,7 @@ pub async fn serve(
 ) -> anyhow::Result<()> {
     let (cluster, watches) = Cluster::watch(&client);
     let serve = async {
-        let identity = Identity::new(client, namespace);
+        let identity = Identity::new(client.clone(), namespace);
         let tls = identity.establish().await;
         cluster.listed().await?;
         let listener = aliquot_telemetry::listen(port).await;
@@ -64,7 +65,7 @@ pub async fn serve(
         // Nagle's algorithm would hold an answer back for 40 ms.
         let acceptor = RustlsAcceptor::new(tls.clone()).acceptor(NoDelayAcceptor);
         let server = axum_server::from_tcp(listener.into_std()?)?.acceptor(acceptor);
-        let routes = review::routes(cluster, dialects).into_make_service();
+        let routes = review::routes(client, cluster, dialects).into_make_service();
         info!(port, "serving the webhook");
         telemetry.set_awaiting_webhook(false);
         tokio::select! {

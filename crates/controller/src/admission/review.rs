@@ -7,12 +7,13 @@ use axum::extract::{DefaultBodyLimit, Path};
 use axum::routing::post;
 use axum::{Json, Router};
 use json_patch::Patch;
+use kube::Client;
 use kube::core::DynamicObject;
 use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview};
 use serde_json::{Value, json};
 
 use super::cluster::Cluster;
-use super::{budgets, claims, gated, pods};
+use super::{budgets, claims, gated, joiners, pods};
 
 /// The API server takes objects of 3 MiB, and the review of an update holds two.
 const MAX_BODY_BYTES: usize = 7 << 20;
@@ -43,13 +44,20 @@ impl Admitted {
     }
 }
 
-pub fn routes(cluster: Cluster, dialects: Arc<Dialects>) -> Router {
+pub fn routes(client: Client, cluster: Cluster, dialects: Arc<Dialects>) -> Router {
     let cluster = Arc::new(cluster);
     let route = |judge: fn(&Cluster, &Subject) -> anyhow::Result<Admitted>| {
         let cluster = cluster.clone();
         post(async move |review| answer(review, |subject| judge(&cluster, subject)))
     };
+    let known = cluster.clone();
+    let joiners = async move |review: Review| {
+        let pod = review.request.as_ref().and_then(|it| it.object.as_ref());
+        let held = joiners::held(client, pod).await;
+        answer(review, |_| joiners::check(&known, &held))
+    };
     let router = Router::new()
+        .route("/joiners", post(joiners))
         .route("/reapplied-pods", route(|_, pod| Ok(pods::reapply(pod))))
         .route("/capacity", route(gated::keep_capacity))
         .route("/gated-claims", route(gated::review_claim))

@@ -111,6 +111,10 @@ impl From<core::Pod> for Pod {
             .is_some_and(|gates| !gates.is_empty());
         let mut owners = metadata.owner_references.into_iter().flatten();
         let owner = owners.find(|owner| owner.controller == Some(true));
+        let outlasts_drain = owner
+            .as_ref()
+            .is_some_and(|owner| owner.kind == "DaemonSet")
+            || (metadata.annotations.as_ref()).is_some_and(|all| all.contains_key(MIRROR));
         let priority = spec.priority.unwrap_or(0);
         let nominated = (status.nominated_node_name.clone()).filter(|name| !name.is_empty());
         let node = spec.node_name.clone().filter(|name| !name.is_empty());
@@ -134,11 +138,8 @@ impl From<core::Pod> for Pod {
             host_ports: host_ports(&spec),
             has_claims: !claims.is_empty(),
             priority,
-            is_fixture: priority >= CRITICAL
-                || owner
-                    .as_ref()
-                    .is_some_and(|owner| owner.kind == "DaemonSet")
-                || (metadata.annotations).is_some_and(|all| all.contains_key(MIRROR)),
+            is_fixture: priority >= CRITICAL || outlasts_drain,
+            outlasts_drain,
             is_victim: condition("DisruptionTarget")
                 .is_some_and(|c| c.reason.as_deref() == Some("PreemptionByScheduler")),
             terminating: metadata.deletion_timestamp.is_some(),

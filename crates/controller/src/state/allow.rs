@@ -7,7 +7,8 @@ use aliquot_api::{Broken, Charge, ENTITLEMENT_PREFIX, Measure};
 
 use super::accounts::Limit;
 use super::{State, claim_keys};
-use crate::objects::{Allocation, Claim, Class, Key};
+use crate::objects::{Class, Key};
+use crate::wants::{self, OverMaximum};
 
 /// Why a pod may take nothing, whatever it costs.
 pub enum Barred {
@@ -49,13 +50,14 @@ impl Cap {
                      label this one and each of its ancestors {ENTITLEMENT_PREFIX}{entitlement}=true"
                 ),
             ),
-            Self::PerPod { class, most, held } => (
-                "OverClassMaximum",
-                format!(
-                    "DeviceClass {class} allows {most} for each pod, but this pod asks for {}",
-                    held + needed
-                ),
-            ),
+            Self::PerPod { class, most, held } => {
+                let over = OverMaximum {
+                    class: class.clone(),
+                    most: *most,
+                    units: held + needed,
+                };
+                ("OverClassMaximum", over.to_string())
+            }
             Self::Budget(Limit {
                 budget,
                 measure,
@@ -180,8 +182,6 @@ impl State {
     /// What the pod has through claims that are allocated already.
     fn held_by(&self, key: &Key) -> Charge {
         let claims = BTreeSet::from_iter(claim_keys(key, &self.pods[key].pod));
-        let held = claims.iter().filter_map(|claim| self.claims.get(claim));
-        let grants = held.filter_map(Claim::allocation).map(Allocation::grant);
-        Charge::of(&Vec::from_iter(grants.flat_map(|grant| grant.requests)))
+        wants::held(claims.iter().filter_map(|claim| self.claims.get(claim)))
     }
 }

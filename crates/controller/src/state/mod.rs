@@ -19,6 +19,7 @@ mod catalog;
 mod closures;
 mod commit;
 mod displace;
+mod drain;
 mod fence;
 mod fleet;
 mod nominate;
@@ -53,6 +54,7 @@ use self::accounts::Accounts;
 use self::board::Board;
 use self::closures::Rivals;
 use self::displace::Displaced;
+use self::drain::Drains;
 use self::fence::Fence;
 use self::fleet::Fleet;
 use self::pace::Pace;
@@ -84,6 +86,7 @@ pub struct State {
     rivals: Rivals,
     leavers: Leavers,
     displaced: Displaced,
+    drains: Drains,
     claims: HashMap<Key, Claim>,
     /// Only those that have claims.
     pods: HashMap<Key, Box<PodEntry>>,
@@ -203,6 +206,7 @@ impl State {
         self.give_up_on_schedulers(now);
         self.tick_preemption(now);
         self.vacate(now);
+        self.label_drainable(now);
         self.report_slow_fence(now);
         self.board.is_due = true;
     }
@@ -226,6 +230,7 @@ impl State {
         });
         for node in left.as_deref().into_iter().chain(joined) {
             self.fleet.sync_resources(node, &self.around);
+            self.drains.stale.insert(node.into());
         }
         self.queue.neighbours_changed();
     }

@@ -110,6 +110,7 @@ impl State {
     fn put_node(&mut self, Key { name, .. }: Key, node: Option<Node>, _: Instant) {
         if replace(&mut self.around.nodes, name.clone(), node) {
             self.fleet.sync_resources(&name, &self.around);
+            self.drains.stale.insert(name.clone());
             self.fleet.open(&name);
             self.queue.neighbours_changed();
             self.stale_nodes.insert(name);

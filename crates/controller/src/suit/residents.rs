@@ -30,6 +30,8 @@ pub struct Profile {
     pub priority: i32,
     /// It is critical, static or a DaemonSet's, and so is never preempted.
     pub is_fixture: bool,
+    /// It is static or a DaemonSet's, and so a drain leaves it alone.
+    pub outlasts_drain: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

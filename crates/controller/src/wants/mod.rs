@@ -3,6 +3,7 @@
 mod ahead;
 mod claim;
 mod containers;
+mod maximum;
 
 use std::collections::HashMap;
 
@@ -12,6 +13,7 @@ use aliquot_selector::{InvalidSelector, Selectors};
 
 pub use self::ahead::check_class_config;
 pub use self::claim::class_names;
+pub use self::maximum::{OverMaximum, held};
 use crate::objects::{Claim, ClaimState, Class, Key, Pod};
 
 /// For the different selectors of one pod's claims together. Kubernetes allows megabytes, which would

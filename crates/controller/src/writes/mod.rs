@@ -20,6 +20,7 @@ pub use self::eviction::{Evicted, Eviction, evictor};
 pub use self::news::{News, Subject, note, recorder};
 pub use self::notice::Notice;
 pub use self::orders::{Allocate, Edit, Failure, Outcome, Write};
+pub use self::pod::DRAINABLE_LABEL;
 use crate::leader::holds_lease;
 
 /// Enough to keep an API server busy, and few enough to leave it to others too.
@@ -137,6 +138,13 @@ impl Writer {
                 // It is written again when the pod is next served.
                 let _ = self
                     .attempt(&pod.key, self.nominate(&pod, node.as_deref()))
+                    .await;
+                Outcome::Told
+            }
+            Write::LabelDrainable(pod, is_so) => {
+                // The state asks again until the watch shows the label.
+                let _ = self
+                    .attempt(&pod.key, self.label_drainable(&pod, is_so))
                     .await;
                 Outcome::Told
             }

@@ -47,6 +47,8 @@ pub enum Write {
     Nominate(PodRef, Option<String>),
     /// Adds to a pod's `resourceClaimStatuses`.
     NameClaims(PodRef, Vec<PodClaim>),
+    /// Gives an MPS daemon's pod the label that lets it be evicted, or takes it away.
+    LabelDrainable(PodRef, bool),
     Tell(Box<News>),
 }
 

@@ -10,6 +10,9 @@ use serde_json::{Value, json};
 use super::{News, Subject, Writer};
 use crate::objects::{PodClaim, PodRef, Verdict};
 
+/// The MPS daemons' disruption budget leaves out the pods that have this label.
+pub const DRAINABLE_LABEL: &str = "aliquot.dev/drainable";
+
 impl Writer {
     /// An event is gone after an hour. The condition lasts for as long as the pod waits.
     pub(super) async fn report(
@@ -72,7 +75,16 @@ impl Writer {
     }
 
     pub(super) async fn annotate(&self, pod: &PodRef, annotations: Value) -> kube::Result<()> {
-        let patch = json!({"metadata": {"uid": pod.uid, "annotations": annotations}});
+        self.add_metadata(pod, "annotations", annotations).await
+    }
+
+    pub(super) async fn label_drainable(&self, pod: &PodRef, is_so: bool) -> kube::Result<()> {
+        let labels = json!({DRAINABLE_LABEL: is_so.then_some("true")});
+        self.add_metadata(pod, "labels", labels).await
+    }
+
+    async fn add_metadata(&self, pod: &PodRef, field: &str, entries: Value) -> kube::Result<()> {
+        let patch = json!({"metadata": {"uid": pod.uid, field: entries}});
         let (pods, params) = (self.pods(pod), PatchParams::default());
         pods.patch_metadata(&pod.key.name, &params, &Patch::Merge(patch))
             .await?;

@@ -9,3 +9,5 @@ spec:
   selector:
     matchExpressions:
     - {key: aliquot.dev/mps-daemon, operator: Exists}
+    # The controller sets this once the only clients left are those that a drain does not evict.
+    - {key: aliquot.dev/drainable, operator: DoesNotExist}

@@ -84,6 +84,11 @@ webhooks:
   - name: has-gpu-config
     expression: |-
       object.spec.?config.orValue([]).{{ $isOurs }}
+{{ include "aliquot.webhook" (dict "root" $ "name" "joiners" "path" "/joiners" "onFailure" "Ignore") }}
+  rules: [{apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}]
+  matchConditions:
+  - name: names-several-claims
+    expression: size(object.spec.?resourceClaims.orValue([]).filter(claim, has(claim.resourceClaimName))) > 1
 {{ include "aliquot.webhook" (dict "root" $ "name" "budgets" "path" "/budgets" "onFailure" "Ignore") }}
   {{- include "aliquot.written" (list "aliquot.dev" "v1alpha1" "gpubudgets") | nindent 2 }}
 {{- end }}

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use aliquot_api::{API_VERSION, DRIVER};
 use aliquot_e2e::{DeviceClass, Namespace, Node, gpu, kubectl, output_of, until, within, yaml};
+use k8s_openapi::api::core::v1 as core;
 use serde_json::{Value, json};
 
 use crate::assert_mentions;
@@ -158,4 +159,28 @@ fn a_tenant_sees_the_catalog_with_what_its_ancestors_budget_leaves() {
     for secret in [node.name(), uuid.as_str(), sibling.name(), parent.name()] {
         assert!(!readable.contains(secret), "{secret} is in {readable}");
     }
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn claims_that_other_pods_were_given_take_no_pod_past_its_classs_maximum() {
+    let node = Node::lease();
+    let namespace = node.namespace();
+    let class = DeviceClass::new("{memory: 1Gi}");
+    kubectl(&[
+        "annotate",
+        "deviceclass",
+        class.name(),
+        "aliquot.dev/max-per-pod=1",
+    ]);
+    let claims = [0, 1]
+        .map(|at| namespace.claim(&[gpu("{}").class(&class).on(node.gpus()[at].uuid.as_str())]));
+    let greedy = || {
+        let pod = namespace.pod("greedy").claim(&claims[0]).claim(&claims[1]);
+        namespace.dry_run::<core::Pod>(pod.manifest())
+    };
+    namespace.pod("a").claim(&claims[0]).start();
+    greedy().expect("the allocator has a say in its second claim");
+    namespace.pod("b").claim(&claims[1]).start();
+    assert_mentions(&greedy().unwrap_err(), &["allows 1 for each pod"]);
 }

@@ -7,6 +7,7 @@ mod closures;
 mod crashes;
 mod departures;
 mod displacement;
+mod drains;
 mod nominations;
 mod pace;
 mod preemption;

@@ -1,6 +1,9 @@
 //! Taking a node out of service.
 
-use aliquot_e2e::{Namespace, Node, Pod, PodBuilder, Undo, aliquot, controller, gpu, run, until};
+use aliquot_e2e::{
+    Namespace, Node, Pod, PodBuilder, Undo, aliquot, controller, gpu, kubectl_line, run, until,
+};
+use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::ResourceExt;
 
 use super::{change, wait_for_node_event};
@@ -75,6 +78,25 @@ fn a_daemon_outlives_its_last_client_under_a_taint_and_a_drain_and_then_lets_the
     drop(protection);
     drain("40s").unwrap();
     assert_eq!((daemons(), node.daemons()), (vec![], vec![]));
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn a_daemonsets_mps_client_does_not_hold_up_a_drain() {
+    let nodes = Node::lease_all();
+    let (name, namespace) = (nodes[0].name(), nodes[0].namespace());
+    let mut agents = namespace.pod("agent").gpu(MPS).workload(1);
+    agents["spec"].as_object_mut().unwrap().remove("replicas");
+    namespace.create::<DaemonSet>(agents);
+    until("its pod", || namespace.pods().iter().any(Pod::is_running));
+
+    let _cordon = change(&format!("cordon {name}"), format!("uncordon {name}"));
+    let drain = "--ignore-daemonsets --timeout=40s --pod-selector=aliquot.dev/mps-daemon";
+    assert_mentions(
+        &kubectl_line(&format!("drain {name} {drain}")),
+        &["aliquot-mps-", "evicted"],
+    );
+    kubectl_line(&format!("delete daemonset agent -n {}", namespace.name()));
 }
 
 #[test]

@@ -9,7 +9,7 @@ use serde_json::{Value, from_value, json};
 use super::scheduler::set_condition;
 use super::{World, convert, name};
 use crate::objects::{Key, PodRef};
-use crate::writes::{Edit, Evicted, Failure, Notice, Outcome, Write};
+use crate::writes::{DRAINABLE_LABEL, Edit, Evicted, Failure, Notice, Outcome, Write};
 
 /// A refusal as the API server sends it, read as the controller reads it.
 fn answer(code: u16, message: &str, field: Option<&str>) -> Failure {
@@ -146,6 +146,14 @@ impl World {
                         pod["status"]["nominatedNodeName"] = json!(node);
                     });
                 }
+                Outcome::Told
+            }
+            Write::LabelDrainable(pod, is_so) => {
+                self.edit("pod", &name(&pod.key), |pod| {
+                    let labels = pod["metadata"]["labels"].as_object_mut().unwrap();
+                    labels.remove(DRAINABLE_LABEL);
+                    labels.extend(is_so.then(|| (DRAINABLE_LABEL.into(), json!("true"))));
+                });
                 Outcome::Told
             }
             Write::NameClaims(..) => unreachable!("no pod here has a template"),
