@@ -8,6 +8,7 @@ use anyhow::bail;
 use k8s_openapi::api::core::v1::PodSpec;
 use k8s_openapi::api::resource::v1::DeviceClaim;
 use serde::Deserialize;
+use serde_json::json;
 
 use super::claims::offer;
 use super::cluster::Cluster;
@@ -62,8 +63,13 @@ pub fn admit(
     }
     let changed = Admitted::changed(&pod.object, &admitted.pod);
     let hidden = hidden_shm(cluster, &admitted);
+    let scheduler = &pod.object["spec"]["schedulerName"];
+    let unscheduled = (*scheduler != admitted.pod["spec"]["schedulerName"]).then(|| {
+        format!("the scheduler {scheduler} was removed from the pod, and with it any queue or gang")
+    });
+    let warnings = admitted.losses.into_iter().chain(hidden).chain(unscheduled);
     Ok(Admitted {
-        warnings: admitted.losses.into_iter().chain(hidden).collect(),
+        warnings: warnings.collect(),
         ..changed
     })
 }
@@ -93,6 +99,24 @@ fn hidden_shm(cluster: &Cluster, admitted: &Translation) -> Option<String> {
             Version::FIRST_WITH_OWN_SHM
         )
     })
+}
+
+/// Runs after every mutating webhook.
+pub fn refuse_late_limits(
+    dialects: &Dialects,
+    dialect: &str,
+    pod: &Subject,
+) -> anyhow::Result<Admitted> {
+    if dialects
+        .translate(&pod.object, Some(dialect), &json!({}))?
+        .is_some()
+    {
+        bail!(
+            "the pod got its GPU limits too late for them to become a claim; give the \
+             MutatingWebhookConfiguration that adds them a name that sorts before zz-aliquot-webhook"
+        );
+    }
+    Ok(Admitted::default())
 }
 
 /// Moves the bounds by which Kubernetes would refuse every pod whose limits become a claim.

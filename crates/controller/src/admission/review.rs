@@ -68,10 +68,18 @@ pub fn routes(client: Client, cluster: Cluster, dialects: Arc<Dialects>) -> Rout
         .route("/budgets", route(budgets::check))
         .route("/claims", route(claims::check_claim))
         .route("/classes", route(|_, class| claims::check_class(class)));
-    let spoken = dialects.clone();
-    let ranges = async move |Path(dialect): Path<String>, review| {
-        answer(review, |range| pods::move_bounds(&spoken, &dialect, range))
+    let in_dialect = |judge: fn(&Dialects, &str, &Subject) -> anyhow::Result<Admitted>| {
+        let dialects = dialects.clone();
+        post(async move |Path(dialect): Path<String>, review| {
+            answer(review, |subject| judge(&dialects, &dialect, subject))
+        })
     };
+    let router = router
+        .route("/limit-ranges/{dialect}", in_dialect(pods::move_bounds))
+        .route(
+            "/late-limits/{dialect}",
+            in_dialect(pods::refuse_late_limits),
+        );
     let pods = async move |Path(dialect): Path<String>, review| {
         answer(review, |pod| {
             pods::admit(&cluster, &dialects, &dialect, pod)
@@ -79,7 +87,6 @@ pub fn routes(client: Client, cluster: Cluster, dialects: Arc<Dialects>) -> Rout
     };
     router
         .route("/pods/{dialect}", post(pods))
-        .route("/limit-ranges/{dialect}", post(ranges))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
 }
 

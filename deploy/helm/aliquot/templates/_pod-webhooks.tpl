@@ -1,14 +1,18 @@
 {{/*
 The entries that turn a new pod's limits into a claim. Takes root and takesCopies, which sends copies of
 admitted pods to the first entry. No later one could tell a copy from a pod that has just been admitted.
+With validates, they refuse a pod that still has such limits instead.
 */}}
 {{- define "aliquot.podWebhooks" -}}
 {{- $dialects := include "aliquot.dialects" .root | fromJson }}
 {{- $foreign := omit $dialects "aliquot" }}
+{{- $path := ternary "/late-limits/" "/pods/" (hasKey . "validates") }}
 {{- $label := "aliquot.dev/dialect" }}
 {{- $newPods := `[{apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}]` -}}
-{{ include "aliquot.webhook" (dict "root" $.root "name" "short-form" "path" "/pods/aliquot" "onFailure" "Fail") }}
+{{ include "aliquot.webhook" (dict "root" $.root "name" "short-form" "path" (print $path "aliquot") "onFailure" "Fail") }}
+  {{- if not $.validates }}
   reinvocationPolicy: IfNeeded
+  {{- end }}
   rules: {{ $newPods }}
   matchConditions:
   - name: asks-for-gpus
@@ -29,8 +33,10 @@ admitted pods to the first entry. No later one could tell a copy from a pod that
 {{- range keys $foreign | sortAlpha }}{{ $spoken = append $spoken (get $foreign .) }}{{ end }}
 {{- end }}
 {{- range $by := list "pod" "namespace" }}
-{{ include "aliquot.webhook" (dict "root" $.root "name" (print $name "." $by) "path" (print "/pods/" $name) "onFailure" "Fail") }}
+{{ include "aliquot.webhook" (dict "root" $.root "name" (print $name "." $by) "path" (print $path $name) "onFailure" "Fail") }}
+  {{- if not $.validates }}
   reinvocationPolicy: IfNeeded
+  {{- end }}
   rules: {{ $newPods }}
   {{- if eq $by "pod" }}
   objectSelector: {matchExpressions: {{ toJson $chosen }}}

@@ -66,7 +66,7 @@ metadata:
 webhooks:
 {{ include "aliquot.podWebhooks" (dict "root" $ "takesCopies" false) }}
 ---
-# What gets past these while the webhook is down is refused by the controller, for the same reason.
+# A claim or a class that gets past these while the webhook is down is refused by the controller, for the same reason.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 metadata:
@@ -91,4 +91,7 @@ webhooks:
     expression: size(object.spec.?resourceClaims.orValue([]).filter(claim, has(claim.resourceClaimName))) > 1
 {{ include "aliquot.webhook" (dict "root" $ "name" "budgets" "path" "/budgets" "onFailure" "Ignore") }}
   {{- include "aliquot.written" (list "aliquot.dev" "v1alpha1" "gpubudgets") | nindent 2 }}
+
+# Limits that a webhook added after the last of ours would keep their pod pending for ever.
+{{ include "aliquot.podWebhooks" (dict "root" $ "validates" true) }}
 {{- end }}

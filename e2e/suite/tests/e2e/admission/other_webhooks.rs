@@ -1,12 +1,13 @@
 //! Limits that another system's webhook adds.
 
-use aliquot_e2e::{Local, Node, Undo, create_global, kubectl, until};
+use aliquot_e2e::{Local, Node, Undo, create_global, eventually, kubectl, until};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use k8s_openapi::api::core::v1 as core;
 use serde_json::json;
 
 use super::sizes;
+use crate::assert_mentions;
 
 /// Serves a webhook on `$address` that gives a pod the limits in its annotation `limits`, and prints
 /// its certificate.
@@ -45,17 +46,21 @@ fn limits_that_a_later_webhook_adds_become_a_claim() {
     let address = kubectl(&["get", "node", node.name(), address]);
     let certificate = local.sh(&node, &format!("address={address}{OPERATOR}"));
     let _stop = Undo::new(|| drop(local.sh(&node, "kill $(</run/operator/pid)")));
-    let _configuration = create_global::<MutatingWebhookConfiguration>(json!({
-        "metadata": {"name": "workload-operator"},
-        "webhooks": [{
-            "name": "limits.example.com",
-            "clientConfig": {"url": format!("https://{address}:8443"), "caBundle": ByteString(certificate.into())},
-            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}],
-            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace.name()}},
-            "admissionReviewVersions": ["v1"],
-            "sideEffects": "None",
-        }],
-    }));
+    let certificate = ByteString(certificate.into());
+    let configure = |name: &str| {
+        create_global::<MutatingWebhookConfiguration>(json!({
+            "metadata": {"name": name},
+            "webhooks": [{
+                "name": "limits.example.com",
+                "clientConfig": {"url": format!("https://{address}:8443"), "caBundle": certificate},
+                "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}],
+                "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace.name()}},
+                "admissionReviewVersions": ["v1"],
+                "sideEffects": "None",
+            }],
+        }))
+    };
+    let configuration = configure("workload-operator");
 
     let short_form = || {
         let pod = namespace.pod("short-form");
@@ -69,4 +74,16 @@ fn limits_that_a_later_webhook_adds_become_a_claim() {
     let dialect = dialect.annotation("limits", "aliyun.com/gpu-mem=3");
     let pods = [short_form().create(), dialect.create()];
     assert_eq!(pods.each_ref().map(sizes), [[2048], [3072]]);
+
+    drop(configuration);
+    let _last = configure("zzz-operator");
+    let late = || {
+        namespace
+            .pod("late")
+            .annotation("limits", "aliyun.com/gpu-mem=3")
+    };
+    let refusal = eventually("a refusal", || {
+        namespace.dry_run::<core::Pod>(late().manifest()).err()
+    });
+    assert_mentions(&refusal, &["too late", "zz-aliquot-webhook"]);
 }
