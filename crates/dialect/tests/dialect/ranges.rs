@@ -14,13 +14,18 @@ fn range(items: &str) -> Value {
 fn admit(ranges: &[Value], pod: &Value) -> Result<Value, String> {
     let (dialects, ranges) = (Dialects::built_in(), LimitRanges(ranges.into()));
     let written = ranges.without_false_defaults(&dialects, pod);
-    let mut pod = match dialects.admit(&written, Some("hami"), "a").unwrap() {
+    let mut pod = match dialects
+        .admit(&written, Some("hami"), "a")
+        .expect("it is valid")
+    {
         Some(admitted) => {
             let checked = ranges.check(&dialects, &admitted);
             checked.map_err(|refusal| refusal.to_string())?;
             admitted.pod
         }
-        None => dialects.without_limits(&written, Some("hami")).unwrap(),
+        None => dialects
+            .without_limits(&written, Some("hami"))
+            .expect("it is valid"),
     };
     ranges.leave_zeros(&written, &mut pod);
     Ok(pod)
@@ -53,7 +58,7 @@ fn asking(key: &str, amount: &str) -> Value {
 }
 
 fn owed(pod: &Value) -> Value {
-    let owed = Dialects::built_in().owed(pod).unwrap();
+    let owed = Dialects::built_in().owed(pod).expect("it is valid");
     owed.map_or(Value::Null, |owed| requests(&owed.spec))
 }
 
