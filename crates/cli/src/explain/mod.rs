@@ -89,7 +89,7 @@ pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
         explanation.outages = outages::find(&client, explanation.node.as_deref()).await;
     }
     match (explanation.state, explanation.reason.as_deref()) {
-        (_, Some("NoRoom")) => explanation.rollout = Rollout::of(&client, &pod).await,
+        (_, Some("NoRoom" | "OverQuota")) => explanation.rollout = Rollout::of(&client, &pod).await,
         (_, Some("OverBudget")) => {
             explanation.hints.extend(hints::budget_left(&client).await);
             explanation.rollout = Rollout::of(&client, &pod).await;
