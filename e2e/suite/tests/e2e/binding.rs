@@ -1,5 +1,6 @@
 //! Bindings that are slow, that never come, and that go to the wrong node.
 
+use std::thread::sleep;
 use std::time::Duration;
 
 use aliquot_e2e::{Namespace, Node, Pod, SlowStorage, block_on, client, eventually, gpu, until};
@@ -9,6 +10,7 @@ use kube::Api;
 use serde_json::json;
 
 use crate::assert_mentions;
+use crate::hold::Hold;
 
 /// Binds a pod as a scheduler would that pays no heed to its claims.
 fn bind(namespace: &Namespace<'_>, pod: &Pod, node: &str) {
@@ -35,6 +37,27 @@ fn pods_keep_their_gpus_while_their_volumes_are_made() {
         assert_eq!(pod.report()[0].total_mib, 1024);
         assert_eq!(pod.events("NodeRejected"), [""; 0]);
     }
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn a_pod_keeps_its_gpu_while_its_binding_is_held_up() {
+    let node = Node::lease();
+    let namespace = node.namespace();
+    let everything = || gpu("{}").count(node.gpus().len());
+    let holder = namespace.pod("holder").gpu(everything()).start();
+    // While it waits, the scheduler finds it unschedulable, and that stays in its status.
+    let pod = namespace.pod("pod").gpu(everything()).create();
+    pod.wait_for_event("FailedScheduling");
+
+    let hold = Hold::bindings_in(&namespace, &node);
+    holder.delete();
+    hold.wait_for_a_write();
+    sleep(Duration::from_secs(8));
+    assert_eq!(pod.node(), None);
+    hold.release();
+    pod.wait_until_running();
+    assert_eq!(pod.events("NodeRejected"), [""; 0]);
 }
 
 #[test]

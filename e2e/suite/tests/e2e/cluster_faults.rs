@@ -1,7 +1,5 @@
 //! What can happen to the control plane, and to the objects that Aliquot relies on.
 
-mod hold;
-
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -14,8 +12,8 @@ use k8s_openapi::api::core::v1 as core;
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
 
-use self::hold::{Hold, refused_ledger_writes};
 use crate::assert_mentions;
+use crate::hold::{Hold, refused_ledger_writes};
 use crate::queue::high_priority;
 use crate::survivors::Survivors;
 

@@ -17,6 +17,7 @@ mod examples;
 mod explain;
 mod health;
 mod helm;
+mod hold;
 mod host_drivers;
 mod images;
 mod limits;

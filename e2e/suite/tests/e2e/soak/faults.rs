@@ -25,6 +25,7 @@ pub enum Fault {
     SchedulerPaused,
     WritesRefused,
     PluginKilled,
+    PluginMissing,
     CheckpointCorrupted,
     ControllerKilled,
     LeaderPaused,
@@ -33,7 +34,7 @@ pub enum Fault {
 }
 
 /// Each fault, its cards in the deck, about how many seconds it takes, and whether it restarts Aliquot.
-const FAULTS: [(Fault, usize, u64, bool); 15] = [
+const FAULTS: [(Fault, usize, u64, bool); 16] = [
     (Fault::LedgerDeleted, 5, 1, false),
     (Fault::DaemonDeleted, 5, 3, false),
     (Fault::MpsServerKilled, 5, 2, false),
@@ -44,6 +45,7 @@ const FAULTS: [(Fault, usize, u64, bool); 15] = [
     (Fault::SchedulerPaused, 2, 10, false),
     (Fault::WritesRefused, 4, 6, false),
     (Fault::PluginKilled, 10, 5, true),
+    (Fault::PluginMissing, 2, 20, true),
     (Fault::CheckpointCorrupted, 4, 5, true),
     (Fault::ControllerKilled, 10, 5, true),
     (Fault::LeaderPaused, 1, 30, true),
@@ -125,9 +127,10 @@ impl Scene<'_> {
             Fault::LeaderPaused => Some(controller::scale(nodes, 2)),
             _ => None,
         };
-        // These must be there before the new pods are.
-        let _lasting = match fault {
-            Fault::WritesRefused => Some(refuse_writes(churn.choose(&WRITES))),
+        let controller = format!("{SYSTEM_NAMESPACE}:aliquot-controller");
+        // The refusal must be there before the new pods are.
+        let _refusal = match fault {
+            Fault::WritesRefused => Some(refuse_writes(&controller, churn.choose(&WRITES))),
             _ => None,
         };
         stir(churn);
@@ -161,6 +164,17 @@ impl Scene<'_> {
             }
             Fault::WritesRefused => sleep(Duration::from_secs(4)),
             Fault::PluginKilled => local.crash(&node.plugin()),
+            Fault::PluginMissing => {
+                let refusal = refuse_writes("kube-system:daemon-set-controller", ("", "pods"));
+                node.plugin().delete();
+                until("the node to close", || node.ledger().spec.closed.is_some());
+                let grants = node.grants().len();
+                churn.replace_some();
+                sleep(Duration::from_secs(3));
+                assert!(node.grants().len() <= grants, "a closed node got a grant");
+                drop(refusal);
+                node.wait_until_registered();
+            }
             Fault::CheckpointCorrupted => {
                 let plugin = node.plugin();
                 let _paused = local.pause(&plugin);
@@ -185,13 +199,11 @@ impl Scene<'_> {
     }
 }
 
-/// Until the result is dropped, a policy refuses the controller's every write to a resource.
-fn refuse_writes((group, resource): (&str, &str)) -> [Undo<'static>; 2] {
+/// Until the result is dropped, a policy refuses a service account's every write to a resource.
+fn refuse_writes(account: &str, (group, resource): (&str, &str)) -> [Undo<'static>; 2] {
     let name = "soak-refusal";
     let rule = json!({"apiGroups": [group], "apiVersions": ["*"], "resources": [resource], "operations": ["*"]});
-    let expression = format!(
-        "request.userInfo.username != 'system:serviceaccount:{SYSTEM_NAMESPACE}:aliquot-controller'"
-    );
+    let expression = format!("request.userInfo.username != 'system:serviceaccount:{account}'");
     let undo = [
         create_global::<ValidatingAdmissionPolicy>(json!({
             "metadata": {"name": name},

@@ -1,4 +1,4 @@
-//! Keeps one controller's write inside the API server, with a webhook that is slow to fail.
+//! Keeps writes inside the API server, with a webhook that is slow to fail.
 
 use aliquot_e2e::{Namespace, Node, Pod, Undo, create_global, eventually, kubectl_line, until};
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
@@ -13,22 +13,34 @@ pub struct Hold {
 }
 
 impl Hold {
-    /// Holds each for at most 30 s, which is twice the leader's lease.
     pub fn ledger_writes_of(writer: &Pod, node: &Node, namespace: &Namespace<'_>) -> Self {
-        let listener = namespace.pod("listener").main(LISTENER).start();
-        let address = eventually("its address", || listener.get().status?.pod_ip);
         let is_writers = format!(
             "'{}' in request.userInfo.?extra['authentication.kubernetes.io/pod-name'].orValue([])",
             writer.name()
         );
+        Self::new(&is_writers, node, namespace)
+    }
+
+    pub fn bindings_in(namespace: &Namespace<'_>, node: &Node) -> Self {
+        let is_theirs = format!("request.?namespace.orValue('') == '{}'", namespace.name());
+        Self::new(&is_theirs, node, namespace)
+    }
+
+    /// Holds the ledger writes and bindings that meet a CEL condition. Each is held for at most 30 s,
+    /// which is twice the leader's lease.
+    fn new(condition: &str, node: &Node, namespace: &Namespace<'_>) -> Self {
+        let listener = namespace.pod("listener").main(LISTENER).start();
+        let address = eventually("its address", || listener.get().status?.pod_ip);
         // The API server gives up on a handshake after 10 s, and calls these one after another.
         let webhooks = ["a", "b", "c"].map(|name| {
             json!({
                 "name": format!("{name}.example.com"),
                 "clientConfig": {"url": format!("https://{address}:8443")},
                 "rules": [{"apiGroups": ["aliquot.dev"], "apiVersions": ["*"],
-                    "resources": ["nodeallocationstates"], "operations": ["UPDATE"]}],
-                "matchConditions": [{"name": "held", "expression": format!("request.dryRun || {is_writers}")}],
+                    "resources": ["nodeallocationstates"], "operations": ["UPDATE"]},
+                    {"apiGroups": [""], "apiVersions": ["*"],
+                    "resources": ["pods/binding"], "operations": ["CREATE"]}],
+                "matchConditions": [{"name": "held", "expression": format!("request.dryRun || {condition}")}],
                 "failurePolicy": "Ignore",
                 "sideEffects": "None",
                 "admissionReviewVersions": ["v1"],
