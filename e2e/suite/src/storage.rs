@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::{Api, Resource, ResourceExt};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::cluster::unique_name;
 use crate::{Undo, block_on, client, create_global, kubectl_line};
@@ -26,11 +26,22 @@ pub struct SlowStorage {
 impl SlowStorage {
     /// Each volume appears `delay` after the scheduler has chosen its node.
     pub fn new(delay: Duration) -> Self {
+        Self::with_topologies(delay, json!([]))
+    }
+
+    /// The scheduler keeps its pods off other nodes, for a reason that the controller does not read.
+    pub fn only_on(node: &str) -> Self {
+        let term = json!({"key": "kubernetes.io/hostname", "values": [node]});
+        Self::with_topologies(Duration::ZERO, json!([{"matchLabelExpressions": [term]}]))
+    }
+
+    fn with_topologies(delay: Duration, topologies: Value) -> Self {
         let class = unique_name("slow");
         let delete_class = create_global::<StorageClass>(json!({
             "metadata": {"name": class},
             "provisioner": "example.com/slow",
             "volumeBindingMode": "WaitForFirstConsumer",
+            "allowedTopologies": topologies,
         }));
         let (running, stopped) = mpsc::channel::<()>();
         let name = class.clone();

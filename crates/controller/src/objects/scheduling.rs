@@ -2,11 +2,12 @@
 
 use k8s_openapi::api::core::v1::PodCondition;
 
-/// With these words kube-scheduler says that it saw one of the pod's claims without an allocation.
-const UNALLOCATED: [&str; 3] = [
+/// With these words kube-scheduler says that it came before the pod's claims were made or allocated.
+const TOO_EARLY: [&str; 4] = [
     "cannot allocate all claims",
     "deallocation of ResourceClaim completed",
     "ResourceClaim not created yet",
+    "waiting for ephemeral volume controller",
 ];
 
 /// The scheduler's last attempt at a pod. It stays in the pod's status during the next one, so it
@@ -15,8 +16,8 @@ const UNALLOCATED: [&str; 3] = [
 pub enum Attempt {
     #[default]
     Untried,
-    /// The scheduler waits for the pod's claims to be allocated.
-    Unallocated,
+    /// The scheduler waits for the pod's claims to be made or allocated.
+    TooEarly,
     /// The scheduler found no node, for some other reason.
     Unschedulable,
     /// The scheduler met an error, perhaps while it was binding the pod.
@@ -35,7 +36,7 @@ impl Attempt {
             // The API server writes this one, and leaves it when the last gate is lifted.
             Some("SchedulingGated") => Self::Untried,
             Some("SchedulerError") => Self::Failed,
-            _ if UNALLOCATED.iter().any(|words| message.contains(words)) => Self::Unallocated,
+            _ if TOO_EARLY.iter().any(|words| message.contains(words)) => Self::TooEarly,
             _ => Self::Unschedulable,
         }
     }

@@ -139,12 +139,12 @@ impl State {
         let is_current = *attempted + SAME_MOMENT >= wait.since || !refusals.is_empty();
         let is_pending = |claim: &Claim| matches!(claim.state, ClaimState::Pending(_));
         match (pod.attempt, wait.was_provisioning) {
-            (Attempt::Unallocated, true) => None,
+            (Attempt::TooEarly, true) => None,
             (Attempt::Untried, true) if pod.scheduler.is_none() => None,
             (Attempt::Unschedulable, false) if is_current => Some(AFTER_REFUSAL),
             (Attempt::Unschedulable | Attempt::Failed, false) => Some(AFTER_DOUBTFUL_REFUSAL),
             // Aliquot's claims are all allocated, so a pending one is another driver's.
-            (Attempt::Unallocated, false) if self.any_claim(key, is_pending) => {
+            (Attempt::TooEarly, false) if self.any_claim(key, is_pending) => {
                 Some(AFTER_DOUBTFUL_REFUSAL)
             }
             _ => Some(AFTER_SILENCE),

@@ -1,38 +1,27 @@
 //! Which node a pod lands on, when others have a say in that.
 
 use aliquot_api::ENABLED_LABEL;
-use aliquot_e2e::{Namespace, Node, PodBuilder, Undo, gpu, kubectl, until};
+use aliquot_e2e::{Namespace, Node, SlowStorage, Undo, gpu, kubectl, until};
 
 use crate::assert_mentions;
-
-/// The scheduler keeps two such pods apart, and the controller knows nothing of ports.
-fn with_port(pod: PodBuilder<'_>) -> PodBuilder<'_> {
-    pod.spec("hostNetwork: true")
-        .main("ports: [{containerPort: 18080}]")
-}
-
-fn occupy_port(node: &Node) -> Namespace<'_> {
-    let namespace = node.namespace();
-    with_port(namespace.pod("port")).create().wait_until_bound();
-    namespace
-}
 
 #[test]
 #[ignore = "needs a cluster"]
 fn a_pod_is_placed_again_when_the_scheduler_rejects_its_node() {
     let nodes = Node::lease_all();
     let wanted = nodes.last().unwrap();
+    let storage = SlowStorage::only_on(wanted.name());
     let (others, namespace) = (wanted.namespace(), Namespace::on(&nodes));
     // With this node full, the first try is bound to be on another.
     let everything = gpu("{}").count(wanted.gpus().len());
     others.pod("holder").gpu(everything).start();
 
-    let _elsewhere = nodes[..nodes.len() - 1]
-        .iter()
-        .map(occupy_port)
-        .collect::<Vec<_>>();
-
-    let pod = with_port(namespace.pod("pod")).gpu("{}").holding().create();
+    let pod = namespace
+        .pod("pod")
+        .volume(&storage)
+        .gpu("{}")
+        .holding()
+        .create();
     pod.wait_for_event("NodeRejected");
 
     others.clear();
@@ -46,9 +35,14 @@ fn a_pod_is_placed_again_when_the_scheduler_rejects_its_node() {
 #[ignore = "needs a cluster"]
 fn a_pod_that_can_run_nowhere_does_not_keep_its_gpus() {
     let node = Node::lease();
-    let namespace = occupy_port(&node);
+    let storage = SlowStorage::only_on("no-such-node");
+    let namespace = node.namespace();
     let everything = gpu("{}").count(node.gpus().len());
-    let stuck = with_port(namespace.pod("stuck")).gpu(everything).create();
+    let stuck = namespace
+        .pod("stuck")
+        .volume(&storage)
+        .gpu(everything)
+        .create();
     assert_mentions(&stuck.wait_for_verdict("NodeRejected"), &["scheduler"]);
     until("it to be tried again", || !node.grants().is_empty());
 
