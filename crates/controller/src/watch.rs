@@ -17,7 +17,8 @@ use serde::de::DeserializeOwned;
 use tracing::{error, warn};
 
 use crate::objects::{
-    Budget, Claim, Class, DisruptionBudget, Key, Ledger, Node, Pod, Slice, Volume, VolumeClaim,
+    Budget, Claim, Class, DisruptionBudget, Key, Ledger, Node, Pod, Quota, Slice, Volume,
+    VolumeClaim,
 };
 
 pub enum Change {
@@ -31,6 +32,7 @@ pub enum Change {
     Volume(Delta<Volume>),
     VolumeClaim(Delta<VolumeClaim>),
     Budget(Delta<Budget>),
+    Quota(Delta<Quota>),
     Allowance(Delta<GpuAllowance>),
     Catalog(Delta<GpuCatalog>),
     Disruption(Delta<DisruptionBudget>),
@@ -38,7 +40,7 @@ pub enum Change {
 }
 
 /// How many kinds of object are watched.
-pub const KINDS: usize = 14;
+pub const KINDS: usize = 15;
 
 pub enum Delta<T> {
     Put(Key, Box<T>),
@@ -62,6 +64,7 @@ pub fn all(client: &Client) -> impl futures::Stream<Item = Change> + Unpin + use
         changes::<core::PersistentVolume, _>(client, Change::Volume),
         changes::<core::PersistentVolumeClaim, _>(client, Change::VolumeClaim),
         changes::<GpuBudget, _>(client, Change::Budget),
+        changes::<core::ResourceQuota, _>(client, Change::Quota),
         changes::<GpuAllowance, _>(client, Change::Allowance),
         changes::<GpuCatalog, _>(client, Change::Catalog),
         changes::<policy::PodDisruptionBudget, _>(client, Change::Disruption),

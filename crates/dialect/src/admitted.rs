@@ -4,6 +4,8 @@
 //! worked out again from the records, so a forged one gets no more than writing those limits would.
 //! A record is a variable, since those cannot be edited, and every copy of a pod has them.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use crate::pod::{self, text};
@@ -24,6 +26,8 @@ const RECORD: &str = "ALIQUOT_LIMITS";
 pub struct Owed {
     pub name: String,
     pub spec: Value,
+    /// The names of the limits that it stands for.
+    pub resources: BTreeSet<String>,
 }
 
 impl Dialects {
@@ -72,6 +76,7 @@ impl Dialects {
             self.translate_as_named(&written, dialect.as_deref(), &reference, Some(&names))?;
         Ok(translation.map(|translation| Owed {
             name: name.into(),
+            resources: translation.resources().cloned().collect(),
             spec: translation.claim,
         }))
     }

@@ -43,10 +43,7 @@ impl Dialect {
             }
             if let Some(profile) = self.mig_profile(name) {
                 let mut ask = Ask::whole(Amount::new(name, value)?.number);
-                // A resource name has no `+`, and `.shared` marks the replicas of an instance.
-                let profile = profile
-                    .trim_end_matches(".shared")
-                    .replacen("gb.", "gb+", 1);
+                let profile = profile_named(profile);
                 ask.config.insert("mig".into(), json!({"profile": profile}));
                 asks.push(ask);
             }
@@ -114,6 +111,11 @@ impl Dialect {
             config: self.config.clone(),
         }))
     }
+}
+
+/// A resource name has no `+`, and `.shared` marks the replicas of an instance.
+pub fn profile_named(name: &str) -> String {
+    name.trim_end_matches(".shared").replacen("gb.", "gb+", 1)
 }
 
 /// One entry of a container's limits.

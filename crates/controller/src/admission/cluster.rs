@@ -3,17 +3,16 @@
 use std::fmt::Debug;
 use std::future::ready;
 
-use aliquot_api::{GpuBudget, GpuCatalog, Guarded, PARENT_LABEL, lineage};
+use aliquot_api::{GpuCatalog, Guarded};
 use aliquot_dialect::LimitRanges;
 use futures::future::{BoxFuture, select_all};
 use futures::{FutureExt, StreamExt};
-use k8s_openapi::api::core::v1::{LimitRange, Namespace, ResourceQuota};
+use k8s_openapi::api::core::v1::LimitRange;
 use k8s_openapi::api::resource::v1::DeviceClass;
-use kube::core::PartialObjectMeta;
 use kube::runtime::reflector::{self, ObjectRef, Store};
 use kube::runtime::watcher::Event;
 use kube::runtime::{WatchStreamExt, watcher};
-use kube::{Api, Client, Resource, ResourceExt};
+use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
 use serde_json::json;
 use tracing::warn;
@@ -23,9 +22,6 @@ use crate::objects::Class;
 pub struct Cluster {
     classes: Store<DeviceClass>,
     ranges: Store<LimitRange>,
-    quotas: Store<ResourceQuota>,
-    namespaces: Store<PartialObjectMeta<Namespace>>,
-    budgets: Store<PartialObjectMeta<GpuBudget>>,
     catalogs: Store<GpuCatalog>,
 }
 
@@ -36,9 +32,6 @@ impl Cluster {
         let cluster = Self {
             classes: mirror(client, &mut watches),
             ranges: mirror(client, &mut watches),
-            quotas: mirror(client, &mut watches),
-            namespaces: mirror(client, &mut watches),
-            budgets: mirror(client, &mut watches),
             catalogs: mirror(client, &mut watches),
         };
         (cluster, select_all(watches).map(drop))
@@ -46,10 +39,7 @@ impl Cluster {
 
     pub async fn listed(&self) -> anyhow::Result<()> {
         self.classes.wait_until_ready().await?;
-        self.ranges.wait_until_ready().await?;
-        self.quotas.wait_until_ready().await?;
-        self.namespaces.wait_until_ready().await?;
-        Ok(self.budgets.wait_until_ready().await?)
+        Ok(self.ranges.wait_until_ready().await?)
     }
 
     pub fn class(&self, name: &str) -> Option<Class> {
@@ -68,34 +58,6 @@ impl Cluster {
         self.catalogs
             .find(|catalog| catalog.spec.mps_hides_shm)
             .is_some()
-    }
-
-    /// A quota of the namespace on a resource that `wanted` accepts: its name, and the key in it.
-    pub fn quota_on(
-        &self,
-        namespace: &str,
-        wanted: impl Fn(&str) -> bool,
-    ) -> Option<(String, String)> {
-        let key = |quota: &ResourceQuota| {
-            let mut keys = quota.spec.as_ref()?.hard.as_ref()?.keys();
-            let is_wanted = |key: &&String| {
-                let mut names = ["requests.", "limits.", ""].into_iter();
-                names.any(|prefix| key.strip_prefix(prefix).is_some_and(&wanted))
-            };
-            keys.find(is_wanted).cloned()
-        };
-        let quota = (self.quotas).find(|quota| is_in(quota, namespace) && key(quota).is_some())?;
-        Some((quota.name_any(), key(&quota)?))
-    }
-
-    /// Whether the namespace or an ancestor has a budget.
-    pub fn is_budgeted(&self, namespace: &str) -> bool {
-        let line = lineage(namespace.to_owned(), |name| {
-            let child = self.namespaces.get(&ObjectRef::new(name))?;
-            child.labels().get(PARENT_LABEL).cloned()
-        });
-        let budget = (self.budgets).find(|budget| line.iter().any(|name| is_in(budget, name)));
-        budget.is_some()
     }
 }
 

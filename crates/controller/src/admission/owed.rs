@@ -22,7 +22,7 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::json;
 use tracing::{info, warn};
 
-use crate::objects::GENERATED;
+use crate::objects::{GENERATED, ORIGIN, Origin};
 use crate::writes::{note, recorder};
 
 /// Enough to keep up with the workload controllers, whose pods these are.
@@ -126,9 +126,10 @@ impl Maker {
         if claims.get_metadata_opt(&owed.name).await?.is_some() {
             return Ok(());
         }
+        let origin = json!(Origin::new(pod, owed.resources)).to_string();
         let metadata = json!({
             "name": owed.name,
-            "annotations": {GENERATED: CLAIM_ALIAS},
+            "annotations": {GENERATED: CLAIM_ALIAS, ORIGIN: origin},
             "ownerReferences": [pod.controller_owner_ref(&())],
         });
         let claim = serde_json::from_value(json!({"metadata": metadata, "spec": owed.spec}));

@@ -45,22 +45,6 @@ pub fn admit(
     };
     ranges.check(dialects, &admitted)?;
     ranges.leave_zeros(&written, &mut admitted.pod);
-
-    // Any name of any dialect that has one of the pod's counts, since its system filled in those
-    // that a pod left out, and since the pod chooses its own label.
-    let all = dialects.iter().map(|(_, dialect)| dialect);
-    let spoken =
-        Vec::from_iter(all.filter(|one| admitted.resources().any(|name| one.has_name(name))));
-    let is_removed = |resource: &str| spoken.iter().any(|dialect| dialect.has_name(resource));
-    let namespace = &pod.namespace;
-    if let Some((quota, key)) = cluster.quota_on(namespace, is_removed)
-        && !cluster.is_budgeted(namespace)
-    {
-        bail!(
-            "ResourceQuota {quota} limits {key}, and would not count this pod once its limits are \
-             a claim; have a GpuBudget created in namespace {namespace} or in one of its ancestors"
-        );
-    }
     let changed = Admitted::changed(&pod.object, &admitted.pod);
     let hidden = hidden_shm(cluster, &admitted);
     let scheduler = &pod.object["spec"]["schedulerName"];

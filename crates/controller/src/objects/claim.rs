@@ -1,9 +1,10 @@
 use aliquot_api::{API_VERSION, Allocated, ClaimUid, DRIVER, Grant, GrantId};
+use aliquot_dialect::CLAIM_ALIAS;
 use k8s_openapi::api::resource::v1::{DeviceAllocationResult, DeviceClaim, ResourceClaim};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::Foothold;
+use super::{Foothold, ORIGIN, Origin};
 use crate::suit::NodeTerms;
 
 /// While this is on a claim, Kubernetes deallocates it when its last pod is done.
@@ -22,6 +23,8 @@ pub struct Claim {
     pub deleting: bool,
     /// It was made for one pod, from a template or from its limits.
     pub generated: bool,
+    /// `Some` if that was from its limits.
+    pub origin: Option<Box<Origin>>,
     /// What the finalizers must become before the claim is allocated, unless they are so already.
     pub missing_finalizers: Option<Vec<String>>,
     /// The UIDs of the pods that may use it.
@@ -69,7 +72,12 @@ impl Claim {
 
 impl From<ResourceClaim> for Claim {
     fn from(claim: ResourceClaim) -> Self {
-        let generated = claim.annotations().contains_key(GENERATED);
+        let alias = claim.annotations().get(GENERATED);
+        let generated = alias.is_some();
+        let origin = alias.filter(|alias| *alias == CLAIM_ALIAS).map(|_| {
+            let written = claim.annotations().get(ORIGIN);
+            (written.and_then(|text| serde_json::from_str(text).ok())).unwrap_or_default()
+        });
         let past_grant = claim.annotations().get(VOID_GRANT).map(GrantId::new);
         let status = claim.status.unwrap_or_default();
         let version = super::version(&claim.metadata);
@@ -81,6 +89,7 @@ impl From<ResourceClaim> for Claim {
             version,
             deleting: claim.metadata.deletion_timestamp.is_some(),
             generated,
+            origin,
             past_grant,
             missing_finalizers: (!protected).then_some(finalizers),
             reserved_for: status

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use aliquot_allocator::Interned;
 use aliquot_api::{Allowance, Charge, Grant, Measure, Tenants};
 
-use crate::objects::Key;
+use super::quotas::Quotas;
+use crate::objects::{Key, Origin};
 
-/// By the namespace of the budget.
+/// By the namespace of the budget, or the name of a quota's account.
 pub type Charges = BTreeMap<String, Charge>;
 
 /// A payer, a measure and its amount. A node's [`Charges`] take a tenth of the memory in this form.
@@ -17,7 +18,8 @@ type Entry = (Arc<(String, Measure)>, u64);
 #[derive(Default)]
 pub struct Accounts {
     pub tenants: Tenants,
-    /// The namespaces whose labels or budgets have changed since the last decision.
+    pub quotas: Quotas,
+    /// The namespaces whose labels, budgets or quotas have changed since the last decision.
     pub changed: BTreeSet<String>,
     /// Some budget's use has fallen since the last decision.
     pub freed: bool,
@@ -32,7 +34,7 @@ pub struct Accounts {
     used: Charges,
 }
 
-/// One limit of one budget.
+/// One limit of one budget, or of one quota.
 pub struct Limit {
     pub budget: Key,
     pub measure: Measure,
@@ -47,9 +49,13 @@ impl Limit {
 }
 
 impl Accounts {
+    pub fn has_limits(&self) -> bool {
+        self.tenants.has_budgets() || !self.quotas.is_empty()
+    }
+
     /// Whether there is anything to count, or to forget.
     pub fn is_needed(&self) -> bool {
-        self.tenants.has_budgets() || !self.by_node.is_empty()
+        self.has_limits() || !self.by_node.is_empty()
     }
 
     pub fn note_change(&mut self, namespace: String) {
@@ -57,13 +63,17 @@ impl Accounts {
         self.version += 1;
     }
 
+    /// Has the next change count every node again.
+    pub fn demand_recount(&mut self) {
+        self.counted.clear();
+    }
+
     /// Whether every node must be counted again, now that the tree has changed.
     pub fn start_recount(&mut self) -> bool {
         let has_moved =
             |(name, then): (&String, &Option<_>)| then.is_none() || *then != self.standing(name);
-        let is_due = self.counted.is_empty()
-            || self.counted.iter().any(has_moved)
-            || !self.tenants.has_budgets();
+        let is_due =
+            self.counted.is_empty() || self.counted.iter().any(has_moved) || !self.has_limits();
         if is_due {
             self.counted.clear();
         }
@@ -80,12 +90,16 @@ impl Accounts {
         (!self.tenants.is_cut_off(namespace)).then(|| payers.collect())
     }
 
-    /// Replaces what is counted for `node`.
-    pub fn count<'a>(&mut self, node: &str, grants: impl Iterator<Item = &'a Grant>) {
+    /// Replaces what is counted for `node`. A grant has an origin if quotas may count it.
+    pub fn count<'a>(
+        &mut self,
+        node: &str,
+        grants: impl Iterator<Item = (&'a Grant, Option<&'a Origin>)>,
+    ) {
         let mut after = Charges::new();
-        for grant in grants {
+        for (grant, origin) in grants {
             let namespace = &grant.claim.namespace;
-            if self.tenants.has_budgets() && !self.counted.contains_key(namespace) {
+            if self.has_limits() && !self.counted.contains_key(namespace) {
                 self.counted
                     .insert(namespace.clone(), self.standing(namespace));
             }
@@ -93,6 +107,12 @@ impl Accounts {
             for payer in payers {
                 let charge = after.entry(payer.into()).or_default();
                 charge.extend(Charge::of(&grant.requests).iter());
+            }
+            // As in Kubernetes, a pod that is gone has left its quota, whatever its node says.
+            if let Some(origin) = origin.filter(|_| !grant.releasing) {
+                for (payer, cost) in self.quotas.charges(namespace, origin, &grant.requests) {
+                    after.entry(payer).or_default().extend(cost.iter());
+                }
             }
         }
         after.retain(|_, charge| *charge != Charge::default());
@@ -154,11 +174,13 @@ impl Accounts {
         self.limits(namespace).into_iter().map(left).collect()
     }
 
-    /// Whether `grant`, which is counted, has a part in some use that is past its limit.
+    /// Whether `grant`, which is counted, has a part in some use that is past its limit. Under a
+    /// quota, it is enough that it may have.
     pub fn is_overdrawn_by(&self, grant: &Grant) -> bool {
         let charge = Charge::of(&grant.requests);
         let mut limits = self.limits(&grant.claim.namespace).into_iter();
         limits.any(|limit| limit.used > limit.most && charge.get(&limit.measure) > 0)
+            || self.is_over_quota(&grant.claim.namespace)
     }
 }
 

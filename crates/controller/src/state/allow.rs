@@ -1,9 +1,10 @@
-//! What a pod may take: the least of its budgets, its entitlements and its classes' maximums.
+//! What a pod may take: the least of its budgets and quotas, its entitlements and its classes' maximums.
 
 use std::collections::BTreeSet;
 use std::mem::take;
 
-use aliquot_api::{Broken, Charge, ENTITLEMENT_PREFIX, Measure};
+use aliquot_api::{Allowance, Broken, Charge, ENTITLEMENT_PREFIX, Measure};
+use aliquot_dialect::Counts;
 
 use super::accounts::Limit;
 use super::{State, claim_keys};
@@ -19,9 +20,23 @@ pub enum Barred {
 
 /// One bound on what a pod takes.
 pub enum Cap {
-    Entitlement { class: String, entitlement: String },
-    PerPod { class: String, most: u64, held: u64 },
+    Entitlement {
+        class: String,
+        entitlement: String,
+    },
+    PerPod {
+        class: String,
+        most: u64,
+        held: u64,
+    },
     Budget(Limit),
+    /// `exempt` is what the pod takes beside what the quota counts.
+    Quota {
+        limit: Limit,
+        key: String,
+        counts: Counts,
+        exempt: u64,
+    },
 }
 
 impl Cap {
@@ -32,6 +47,9 @@ impl Cap {
                 (Measure::Class(class.clone()), most.saturating_sub(*held))
             }
             Self::Budget(limit) => (limit.measure.clone(), limit.left()),
+            Self::Quota { limit, exempt, .. } => {
+                (limit.measure.clone(), limit.left().saturating_add(*exempt))
+            }
         }
     }
 
@@ -71,6 +89,21 @@ impl Cap {
                 );
                 ("OverBudget", message)
             }
+            Self::Quota {
+                limit,
+                key,
+                counts,
+                exempt,
+            } => {
+                let amounts = [limit.most, limit.used, needed.saturating_sub(*exempt)];
+                let [most, used, needed] = amounts.map(|amount| counts.show(amount));
+                let message = format!(
+                    "ResourceQuota {} limits {key} to {most}, with {used} in use; \
+                     the pod needs {needed}",
+                    limit.budget.name
+                );
+                ("OverQuota", message)
+            }
         }
     }
 }
@@ -95,7 +128,9 @@ impl State {
             return Err(Barred::Broken(broken));
         }
         let limits = self.accounts.limits(&key.namespace);
-        if !limits.is_empty() && !self.fence.is_closed() {
+        let quotas = self.quota_caps(&key.namespace, ask);
+        let is_limited = !limits.is_empty() || !quotas.is_empty();
+        if is_limited && !self.fence.is_closed() {
             return Err(Barred::ForNow);
         }
 
@@ -117,7 +152,15 @@ impl State {
             }));
         }
         caps.extend(limits.into_iter().map(Cap::Budget));
+        caps.extend(quotas);
         Ok(caps)
+    }
+
+    /// What the pod's budgets and quotas leave it.
+    pub(super) fn remaining(&self, key: &Key, ask: &aliquot_allocator::Pod) -> Allowance {
+        let budgets = self.accounts.remaining(&key.namespace);
+        let quotas = self.quota_caps(&key.namespace, ask);
+        budgets.iter().chain(quotas.iter().map(Cap::left)).collect()
     }
 
     /// Counts the grants on `node`, and those that its claims have but its ledger has lost.
@@ -130,6 +173,12 @@ impl State {
             .book
             .grants()
             .chain(lost.iter().map(|(_, grant)| grant));
+        let has_quotas = !self.accounts.quotas.is_empty();
+        let grants = grants.map(|grant| {
+            let key = || Key::new(&grant.claim.namespace, &grant.claim.name);
+            let claim = has_quotas.then(|| self.claims.get(&key())).flatten();
+            (grant, claim.and_then(|claim| claim.origin.as_deref()))
+        });
         self.accounts.count(node, grants);
     }
 
@@ -158,9 +207,10 @@ impl State {
         if take(&mut self.accounts.spent) {
             let poorer = limited.clone().filter(|(pod, waiting)| {
                 waiting.hold.is_some()
-                    && !(waiting.remaining).is_within(&self.accounts.remaining(&pod.namespace))
+                    && !(waiting.remaining).is_within(&self.remaining(pod, &waiting.needs.ask))
             });
-            self.stale_pods.extend(poorer.map(|(pod, _)| pod.clone()));
+            let poorer = Vec::from_iter(poorer.map(|(pod, _)| pod.clone()));
+            self.stale_pods.extend(poorer);
         }
         if !take(&mut self.accounts.freed) {
             return Vec::new();
@@ -172,7 +222,7 @@ impl State {
     /// was short of.
     pub(super) fn is_richer(&self, pod: &Key) -> bool {
         self.queue.waiting.get(pod).is_some_and(|waiting| {
-            let now = self.accounts.remaining(&pod.namespace);
+            let now = self.remaining(pod, &waiting.needs.ask);
             let is_left =
                 |(measure, needed): &(_, u64)| now.get(measure).is_none_or(|left| left >= *needed);
             !now.is_within(&waiting.remaining) && waiting.short_of.as_ref().is_none_or(is_left)

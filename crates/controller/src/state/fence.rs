@@ -1,6 +1,6 @@
 //! Makes sure that the grants which budgets count are all that there will be.
 //!
-//! A ledger's generation guards one node, but a budget spans them all. So while any budget exists,
+//! A ledger's generation guards one node, but a budget spans them all. So while any budget or quota exists,
 //! a leader writes its mark into every ledger that lacks it, which fails whatever an earlier leader
 //! decided before. Pods under a budget wait for that; other pods do not. A leader that sees a new
 //! mark of another's decides nothing until it has read the Lease again, so it cannot build on it.
@@ -124,7 +124,7 @@ impl State {
     /// Fences the next few ledgers, or wakes the pods that waited for the last.
     pub(super) fn close_fence(&mut self, now: Instant) {
         let mut next = self.failing_ledgers_due(now);
-        if self.fence.is_closed() || !self.accounts.tenants.has_budgets() {
+        if self.fence.is_closed() || !self.accounts.has_limits() {
             if self.fence.since.take().is_some() {
                 self.stale_pods.extend(self.deferred.iter().cloned());
             }

@@ -5,7 +5,7 @@
 //! stale pod its turn ([`serve`]), which ends in GPUs ([`place`]) or in the [`queue`], with the reason
 //! for that ([`report`]).
 //!
-//! Budgets are counted in [`accounts`], behind a [`fence`], and bound what a pod may take
+//! Budgets and [`quotas`] are counted in [`accounts`], behind a [`fence`], and bound what a pod may take
 //! ([`allow`]). Tenants read of them, and of the [`catalog`], on the [`board`].
 //!
 //! A pod that has no room may [`preempt`] others. One that is not bound in time gives its GPUs back
@@ -29,6 +29,7 @@ mod place;
 mod preempt;
 mod pulse;
 mod queue;
+mod quotas;
 mod reach;
 mod refusals;
 mod report;
@@ -46,9 +47,11 @@ mod workload;
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::mem::{Discriminant, take};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aliquot_api::GrantId;
+use aliquot_dialect::Dialects;
 
 use self::accounts::Accounts;
 use self::board::Board;
@@ -60,6 +63,7 @@ use self::fleet::Fleet;
 use self::pace::Pace;
 use self::preempt::{Preemption, Prospects};
 use self::queue::Queue;
+use self::quotas::Quotas;
 use self::reach::Storage;
 use self::refusals::Refusals;
 use self::report::Reports;
@@ -150,6 +154,12 @@ impl PodEntry {
 }
 
 impl State {
+    pub fn new(dialects: Arc<Dialects>) -> Self {
+        let mut state = Self::default();
+        state.accounts.quotas = Quotas::new(dialects);
+        state
+    }
+
     /// The writes that bring the cluster closer to what it should be.
     pub fn decide(&mut self, now: Instant) -> Vec<Write> {
         if self.listed.len() < KINDS {

@@ -69,6 +69,9 @@ impl State {
                     s.board.budgets().collect()
                 })
             }
+            Change::Quota(delta) => {
+                self.apply(delta, now, Self::put_quota, |s| s.accounts.quotas.keys())
+            }
             Change::Allowance(delta) => self.apply(delta, now, Self::put_allowance, |s| {
                 s.board.allowances().collect()
             }),

@@ -80,8 +80,8 @@ impl State {
             (self.fleet).hold(&hold.node, key.clone(), &hold.gpus, held_at);
         }
         let waiting = Waiting {
+            remaining: self.remaining(key, &needs.ask),
             needs,
-            remaining: self.accounts.remaining(&key.namespace),
             short_of,
             on_neighbours,
             until,

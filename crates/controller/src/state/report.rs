@@ -16,6 +16,7 @@ pub const REASONS: &[&str] = &[
     "NoScheduler",
     WRONG_NODE,
     "OverBudget",
+    "OverQuota",
     "InvalidBudget",
     "CountingBudgets",
     "NotEntitled",

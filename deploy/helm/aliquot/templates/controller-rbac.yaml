@@ -6,7 +6,7 @@ metadata:
   name: aliquot-controller
 rules:
 - apiGroups: [""]
-  resources: [namespaces, nodes, persistentvolumeclaims, persistentvolumes]
+  resources: [namespaces, nodes, persistentvolumeclaims, persistentvolumes, resourcequotas]
   verbs: [list, watch]
 # An annotation wakes the kubelet for a pod that was bound before its claim was allocated.
 - apiGroups: [""]

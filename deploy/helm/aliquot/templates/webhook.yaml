@@ -37,7 +37,7 @@ rules:
   resourceNames: [aliquot-webhook, zz-aliquot-webhook]
   verbs: [get, list, watch, patch]
 - apiGroups: [""]
-  resources: [limitranges, resourcequotas]
+  resources: [limitranges]
   verbs: [list, watch]
 {{- include "aliquot.bindings" (dict "name" "aliquot-webhook" "account" "aliquot-controller" "root" .) }}
 {{- end }}

@@ -203,9 +203,15 @@ impl State {
     /// Counts what has been promised at `priority` or above as taken from the budgets in `caps`.
     pub(super) fn charge_promises(&self, caps: &mut [Cap], priority: i32) {
         for cap in caps {
-            let Cap::Budget(limit) = cap else { continue };
+            let is_quota = matches!(cap, Cap::Quota { .. });
+            let (Cap::Budget(limit) | Cap::Quota { limit, .. }) = cap else {
+                continue;
+            };
             for (pod, promise) in &self.preemption.promises {
-                let payers = self.accounts.tenants.payers(&pod.namespace);
+                let payers = match is_quota {
+                    true => vec![&*pod.namespace],
+                    false => self.accounts.tenants.payers(&pod.namespace),
+                };
                 if promise.priority >= priority && payers.contains(&&*limit.budget.namespace) {
                     limit.used += Charge::of(&promise.requests).get(&limit.measure);
                 }

@@ -13,5 +13,6 @@ mod pace;
 mod preemption;
 mod promises;
 mod queueing;
+mod quotas;
 mod restrictions;
 mod world;

@@ -2,13 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use aliquot_e2e::{Node, Pod, eventually, until, yaml};
-use k8s_openapi::api::core::v1::{self as core, ResourceQuota};
+use aliquot_e2e::{Node, Pod, yaml};
+use k8s_openapi::api::core::v1::{self as core};
 use serde_json::json;
 
 use super::{DIALECT, limited, sizes};
 use crate::assert_mentions;
-use crate::budgets::{child, limit};
 
 #[test]
 #[ignore = "needs a cluster"]
@@ -123,23 +122,6 @@ fn a_dialect_is_read_only_where_a_label_switches_it_on() {
     assert_eq!(is_taken(&hami, Some("gpushare")), Ok(false));
     let misspelt = is_taken(&plain, Some("HAMi")).unwrap_err();
     assert_mentions(&misspelt, &[DIALECT, "hami"]);
-}
-
-#[test]
-#[ignore = "needs a cluster"]
-fn a_quota_on_a_removed_name_refuses_pods_until_a_budget_covers_them() {
-    let node = Node::lease();
-    let parent = node.namespace();
-    let namespace = child(&node, &parent).speaking("hami");
-    let quota = "{metadata: {name: gpus}, spec: {hard: {limits.nvidia.com/gpumem: 4k}}}";
-    namespace.create::<ResourceQuota>(yaml(quota));
-    let admit =
-        |limits| namespace.dry_run::<core::Pod>(limited(&namespace, "a", limits).manifest());
-
-    let refusal = eventually("a refusal", || admit("nvidia.com/gpu: '1'").err());
-    assert_mentions(&refusal, &["gpus", "limits.nvidia.com/gpumem", "GpuBudget"]);
-    limit(&parent, "{memory: 4Gi}");
-    until("admission", || admit("nvidia.com/gpu: '1'").is_ok());
 }
 
 #[test]

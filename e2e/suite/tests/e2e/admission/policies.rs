@@ -1,10 +1,13 @@
 //! LimitRanges and ResourceQuotas on the names that become claims.
 
+use std::thread;
+
 use aliquot_e2e::{Node, Pod, eventually, kubectl_line, until, yaml};
-use k8s_openapi::api::core::v1::{self as core, LimitRange};
+use k8s_openapi::api::core::v1::{self as core, LimitRange, ResourceQuota};
 
 use super::{limited, sizes};
 use crate::assert_mentions;
+use crate::budgets::{child, limit};
 
 #[test]
 #[ignore = "needs a cluster"]
@@ -62,4 +65,38 @@ spec:
     let copy = format!("debug asks --copy-to=copy --profile=baseline --set-image main={image}");
     kubectl_line(&format!("-n {} {copy}", namespace.name()));
     assert_eq!(sizes(&Pod::new(&namespace.get("copy"))), [8000]);
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn a_quota_holds_under_a_budget_for_pods_that_come_at_once() {
+    let node = Node::lease();
+    let parent = node.namespace();
+    let namespace = child(&node, &parent).speaking("hami");
+    limit(&parent, "{memory: 40Gi}");
+    namespace.create::<ResourceQuota>(yaml(
+        "{metadata: {name: gpus}, spec: {hard: {requests.nvidia.com/gpumem: 2k}, scopes: [NotTerminating]}}",
+    ));
+    let pod =
+        |name: &str, mib: u64| limited(&namespace, name, &format!("nvidia.com/gpumem: '{mib}'"));
+    let large = limited(&namespace, "large", "aliquot.dev/gpu-memory: 3Gi").create();
+    let manifests = ["a", "b", "c"].map(|name| pod(name, 1000).manifest());
+    let pods = thread::scope(|scope| {
+        let create = |manifest| scope.spawn(|| Pod::new(&namespace.create(manifest)));
+        manifests.map(create).map(|made| made.join().unwrap())
+    });
+    large.wait_for_verdict("OverQuota");
+    until("two grants", || node.grants().len() == 2);
+
+    let timed = pod("timed", 5000).spec("activeDeadlineSeconds: 600");
+    assert_eq!(sizes(&timed.create()), [5000]);
+    let is_running = |pod: &&Pod| pod.is_running();
+    until("two of the three", || {
+        pods.iter().filter(is_running).count() == 2
+    });
+    let waiting = pods.iter().find(|pod| !is_running(pod)).unwrap();
+    let why = waiting.wait_for_verdict("OverQuota");
+    assert_mentions(&why, &["ResourceQuota gpus", "nvidia.com/gpumem to 2000Mi"]);
+    pods.iter().find(is_running).unwrap().clone().delete();
+    assert_eq!(sizes(waiting), [1000]);
 }
