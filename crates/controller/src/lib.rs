@@ -142,7 +142,7 @@ async fn allocate(
     let evictor = writes::evictor().await?;
     let writer = Writer::new(client.clone(), evictor, &args.namespace, &args.identity);
     let mut changes = watch::all(&client);
-    let mut state = State::new(args.admission.dialects.clone());
+    let mut state = State::new(&args.namespace, args.admission.dialects.clone());
     state.tell_time(Timestamp::now().as_second());
     let mut writing = JoinSet::new();
     let mut ticks = tokio::time::interval(TICK);

@@ -13,6 +13,7 @@ pub struct Node {
     pub labels: Labels,
     /// Those that keep new pods away. A cordon and a node that is not ready are among them.
     pub taints: Vec<Taint>,
+    pub is_ready: bool,
     pub allocatable: Resources,
     pub other_allocatable: OtherResources,
     pub restrictions: Result<Restrictions, InvalidRestriction>,
@@ -65,6 +66,7 @@ impl From<core::Node> for Node {
             upgrade: Upgrade::of(&labels, is_cordoned),
             labels,
             taints,
+            is_ready: !not_ready,
             restrictions: Restrictions::of(&node.metadata.annotations.unwrap_or_default()),
             other_allocatable: other_amounts(status.allocatable.as_ref()),
             allocatable: Resources {

@@ -17,6 +17,9 @@ pub const DEFAULT_GRACE: i64 = 30;
 /// The annotation of a static pod's stand-in.
 const MIRROR: &str = "kubernetes.io/config.mirror";
 
+/// The label by which the chart selects the kubelet plugin's pods.
+const PLUGIN: (&str, &str) = ("app.kubernetes.io/component", "kubelet-plugin");
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pod {
     pub uid: String,
@@ -34,6 +37,8 @@ pub struct Pod {
     /// Its `schedulerName`, unless that is the default.
     pub scheduler: Option<Box<str>>,
     pub attempt: Attempt,
+    /// Its kubelet has got past preparing its claims.
+    pub has_started: bool,
     /// It has run to its end, and takes nothing of its node any more.
     pub finished: bool,
     /// The UID of its controller.
@@ -128,10 +133,15 @@ impl From<core::Pod> for Pod {
         let own_grace = spec
             .termination_grace_period_seconds
             .unwrap_or(DEFAULT_GRACE);
+        let holds = |name| condition(name).is_some_and(|c| c.status == "True");
+        let labels = metadata.labels.unwrap_or_default();
+        let is_plugin = labels.get(PLUGIN.0).is_some_and(|it| it == PLUGIN.1);
         let profile = Arc::new(Profile {
+            plugin_is_ready: is_plugin
+                .then(|| holds("Ready") && metadata.deletion_timestamp.is_none()),
             anti_affinity: anti_affinity(&namespace, &spec),
             namespace,
-            labels: metadata.labels.unwrap_or_default(),
+            labels,
             cpu_millis,
             memory_bytes,
             other_resources: other_requests(&spec, &status),
@@ -163,6 +173,8 @@ impl From<core::Pod> for Pod {
                 None => Attempt::of(condition("PodScheduled")),
             },
             nominated,
+            has_started: status.phase.as_deref() == Some("Running")
+                || holds("PodReadyToStartContainers"),
             finished,
             foothold: Foothold::of_pod(&spec, &status).filter(|_| !finished),
             owner: owner.map(|owner| owner.uid),

@@ -1,4 +1,5 @@
-//! Closes a node to new claims while its driver is upgraded, or while another system has its GPUs.
+//! Closes a node to new claims while its driver is upgraded, while another system has its GPUs, or
+//! during one of its plugin's [outages](super::outages).
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -7,7 +8,8 @@ use kube::runtime::events::EventType;
 use tracing::info;
 
 use super::State;
-use crate::objects::{Foothold, Key, Node};
+use super::outages::{Outage, Stage};
+use crate::objects::{Foothold, Key, Ledger, Node};
 use crate::writes::{Edit, News, Subject, Write};
 
 /// mig-manager writes the first of these labels, and the GPU Operator runs it by the second. The
@@ -109,14 +111,20 @@ impl State {
 
     /// The search goes by what is in memory. The ledger's copy is for people.
     pub(super) fn review_closure(&mut self, name: &str) {
+        self.review_outage(name);
         let node = self.around.nodes.get(name).filter(|node| node.is_served());
         let closure = node.and_then(|node| self.rivals.closure(node));
+        let outage = self.outages.get(name).filter(|_| closure.is_none());
+        let may_pass = outage.is_some_and(|outage| outage.stage == Stage::New);
+        let closure = closure.or(outage.map(Outage::closure));
         let reason = closure.as_ref().map(|closure| closure.reason);
         if super::observe::replace(&mut self.around.closures, name.into(), reason) {
             self.fleet.open(name);
         }
         let book = &mut self.fleet.site(name).book;
-        if book.is_idle() && (book.stored()).is_some_and(|ledger| ledger.closed != closure) {
+        let is_outdated =
+            |ledger: &Ledger| ledger.closed != closure && (ledger.closed.is_some() || !may_pass);
+        if book.is_idle() && book.stored().is_some_and(is_outdated) {
             book.queue(Edit::Close(closure));
         }
     }

@@ -179,6 +179,7 @@ impl State {
                 self.preempted(eviction, result, now);
             }
             Outcome::Eviction(eviction, result) => self.evicted(eviction, result, now),
+            Outcome::Replacement(pod, read) => self.stuck.replacement_read(&pod, read),
             Outcome::Told => {}
             Outcome::Leads(leads) => self.fence.lease_read(leads),
         }

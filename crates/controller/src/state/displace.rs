@@ -13,7 +13,7 @@ use aliquot_api::{Grant, Inventory};
 
 use super::{State, claim_keys};
 use crate::objects::{Claim, Key, Pod, PodRef};
-use crate::suit::Filter;
+use crate::suit::{Filter, Rules};
 use crate::writes::{Eviction, Write};
 
 /// How long a pod has to get other GPUs of its node. The node must first let go of the old grant.
@@ -171,16 +171,29 @@ impl State {
         let pod = &self.pods[key].pod;
         // Such an allocation is its node's or another pod's to give up, so the pod waits in no queue.
         let is_tied = self.any_claim(key, |claim| self.is_of_no_use(claim, pod));
-        pod.owner.is_some() && (is_tied || (!pod.profile.is_fixture && self.replacement_fits(key)))
+        pod.owner.is_some()
+            && !self.is_node_awaited(pod)
+            && (is_tied || (!pod.profile.is_fixture && self.replacement_fits(key)))
     }
 
     /// Whether a pod like this one, which waits in the queue, would fit on another node.
     fn replacement_fits(&mut self, key: &Key) -> bool {
+        let ask = (self.queue.waiting.get(key)).map(|waiting| waiting.needs.ask.clone());
+        ask.is_some_and(|ask| self.fits_elsewhere(key, ask, None))
+    }
+
+    /// Whether a pod like this bound one would get `ask` on another node. Without `rules`, it goes by
+    /// those that the pod has kept.
+    pub(super) fn fits_elsewhere(
+        &mut self,
+        key: &Key,
+        ask: aliquot_allocator::Pod,
+        rules: Option<&Rules>,
+    ) -> bool {
         let pod = &self.pods[key].pod;
-        let rules = pod.rules_if_replaced.as_deref();
+        let rules = rules.or(pod.rules_if_replaced.as_deref());
         let reach = self.storage.reach(key, pod, rules, &self.claims);
-        let (Some(rules), Some(reach), Some(waiting)) = (rules, reach, self.queue.waiting.get(key))
-        else {
+        let (Some(rules), Some(reach)) = (rules, reach) else {
             return false;
         };
         let (names, around) = (&self.fleet.names, &self.around);
@@ -193,7 +206,7 @@ impl State {
         };
         let ask = aliquot_allocator::Pod {
             resources: pod.profile.resources(),
-            ..waiting.needs.ask.clone()
+            ..ask
         };
         self.fleet.cluster.place(&ask, suits).is_some()
     }

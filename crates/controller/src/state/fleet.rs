@@ -86,10 +86,11 @@ impl Fleet {
         let Some(site) = self.sites.get_mut(name) else {
             return;
         };
-        // A ledger that belongs to an earlier node of this name is about to be collected.
+        // A ledger that belongs to an earlier node of this name is about to be collected. One
+        // that was orphaned never will be, and so serves the next node too.
         let takes_claims =
             (around.nodes.get(name).zip(site.book.stored())).is_some_and(|(node, ledger)| {
-                node.is_served() && ledger.owner.as_ref() == Some(&node.uid)
+                node.is_served() && ledger.owner.as_ref().is_none_or(|uid| *uid == node.uid)
             });
         let id = match (site.id, takes_claims) {
             (None, false) => return,

@@ -10,6 +10,9 @@
 //!
 //! A pod that has no room may [`preempt`] others. One that is not bound in time gives its GPUs back
 //! ([`unbound`], [`schedulers`]), and one that is bound where it has none is moved ([`displace`]).
+//!
+//! A node takes no claims during [`closures`], such as its plugin's [`outages`], which may leave
+//! pods [`stuck`] on it.
 
 mod accounts;
 mod allow;
@@ -24,6 +27,7 @@ mod fence;
 mod fleet;
 mod nominate;
 mod observe;
+mod outages;
 mod pace;
 mod place;
 mod preempt;
@@ -37,6 +41,7 @@ mod schedulers;
 mod search;
 mod serve;
 mod settle;
+mod stuck;
 mod tenancy;
 #[cfg(test)]
 mod tests;
@@ -60,6 +65,7 @@ use self::displace::Displaced;
 use self::drain::Drains;
 use self::fence::Fence;
 use self::fleet::Fleet;
+use self::outages::Outages;
 use self::pace::Pace;
 use self::preempt::{Preemption, Prospects};
 use self::queue::Queue;
@@ -68,6 +74,7 @@ use self::reach::Storage;
 use self::refusals::Refusals;
 use self::report::Reports;
 use self::schedulers::Schedulers;
+use self::stuck::StuckPods;
 use self::unbound::Unbound;
 use self::vacate::Leavers;
 use crate::objects::{Claim, Key, Pod, PodRef};
@@ -79,6 +86,8 @@ use crate::writes::{Allocate, Write};
 
 #[derive(Default)]
 pub struct State {
+    /// Aliquot's own, where the plugins' pods are.
+    namespace: String,
     /// Nothing is decided until every kind has been listed once.
     listed: HashSet<Discriminant<Change>>,
     offer: Offer,
@@ -88,6 +97,8 @@ pub struct State {
     fence: Fence,
     board: Board,
     rivals: Rivals,
+    outages: Outages,
+    stuck: StuckPods,
     leavers: Leavers,
     displaced: Displaced,
     drains: Drains,
@@ -154,8 +165,11 @@ impl PodEntry {
 }
 
 impl State {
-    pub fn new(dialects: Arc<Dialects>) -> Self {
-        let mut state = Self::default();
+    pub fn new(namespace: &str, dialects: Arc<Dialects>) -> Self {
+        let mut state = Self {
+            namespace: namespace.into(),
+            ..Self::default()
+        };
         state.accounts.quotas = Quotas::new(dialects);
         state
     }
@@ -215,6 +229,7 @@ impl State {
         self.give_up_on_unbound(now);
         self.give_up_on_schedulers(now);
         self.tick_preemption(now);
+        self.tick_outages(now);
         self.vacate(now);
         self.label_drainable(now);
         self.report_slow_fence(now);

@@ -5,6 +5,7 @@ use std::time::Instant;
 use super::State;
 use super::allow::{Barred, Cap};
 use super::displace::WRONG_NODE;
+use super::outages::PLUGIN_UNAVAILABLE;
 use super::queue::{Hold, Waiting};
 use super::search::Wait;
 use crate::objects::Key;
@@ -48,6 +49,12 @@ impl State {
         let on_neighbours = search.depends_on_neighbours();
         let ((mut reason, mut message), until) = match wait {
             Wait::NoRoom => (search.explain(&caps), None),
+            Wait::Outage { node, cause, until } => {
+                let message = format!(
+                    "node {node} has room for the pod, but takes no new claims, because {cause}"
+                );
+                ((PLUGIN_UNAVAILABLE, message), until)
+            }
             Wait::Refused { until } => (("NodeRejected", search.explain_refusal()), Some(until)),
         };
         let short_of = search.short_of.take();

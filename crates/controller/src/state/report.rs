@@ -4,6 +4,7 @@ use kube::runtime::events::EventType;
 
 use super::State;
 use super::displace::WRONG_NODE;
+use super::outages::PLUGIN_UNAVAILABLE;
 use crate::objects::{Key, PodClaim, PodRef, Verdict};
 use crate::writes::{Failure, News, Subject, Write};
 
@@ -13,6 +14,7 @@ pub const REASONS: &[&str] = &[
     "NoRoom",
     "Preempting",
     "NodeRejected",
+    PLUGIN_UNAVAILABLE,
     "NoScheduler",
     WRONG_NODE,
     "OverBudget",

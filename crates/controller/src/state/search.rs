@@ -10,6 +10,7 @@ use aliquot_api::Measure;
 use super::State;
 use super::allow::Cap;
 use super::fleet::Site;
+use super::outages::{Cause, Outages};
 use super::queue::Hold;
 use super::refusals::Refusals;
 use crate::objects::{Key, Node};
@@ -24,6 +25,7 @@ pub struct Search<'a> {
     ask: &'a aliquot_allocator::Pod,
     refusals: &'a Refusals,
     sites: &'a HashMap<String, Site>,
+    outages: &'a Outages,
     nodes: Nodes<'a>,
     /// A node had room, but also an earlier grant of one of the claims.
     blocked_by_itself: bool,
@@ -49,6 +51,12 @@ pub enum Wait {
     Refused {
         until: Instant,
     },
+    /// Only a node whose plugin is unavailable has room. It may be back before `until`.
+    Outage {
+        node: String,
+        cause: Cause,
+        until: Option<Instant>,
+    },
 }
 
 impl State {
@@ -66,6 +74,7 @@ impl State {
             ask: &needs.ask,
             refusals: &entry.refusals,
             sites: &self.fleet.sites,
+            outages: &self.outages,
             blocked_by_itself: false,
             short_of: None,
             nodes: Nodes {
@@ -87,14 +96,14 @@ impl Search<'_> {
         let pause = |node: &str| refusals.paused_until(node, now);
         let untried = self.place_where(|node| !refusals.has_refused(node) && pause(node).is_none());
         if untried.is_some() || refusals.is_empty() {
-            return untried.ok_or(Wait::NoRoom);
+            return untried.ok_or_else(|| self.wait_for_room(now));
         }
         self.place_where(|node| pause(node).is_none())
             .ok_or_else(|| {
                 let paused = self
                     .place_where(|_| true)
                     .and_then(|p| pause(&names[p.node.index()]));
-                paused.map_or(Wait::NoRoom, |until| Wait::Refused { until })
+                paused.map_or_else(|| self.wait_for_room(now), |until| Wait::Refused { until })
             })
     }
 
@@ -203,6 +212,30 @@ impl Search<'_> {
             && (self.cluster)
                 .place_among(self.ask, &cordoned, suits_uncordoned)
                 .is_some()
+    }
+
+    /// It goes by the nodes that this search has ruled out, and tries first those that may be back soon.
+    fn wait_for_room(&mut self, now: Instant) -> Wait {
+        let (names, outages) = (self.nodes.names, self.outages);
+        let outage = |id: NodeId| outages.get(&names[id.index()]);
+        let until = |id| outage(id)?.awaited_until(now);
+        let unsuited = self.nodes.unsuited.borrow();
+        let closed = unsuited.iter().filter(|(_, why)| **why == Unsuited::Plugin);
+        let (awaited, given_up): (Vec<_>, Vec<_>) = closed
+            .map(|(id, _)| *id)
+            .partition(|id| until(*id).is_some());
+        let mut groups = [awaited, given_up]
+            .into_iter()
+            .filter(|ids| !ids.is_empty());
+        let wait = groups.find_map(|ids| {
+            let id = self.cluster.place_among(self.ask, &ids, |_| true)?.node;
+            Some(Wait::Outage {
+                node: names[id.index()].clone(),
+                cause: outage(id)?.cause,
+                until: until(id),
+            })
+        });
+        wait.unwrap_or(Wait::NoRoom)
     }
 
     fn fits_once_vacated(&mut self, resources: Resources) -> bool {

@@ -21,6 +21,9 @@ impl State {
         if has_hold && self.pace.delays(key, self.pods[key].turn()) {
             return;
         }
+        if self.awaits_its_node(key) {
+            return;
+        }
         let was_promised = self.preemption.has_promised(key);
         let held = self.leave_queue(key);
         let site = held.as_ref().and_then(|held| self.fleet.id(&held.node));
@@ -199,7 +202,7 @@ impl State {
 }
 
 /// A pod's claims, each once. `None` unless all of them are there for it to use.
-fn named_claims<'a>(
+pub(super) fn named_claims<'a>(
     key: &Key,
     pod: &'a Pod,
     all: &'a HashMap<Key, Claim>,

@@ -1,5 +1,5 @@
 //! Evicts the pods that hold a node's GPUs, so that its driver can be unloaded, and those that
-//! [`displace`](super::displace) has found no other GPU for.
+//! [`displace`](super::displace) has found no other GPU for, or that are [`stuck`](super::stuck).
 //!
 //! For an upgrade, the GPU Operator's mark must be on the node, and the plugin must ask for it: only
 //! the plugin can tell an upgrade from a boot, at which the mark appears too.
@@ -42,6 +42,7 @@ impl State {
         });
         let mut evictions: Vec<_> = holders.collect();
         evictions.extend(self.stranded(now));
+        evictions.extend(self.review_stuck(now));
         let uids: HashSet<_> = evictions.iter().map(|it| &it.pod.uid).collect();
         self.leavers.retain(|uid, _| uids.contains(uid));
 

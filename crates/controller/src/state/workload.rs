@@ -17,6 +17,7 @@ impl State {
         let foothold = pod.as_mut().and_then(|pod| pod.foothold.take());
         self.put_rival(Rival::Pod(key.clone()), foothold);
         self.note_departure(&key, pod.as_ref());
+        self.note_pod_for_outages(&key, pod.as_ref());
         let old = self.pods.remove(&key);
         for claim in old.iter().flat_map(|old| claim_keys(&key, &old.pod)) {
             let consumers = self.consumers.entry(claim.clone()).or_default();
@@ -97,6 +98,7 @@ impl State {
             }
             // What the scheduler and we say of a pod changes nothing that it needs.
             entry.pod.attempt = pod.attempt;
+            entry.pod.has_started = pod.has_started;
             entry.pod.verdict.clone_from(&pod.verdict);
             entry.has_our_nomination &= entry.pod.nominated.is_none() || pod.nominated.is_some();
             if entry.pod != pod || was_in_doubt != self.schedulers.is_in_doubt(&key) {
@@ -159,8 +161,10 @@ impl State {
                 self.stale_nodes.insert(held.node.clone());
             }
             // A pod that is not bound loses its reservation only if the node did not suit it, or if
-            // its GPU has failed.
-            let has_failed = self.fleet.is_ailing(held) || self.fleet.is_refused(held);
+            // its GPU or its node has failed.
+            let has_failed = self.fleet.is_ailing(held)
+                || self.fleet.is_refused(held)
+                || self.outages.contains_key(&held.node);
             for consumer in consumers.filter(|_| !has_failed) {
                 if let Some(entry) = self.pods.get_mut(consumer)
                     && !entry.pod.dormant

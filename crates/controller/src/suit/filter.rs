@@ -28,6 +28,7 @@ impl Surroundings {
             None if self.unwritable.contains(&node.name) => Err(Unsuited::Unwritable),
             None => Ok(()),
             Some(ClosedFor::DriverUpgrade) => Err(Unsuited::DriverUpgrade),
+            Some(ClosedFor::PluginUnavailable) => Err(Unsuited::Plugin),
             Some(_) => Err(Unsuited::Rival),
         }
     }
@@ -58,6 +59,8 @@ pub enum Unsuited {
     Rival,
     #[error("with a ledger that cannot be written (the controller's log says why)")]
     Unwritable,
+    #[error("without a working kubelet plugin (kubectl aliquot doctor says why)")]
+    Plugin,
 }
 
 impl Unsuited {

@@ -32,6 +32,8 @@ pub struct Profile {
     pub is_fixture: bool,
     /// It is static or a DaemonSet's, and so a drain leaves it alone.
     pub outlasts_drain: bool,
+    /// `None` unless it is labelled as the kubelet plugin's.
+    pub plugin_is_ready: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -7,6 +7,7 @@ mod news;
 mod notice;
 mod orders;
 mod pod;
+mod replacement;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,6 +22,7 @@ pub use self::news::{News, Subject, note, recorder};
 pub use self::notice::Notice;
 pub use self::orders::{Allocate, Edit, Failure, Outcome, Write};
 pub use self::pod::DRAINABLE_LABEL;
+pub use self::replacement::Replacement;
 use crate::leader::holds_lease;
 
 /// Enough to keep an API server busy, and few enough to leave it to others too.
@@ -63,7 +65,9 @@ impl Writer {
 
     pub async fn write(self, write: Write) -> Outcome {
         let _turn = match write {
-            Write::Report { .. } | Write::Tell(_) => Some(self.report_slots.acquire().await),
+            Write::Report { .. } | Write::Tell(_) | Write::Wake(_) => {
+                Some(self.report_slots.acquire().await)
+            }
             _ => None,
         };
         // Boxed, so that the thousands that may be waiting their turn are small.
@@ -153,6 +157,17 @@ impl Writer {
                 let _ = self
                     .attempt(&pod.key, self.name_claims(&pod, &claims))
                     .await;
+                Outcome::Told
+            }
+            Write::ReadReplacement(pod, claims) => {
+                let read = self
+                    .attempt(&pod.key, self.read_replacement(&pod, &claims))
+                    .await;
+                Outcome::Replacement(pod, read.ok().flatten())
+            }
+            Write::Wake(pod) => {
+                // Without this the pod is late, and no more.
+                let _ = self.attempt(&pod.key, self.wake_kubelet_again(&pod)).await;
                 Outcome::Told
             }
             Write::Tell(news) => {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use aliquot_api::{Closure, Grant, GrantId};
 use kube::core::Status;
 
-use super::{Evicted, Eviction, News, Notice};
+use super::{Evicted, Eviction, News, Notice, Replacement};
 use crate::objects::{Allocation, Claim, Device, Key, Ledger, PodClaim, PodRef, Verdict};
 
 #[derive(Clone, Debug)]
@@ -49,6 +49,10 @@ pub enum Write {
     NameClaims(PodRef, Vec<PodClaim>),
     /// Gives an MPS daemon's pod the label that lets it be evicted, or takes it away.
     LabelDrainable(PodRef, bool),
+    /// Reads a pod, and these claims of its.
+    ReadReplacement(PodRef, Vec<Key>),
+    /// Has the pod's kubelet try it again.
+    Wake(PodRef),
     Tell(Box<News>),
 }
 
@@ -88,6 +92,8 @@ pub enum Outcome {
     /// Whether this replica was seen to hold the Lease.
     Leads(bool),
     Eviction(Eviction, Result<Evicted, Failure>),
+    /// `None` if it could not be read.
+    Replacement(PodRef, Option<Box<Replacement>>),
     Told,
 }
 

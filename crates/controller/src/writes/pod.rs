@@ -13,6 +13,9 @@ use crate::objects::{PodClaim, PodRef, Verdict};
 /// The MPS daemons' disruption budget leaves out the pods that have this label.
 pub const DRAINABLE_LABEL: &str = "aliquot.dev/drainable";
 
+/// The annotation of a pod that got its GPUs only after it was bound.
+pub(super) const LATE_GRANT: &str = "aliquot.dev/grant";
+
 impl Writer {
     /// An event is gone after an hour. The condition lasts for as long as the pod waits.
     pub(super) async fn report(
@@ -70,7 +73,12 @@ impl Writer {
 
     /// Any change to a pod makes its kubelet try it again at once.
     pub(super) async fn wake_kubelet(&self, pod: &PodRef, grant: &GrantId) -> kube::Result<()> {
-        self.annotate(pod, json!({"aliquot.dev/grant": grant}))
+        self.annotate(pod, json!({LATE_GRANT: grant})).await
+    }
+
+    pub(super) async fn wake_kubelet_again(&self, pod: &PodRef) -> kube::Result<()> {
+        let now = Time(Timestamp::now());
+        self.annotate(pod, json!({"aliquot.dev/plugin-returned": now}))
             .await
     }
 

@@ -1,6 +1,8 @@
 //! What can happen to one node: crashes, a reboot, and trouble with its disk.
 
-use aliquot_e2e::{Local, Node, Pod, Undo, gpu, kubectl, until};
+use aliquot_api::ClosedFor;
+use aliquot_e2e::{Local, Namespace, Node, Pod, Undo, aliquot, eventually, gpu, kubectl, until};
+use k8s_openapi::api::apps::v1::Deployment;
 
 use crate::assert_mentions;
 use crate::survivors::{PLUGIN_DIR, Survivors, fresh_plugin, wake_until};
@@ -30,7 +32,7 @@ fn pods_come_back_from_a_reboot_with_their_limits() {
 
 #[test]
 #[ignore = "needs a cluster"]
-fn a_new_kubelet_starts_and_ends_pods_beside_those_that_run() {
+fn a_new_kubelet_gets_pods_once_it_has_registered_the_plugin_and_disturbs_none() {
     let Some(local) = Local::cluster() else {
         return;
     };
@@ -38,11 +40,69 @@ fn a_new_kubelet_starts_and_ends_pods_beside_those_that_run() {
     let namespace = node.namespace();
     let pods = Survivors::start(&namespace);
 
-    local.restart_kubelet(&node);
-
+    // The plugin's container keeps its own view of the directory, and so its socket.
+    let registry = "/var/lib/kubelet/plugins_registry";
+    local.sh(&node, &format!("mount -t tmpfs empty {registry}"));
+    let hidden = Undo::new(|| {
+        local.sh(&node, &format!("umount -l {registry}"));
+        local.restart_kubelet(&node);
+    });
+    local.sh(&node, "kill -KILL $(cat /run/kubelet.pid)");
+    until("the plugin's pod not to be ready", || {
+        let found = aliquot(&format!("doctor {}", node.name())).stdout;
+        found.contains("the kubelet has restarted") && !node.is_plugin_ready()
+    });
     let later = namespace.pod("later").gpu("{memory: 1Gi}").filling();
-    assert_eq!(later.create().report()[0].limit_mib(), 1024);
+    let later = later.create();
+    later.wait_for_verdict("PluginUnavailable");
+
+    drop(hidden);
+    assert_eq!(later.report()[0].limit_mib(), 1024);
+    assert_eq!(later.failed_prepares(), [""; 0]);
     pods.assert_undisturbed();
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn a_node_whose_plugin_hangs_is_closed_and_strands_no_pod() {
+    let Some(local) = Local::cluster() else {
+        return;
+    };
+    let nodes = Node::lease_all();
+    let node = &nodes[0];
+    let plugin = fresh_plugin(node);
+    let namespace = Namespace::on(&nodes);
+    let share = namespace.template(&[gpu("{memory: 1Gi}")]);
+    let pod = |name| namespace.pod(name).claim(&share);
+    let others = || nodes[1..].iter().map(Node::name);
+    others().for_each(|other| drop(kubectl(&["cordon", other])));
+    let cordoned = Undo::new(|| others().for_each(|other| drop(kubectl(&["uncordon", other]))));
+
+    // These two are bound before the kubelet's probes have failed.
+    let paused = local.pause(&plugin);
+    namespace.create::<Deployment>(pod("web").workload(1));
+    let bare = pod("bare").create();
+    until("both grants", || node.grants().len() == 2);
+    let first = namespace.pods().into_iter().find(|it| it.name() != "bare");
+    let first = first.expect("the Deployment has a pod");
+
+    let closure = eventually("the node to close", || node.ledger().spec.closed);
+    assert_eq!(closure.reason, ClosedFor::PluginUnavailable);
+    let late = pod("late").create();
+    let verdict = late.wait_for_verdict("PluginUnavailable");
+    assert_mentions(&verdict, &[node.name(), "plugin is not ready"]);
+
+    drop(cordoned);
+    until("the Deployment and the late pod to run", || {
+        namespace.pods().iter().filter(|it| it.is_running()).count() == 2
+    });
+    first.wait_for_event("NodeUnavailable");
+    assert_ne!(late.node().as_deref(), Some(node.name()));
+    bare.wait_for_event("PluginUnavailable");
+
+    drop(paused);
+    bare.wait_until_running();
+    until("the node to open", || node.ledger().spec.closed.is_none());
 }
 
 #[test]

@@ -164,3 +164,17 @@ fn a_protected_pod_is_told_once_and_tried_until_it_may_go() {
     world.wait(5);
     assert!(!world.has("pod", "pod"));
 }
+
+#[test]
+fn a_ledger_that_a_deleted_node_has_orphaned_serves_the_next() {
+    let mut world = World::new(&[1]);
+    let node = world.get("node", "n0").clone();
+    world.edit("ledger", "n0", |ledger| {
+        ledger["metadata"]["ownerReferences"] = json!([]);
+    });
+    world.delete("node", "n0");
+    world.put("node", "n0", node);
+    world.submit("pod", json!({}), json!({}));
+    world.settle();
+    assert_eq!(world.node_of("pod"), Some("n0"));
+}

@@ -9,6 +9,7 @@ mod departures;
 mod displacement;
 mod drains;
 mod nominations;
+mod outages;
 mod pace;
 mod preemption;
 mod promises;

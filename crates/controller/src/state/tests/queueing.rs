@@ -261,7 +261,7 @@ fn a_hold_passes_to_the_next_pod_of_its_priority() {
 fn each_mps_daemon_keeps_its_pod_slot_before_its_pod_exists() {
     let mut world = World::new(&[8]);
     world.edit("node", "n0", |node| {
-        node["status"]["allocatable"]["pods"] = json!("5")
+        node["status"]["allocatable"]["pods"] = json!("6")
     });
     for name in ["a", "b", "c"] {
         world.submit(name, json!({"sharing": {"strategy": "MPS"}}), json!({}));

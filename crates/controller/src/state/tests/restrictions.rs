@@ -79,7 +79,7 @@ fn a_pod_leaves_a_gpu_that_turns_unhealthy_only_until_it_is_bound() {
 fn each_mig_instance_under_mps_takes_a_pod_slot_for_its_daemon() {
     let mut world = World::new(&[1]);
     world.edit("node", "n0", |node| {
-        node["status"]["allocatable"]["pods"] = json!("5");
+        node["status"]["allocatable"]["pods"] = json!("6");
     });
     world.edit("ledger", "n0", |ledger| {
         let quarter = json!({"name": "1g.20gb", "memory": "19Gi", "compute": 25, "size": 1,

@@ -4,9 +4,19 @@ use aliquot_allocator::{Conflict, Node};
 use aliquot_api::{API_VERSION, DRIVER, Grant, NodeAllocationState};
 use serde_json::{Value, from_value, json};
 
-use super::{World, key};
+use super::{OWN_NAMESPACE, World, key};
 
 impl World {
+    /// Gives the node a new pod of the plugin, which is ready.
+    pub fn start_plugin(&mut self, node: &str) {
+        let pod = json!({
+            "metadata": {"labels": {"app.kubernetes.io/component": "kubelet-plugin"}},
+            "spec": {"nodeName": node, "priority": 2_000_001_000, "containers": []},
+            "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+        });
+        self.put("pod", &format!("{OWN_NAMESPACE}/plugin-{node}"), pod);
+    }
+
     pub fn publish_gpus(&mut self, node: &str, count: u32) {
         let gpus = (0..count).map(|index| {
             json!({"uuid": format!("GPU-{node}-{index}"), "index": index, "productName": node,

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use aliquot_api::{DRIVER, GpuAllowance, GpuBudget, GpuCatalog, NodeAllocationState};
+use aliquot_dialect::Dialects;
 use k8s_openapi::api::{core::v1 as core, policy::v1 as policy, resource::v1 as resource};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, from_value, json};
@@ -20,6 +21,8 @@ use crate::writes::{Failure, News, Outcome, Write};
 
 /// That of an object whose name is not `namespace/name`.
 const NAMESPACE: &str = "ns";
+
+const OWN_NAMESPACE: &str = "aliquot-system";
 
 pub struct World {
     state: State,
@@ -110,6 +113,7 @@ impl World {
                 &name,
                 json!({"metadata": {"labels": labels}, "status": status}),
             );
+            world.start_plugin(&name);
             world.settle();
             world.publish_gpus(&name, *gpus);
         }
@@ -118,7 +122,7 @@ impl World {
 
     /// Replaces the controller. Returns the writes that it had under way, which may be lost.
     pub fn restart(&mut self) -> Vec<Write> {
-        self.state = State::default();
+        self.state = State::new(OWN_NAMESPACE, Dialects::built_in().into());
         self.state.tell_time(self.time_of_day());
         for change in [
             Change::Pod(Delta::Listed(HashSet::new())),

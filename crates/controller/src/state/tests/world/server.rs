@@ -9,7 +9,7 @@ use serde_json::{Value, from_value, json};
 use super::scheduler::set_condition;
 use super::{World, convert, name};
 use crate::objects::{Key, PodRef};
-use crate::writes::{DRAINABLE_LABEL, Edit, Evicted, Failure, Notice, Outcome, Write};
+use crate::writes::{DRAINABLE_LABEL, Edit, Evicted, Failure, Notice, Outcome, Replacement, Write};
 
 /// A refusal as the API server sends it, read as the controller reads it.
 fn answer(code: u16, message: &str, field: Option<&str>) -> Failure {
@@ -157,6 +157,24 @@ impl World {
                 Outcome::Told
             }
             Write::NameClaims(..) => unreachable!("no pod here has a template"),
+            Write::ReadReplacement(pod, claims) => {
+                let read = self.is_there(&pod).then(|| {
+                    let claims = claims.iter().map(|key| self.get("claim", &name(key)));
+                    let claims = claims.map(convert::<resource::ResourceClaim, _>).collect();
+                    let pod = from_value(self.get("pod", &name(&pod.key)).clone());
+                    Box::new(Replacement::new(pod.unwrap(), claims))
+                });
+                Outcome::Replacement(pod, read)
+            }
+            Write::Wake(pod) => {
+                if self.is_there(&pod) {
+                    self.edit("pod", &name(&pod.key), |pod| {
+                        pod["metadata"]["annotations"]["aliquot.dev/plugin-returned"] =
+                            json!("now");
+                    });
+                }
+                Outcome::Told
+            }
             Write::Tell(news) => {
                 self.news.push(*news);
                 Outcome::Told
