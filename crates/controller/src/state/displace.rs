@@ -8,10 +8,9 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use aliquot_allocator::NodeId;
-
 use aliquot_api::{Grant, Inventory};
 
-use super::{State, claim_keys};
+use super::{PodEntry, State, claim_keys};
 use crate::objects::{Claim, Key, Pod, PodRef};
 use crate::suit::{Filter, Rules};
 use crate::writes::{Eviction, Write};
@@ -19,13 +18,54 @@ use crate::writes::{Eviction, Write};
 /// How long a pod has to get other GPUs of its node. The node must first let go of the old grant.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+/// A scheduler may bind a replacement to the same node again, so each waits twice as long, up to this.
+const LONGEST_PATIENCE: Duration = Duration::from_secs(30 * 60);
+
 /// The reason of a displaced pod's condition, from which a new leader knows it for one.
 pub const WRONG_NODE: &str = "WrongNode";
 
-/// The pods that are yet to get other GPUs, by UID.
-pub type Displaced = HashMap<String, Displacement>;
+/// From these reasons, a new leader knows that a pod which is bound by now once was not.
+const OF_SCHEDULED_PODS: [&str; 3] = [WRONG_NODE, "NodeRejected", "NoScheduler"];
 
-pub struct Displacement {
+/// How a pod comes by its node.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum BoundBy {
+    Scheduler,
+    /// It was created with a `nodeName`, and so would its replacement be.
+    Creator,
+    /// It was bound before this leader began.
+    Unknown,
+}
+
+impl BoundBy {
+    /// For a pod that is seen for the first time, at its creation or in the first list.
+    pub fn of(pod: &Pod, is_new: bool) -> Self {
+        let reason = pod.verdict.as_ref().map(|verdict| &*verdict.reason);
+        if pod.node.is_none() || reason.is_some_and(|reason| OF_SCHEDULED_PODS.contains(&reason)) {
+            Self::Scheduler
+        } else if is_new {
+            Self::Creator
+        } else {
+            Self::Unknown
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Displaced {
+    /// The pods that are yet to get other GPUs, by UID.
+    pods: HashMap<String, Displacement>,
+    /// By a controller's UID: when one of its pods was last evicted, and how long that had waited.
+    evictions: HashMap<String, (Instant, Duration)>,
+}
+
+impl Displaced {
+    pub fn contains(&self, pod: &Pod) -> bool {
+        self.pods.contains_key(&pod.uid)
+    }
+}
+
+struct Displacement {
     pod: PodRef,
     cause: Cause,
     /// Set at the next tick.
@@ -73,7 +113,7 @@ impl State {
     pub(super) fn displace(&mut self, key: &Key, cause: Cause) {
         let pod = &self.pods[key].pod;
         if pod.node.is_some() {
-            (self.displaced.entry(pod.uid.clone())).or_insert_with(|| Displacement {
+            (self.displaced.pods.entry(pod.uid.clone())).or_insert_with(|| Displacement {
                 pod: pod.reference(key),
                 cause,
                 since: None,
@@ -81,8 +121,8 @@ impl State {
         }
     }
 
-    /// Notes a bound pod that lacks its GPUs, unless it was created on its node: so would its
-    /// replacement be. Takes back what it has elsewhere, and returns whether it has any such thing.
+    /// Notes a bound pod that lacks its GPUs, unless it may have been created on its node.
+    /// Takes back what it has elsewhere, and returns whether it has any such thing.
     pub(super) fn review_binding(&mut self, key: &Key) -> bool {
         let entry = &self.pods[key];
         let Some(node) = entry.pod.node.as_ref().filter(|_| self.lacks_gpus(key)) else {
@@ -91,7 +131,7 @@ impl State {
         let mut elsewhere = self.own_claims(key);
         elsewhere
             .retain(|claim| (self.claims[claim].allocation()).is_some_and(|it| it.node != *node));
-        if entry.was_scheduled || !elsewhere.is_empty() {
+        if entry.bound_by == BoundBy::Scheduler || !elsewhere.is_empty() {
             self.displace(key, Cause::NoAllocation);
         }
         elsewhere
@@ -136,18 +176,30 @@ impl State {
 
     /// The evictions of the pods that have waited in vain.
     pub(super) fn stranded(&mut self, now: Instant) -> Vec<Eviction> {
-        let mut displaced = std::mem::take(&mut self.displaced);
+        let mut displaced = std::mem::take(&mut self.displaced.pods);
         displaced.retain(|uid, Displacement { pod, .. }| {
             (self.pods.get(&pod.key)).is_some_and(|entry| entry.pod.uid == *uid)
                 && self.lacks_gpus(&pod.key)
         });
         let mut evictions = Vec::new();
         for Displacement { pod, cause, since } in displaced.values_mut() {
-            if now >= *since.get_or_insert(now) + PATIENCE && self.eviction_helps(&pod.key) {
+            let entry = &self.pods[&pod.key];
+            // Nothing would replace a pod that has no controller.
+            let Some(owner) = entry.pod.owner.clone() else {
+                continue;
+            };
+            let last = self.displaced.evictions.get(&owner).copied();
+            let replaces = last.filter(|(at, _)| *at <= entry.arrived);
+            let patience = replaces.map_or(PATIENCE, |(_, it)| (it * 2).min(LONGEST_PATIENCE));
+            if now >= *since.get_or_insert(now) + patience && self.eviction_helps(&pod.key) {
                 evictions.push(cause.eviction(pod.clone()));
+                if last.is_none() || replaces.is_some() {
+                    self.displaced.evictions.insert(owner, (now, patience));
+                }
             }
         }
-        self.displaced = displaced;
+        self.displaced.pods = displaced;
+        (self.displaced.evictions).retain(|_, (at, _)| now < *at + LONGEST_PATIENCE * 2);
         evictions
     }
 
@@ -166,14 +218,16 @@ impl State {
         })
     }
 
-    /// Whether something would replace the pod, with one that could start.
+    /// Whether the pod's replacement could start, and the pod itself is not about to.
     fn eviction_helps(&mut self, key: &Key) -> bool {
-        let pod = &self.pods[key].pod;
+        let PodEntry { pod, bound_by, .. } = &*self.pods[key];
+        if self.is_node_awaited(pod) || self.preemption.has_promised(key) {
+            return false;
+        }
         // Such an allocation is its node's or another pod's to give up, so the pod waits in no queue.
         let is_tied = self.any_claim(key, |claim| self.is_of_no_use(claim, pod));
-        pod.owner.is_some()
-            && !self.is_node_awaited(pod)
-            && (is_tied || (!pod.profile.is_fixture && self.replacement_fits(key)))
+        let could_move = !pod.profile.is_fixture && *bound_by != BoundBy::Creator;
+        is_tied || (could_move && self.replacement_fits(key))
     }
 
     /// Whether a pod like this one, which waits in the queue, would fit on another node.

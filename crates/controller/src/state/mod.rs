@@ -61,7 +61,7 @@ use aliquot_dialect::Dialects;
 use self::accounts::Accounts;
 use self::board::Board;
 use self::closures::Rivals;
-use self::displace::Displaced;
+use self::displace::{BoundBy, Displaced};
 use self::drain::Drains;
 use self::fence::Fence;
 use self::fleet::Fleet;
@@ -144,8 +144,7 @@ struct PodEntry {
     arrived: Instant,
     /// When its scheduler was last seen to change its mind.
     attempted: Instant,
-    /// A scheduler chooses its node: it was not created with one.
-    was_scheduled: bool,
+    bound_by: BoundBy,
     /// The allocator has counted it into the mix of requests.
     learned: bool,
     /// Its `nominatedNodeName` is Aliquot's to clear, until it is seen to be gone.

@@ -12,10 +12,12 @@ pub const STEER_FROM_NODES: usize = 300;
 impl State {
     /// Whether to name the pod's node to the scheduler, along with its allocation.
     pub(super) fn steer(&mut self, key: &Key) -> bool {
-        let is_large = self.around.nodes.len() >= STEER_FROM_NODES;
+        // A nomination would pass for the answer of a scheduler that may not exist.
+        let is_worthwhile =
+            self.around.nodes.len() >= STEER_FROM_NODES && !self.schedulers.is_in_doubt(key);
         self.pods.get_mut(key).is_some_and(|entry| {
             let is_open = entry.pod.node.is_none() && entry.pod.nominated.is_none();
-            let steers = is_large && is_open && entry.refusals.is_empty();
+            let steers = is_worthwhile && is_open && entry.refusals.is_empty();
             entry.has_our_nomination |= steers;
             steers
         })

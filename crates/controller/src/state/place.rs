@@ -68,15 +68,19 @@ impl State {
         match may_preempt.then(|| self.plan(key, &needs, now)).flatten() {
             Some(plan) if plan.is_ready => return self.allocate(key, needs.ask, plan.placement),
             Some(plan) => {
-                let Hold { node, .. } = hold.insert(self.promise(key, plan, now));
+                let Hold { node, .. } = hold.insert(self.promise(key, plan));
                 reason = "Preempting";
                 message = format!("room on node {node} is held for the pod until others have left");
                 // Room that was made for one pod is not for its equals either.
                 held_at = held_at.saturating_add(1);
             }
+            None if !self.pods[key].refusals.may_evict(now) => {
+                message +=
+                    ". It evicts nobody for a while, because its last evictions did not start it";
+            }
             None => message += self.pods[key].prospects.miss.explain(),
         }
-        if reason == "NoRoom" && self.displaced.contains_key(&self.pods[key].pod.uid) {
+        if reason == "NoRoom" && self.displaced.contains(&self.pods[key].pod) {
             reason = WRONG_NODE;
             message = format!(
                 "the pod is bound to a node that has no GPUs for it, and only a replacement can \

@@ -43,6 +43,8 @@ struct Refusal {
 struct Evictions {
     /// Those whose victims had claims.
     rounds: u32,
+    /// The last round is such a one, but has yet to evict anybody.
+    is_uncounted: bool,
     /// The pod has not been refused since its last round.
     has_room_made: bool,
     failed_writes: u32,
@@ -100,14 +102,20 @@ impl Refusals {
         self.lose_room(now);
     }
 
-    /// Notes one round of victims. Those without claims may be replacements that took the pod's CPU,
-    /// and they do not count against it.
-    pub fn note_eviction(&mut self, frees_gpus: bool, now: Instant) {
+    /// Victims without claims may be replacements that took the pod's CPU, and do not count against it.
+    pub fn begin_round(&mut self, frees_gpus: bool) {
+        self.evictions.get_or_insert_default().is_uncounted = frees_gpus;
+    }
+
+    /// Notes that one of the last round's victims is leaving.
+    pub fn note_eviction(&mut self, now: Instant) {
         let evictions = self.evictions.get_or_insert_default();
         (evictions.has_room_made, evictions.failed_writes) = (true, 0);
-        evictions.rounds += u32::from(frees_gpus);
-        if frees_gpus && evictions.rounds >= FREE_ROUNDS {
-            evictions.restrain(now);
+        if take(&mut evictions.is_uncounted) {
+            evictions.rounds += 1;
+            if evictions.rounds >= FREE_ROUNDS {
+                evictions.restrain(now);
+            }
         }
     }
 

@@ -36,7 +36,8 @@ impl Schedulers {
         if old.is_some_and(|old| old.attempt != pod.attempt) {
             self.answered.insert(name.clone(), now);
         }
-        if pod.attempt == Attempt::Untried && !pod.dormant {
+        // From Kubernetes 1.35, a scheduler nominates the node before a binding that may be slow.
+        if pod.attempt == Attempt::Untried && pod.nominated.is_none() && !pod.dormant {
             self.untried.entry(key.clone()).or_insert(Untried {
                 since: now,
                 is_given_up: false,
@@ -69,14 +70,13 @@ impl State {
         }
         let mut untried = std::mem::take(&mut self.schedulers.untried);
         for (key, pod) in &mut untried {
-            if retries && pod.is_given_up {
+            if (retries && pod.is_given_up) || self.is_provisioning(key) {
                 pod.since = now;
             }
             let name = self.pods[key].pod.scheduler.as_ref();
             let answered = name.and_then(|name| self.schedulers.answered.get(name));
-            let is_given_up = pod.since + ANSWER_WITHIN <= now
-                && answered.is_none_or(|at| *at < pod.since)
-                && !self.is_provisioning(key);
+            let is_given_up =
+                pod.since + ANSWER_WITHIN <= now && answered.is_none_or(|at| *at < pod.since);
             if std::mem::replace(&mut pod.is_given_up, is_given_up) != is_given_up {
                 self.stale_pods.insert(key.clone());
             }

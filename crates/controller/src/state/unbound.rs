@@ -96,7 +96,10 @@ impl State {
         for key in &overdue {
             claims.extend(claim_keys(key, &self.pods[key].pod));
         }
-        // The scheduler may be binding another pod that shares the claim.
+        // The scheduler may be binding another pod that shares the claim. It reserves the claim for
+        // that pod only after it has waited for everything else.
+        let is_awaited = |pod: &Key| self.unbound.pods.contains_key(pod) && !overdue.contains(pod);
+        claims.retain(|claim| !self.consumers[claim].iter().any(is_awaited));
         let is_abandoned = |claim: &Claim| claim.reserved_for.iter().all(|uid| uids.contains(uid));
         claims.retain(|claim| self.claims.get(claim).is_some_and(is_abandoned));
         claims.retain(|claim| self.deallocate(claim));
@@ -108,11 +111,14 @@ impl State {
     }
 
     /// When a binding fails, the scheduler removes the pod's reservation and leaves the allocation.
+    /// A claim that several pods name is left to their deadlines, since another may be being bound.
     pub(super) fn take_back_unreserved(&mut self, node: &str) {
         let is_here = |pod: &Key| self.pods[pod].pod.node.as_deref() == Some(node);
         let is_abandoned = |key: &&Key| {
+            let pods = || self.consumers.get(key).into_iter().flatten();
             (self.claims.get(key)).is_some_and(|claim| claim.reserved_for.is_empty())
-                && !self.consumers.get(key).into_iter().flatten().any(is_here)
+                && pods().count() <= 1
+                && !pods().any(is_here)
         };
         let abandoned = self.fleet.sites[node].claims.iter().filter(is_abandoned);
         for claim in abandoned.cloned().collect::<Vec<_>>() {
@@ -139,8 +145,8 @@ impl State {
         let is_current = *attempted + SAME_MOMENT >= wait.since || !refusals.is_empty();
         let is_pending = |claim: &Claim| matches!(claim.state, ClaimState::Pending(_));
         match (pod.attempt, wait.was_provisioning) {
-            (Attempt::TooEarly, true) => None,
-            (Attempt::Untried, true) if pod.scheduler.is_none() => None,
+            // Any other scheduler may have been removed since.
+            (Attempt::TooEarly | Attempt::Untried, true) if pod.scheduler.is_none() => None,
             (Attempt::Unschedulable, false) if is_current => Some(AFTER_REFUSAL),
             (Attempt::Unschedulable | Attempt::Failed, false) => Some(AFTER_DOUBTFUL_REFUSAL),
             // Aliquot's claims are all allocated, so a pending one is another driver's.

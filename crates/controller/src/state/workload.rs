@@ -3,14 +3,12 @@
 use std::time::Instant;
 
 use super::closures::Rival;
-use super::displace::WRONG_NODE;
+use super::displace::BoundBy;
 use super::report::Reports;
 use super::{PodEntry, State, claim_keys};
 use crate::objects::{Attempt, Claim, Key, Pod};
+use crate::watch::KINDS;
 use crate::writes::Write;
-
-/// From these reasons, a new leader knows that a pod which is bound by now once was not.
-const OF_SCHEDULED_PODS: [&str; 3] = [WRONG_NODE, "NodeRejected", "NoScheduler"];
 
 impl State {
     pub(super) fn put_pod(&mut self, key: Key, mut pod: Option<Pod>, now: Instant) {
@@ -25,9 +23,14 @@ impl State {
             if consumers.is_empty() {
                 self.consumers.remove(&claim);
             }
+            // The claim may have been left allocated for this pod's sake alone.
+            let unreserved = (self.claims.get(&claim)).filter(|it| it.reserved_for.is_empty());
+            let held = unreserved.and_then(Claim::allocation);
+            self.stale_nodes.extend(held.map(|held| held.node.clone()));
         }
         self.with_volumes.remove(&key);
-        let old = old.filter(|old| pod.as_ref().is_some_and(|pod| pod.uid == old.pod.uid));
+        let tracked = pod.as_ref().filter(|pod| !pod.claims.is_empty());
+        let old = old.filter(|old| tracked.is_some_and(|pod| pod.uid == old.pod.uid));
         if old.is_none() {
             self.dequeue(&key);
         }
@@ -113,9 +116,7 @@ impl State {
                 arrival: self.arrivals,
                 arrived: now,
                 attempted: now,
-                was_scheduled: pod.node.is_none()
-                    || (pod.verdict.as_ref())
-                        .is_some_and(|v| OF_SCHEDULED_PODS.contains(&&*v.reason)),
+                bound_by: BoundBy::of(&pod, self.listed.len() == KINDS),
                 learned: false,
                 has_our_nomination: false,
                 refusals: Default::default(),

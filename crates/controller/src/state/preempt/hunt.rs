@@ -103,22 +103,20 @@ impl State {
     ) -> Result<Plan, Miss> {
         let search = self.search(key, needs).ok_or(Miss::NoRoom)?;
         leads.retain(|(_, id)| search.would_run_on(*id, now));
-        let plan = self.best_plan(key, needs, &leads, Scope::Usual, now)?;
-        if !plan.has_slow_victim {
-            return Ok(plan);
+        let usual = self.best_plan(key, needs, &leads, Scope::Usual, now);
+        if usual.as_ref().is_ok_and(|plan| !plan.has_slow_victim) {
+            return usual;
         }
         // A victim that may take long is no better than a slow pod that is on its way already.
         let departing = &self.preemption.departures.nodes;
         let mut slow = leads.clone();
         slow.retain(|(_, id)| departing.contains(&self.fleet.names[id.index()]));
-        if self
-            .best_plan(key, needs, &slow, Scope::Patient, now)
-            .is_err()
-        {
-            return Ok(plan);
-        }
-        let quick = self.best_plan(key, needs, &leads, Scope::Quick, now);
-        quick.map_err(|_| Miss::Slow)
+        let Ok(mut patient) = self.best_plan(key, needs, &slow, Scope::Patient, now) else {
+            return usual;
+        };
+        patient.is_doubtful = true;
+        let quick = usual.and_then(|_| self.best_plan(key, needs, &leads, Scope::Quick, now));
+        Ok(quick.unwrap_or(patient))
     }
 
     fn best_plan(

@@ -14,7 +14,7 @@ mod protection;
 mod scene;
 mod victims;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::mem::take;
 use std::time::Instant;
 
@@ -47,6 +47,8 @@ pub struct Preemption {
     /// The nodes that are [kept](State::keep_nominated) for pods.
     kept: BTreeMap<Key, String>,
     protection: Protection,
+    /// For whom each eviction that is under way was asked, by the victim's UID.
+    preemptors: HashMap<String, PodRef>,
     pub departures: Departures,
     /// When the first of the refusals lapses that a hunt has had to heed.
     alarm: Option<Instant>,
@@ -81,7 +83,8 @@ pub struct Plan {
     pub is_ready: bool,
     /// A victim has a long grace period.
     has_slow_victim: bool,
-    /// It has victims on a node that has failed to end another pod. Any other plan is better.
+    /// It waits for a slow pod, or has victims on a node that has failed to end another. Any other
+    /// plan is better.
     is_doubtful: bool,
     /// The least is best: the victims' highest priority, their number, and their priorities' sum.
     harm: (Option<i32>, usize, i64),
@@ -125,14 +128,14 @@ impl State {
     }
 
     /// Evicts the plan's victims, and keeps their room for the pod. The caller holds the GPUs.
-    pub(super) fn promise(&mut self, key: &Key, plan: Plan, now: Instant) -> Hold {
+    pub(super) fn promise(&mut self, key: &Key, plan: Plan) -> Hold {
         let node = self.fleet.names[plan.placement.node.index()].clone();
         let pod = &self.pods[key].pod;
-        let (priority, resident) = (pod.priority, pod.resident());
+        let (priority, resident, preemptor) = (pod.priority, pod.resident(), pod.reference(key));
         let frees_gpus = (plan.victims.iter()).any(|victim| self.pods.contains_key(&victim.key));
         if let Some(entry) = self.pods.get_mut(key) {
             if !plan.victims.is_empty() {
-                entry.refusals.note_eviction(frees_gpus, now);
+                entry.refusals.begin_round(frees_gpus);
             }
             entry.prospects = Prospects {
                 node: Some(node.clone()),
@@ -144,6 +147,7 @@ impl State {
         for victim in plan.victims {
             info!(pod = %victim.key, node, by = %key, "preempting");
             self.preemption.protection.asked(&victim);
+            (self.preemption.preemptors).insert(victim.uid.clone(), preemptor.clone());
             self.writes.push(Write::Evict(Eviction {
                 pod: victim,
                 reason: PREEMPTED,
@@ -296,6 +300,13 @@ impl State {
         }
         let is_leaving = matches!(end, Ok(Evicted::Yes) | Err(Failure::Conflict));
         self.preemption.protection.answered(pod, is_leaving, now);
+        let preemptor = self.preemption.preemptors.remove(&pod.uid);
+        if let Some(entry) = preemptor
+            .filter(|_| is_leaving)
+            .and_then(|it| self.pod_mut(&it))
+        {
+            entry.refusals.note_eviction(now);
+        }
         if let Some((node, _)) = self.around.residents.home(&pod.key).filter(|_| !is_leaving) {
             self.fleet.open(node);
         }

@@ -23,8 +23,6 @@ const STEPS_PER_UNIT: usize = 5000;
 pub enum Miss {
     #[default]
     NoRoom,
-    /// A pod that is slow to end will make room, and no victim would be quicker.
-    Slow,
     /// It would have one but for PodDisruptionBudgets.
     Protected,
 }
@@ -34,10 +32,6 @@ impl Miss {
     pub fn explain(self) -> &'static str {
         match self {
             Self::NoRoom => "",
-            Self::Slow => {
-                ". A terminating pod will make room, but it has a long grace period, \
-                 and so have the pods that could be evicted instead"
-            }
             Self::Protected => {
                 ". Evicting pods of lower priority would make room, \
                  but a PodDisruptionBudget does not allow it"

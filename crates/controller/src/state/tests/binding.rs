@@ -123,6 +123,62 @@ fn a_refused_pod_does_not_take_a_shared_claim_from_one_that_is_being_bound() {
 }
 
 #[test]
+fn nor_from_one_that_the_claim_is_not_yet_reserved_for() {
+    let mut world = World::new(&[1]);
+    world.pod("first", &["a"], json!({}));
+    submit_with_volume(&mut world, "a");
+    world.settle();
+    assert_eq!(
+        world.get("claim", "a")["status"]["reservedFor"][0]["name"],
+        "first"
+    );
+    let _binding = world.begin_binding("a");
+    world.find_unschedulable("first");
+    world.wait(60);
+    world.edit("claim", "a", |claim| {
+        claim["status"]["reservedFor"] = Value::Null
+    });
+    world.wait(60);
+    assert_eq!(world.verdicts.get("first"), None);
+
+    world.delete("pod", "first");
+    world.delete("pod", "a");
+    world.settle();
+    assert_eq!(world.grants("n0"), []);
+}
+
+#[test]
+fn a_scheduler_that_is_binding_its_first_pod_is_not_taken_for_absent() {
+    let mut world = World::new(&[2]);
+    submit_with_volume(&mut world, "a");
+    world.edit("pod", "a", |pod| {
+        pod["spec"]["schedulerName"] = json!("slow")
+    });
+    world.submit("b", whole(), json!({"schedulerName": "permitting"}));
+    world.settle();
+    let _binding = world.begin_binding("a");
+    world.edit("pod", "b", |pod| {
+        pod["status"]["nominatedNodeName"] = json!("n0")
+    });
+    world.wait(300);
+    world.edit("pvc", "data", |c| c["spec"]["volumeName"] = json!("disk"));
+    world.wait(30);
+    assert!(world.verdicts.is_empty(), "{:?}", world.verdicts);
+}
+
+#[test]
+fn a_pod_that_turns_out_to_need_no_claim_is_forgotten() {
+    let mut world = World::new(&[1]);
+    world.submit("a", whole(), json!({"schedulerName": "other"}));
+    world.settle();
+    world.edit("pod", "a", |pod| {
+        pod["status"]["resourceClaimStatuses"] = json!([{"name": "a"}])
+    });
+    world.wait(60);
+    assert_eq!(world.verdicts.get("a"), None);
+}
+
+#[test]
 fn a_failed_binding_frees_the_gpu_and_the_pod_returns_only_to_its_volumes_node() {
     let mut world = World::new(&[1, 1]);
     submit_with_volume(&mut world, "a");
@@ -171,6 +227,35 @@ fn it_is_evicted_if_only_another_node_has_room_even_by_a_new_leader() {
     world.acknowledge("n1");
     world.wait(10);
     assert_eq!(world.evicted, ["a"]);
+}
+
+#[test]
+fn it_is_not_evicted_once_it_has_preempted_on_its_node() {
+    let mut world = bound_away(json!({"priority": 9}), true);
+    world.edit("pod", "n0", |pod| {
+        pod["spec"]["terminationGracePeriodSeconds"] = json!(30)
+    });
+    world.settle();
+    world.acknowledge("n1");
+    world.wait(20);
+    assert_eq!(world.evicted, ["n0"]);
+}
+
+#[test]
+fn replacements_that_are_bound_to_the_same_node_are_evicted_ever_more_slowly() {
+    let mut world = bound_away(json!({}), true);
+    for _ in 0..120 {
+        world.wait(1);
+        world.acknowledge("n1");
+        if !world.has("pod", "a") {
+            world.delete("claim", "a");
+            world.submit("a", whole(), json!({}));
+            give_owner(&mut world, "a");
+            world.bind_blindly("a", "n0");
+        }
+    }
+    // After 5, 10, 20 and 40 s.
+    assert_eq!(world.evicted.len(), 4);
 }
 
 #[test]

@@ -101,9 +101,29 @@ fn a_huge_grace_period_is_waited_for_only_while_no_other_victim_is_quicker() {
         assert_eq!(evicted(&mut world), "a");
         wait_through_failovers(&mut world, 20);
         assert_eq!(evicted(&mut world), victims);
-        let message = &world.verdicts["urgent"].message;
-        assert_eq!(message.contains("long grace period"), victims == "a");
+        assert_eq!(world.verdicts["urgent"].reason, "Preempting");
     }
+}
+
+#[test]
+fn the_only_victim_is_waited_for_through_all_of_a_long_grace_period() {
+    let mut world = running(&[1], &[600]);
+    ask(&mut world, "urgent", WHOLE, at(URGENT));
+    world.wait(590);
+    assert_eq!(world.verdicts["urgent"].reason, "Preempting");
+    assert_eq!(
+        world.get("pod", "urgent")["status"]["nominatedNodeName"],
+        "n0"
+    );
+}
+
+#[test]
+fn evictions_that_are_refused_do_not_count_as_rounds() {
+    let mut world = running(&[4], &[30; 4]);
+    world.protected.extend(["a", "b", "c"].map(String::from));
+    ask(&mut world, "urgent", WHOLE, at(URGENT));
+    world.wait(2);
+    assert_eq!(evicted(&mut world), "d");
 }
 
 #[test]
@@ -122,6 +142,7 @@ fn where_no_victim_ends_the_rounds_come_ever_more_slowly() {
     ask(&mut world, "urgent", WHOLE, at(URGENT));
     world.wait(350);
     assert_eq!(evicted(&mut world), "a b c");
+    assert!((world.verdicts["urgent"].message).contains("evicts nobody for a while"));
     world.wait(600);
     assert_eq!(evicted(&mut world), "a b c d");
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use aliquot_api::{GrantedRequest, Sharing};
+use aliquot_api::{GpuBudget, GrantedRequest, Sharing};
 use aliquot_e2e::{
     Claim, Namespace, Node, Pod, SlowStorage, allocation_condition, block_on, client, gpu,
     is_running, kubectl, within,
@@ -11,6 +11,7 @@ use aliquot_e2e::{
 use fastrand::Rng;
 use k8s_openapi::api::core::v1 as core;
 use kube::{Api, ResourceExt};
+use serde_json::json;
 
 use super::room::has_room;
 
@@ -64,6 +65,10 @@ struct Tenant<'a> {
 impl<'a> Tenant<'a> {
     fn new(nodes: &'a [Node]) -> Self {
         let namespace = Namespace::on(nodes);
+        // It never binds, but with it each new leader must fence the ledgers first.
+        namespace.create::<GpuBudget>(
+            json!({"metadata": {"name": "gpus"}, "spec": {"limits": {"gpus": 100}}}),
+        );
         let templates =
             CLAIMS.map(|(config, count)| namespace.template(&[gpu(config).count(count)]));
         Self {

@@ -24,6 +24,7 @@ pub enum Fault {
     NodeDeleted,
     SchedulerPaused,
     WritesRefused,
+    LedgersUnwritable,
     PluginKilled,
     PluginMissing,
     CheckpointCorrupted,
@@ -34,7 +35,7 @@ pub enum Fault {
 }
 
 /// Each fault, its cards in the deck, about how many seconds it takes, and whether it restarts Aliquot.
-const FAULTS: [(Fault, usize, u64, bool); 16] = [
+const FAULTS: [(Fault, usize, u64, bool); 17] = [
     (Fault::LedgerDeleted, 5, 1, false),
     (Fault::DaemonDeleted, 5, 3, false),
     (Fault::MpsServerKilled, 5, 2, false),
@@ -44,6 +45,7 @@ const FAULTS: [(Fault, usize, u64, bool); 16] = [
     (Fault::NodeDeleted, 1, 20, false),
     (Fault::SchedulerPaused, 2, 10, false),
     (Fault::WritesRefused, 4, 6, false),
+    (Fault::LedgersUnwritable, 1, 20, false),
     (Fault::PluginKilled, 10, 5, true),
     (Fault::PluginMissing, 2, 20, true),
     (Fault::CheckpointCorrupted, 4, 5, true),
@@ -53,9 +55,11 @@ const FAULTS: [(Fault, usize, u64, bool); 16] = [
     (Fault::ApiServerAway, 1, 90, true),
 ];
 
+const LEDGERS: (&str, &str) = ("aliquot.dev", "nodeallocationstates");
+
 /// What the controller writes, by API group.
 const WRITES: [(&str, &str); 4] = [
-    ("aliquot.dev", "nodeallocationstates"),
+    LEDGERS,
     ("resource.k8s.io", "resourceclaims"),
     ("resource.k8s.io", "resourceclaims/status"),
     ("", "pods/status"),
@@ -131,6 +135,7 @@ impl Scene<'_> {
         // The refusal must be there before the new pods are.
         let _refusal = match fault {
             Fault::WritesRefused => Some(refuse_writes(&controller, churn.choose(&WRITES))),
+            Fault::LedgersUnwritable => Some(refuse_writes(&controller, LEDGERS)),
             _ => None,
         };
         stir(churn);
@@ -163,6 +168,8 @@ impl Scene<'_> {
                 sleep(Duration::from_secs(9));
             }
             Fault::WritesRefused => sleep(Duration::from_secs(4)),
+            // After 10 s the controller closes such a node.
+            Fault::LedgersUnwritable => sleep(Duration::from_secs(15)),
             Fault::PluginKilled => local.crash(&node.plugin()),
             Fault::PluginMissing => {
                 let refusal = refuse_writes("kube-system:daemon-set-controller", ("", "pods"));

@@ -21,6 +21,12 @@ impl World {
         self.finish_binding(binding);
     }
 
+    /// As a scheduler does that pays no heed to claims.
+    pub fn bind_blindly(&mut self, pod: &str, node: &str) {
+        let (pod, node) = (pod.into(), node.into());
+        self.finish_binding(Binding { pod, node });
+    }
+
     /// Chooses the node of the pod's claim, which has the pod's name, and asks for its volumes there.
     pub fn begin_binding(&mut self, pod: &str) -> Binding {
         let node = self.node_of(pod).unwrap().to_owned();
