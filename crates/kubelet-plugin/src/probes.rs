@@ -28,6 +28,7 @@ pub struct Probes {
     store: Store,
     ledger: Ledger,
     last_call: Latest,
+    last_write: Latest,
     last_read: Latest,
 }
 
@@ -43,6 +44,7 @@ impl Probes {
             store,
             ledger,
             last_call: Latest::default(),
+            last_write: Latest::default(),
             last_read: Latest::default(),
         }
     }
@@ -65,6 +67,7 @@ impl Probes {
         if self.store.is_stuck() {
             return Err("a write of the checkpoint hangs".into());
         }
+        self.last_write.or(self.store.check_writable()).await?;
         let read = async { self.ledger.check().await.map_err(|error| chain(&error)) };
         self.last_read.or(read).await
     }

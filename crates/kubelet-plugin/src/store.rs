@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, TryLockError};
 use std::time::Duration;
 
 use aliquot_api::ClaimUid;
@@ -62,6 +62,8 @@ pub struct Store {
     /// The directory, locked against a second plugin. The mutex admits one writer at a time.
     lock: Arc<Mutex<File>>,
     writing_since: watch::Sender<Option<Instant>>,
+    /// Why a write last failed, until one that keeps the reserve has worked.
+    failure: watch::Sender<Option<String>>,
 }
 
 impl Store {
@@ -101,6 +103,7 @@ impl Store {
             current: watch::Sender::new(checkpoint),
             lock: Arc::new(Mutex::new(lock)),
             writing_since: watch::Sender::default(),
+            failure: watch::Sender::default(),
         };
         Ok((store, loss))
     }
@@ -108,7 +111,7 @@ impl Store {
     /// This blocks.
     pub fn restore(&self, claims: BTreeMap<ClaimUid, Claim>) -> Result<(), Error> {
         self.current.send_modify(|current| current.claims = claims);
-        self.write(self.read(Checkpoint::clone))
+        self.write(self.read(Checkpoint::clone), false)
     }
 
     pub fn read<T>(&self, read: impl FnOnce(&Checkpoint) -> T) -> T {
@@ -130,10 +133,8 @@ impl Store {
             let mut next = store.read(Checkpoint::clone);
             let result = change(&mut next)?;
             if store.read(|current| *current != next) {
-                store.writing_since.send_replace(Some(Instant::now()));
-                let written = store.write(next);
-                store.writing_since.send_replace(None);
-                written?;
+                let adds_claim = store.read(|current| next.claims.len() > current.claims.len());
+                store.write_watched(next, adds_claim)?;
             }
             Ok(result)
         })
@@ -143,6 +144,23 @@ impl Store {
     /// Whether the disk holds up a write, and every other change behind it.
     pub fn is_stuck(&self) -> bool {
         (self.writing_since.borrow()).is_some_and(|since| since.elapsed() > LONGEST_WRITE)
+    }
+
+    /// After a write has failed, tries one as for a new claim, and fails until that works.
+    pub async fn check_writable(&self) -> Result<(), String> {
+        if self.failure.borrow().is_some() {
+            let store = self.clone();
+            let retry = blocking(move || {
+                // Probes must not pile up behind a write that hangs.
+                let writer = store.lock.try_lock();
+                if !matches!(writer, Err(TryLockError::WouldBlock)) {
+                    // Its outcome is in `failure`.
+                    let _ = store.write_watched(store.read(Checkpoint::clone), true);
+                }
+            });
+            retry.await;
+        }
+        self.failure.borrow().clone().map_or(Ok(()), Err)
     }
 
     /// Removes the files if they record nothing, and returns whether it did. This blocks.
@@ -160,16 +178,28 @@ impl Store {
         Ok(true)
     }
 
-    fn write(&self, next: Checkpoint) -> Result<(), Error> {
+    /// Writes, and notes for the probes how that goes. The caller holds the lock.
+    fn write_watched(&self, next: Checkpoint, keeps_reserve: bool) -> Result<(), Error> {
+        self.writing_since.send_replace(Some(Instant::now()));
+        let written = self.write(next, keeps_reserve);
+        self.writing_since.send_replace(None);
+        // A write that may have used the reserve does not show that there is room for a claim.
+        if written.is_err() || keeps_reserve {
+            let failure = written.as_ref().err().map(|error| chain(error));
+            self.failure.send_replace(failure);
+        }
+        written
+    }
+
+    fn write(&self, next: Checkpoint, keeps_reserve: bool) -> Result<(), Error> {
         let (path, reserve) = (self.dir.join(CHECKPOINT), self.dir.join(RESERVE));
-        let adds_claim = self.read(|current| next.claims.len() > current.claims.len());
         // On a disk that stayed full, it may have come back short.
         let is_whole = |file: fs::Metadata| file.len() == RESERVE_BYTES as u64;
-        if adds_claim && !reserve.metadata().is_ok_and(is_whole) {
+        if keeps_reserve && !reserve.metadata().is_ok_and(is_whole) {
             write(&reserve, &vec![0; RESERVE_BYTES])?;
         }
         write_json(&path, &versioned(&next)).or_else(|error| {
-            if adds_claim || fs::remove_file(&reserve).is_err() {
+            if keeps_reserve || fs::remove_file(&reserve).is_err() {
                 return Err(error);
             }
             write_json(&path, &versioned(&next))?;
@@ -258,13 +288,13 @@ mod tests {
         assert_eq!(files(), 0);
     }
 
-    async fn add_claim(store: Store) {
+    async fn add_claim(store: Store) -> Result<(), Error> {
         let claim = r#"{"grantId": "a", "phase": "Preparing", "grant":
             {"claim": {"namespace": "a", "name": "a", "uid": "a"}, "requests": []}}"#;
         let claim = serde_json::from_str(claim).unwrap();
         let add =
             store.update(|checkpoint| Ok(checkpoint.claims.insert(ClaimUid::new("a"), claim)));
-        add.await.unwrap();
+        add.await.map(drop)
     }
 
     #[tokio::test(start_paused = true)]
@@ -282,8 +312,28 @@ mod tests {
         assert!(store.is_stuck());
 
         drop(hindrance);
-        write.await.unwrap();
+        write.await.unwrap().unwrap();
         assert!(!store.is_stuck());
+    }
+
+    #[tokio::test]
+    async fn a_write_that_failed_is_tried_again_until_a_new_claim_could_be_recorded() {
+        for name in [CHECKPOINT, RESERVE] {
+            let dir = tempfile::tempdir().unwrap();
+            let (store, _) = Store::open(dir.path(), dir.path()).unwrap();
+            // No file can replace a directory.
+            let hindrance = dir.path().join(name);
+            fs::create_dir(&hindrance).unwrap();
+            assert_eq!(store.check_writable().await, Ok(()));
+
+            add_claim(store.clone()).await.unwrap_err();
+            let failure = store.check_writable().await.unwrap_err();
+            assert!(failure.contains(name), "{failure}");
+
+            fs::remove_dir(hindrance).unwrap();
+            assert_eq!(store.check_writable().await, Ok(()));
+            assert!(store.read(|checkpoint| checkpoint.claims.is_empty()));
+        }
     }
 
     #[tokio::test]
@@ -292,7 +342,7 @@ mod tests {
         let reserve = dir.path().join(RESERVE);
         fs::write(&reserve, "short").unwrap();
         let (store, _) = Store::open(dir.path(), dir.path()).unwrap();
-        add_claim(store).await;
+        add_claim(store).await.unwrap();
         assert_eq!(fs::read(reserve).unwrap().len(), RESERVE_BYTES);
     }
 

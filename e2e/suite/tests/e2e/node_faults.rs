@@ -231,11 +231,13 @@ fn a_full_disk_fails_only_the_new_claim_and_lets_pods_end() {
     let refused = share("refused").create();
     let cause = refused.wait_for_failed_prepare();
     assert_mentions(&cause, &["checkpoint.json", "No space left on device"]);
+    until("the plugin to say so", || !node.is_plugin_ready());
     leaving.delete();
     assert_eq!(staying.fill()[0].limit_mib(), 1024);
     node.audit();
 
     node.sh(&format!("rm {PLUGIN_DIR}/filler"));
+    until("the plugin to find room", || node.is_plugin_ready());
     wake_until(&refused, Pod::is_running);
 }
 
