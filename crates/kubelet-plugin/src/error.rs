@@ -69,6 +69,7 @@ impl Error {
             Self::MigRefused { is_busy, .. } => *is_busy,
             Self::Conflict(_)
             | Self::Occupied
+            | Self::IntervalRefused { .. }
             | Self::UsedFromOutside { .. }
             | Self::NoDriver(_)
             | Self::NoNode

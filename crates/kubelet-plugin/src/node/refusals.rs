@@ -18,6 +18,10 @@ use crate::need::Need;
 /// How long a GPU may be busy before that is a refusal. A process that exits lets go within seconds.
 const BUSY_PATIENCE: Duration = Duration::from_secs(15);
 
+/// How long an interval must go on failing before that is a refusal. `nvidia-smi` fails in the same
+/// way for a passing fault as for a card that has no adjustable time slice.
+const INTERVAL_PATIENCE: Duration = Duration::from_secs(2);
+
 /// The pause between tries of a refused change doubles, from the first of these to the second.
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -41,7 +45,7 @@ struct Change {
     need: Need,
     direction: Direction,
     since: Instant,
-    /// `None` while the GPU may only be busy.
+    /// `None` while the fault may yet pass.
     why: Option<String>,
 }
 
@@ -80,13 +84,15 @@ impl<M: Machine> Node<M> {
             // No claim needs the admin's interval back, so a failure to restore it rules none out.
             Err(Error::IntervalRefused { gpu, why }) if direction == Direction::Make => {
                 self.edit_changes(|changes| {
+                    let earlier = changes.iter().find(|it| is_it(it) && it.need == *need);
+                    let since = earlier.map_or_else(Instant::now, |it| it.since);
                     changes.retain(|change| !is_it(change));
                     changes.push(Change {
                         gpu: gpu.clone(),
                         need: need.clone(),
                         direction,
-                        since: Instant::now(),
-                        why: Some(why.clone()),
+                        since,
+                        why: (since.elapsed() >= INTERVAL_PATIENCE).then(|| why.clone()),
                     });
                 });
             }
@@ -131,11 +137,11 @@ impl<M: Machine> Node<M> {
         if is_moot(&inventory, gpu, &need) {
             return self.edit_changes(|changes| changes.retain(|change| change.need != need));
         }
-        // A pod that is on its way has the GPU first.
+        // A pod that is on its way has the GPU first, unless it needs the same change.
         let is_granted = (self.grants.borrow().values())
             .filter(|grant| !grant.releasing)
             .flat_map(|grant| grant.requests.iter().flat_map(Need::of))
-            .any(|other| other.overlaps(&need) && mig_part(&other, gpu) != need);
+            .any(|other| other.overlaps(&need) && other != need && mig_part(&other, gpu) != need);
         if is_granted || !self.is_serving() {
             return;
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aliquot_api::{Inventory, MigMode};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::rig::{LINGER, Rig, sliced};
@@ -11,7 +11,15 @@ use crate::node::Machine;
 
 const MINUTES: Duration = Duration::from_secs(150);
 
+fn long() -> Value {
+    json!({"timeSlicing": {"interval": "Long"}})
+}
+
 impl Rig {
+    fn no_interval(&self) -> Option<String> {
+        self.fake.inventory().unwrap().gpus.remove(0).no_interval
+    }
+
     fn mig_mode(&self) -> MigMode {
         self.fake
             .inventory()
@@ -116,14 +124,8 @@ async fn a_gpu_that_keeps_an_instance_serves_nothing_until_it_lets_go() {
 #[tokio::test(start_paused = true)]
 async fn a_gpu_that_refuses_an_interval_gives_the_grant_back_until_a_try_works() {
     let rig = Rig::new().await;
-    let no_interval = || rig.fake.inventory().unwrap().gpus.remove(0).no_interval;
     rig.fake.notes().refuses_to_make = true;
-    let claim = rig.grant(
-        "a",
-        &[0],
-        "1Gi",
-        json!({"timeSlicing": {"interval": "Long"}}),
-    );
+    let claim = rig.grant("a", &[0], "1Gi", long());
     rig.node.prepare(&claim).await.unwrap_err();
     assert_eq!(rig.refused(), ["a"]);
     rig.release(&claim);
@@ -132,12 +134,41 @@ async fn a_gpu_that_refuses_an_interval_gives_the_grant_back_until_a_try_works()
     rig.finish(&plain).await;
     rig.tend_for(MINUTES).await;
     assert_eq!(
-        (no_interval().is_some(), rig.mig_mode()),
+        (rig.no_interval().is_some(), rig.mig_mode()),
         (true, MigMode::OnDemand)
     );
 
     rig.fake.notes().refuses_to_make = false;
     rig.tend_for(MINUTES).await;
-    assert_eq!(no_interval(), None);
+    assert_eq!(rig.no_interval(), None);
     assert!(rig.holds_nothing());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_interval_that_fails_for_a_moment_is_not_refused() {
+    let rig = Rig::new().await;
+    rig.fake.notes().refuses_to_make = true;
+    let claim = rig.grant("a", &[0], "1Gi", long());
+    let pass = async {
+        sleep(Duration::from_secs(1)).await;
+        assert_eq!(rig.no_interval(), None);
+        rig.fake.notes().refuses_to_make = false;
+    };
+    tokio::join!(rig.node.prepare(&claim), pass).0.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refused_interval_is_tried_again_beside_the_claims_that_have_it() {
+    let rig = Rig::new().await;
+    rig.prepared("a", &[0], "1Gi", long()).await;
+    let setups = rig.setups();
+    rig.fake.notes().refuses_to_make = true;
+    let claim = rig.grant("b", &[0], "1Gi", long());
+    rig.node.prepare(&claim).await.unwrap_err();
+    rig.release(&claim);
+    assert!(rig.no_interval().is_some());
+
+    rig.fake.notes().refuses_to_make = false;
+    rig.tend_for(MINUTES).await;
+    assert_eq!((rig.no_interval(), rig.setups()), (None, setups));
 }
