@@ -85,8 +85,13 @@ webhooks:
     expression: |-
       object.spec.?config.orValue([]).{{ $isOurs }}
 {{ include "aliquot.webhook" (dict "root" $ "name" "joiners" "path" "/joiners" "onFailure" "Ignore") }}
-  rules: [{apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}]
+  rules: [{apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE, UPDATE]}]
   matchConditions:
+  # Other pods can have a pod's claims allocated while a scheduling gate holds it back.
+  - name: is-new-or-loses-its-last-gate
+    expression: |-
+      request.operation == 'CREATE' ||
+      (size(oldObject.spec.?schedulingGates.orValue([])) > 0 && size(object.spec.?schedulingGates.orValue([])) == 0)
   - name: names-several-claims
     expression: size(object.spec.?resourceClaims.orValue([]).filter(claim, has(claim.resourceClaimName))) > 1
 {{ include "aliquot.webhook" (dict "root" $ "name" "budgets" "path" "/budgets" "onFailure" "Ignore") }}

@@ -4,7 +4,9 @@ use std::process::Command;
 use std::time::Duration;
 
 use aliquot_api::{API_VERSION, DRIVER};
-use aliquot_e2e::{DeviceClass, Namespace, Node, gpu, kubectl, output_of, until, within, yaml};
+use aliquot_e2e::{
+    DeviceClass, Namespace, Node, gpu, kubectl, output_of, run, until, within, yaml,
+};
 use k8s_openapi::api::core::v1 as core;
 use serde_json::{Value, json};
 
@@ -179,8 +181,21 @@ fn claims_that_other_pods_were_given_take_no_pod_past_its_classs_maximum() {
         let pod = namespace.pod("greedy").claim(&claims[0]).claim(&claims[1]);
         namespace.dry_run::<core::Pod>(pod.manifest())
     };
+    let gated = namespace.pod("gated").claim(&claims[0]).claim(&claims[1]);
+    let gates = "{schedulingGates: [{name: example.com/first}, {name: example.com/last}]}";
+    gated.spec(gates).create();
+    let remove_gate = || {
+        let patch = r#"--patch=[{"op":"remove","path":"/spec/schedulingGates/0"}]"#;
+        let within = format!("--namespace={}", namespace.name());
+        run(
+            "kubectl",
+            &["patch", "pod/gated", &within, "--type=json", patch],
+        )
+    };
     namespace.pod("a").claim(&claims[0]).start();
     greedy().expect("the allocator has a say in its second claim");
     namespace.pod("b").claim(&claims[1]).start();
     assert_mentions(&greedy().unwrap_err(), &["allows 1 for each pod"]);
+    remove_gate().expect("the other gate still holds the pod back");
+    assert_mentions(&remove_gate().unwrap_err(), &["allows 1 for each pod"]);
 }
