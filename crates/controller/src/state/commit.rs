@@ -23,6 +23,7 @@ impl State {
         let node = self.fleet.names[placement.node.index()].clone();
         let mut steers = self.steer(key);
         self.report_unused(key);
+        self.stuck.allocated(&self.pods[key]);
         let pod = &self.pods[key].pod;
         let first = placement
             .claims

@@ -69,50 +69,64 @@ impl Quotas {
         })
     }
 
-    /// The accounts that pay for a claim. Those on its own dialect's names do, or if there are none
-    /// then those on any, since a pod chooses its own names.
-    pub fn paying(&self, namespace: &str, origin: &Origin) -> Vec<Account<'_>> {
-        let covering = (self.accounts(namespace)).filter(|account| account.quota.covers(origin));
-        let (own, others): (Vec<_>, Vec<_>) = covering.partition(|account| {
-            let mut names = origin.resources.iter();
-            names.any(|name| self.dialects.have_dialect_in_common(name, account.resource))
+    /// The accounts that pay for one request of a claim, which is for MIG instances of `profile` if it
+    /// has one. Of those that can count it, the ones on its own dialect's names pay, or all if there
+    /// are none, since a pod chooses its own names.
+    fn paying(&self, namespace: &str, origin: &Origin, profile: Option<&str>) -> Vec<Account<'_>> {
+        let instances = profile.map(|profile| Counts::Instances(profile.into()));
+        let is_its_profile = |counts: &Counts| Some(counts) == instances.as_ref();
+        let mut names = Vec::from_iter(origin.resources.iter().map(String::as_str));
+        let is_named = instances.is_some()
+            && (names.iter()).any(|name| self.dialects.counts(name) == instances);
+
+        let mut accounts = Vec::from_iter(self.accounts(namespace));
+        accounts.retain(|account| account.quota.covers(origin));
+        // An instance that was asked for by its own name is no GPU, if a key caps it under that name.
+        let has_own_key = is_named && accounts.iter().any(|it| is_its_profile(&it.counts));
+        accounts.retain(|account| match account.counts {
+            Counts::Devices => !has_own_key,
+            Counts::Instances(_) => is_its_profile(&account.counts),
+            _ => true,
         });
+
+        let is_own = |names: &[&str], account: &Account<'_>| {
+            (names.iter()).any(|name| self.dialects.have_dialect_in_common(name, account.resource))
+        };
+        if is_named {
+            // One that counts as a GPU pays wherever a GPU of that name would.
+            let gpus = (accounts.iter())
+                .filter(|account| account.counts == Counts::Devices && is_own(&names, account));
+            let gpus = Vec::from_iter(gpus.map(|account| account.resource));
+            names.extend(gpus);
+        }
+        let (own, others): (Vec<_>, Vec<_>) =
+            (accounts.into_iter()).partition(|account| is_own(&names, account));
         if own.is_empty() { others } else { own }
     }
 
-    /// Whether the account counts a request of the claim, which is for MIG instances of `profile`
-    /// if it has one. An instance that was asked for by its own name counts under that, and not as a GPU.
-    fn takes(&self, account: &Account<'_>, origin: &Origin, profile: Option<&str>) -> bool {
-        let is_named = |profile: &str| {
-            let wanted = Some(Counts::Instances(profile.into()));
-            (origin.resources.iter()).any(|name| self.dialects.counts(name) == wanted)
-        };
-        match (&account.counts, profile) {
-            (Counts::Devices, Some(profile)) => !is_named(profile),
-            (Counts::Instances(own), Some(profile)) => own == profile,
-            (Counts::Instances(_), None) => false,
-            _ => true,
-        }
-    }
-
-    /// What a claim's requests cost each account that pays for them, by the name of its payer.
+    /// What each of a claim's requests costs each account that pays for it, by the name of its payer.
     pub fn charges(
         &self,
         namespace: &str,
         origin: &Origin,
         requests: &[GrantedRequest],
     ) -> Vec<(String, Charge)> {
-        let charges = self.paying(namespace, origin).into_iter().map(|account| {
-            let taken = requests.iter().filter(|request| {
-                let instance = request.gpus.values().find_map(|gpu| gpu.mig.as_ref());
-                self.takes(&account, origin, instance.map(|mig| &*mig.profile))
-            });
-            let measure = account.measure("");
-            let cost = Charge::from_iter([(measure, account.cost(&Charge::of(taken)))]);
-            (account.payer(namespace), cost)
-        });
-        charges.collect()
+        let mut charges = Vec::new();
+        for request in requests {
+            let instance = request.gpus.values().find_map(|gpu| gpu.mig.as_ref());
+            for account in self.paying(namespace, origin, instance.map(|mig| &*mig.profile)) {
+                let cost = account.cost(&Charge::of([request]));
+                let charge = Charge::from_iter([(account.measure(""), cost)]);
+                charges.push((payer(namespace, account.name, account.key), charge));
+            }
+        }
+        charges
     }
+}
+
+/// No namespace has a slash in its name, so this is no budget's payer.
+fn payer(namespace: &str, quota: &str, key: &str) -> String {
+    format!("{namespace}/{quota}/{key}")
 }
 
 /// Kubernetes counts only `requests.NAME`. HAMi counts `limits.NAME`, and either is often left out.
@@ -122,11 +136,6 @@ fn resource(key: &str) -> &str {
 }
 
 impl Account<'_> {
-    /// No namespace has a slash in its name, so this is no budget's payer.
-    fn payer(&self, namespace: &str) -> String {
-        format!("{namespace}/{}/{}", self.name, self.key)
-    }
-
     /// Devices are units of a class. The account itself adds up those of all classes under no name.
     fn measure(&self, class: &str) -> Measure {
         match self.counts {
@@ -152,7 +161,8 @@ impl Accounts {
             let amount = list.get(account.key).copied().unwrap_or(0);
             account.counts.in_measure(amount)
         };
-        let held = self.used(&account.payer(namespace), &account.measure(""));
+        let payer = payer(namespace, account.name, account.key);
+        let held = self.used(&payer, &account.measure(""));
         Limit {
             budget: Key::new(namespace, account.name),
             measure: account.measure(class),
@@ -211,17 +221,19 @@ impl State {
         let caps = quotas.accounts(namespace).filter_map(|account| {
             let (mut paid, mut unpaid) = (Vec::new(), Vec::new());
             for claim in &ask.claims {
-                let origin = self.origin(namespace, &claim.claim.name).filter(|origin| {
-                    let mut paying = quotas.paying(namespace, origin).into_iter();
-                    paying.any(|one| (one.name, one.key) == (account.name, account.key))
-                });
+                let origin = self.origin(namespace, &claim.claim.name);
                 for wants in &claim.requests {
                     let Some(want) = wants.first() else { continue };
                     let mig = want.demand.mig.as_ref();
                     let profile = mig.and_then(|mig| Some(mig.profile.as_ref()?.to_string()));
-                    match origin.filter(|one| quotas.takes(&account, one, profile.as_deref())) {
-                        Some(_) => paid.push(want),
-                        None => unpaid.push(wants),
+                    let pays = origin.is_some_and(|origin| {
+                        let paying = quotas.paying(namespace, origin, profile.as_deref());
+                        (paying.iter())
+                            .any(|one| (one.name, one.key) == (account.name, account.key))
+                    });
+                    match pays {
+                        true => paid.push(want),
+                        false => unpaid.push(wants),
                     }
                 }
             }
@@ -240,6 +252,26 @@ impl State {
             })
         });
         caps.collect()
+    }
+
+    /// Takes the pod's own claims out of what its quotas have in use, as its deletion would.
+    pub(super) fn leave_quotas(&self, pod: &Key, caps: &mut [Cap]) {
+        let (namespace, quotas) = (&pod.namespace, &self.accounts.quotas);
+        let charges = self.own_claims(pod).into_iter().filter_map(|claim| {
+            let origin = self.origin(namespace, &claim.name)?;
+            let grant = self.claims[&claim].allocation()?.grant();
+            Some(quotas.charges(namespace, origin, &grant.requests))
+        });
+        for (paid_by, charge) in charges.flatten() {
+            for cap in &mut *caps {
+                if let Cap::Quota { limit, key, .. } = cap
+                    && payer(namespace, &limit.budget.name, key) == paid_by
+                {
+                    let cost = charge.iter().map(|(_, amount)| amount).sum();
+                    limit.used = limit.used.saturating_sub(cost);
+                }
+            }
+        }
     }
 }
 

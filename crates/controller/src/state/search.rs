@@ -20,6 +20,12 @@ use crate::wants::Needs;
 /// The taint of a node that is cordoned.
 const CORDON: &str = "node.kubernetes.io/unschedulable";
 
+/// The taints of a node whose kubelet is away.
+const NOT_READY: [&str; 2] = [
+    "node.kubernetes.io/not-ready",
+    "node.kubernetes.io/unreachable",
+];
+
 pub struct Search<'a> {
     cluster: &'a mut Cluster,
     ask: &'a aliquot_allocator::Pod,
@@ -203,11 +209,7 @@ impl Search<'_> {
         let tainted = unsuited.iter().filter(|(_, why)| **why == Unsuited::Taint);
         let mut cordoned = Vec::from_iter(tainted.map(|(id, _)| *id));
         cordoned.retain(|id| node(*id).taints.iter().any(|taint| taint.key == CORDON));
-        let suits_uncordoned = |id| {
-            let mut node = node(id).clone();
-            node.taints.retain(|taint| taint.key != CORDON);
-            self.nodes.check(&node).is_ok()
-        };
+        let suits_uncordoned = |id| self.nodes.check_without(id, &[CORDON]).is_ok();
         !cordoned.is_empty()
             && (self.cluster)
                 .place_among(self.ask, &cordoned, suits_uncordoned)
@@ -220,7 +222,13 @@ impl Search<'_> {
         let outage = |id: NodeId| outages.get(&names[id.index()]);
         let until = |id| outage(id)?.awaited_until(now);
         let unsuited = self.nodes.unsuited.borrow();
-        let closed = unsuited.iter().filter(|(_, why)| **why == Unsuited::Plugin);
+        let closed = unsuited.iter().filter(|&(&id, why)| match why {
+            // Those taints come with an outage, and hide it from a pod that does not tolerate them.
+            Unsuited::Taint if outage(id).is_some() => {
+                self.nodes.check_without(id, &NOT_READY) == Err(Unsuited::Plugin)
+            }
+            _ => *why == Unsuited::Plugin,
+        });
         let (awaited, given_up): (Vec<_>, Vec<_>) = closed
             .map(|(id, _)| *id)
             .partition(|id| until(*id).is_some());
@@ -292,6 +300,13 @@ impl Nodes<'_> {
         self.check(node)
             .map_err(|why| self.unsuited.borrow_mut().insert(id, why))
             .is_ok()
+    }
+
+    /// Checks the node as it would be without the taints that have these keys.
+    fn check_without(&self, id: NodeId, keys: &[&str]) -> Result<(), Unsuited> {
+        let mut node = self.around.nodes[&self.names[id.index()]].clone();
+        node.taints.retain(|taint| !keys.contains(&&*taint.key));
+        self.check(&node)
     }
 
     fn check(&self, node: &Node) -> Result<(), Unsuited> {

@@ -11,20 +11,31 @@ use kube::runtime::events::EventType;
 use super::allow::Cap;
 use super::outages::{Cause, PLUGIN_UNAVAILABLE, Stage};
 use super::serve::named_claims;
-use super::{State, claim_keys};
+use super::{PodEntry, State, claim_keys};
 use crate::objects::{Claim, Key, PodRef};
 use crate::writes::{Eviction, News, Replacement, Subject, Write};
 
 /// How often each pod's prospects are looked at.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(2);
 
-/// The time for one pod's replacement to take its room, so that no other is evicted for the same.
+/// The least time between two evictions.
 const EVICTION_INTERVAL: Duration = Duration::from_secs(2);
+
+/// How long an evicted pod's replacement has to take its room, before another pod is evicted for the
+/// same. A Job waits 10 s before it replaces a pod, and twice as long after each further failure.
+const REPLACEMENT_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct StuckPods {
     by_uid: HashMap<String, Stuck>,
     last_eviction: Option<Instant>,
+    /// The pod that was evicted then, until it has been replaced.
+    unreplaced: Option<Unreplaced>,
+}
+
+struct Unreplaced {
+    uid: String,
+    owner: Option<String>,
 }
 
 struct Stuck {
@@ -39,6 +50,17 @@ impl StuckPods {
         if let Some(stuck) = self.by_uid.get_mut(&pod.uid) {
             stuck.replacement = replacement;
         }
+    }
+
+    /// Any pod of the evicted one's controller that has come since is taken for its replacement.
+    pub fn allocated(&mut self, entry: &PodEntry) {
+        let is_new = self.last_eviction.is_some_and(|at| at <= entry.arrived);
+        (self.unreplaced).take_if(|evicted| is_new && evicted.owner == entry.pod.owner);
+    }
+
+    /// A pod that its PodDisruptionBudget keeps gets no replacement to wait for.
+    pub fn eviction_refused(&mut self, pod: &PodRef) {
+        self.unreplaced.take_if(|evicted| evicted.uid == pod.uid);
     }
 }
 
@@ -79,9 +101,11 @@ impl State {
     pub(super) fn review_stuck(&mut self, now: Instant) -> Option<Eviction> {
         let is_past = |at: Option<Instant>, interval| at.is_none_or(|at| at + interval <= now);
         let next = (self.stuck.by_uid.values()).min_by_key(|it| (it.reviewed, &it.pod.key))?;
-        if !is_past(next.reviewed, REVIEW_INTERVAL)
-            || !is_past(self.stuck.last_eviction, EVICTION_INTERVAL)
-        {
+        let pause = match self.stuck.unreplaced {
+            Some(_) => REPLACEMENT_PATIENCE,
+            None => EVICTION_INTERVAL,
+        };
+        if !is_past(next.reviewed, REVIEW_INTERVAL) || !is_past(self.stuck.last_eviction, pause) {
             return None;
         }
         let pod = next.pod.clone();
@@ -90,7 +114,10 @@ impl State {
         stuck.reviewed = Some(now);
         let helps = match &stuck.replacement {
             _ if !self.is_replaceable(&pod.key) => false,
-            Some(replacement) => self.would_get_gpus(&pod.key, replacement),
+            Some(replacement) => {
+                (replacement.comes_at_once || self.could_end(&pod.key))
+                    && self.would_get_gpus(&pod.key, replacement)
+            }
             None => {
                 let claims = claim_keys(&pod.key, &self.pods[&pod.key].pod);
                 (self.writes).push(Write::ReadReplacement(pod.clone(), claims));
@@ -100,6 +127,10 @@ impl State {
         self.stuck.by_uid.insert(pod.uid.clone(), stuck);
         helps.then(|| {
             self.stuck.last_eviction = Some(now);
+            self.stuck.unreplaced = Some(Unreplaced {
+                uid: pod.uid.clone(),
+                owner: self.pods[&pod.key].pod.owner.clone(),
+            });
             Eviction {
                 pod,
                 // An event with the reason that the pod has been told would be folded into that one.
@@ -140,6 +171,13 @@ impl State {
             && !claim_keys(key, pod).iter().any(is_shared)
     }
 
+    /// An evicted pod stays terminating for as long as its kubelet is away.
+    fn could_end(&self, key: &Key) -> bool {
+        let node = self.pods[key].pod.node.as_ref();
+        let outage = node.and_then(|node| self.outages.get(node));
+        outage.is_none_or(|outage| outage.cause != Cause::Kubelet)
+    }
+
     fn would_get_gpus(&mut self, key: &Key, replacement: &Replacement) -> bool {
         let Some(mut claims) = named_claims(key, &replacement.pod, &replacement.claims) else {
             return false;
@@ -152,8 +190,11 @@ impl State {
             return false;
         };
         // What the pod holds stays charged to its budgets until the plugin is back, but it is no
-        // part of what its replacement holds.
+        // part of what its replacement holds, and it leaves its quotas when the pod has gone.
         caps.retain(|cap| !matches!(cap, Cap::PerPod { .. }));
+        if self.could_end(key) {
+            self.leave_quotas(key, &mut caps);
+        }
         needs.ask.allowance = caps.iter().map(Cap::left).collect();
         let rules = replacement.pod.rules.as_deref();
         needs.node.is_none() && self.fits_elsewhere(key, needs.ask, rules)

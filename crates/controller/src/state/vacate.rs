@@ -66,6 +66,9 @@ impl State {
         result: Result<Evicted, Failure>,
         now: Instant,
     ) {
+        if let Ok(Evicted::Protected(_)) = result {
+            self.stuck.eviction_refused(&eviction.pod);
+        }
         let Some(leaver) = self.leavers.get_mut(&eviction.pod.uid) else {
             return;
         };

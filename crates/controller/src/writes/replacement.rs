@@ -11,10 +11,16 @@ use super::Writer;
 use super::pod::LATE_GRANT;
 use crate::objects::{Claim, Key, Pod, PodRef};
 
+/// The controllers that replace a pod which is still terminating. A StatefulSet never does, and a Job
+/// does under only one of its policies.
+const PROMPT_OWNERS: [&str; 2] = ["ReplicaSet", "ReplicationController"];
+
 /// A pod and its claims as they would be if they were made again: not bound, and not allocated.
 pub struct Replacement {
     pub pod: Pod,
     pub claims: HashMap<Key, Claim>,
+    /// It is made without a wait for the old pod to end.
+    pub comes_at_once: bool,
 }
 
 impl Replacement {
@@ -27,7 +33,10 @@ impl Replacement {
             claim.status = None;
             (Key::of(&claim.metadata), claim.into())
         });
+        let comes_at_once = (pod.owner_references().iter())
+            .any(|owner| owner.controller == Some(true) && PROMPT_OWNERS.contains(&&*owner.kind));
         Self {
+            comes_at_once,
             pod: pod.into(),
             claims: claims.collect(),
         }

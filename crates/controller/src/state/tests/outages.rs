@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::preemption::{URGENT, WHOLE, ask, at, evicted, exit, run};
+use super::quotas::{quota, submit};
 use super::world::World;
 
 const PLUGIN: &str = "aliquot-system/plugin-n0";
@@ -32,9 +33,13 @@ fn bind_replica(world: &mut World, name: &str, memory: &str, spec: Value) {
     ask(world, name, memory, spec);
     assert_eq!(world.node_of(name), Some("n0"));
     world.bind(name);
-    world.edit("pod", name, |pod| {
+    set_owner(world, name, "ReplicaSet");
+}
+
+fn set_owner(world: &mut World, pod: &str, kind: &str) {
+    world.edit("pod", pod, |pod| {
         pod["metadata"]["ownerReferences"] = json!([{"apiVersion": "apps/v1",
-            "kind": "ReplicaSet", "name": "web", "uid": "web", "controller": true}]);
+            "kind": kind, "name": "web", "uid": "web", "controller": true}]);
     });
 }
 
@@ -43,8 +48,7 @@ fn assert_closes(cause: &str, close: impl FnOnce(&mut World), open: impl FnOnce(
     let mut world = World::new(&[1]);
     world.settle();
     close(&mut world);
-    let tolerant = json!({"tolerations": [{"operator": "Exists"}]});
-    ask(&mut world, "pod", WHOLE, tolerant);
+    ask(&mut world, "pod", WHOLE, json!({}));
     assert_eq!(world.node_of("pod"), None);
     let verdict = &world.verdicts["pod"];
     assert_eq!(verdict.reason, "PluginUnavailable");
@@ -147,6 +151,24 @@ fn a_pod_that_fits_the_node_preempts_elsewhere_only_once_the_node_is_given_up() 
 }
 
 #[test]
+fn a_pod_waits_for_a_node_that_is_not_ready_unless_another_taint_keeps_it_away() {
+    for (taint, seconds, victims) in [
+        ("node.kubernetes.io/unreachable", 25, ""),
+        ("node.kubernetes.io/unreachable", 35, "low"),
+        ("example.com/reserved", 0, "low"),
+    ] {
+        let mut world = with_a_victim_on_n1();
+        set_node_ready(&mut world, "Unknown");
+        world.edit("node", "n0", |node| {
+            node["spec"]["taints"] = json!([{"key": taint, "effect": "NoSchedule"}]);
+        });
+        ask(&mut world, "urgent", WHOLE, at(URGENT));
+        world.wait(seconds);
+        assert_eq!(evicted(&mut world), victims, "{taint}");
+    }
+}
+
+#[test]
 fn a_pod_that_would_not_fit_the_node_does_not_wait_for_it() {
     let mut world = with_a_victim_on_n1();
     let mut spec = at(URGENT);
@@ -220,6 +242,83 @@ fn a_pod_that_cannot_start_is_evicted_once_its_replacement_would_have_room() {
     world.wait(60);
     assert_eq!(world.node_of("replacement"), Some("n1"));
     assert_eq!(world.evicted.len(), 1);
+}
+
+/// The pods `a`, `b` and `c` are bound to `n0`, and `n1` has room for them all.
+fn with_replicas() -> World {
+    let mut world = World::new(&[3, 0]);
+    for pod in ["a", "b", "c"] {
+        bind_replica(&mut world, pod, WHOLE, json!({}));
+    }
+    world.publish_gpus("n1", 4);
+    world
+}
+
+#[test]
+fn the_next_pod_is_evicted_only_once_the_last_is_replaced_or_a_minute_has_passed() {
+    let mut world = with_replicas();
+    set_ready(&mut world, "False");
+    world.wait(45);
+    ask(&mut world, "stranger", WHOLE, json!({}));
+    world.wait(10);
+    assert_eq!(world.evicted.len(), 1);
+
+    world.submit("replacement", json!({}), json!({}));
+    set_owner(&mut world, "replacement", "ReplicaSet");
+    world.wait(55);
+    assert_eq!(world.evicted.len(), 2);
+    world.wait(10);
+    assert_eq!(world.evicted.len(), 3);
+}
+
+#[test]
+fn a_pod_that_a_disruption_budget_keeps_holds_up_no_other() {
+    let mut world = with_replicas();
+    world.protected.extend(["a".into(), "b".into()]);
+    set_ready(&mut world, "False");
+    world.wait(45);
+    assert_eq!(evicted(&mut world), "c");
+}
+
+#[test]
+fn a_pod_that_could_not_end_is_evicted_only_if_its_controller_would_not_wait_for_that() {
+    for (kind, node_is_ready, victims) in [
+        ("ReplicaSet", "Unknown", "pod"),
+        ("StatefulSet", "Unknown", ""),
+        ("Job", "Unknown", ""),
+        ("Job", "True", "pod"),
+    ] {
+        let mut world = World::new(&[1, 0]);
+        bind_replica(&mut world, "pod", WHOLE, json!({}));
+        set_owner(&mut world, "pod", kind);
+        world.publish_gpus("n1", 1);
+        set_ready(&mut world, "False");
+        set_node_ready(&mut world, node_is_ready);
+        world.wait(60);
+        assert_eq!(evicted(&mut world), victims, "{kind}");
+    }
+}
+
+#[test]
+fn a_pod_is_moved_under_a_full_quota_if_its_end_would_make_room_there() {
+    let most = |gpus: &str| json!({"hard": {"requests.aliquot.dev/gpu": gpus}});
+    for (gpus, node_is_ready, victims) in [
+        ("1", "True", "pod"),
+        ("0", "True", ""),
+        ("1", "Unknown", ""),
+    ] {
+        let mut world = World::new(&[1, 0]);
+        submit(&mut world, "pod", "aliquot.dev/gpu", json!({}), json!({}));
+        world.settle();
+        world.bind("pod");
+        set_owner(&mut world, "pod", "ReplicaSet");
+        quota(&mut world, "ns/gpus", most(gpus));
+        world.publish_gpus("n1", 1);
+        set_ready(&mut world, "False");
+        set_node_ready(&mut world, node_is_ready);
+        world.wait(60);
+        assert_eq!(evicted(&mut world), victims, "{gpus}, {node_is_ready}");
+    }
 }
 
 #[test]

@@ -9,12 +9,12 @@ use crate::objects::{GENERATED, ORIGIN, Origin};
 
 const MEMORY: &str = "aliquot.dev/gpu-memory";
 
-fn quota(world: &mut World, name: &str, spec: Value) {
+pub fn quota(world: &mut World, name: &str, spec: Value) {
     world.put("quota", name, json!({"spec": spec}));
 }
 
 /// A pod whose limit `resource` became a claim with `config`.
-fn submit(world: &mut World, pod: &str, resource: &str, config: Value, spec: Value) {
+pub fn submit(world: &mut World, pod: &str, resource: &str, config: Value, spec: Value) {
     let mut written = json!({"spec": spec});
     written["spec"]["containers"] = json!([]);
     let origin = Origin::new(
@@ -101,6 +101,34 @@ fn a_pod_is_counted_under_other_names_only_if_its_own_have_no_quota() {
     world.submit("written-claim", json!({"memory": "9Gi"}), json!({}));
     world.settle();
     assert!(world.node_of("short-form").is_some() && world.node_of("written-claim").is_some());
+}
+
+#[test]
+fn a_mig_instance_counts_as_a_gpu_unless_its_profile_has_a_key() {
+    let (gpu, named) = ("requests.nvidia.com/gpu", "nvidia.com/mig-1g.10gb");
+    for (hard, running) in [
+        (json!({gpu: "1"}), 1),
+        (json!({"requests.aliquot.dev/gpu": "1"}), 1),
+        (json!({gpu: "3", "requests.nvidia.com/gpumem": "10240"}), 1),
+        (
+            json!({"nvidia.com/mig-7g.80gb": "3", "aliquot.dev/gpu": "1"}),
+            1,
+        ),
+        (json!({gpu: "0", named: "2"}), 2),
+    ] {
+        let mut world = World::new(&[1]);
+        world.edit("ledger", "n0", |ledger| {
+            let profile = json!({"name": "1g.10gb", "memory": "10Gi", "compute": 14,
+                "size": 1, "starts": [0, 1, 2], "most": 3});
+            ledger["status"]["migProfiles"] = json!({"n0": [profile]});
+            ledger["status"]["gpus"][0]["mig"] = json!({"mode": "OnDemand"});
+        });
+        quota(&mut world, "ns/gpus", json!({"hard": hard}));
+        let instance = json!({"mig": {"profile": "1g.10gb"}});
+        let got = ["1", "2", "3"].map(|pod| ask_as(&mut world, pod, named, instance.clone()));
+        assert_eq!(got, [0, 1, 2].map(|at| at < running), "{hard}");
+        assert_eq!(world.verdicts["3"].reason, "OverQuota");
+    }
 }
 
 #[test]
