@@ -43,6 +43,7 @@ pub struct Booking<'a> {
     /// In the pod's order.
     pub holders: Vec<Holder<'a>>,
     pub count: u64,
+    pub strategy: Strategy,
 }
 
 /// What a booking needs of each of its GPUs. With neither memory, that is all of the GPU.
@@ -87,7 +88,7 @@ pub fn book<'a>(containers: &'a [Container<'a>], strategy: Strategy) -> Vec<Book
     for holder in holders {
         for _ in 0..holder.ask.count {
             let joined = gpus.iter().enumerate().filter_map(|(index, gpu)| {
-                let joined = gpu.with(holder).filter(|joined| joined.works(strategy))?;
+                let joined = gpu.with(holder).filter(Booking::works)?;
                 let need = joined.need();
                 let cost = (need != gpu.need(), need.is_all(), joined.is_concurrent());
                 Some((cost, index, joined))
@@ -97,6 +98,7 @@ pub fn book<'a>(containers: &'a [Container<'a>], strategy: Strategy) -> Vec<Book
                 None => gpus.push(Booking {
                     holders: vec![holder],
                     count: 1,
+                    strategy,
                 }),
             }
         }
@@ -158,11 +160,23 @@ impl<'a> Booking<'a> {
         };
         let asks = shares.iter().map(|one| one.ask);
         let needs = asks.chain(wholes.first().map(|_| &all)).map(Need::of);
-        needs.fold(Need::default(), |most, need| Need {
+        let mut most = needs.fold(Need::default(), |most, need| Need {
             size: most.size.max(need.size),
             part: most.part.max(need.part),
             compute: most.compute.max(need.compute),
-        })
+        });
+        // Under time-slicing every holder runs with the booking's compute, so an init container's
+        // would throttle one that sets none. Without it, they use only time that nobody has booked.
+        if self.strategy == Strategy::TimeSlicing && self.is_kept_without_compute() {
+            most.compute = most.compute.filter(|compute| *compute == Percent::ALL);
+        }
+        most
+    }
+
+    /// Whether a holder that lasts sets no compute, or any holder if none lasts.
+    fn is_kept_without_compute(&self) -> bool {
+        let lasts = self.longest().lasts();
+        (self.holders.iter()).any(|one| one.lasts() == lasts && one.ask.compute.is_none())
     }
 
     /// Whether the booking alone would let `holder` take more than it asked for.
@@ -196,14 +210,14 @@ impl<'a> Booking<'a> {
     }
 
     /// Whether each holder gets what it would from a booking of its own.
-    fn works(&self, strategy: Strategy) -> bool {
+    fn works(&self) -> bool {
         let mut holders = self.holders.iter();
         if holders.any(|one| one.container.has_other_claims && self.exceeds(one)) {
             return false;
         }
         let shares = self.holders.iter().filter(|one| one.is_share()).count();
         let is_mixed = shares != 0 && shares != self.holders.len();
-        match strategy {
+        match self.strategy {
             Strategy::TimeSlicing if self.is_concurrent() => self.has_room(),
             _ if self.is_concurrent() => false,
             Strategy::TimeSlicing => true,

@@ -1,5 +1,6 @@
 //! Reading and editing a pod as JSON, whatever shape its author gave it.
 
+use aliquot_api::Quantity;
 use serde_json::{Map, Value, json};
 
 use crate::Refusal;
@@ -90,6 +91,10 @@ pub fn remove_amounts(container: &mut Value, unwanted: impl Fn(&str, &Value) -> 
 
 /// The API server writes every zero so.
 pub const ZERO: &str = "0";
+
+pub fn is_zero(amount: &Value) -> bool {
+    text(amount).parse().ok() == Some(Quantity::default())
+}
 
 pub fn set_zero(container: &mut Value, resource: &str) {
     for key in AMOUNTS {

@@ -1,8 +1,8 @@
 //! What a ResourceQuota's key means, once the limits that it would count have become a claim.
 
-use aliquot_api::{Bytes, Measure};
+use aliquot_api::{Bytes, Measure, Memory};
 
-use crate::ask::profile_named;
+use crate::ask::{Ask, profile_named};
 use crate::{Dialect, Dialects};
 
 /// What a resource name counts, over all of a container's GPUs.
@@ -37,6 +37,39 @@ impl Counts {
             Self::Percentage => amount.div_ceil(Measure::ONE_GPU / 100).to_string(),
             Self::Devices | Self::Instances(_) | Self::Compute => amount.to_string(),
         }
+    }
+
+    pub(crate) fn is_memory(&self) -> bool {
+        matches!(self, Self::Memory(_) | Self::Percentage)
+    }
+
+    /// The limit that a container with these `asks` would have written for the resource, rounded up.
+    /// Memory and compute are those on each GPU. `None` if it depends on the GPU.
+    pub(crate) fn in_limits(&self, asks: &[Ask]) -> Option<u64> {
+        let each = asks.iter().map(|ask| {
+            let profile = ask
+                .config
+                .get("mig")
+                .and_then(|mig| mig["profile"].as_str());
+            Some(match (self, profile, ask.memory) {
+                (Self::Devices, None, _) => ask.count,
+                (Self::Instances(own), Some(profile), _) if own == profile => ask.count,
+                (Self::Devices | Self::Instances(_), ..) => 0,
+                (Self::Memory(None), _, Some(Memory::Size(size))) => size.as_mib() << 20,
+                (Self::Memory(Some(unit)), _, Some(Memory::Size(size))) => {
+                    size.as_mib().div_ceil(unit.as_mib())
+                }
+                (Self::Percentage, _, Some(Memory::Part(part))) => part.div_ceil(100).into(),
+                (Self::Percentage | Self::Compute, None, None) => 100,
+                (Self::Compute, None, Some(_)) => ask.compute.map_or(0, |part| part.get().into()),
+                _ => return None,
+            })
+        });
+        let each = each.collect::<Option<Vec<u64>>>()?.into_iter();
+        Some(match self {
+            Self::Devices | Self::Instances(_) => each.sum(),
+            _ => each.max().unwrap_or(0),
+        })
     }
 }
 

@@ -8,11 +8,12 @@
 //! No zero passes a `min` or a ratio. Those are moved to items of a type that Kubernetes skips.
 
 use aliquot_api::Quantity;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::admitted::{names_claim, record};
 use crate::pod::{self, Role, text};
-use crate::{Dialects, Refusal, Translation};
+use crate::translate::Taken;
+use crate::{Counts, Dialects, Refusal, SHORT_FORM, Translation};
 
 /// Precedes `Container` or `Pod` in the type of an item that only the webhook reads.
 const OUR_TYPES: &str = "aliquot.dev/";
@@ -23,6 +24,9 @@ const DEFAULTED: &str = "kubernetes.io/limit-ranger";
 const MIN: &str = "min";
 const MAX: &str = "max";
 const RATIO: &str = "maxLimitRequestRatio";
+
+/// Only the GPU that a container gets would tell how much it has of a resource.
+struct Incomparable;
 
 /// The LimitRanges of one namespace.
 pub struct LimitRanges(pub Vec<Value>);
@@ -36,7 +40,7 @@ impl LimitRanges {
     }
 
     /// The pod without the defaults that it was given for resources which it did name: in a record,
-    /// or as a request alone.
+    /// or as a request alone. Defaults in a dialect that a container does not speak become zeros.
     pub fn without_false_defaults(&self, dialects: &Dialects, pod: &Value) -> Value {
         let note = text(&pod["metadata"]["annotations"][DEFAULTED]);
         let mut rest = pod.clone();
@@ -51,10 +55,14 @@ impl LimitRanges {
                 Vec::from_iter(names.filter(is_default))
             });
             let recorded = record(container).map(|taken| taken.limits);
+            let defaults = Vec::from_iter(limits.iter().chain(&requests).cloned());
+            let mut own = pod::amounts(container, |name| !defaults.iter().any(|it| it == name));
+            own.extend(recorded.clone().unwrap_or_default());
             for name in limits {
                 let is_recorded = recorded.as_ref().is_some_and(|all| all.contains_key(&name));
                 let request = container["resources"]["requests"][&name].clone();
                 if !request.is_null() && !requests.contains(&name) {
+                    own.insert(name.clone(), request.clone());
                     container["resources"]["limits"][&name] = request;
                 } else if is_recorded {
                     pod::remove_amounts(container, |resource, _| resource == name);
@@ -67,6 +75,7 @@ impl LimitRanges {
                     pod::remove_amounts(container, |resource, _| resource == name);
                 }
             }
+            silence_other_dialects(dialects, container, &own, &defaults);
         }
         rest
     }
@@ -89,14 +98,14 @@ impl LimitRanges {
         let containers = pod::containers(&admitted.pod).zip(&admitted.taken);
         let asking = Vec::from_iter(containers.filter_map(|((role, container), taken)| {
             let taken = taken.as_ref().filter(|_| names_claim(container))?;
-            Some((role, text(&container["name"]), &taken.limits))
+            Some((role, text(&container["name"]), taken))
         }));
         let is_taken = |resource: &str| admitted.resources().any(|name| name == resource);
         for (range, item, bound, resource, written) in self.bounds() {
             let kind = text(&item["type"]);
             let own_kind = kind.strip_prefix(OUR_TYPES);
             let is_known = dialects.iter().any(|(_, one)| one.has_name(resource));
-            let is_ours = is_taken(resource) || (is_known && own_kind.is_some());
+            let is_ours = is_taken(resource) || (is_known && (own_kind.is_some() || bound == MAX));
             if !is_ours {
                 continue;
             }
@@ -104,10 +113,19 @@ impl LimitRanges {
                 range: text(range),
                 problem,
             };
-            let amounts = asking.iter().map(|(role, name, limits)| {
-                let amount = limits.get(resource).and_then(quantity);
-                (*role, name, amount.and_then(Quantity::units))
+            let amounts = asking.iter().map(|(role, name, taken)| {
+                let amount = self.amount(dialects, taken, bound, resource);
+                let amount = amount.map_err(|Incomparable| {
+                    refuse(format!(
+                        "the max of {resource} is {}, which the limits of container {name} cannot \
+                         be compared with; ask in the same terms, or have an admin add a max on \
+                         one of the container's own resource names",
+                        text(written)
+                    ))
+                });
+                Ok((*role, name, amount?))
             });
+            let amounts = amounts.collect::<Result<Vec<_>, Refusal>>()?.into_iter();
             let subjects = match own_kind.unwrap_or(&kind) {
                 "Container" => {
                     let each =
@@ -137,6 +155,38 @@ impl LimitRanges {
             }
         }
         Ok(())
+    }
+
+    /// What a container has of `resource`, for a `bound` on that. A pod chooses its own names, so
+    /// one whose dialect has no `max` is held to those of every other.
+    fn amount(
+        &self,
+        dialects: &Dialects,
+        taken: &Taken,
+        bound: &str,
+        resource: &str,
+    ) -> Result<Option<u64>, Incomparable> {
+        let capped = || {
+            let maximums = self.bounds().filter(|(_, _, bound, ..)| *bound == MAX);
+            maximums.map(|(.., resource, _)| resource)
+        };
+        let uncapped = (dialects.get(&taken.dialect))
+            .filter(|own| bound == MAX && !capped().any(|name| own.has_name(name)));
+        let Some((own, counts)) = uncapped.zip(dialects.counts(resource)) else {
+            let amount = taken.limits.get(resource).and_then(quantity);
+            return Ok(amount.and_then(Quantity::units));
+        };
+        let asks = own.read(&taken.limits).map_err(|_| Incomparable)?;
+        if let Some(amount) = counts.in_limits(&asks) {
+            return Ok(Some(amount));
+        }
+        // A max on the size and one on the percentage each judge those who ask in its terms.
+        let mut others = capped().filter_map(|name| dialects.counts(name));
+        let is_judged = |other: Counts| other.is_memory() && other.in_limits(&asks).is_some();
+        if counts.is_memory() && others.any(is_judged) {
+            return Ok(Some(0));
+        }
+        Err(Incomparable)
     }
 
     /// Each LimitRange's name, item, kind of bound, resource and amount.
@@ -197,6 +247,31 @@ impl Dialects {
             patch(kind, json!({RATIO: {resource: null}, MIN: {resource: "0"}}));
         }
         Ok(moved)
+    }
+}
+
+/// Turns into zeros those of `defaults` that are in another dialect than the container's `own`
+/// amounts. One that asks for nothing itself speaks the short form, if it has a default in that.
+fn silence_other_dialects(
+    dialects: &Dialects,
+    container: &mut Value,
+    own: &Map<String, Value>,
+    defaults: &[String],
+) {
+    let asked = |amounts: &Map<String, Value>| {
+        let asked = (amounts.iter())
+            .filter(|(name, amount)| dialects.counts(name).is_some() && !pod::is_zero(amount));
+        Vec::from_iter(asked.map(|(name, _)| name.clone()))
+    };
+    let mut spoken = asked(own);
+    if let Some(short) = dialects.get(SHORT_FORM).filter(|_| spoken.is_empty()) {
+        spoken = asked(&pod::amounts(container, |name| short.has_name(name)));
+    }
+    let is_spoken = |name| (spoken.iter()).any(|own| dialects.have_dialect_in_common(own, name));
+    for name in defaults {
+        if !spoken.is_empty() && !is_spoken(name) {
+            pod::set_zero(container, name);
+        }
     }
 }
 

@@ -42,7 +42,11 @@ impl<'a> Plan<'a> {
 
     /// The plan of a pod that an earlier release admitted, whose containers have these `names` of
     /// requests. There, each request ends where one of its holders has all its GPUs.
-    pub fn as_named(containers: &'a [Container<'a>], names: &[Vec<String>]) -> Option<Self> {
+    pub fn as_named(
+        containers: &'a [Container<'a>],
+        strategy: Strategy,
+        names: &[Vec<String>],
+    ) -> Option<Self> {
         let mut unmet = Vec::new();
         for (at, container) in containers.iter().enumerate() {
             let asks = container.asks.iter();
@@ -64,7 +68,11 @@ impl<'a> Plan<'a> {
                 holders.push(*holder);
             }
             holders.sort_by_key(|one| one.at);
-            requests.push(Booking { holders, count });
+            requests.push(Booking {
+                holders,
+                count,
+                strategy,
+            });
             unmet.retain(|(_, left)| *left > 0);
         }
         Some(Self { requests })
@@ -182,8 +190,11 @@ fn alternatives(booking: &Booking<'_>) -> Vec<(Option<&'static str>, Ask, Option
         let memory = size.map(Memory::Size).or(part.map(Memory::Part));
         return vec![(None, ask(memory), None)];
     };
+    // A percentage is one of the bookable memory, or under MIG of the whole card's slices.
+    let is_mig = booking.strategy == Strategy::Mig;
+    let capacity = if is_mig { "memory" } else { "bookableMemory" };
     let card = |operator: &str, size: Bytes| {
-        let memory = format!("device.capacity[{DRIVER:?}].memory");
+        let memory = format!("device.capacity[{DRIVER:?}].{capacity}");
         let test = format!("{memory}.compareTo(quantity(\"{size}\")) {operator} 0");
         Some(json!({"cel": {"expression": test}}))
     };
@@ -191,9 +202,9 @@ fn alternatives(booking: &Booking<'_>) -> Vec<(Option<&'static str>, Ask, Option
     if as_part.memory == Some(Percent::ALL.into()) {
         return vec![(None, as_part, card(">=", size))];
     }
-    // A percentage leaves out what the driver keeps of a card, which is less than a sixteenth.
-    let even = size.as_mib().saturating_mul(10_000) / u64::from(part);
-    let even = Bytes::mib(even + even / 16);
+    let even = size.as_mib().saturating_mul(10_000).div_ceil(part.into());
+    // An instance cannot use all of its slices, but loses less than a sixteenth.
+    let even = Bytes::mib(if is_mig { even + even / 16 } else { even });
     vec![
         (Some("part"), as_part, card(">=", even)),
         (Some("size"), as_size, card("<", even)),

@@ -58,7 +58,7 @@ impl<'a> Reading<'a> {
             problem,
         };
         check_spelling(container, dialects).map_err(refuse)?;
-        let mut spoken = dialects.iter().filter_map(|(name, dialect)| {
+        let spoken = dialects.iter().filter_map(|(name, dialect)| {
             let limits = pod::amounts(container, |resource| dialect.has_name(resource));
             let taken = Taken {
                 dialect: name.to_string(),
@@ -66,10 +66,14 @@ impl<'a> Reading<'a> {
             };
             (!taken.limits.is_empty()).then_some((*dialect, taken))
         });
-        let (spoken, other) = (spoken.next(), spoken.next());
+        // A LimitRange leaves zeros of a dialect in containers that speak the other.
+        let (asking, silent): (Vec<_>, Vec<_>) =
+            spoken.partition(|(_, taken)| !taken.limits.values().all(pod::is_zero));
+        let speaks_both = asking.len() > 1;
+        let spoken = asking.into_iter().chain(silent).next();
         let mut asks = Vec::new();
         if let Some((dialect, taken)) = &spoken {
-            if other.is_some() {
+            if speaks_both {
                 let problem = format!("use {}'s resource names or ours, not both", taken.dialect);
                 return Err(refuse(problem));
             }
@@ -177,11 +181,12 @@ impl Dialects {
         let containers = readings.iter().zip(pod::containers(pod));
         let containers =
             Vec::from_iter(containers.map(|(reading, (_, one))| reading.container(one, pod)));
-        let mut plan = Plan::new(&containers, leading.strategy(&wishes))?;
+        let strategy = leading.strategy(&wishes);
+        let mut plan = Plan::new(&containers, strategy)?;
         if let Some(names) = names
             && (names.iter().enumerate()).any(|(at, names)| *names != plan.names(&[at]))
         {
-            plan = Plan::as_named(&containers, names).ok_or(Refusal::Misnamed)?;
+            plan = Plan::as_named(&containers, strategy, names).ok_or(Refusal::Misnamed)?;
         }
         let together = (0..readings.len())
             .filter(|at| readings[*at].dialect().is_some_and(|spoken| spoken.one_gpu));

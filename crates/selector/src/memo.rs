@@ -80,6 +80,7 @@ impl Memo {
         }
         if self.reads.contains(Reads::MEMORY) {
             key.extend(gpu.memory.as_mib().to_ne_bytes());
+            key.extend(gpu.bookable_memory.as_mib().to_ne_bytes());
         }
         if self.reads.contains(Reads::NAMED_UUID) && self.named_uuids.contains(gpu.uuid.as_str()) {
             key.extend(gpu.uuid.as_str().as_bytes());

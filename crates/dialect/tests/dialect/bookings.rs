@@ -84,6 +84,19 @@ fn a_booking_has_the_most_of_memory_and_of_compute() {
 }
 
 #[test]
+fn an_init_containers_compute_does_not_throttle_a_container_that_sets_none() {
+    let capped = "nvidia.com/gpumem: 1, nvidia.com/gpucores: 10";
+    let holders = ["0 memory-mib=1,compute=10", "0"];
+    for role in ["init", "sidecar", "main"] {
+        let pod = pod_of(&[("init", capped), (role, &*mib(8))]);
+        assert_plan("hami", &pod, "[{memory: 8Mi}]", &holders);
+    }
+    let pod = pod_of(&[("init", &*mib(8)), ("main", capped)]);
+    let booked = requests(&translate("hami", &pod).claim);
+    assert_eq!(booked, yaml("[{memory: 8Mi, compute: 10}]"));
+}
+
+#[test]
 fn an_init_containers_whole_gpu_becomes_a_share_for_the_others() {
     let pod = pod_of(&[
         ("init", "nvidia.com/gpu: 2"),
@@ -95,23 +108,29 @@ fn an_init_containers_whole_gpu_becomes_a_share_for_the_others() {
 
 #[test]
 fn a_size_and_a_percentage_book_whichever_is_larger_on_the_card() {
-    let pod = pod_of(&[
-        ("init", "nvidia.com/gpumem-percentage: 50"),
-        ("main", "nvidia.com/gpumem: 8192"),
+    let mut pod = pod_of(&[
+        ("init", "nvidia.com/gpumem: 38912"),
+        ("main", "nvidia.com/gpumem-percentage: 50"),
     ]);
-    let devices = &translate("hami", &pod).claim["devices"];
-    let ways = items(&devices["requests"][0]["firstAvailable"]).zip(items(&devices["config"]));
-    let ways = Vec::from_iter(ways.map(|(way, config)| {
-        let test = way["selectors"][0]["cel"]["expression"].as_str().unwrap();
-        aliquot_selector::Selector::compile(test).unwrap();
-        let (_, test) = test.split_once("quantity").unwrap();
-        format!("{test}: {}", config["opaque"]["parameters"]["memory"])
-    }));
-    assert_eq!(
-        ways,
-        [r#"("17Gi")) >= 0: "50%""#, r#"("17Gi")) < 0: "8Gi""#]
-    );
-    assert_eq!(items(&devices["requests"]).count(), 1);
+    let ways = |pod: &Value| {
+        let devices = &translate("hami", pod).claim["devices"];
+        assert_eq!(items(&devices["requests"]).count(), 1);
+        let ways = items(&devices["requests"][0]["firstAvailable"]).zip(items(&devices["config"]));
+        Vec::from_iter(ways.map(|(way, config)| {
+            let test = way["selectors"][0]["cel"]["expression"].as_str().unwrap();
+            aliquot_selector::Selector::compile(test).unwrap();
+            let (_, test) = test.split_once("].").unwrap();
+            format!("{test}: {}", config["opaque"]["parameters"]["memory"])
+        }))
+    };
+    let expected = [
+        r#"bookableMemory.compareTo(quantity("76Gi")) >= 0: "50%""#,
+        r#"bookableMemory.compareTo(quantity("76Gi")) < 0: "38Gi""#,
+    ];
+    assert_eq!(ways(&pod), expected);
+
+    pod["metadata"] = yaml("annotations: {nvidia.com/vgpu-mode: mig}");
+    assert!(ways(&pod)[0].starts_with(r#"memory.compareTo(quantity("82688Mi")) >= 0"#));
 }
 
 #[test]

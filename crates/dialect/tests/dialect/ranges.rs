@@ -12,19 +12,20 @@ fn range(items: &str) -> Value {
 }
 
 fn admit(ranges: &[Value], pod: &Value) -> Result<Value, String> {
+    admit_in(Some("hami"), ranges, pod)
+}
+
+fn admit_in(dialect: Option<&str>, ranges: &[Value], pod: &Value) -> Result<Value, String> {
     let (dialects, ranges) = (Dialects::built_in(), LimitRanges(ranges.into()));
     let written = ranges.without_false_defaults(&dialects, pod);
-    let mut pod = match dialects
-        .admit(&written, Some("hami"), "a")
-        .expect("it is valid")
-    {
+    let mut pod = match dialects.admit(&written, dialect, "a").expect("it is valid") {
         Some(admitted) => {
             let checked = ranges.check(&dialects, &admitted);
             checked.map_err(|refusal| refusal.to_string())?;
             admitted.pod
         }
         None => dialects
-            .without_limits(&written, Some("hami"))
+            .without_limits(&written, dialect)
             .expect("it is valid"),
     };
     ranges.leave_zeros(&written, &mut pod);
@@ -32,14 +33,20 @@ fn admit(ranges: &[Value], pod: &Value) -> Result<Value, String> {
 }
 
 /// What Kubernetes does with a default of 2000.
-fn with_default(mut pod: Value) -> Value {
+fn with_default(pod: Value) -> Value {
+    with_defaults(pod, &json!({MEMORY: "2k"}))
+}
+
+fn with_defaults(mut pod: Value, defaults: &Value) -> Value {
     let resources = &mut pod["spec"]["containers"][0]["resources"];
     let mut notes = Vec::new();
     for kind in ["request", "limit"] {
-        let amount = &mut resources[format!("{kind}s")][MEMORY];
-        if amount.is_null() {
-            *amount = "2k".into();
-            notes.push(format!("cpu, {MEMORY} {kind} for container main"));
+        for (name, default) in defaults.as_object().into_iter().flatten() {
+            let amount = &mut resources[format!("{kind}s")][name];
+            if amount.is_null() {
+                *amount = default.clone();
+                notes.push(format!("cpu, {name} {kind} for container main"));
+            }
         }
     }
     if !notes.is_empty() {
@@ -154,5 +161,108 @@ fn bounds_hold_for_each_container_and_for_the_most_that_runs_at_once() {
     ] {
         let refusal = verdict(range, init, main).unwrap_or_default();
         assert!(refusal.contains(reason), "{reason}: {refusal}");
+    }
+}
+
+/// What a pod gets in a namespace labelled `hami`, where it passes the short form's webhook and then
+/// the dialect's, twice. Kubernetes takes a `max` for the default if there is none.
+fn under(field: &str, amounts: &str, limits: &str) -> Result<Value, String> {
+    let amounts = yaml(&format!("{{{amounts}}}"));
+    let item = json!({"type": "Container", field: amounts, "default": amounts});
+    let ranges = [range(&json!([item]).to_string())];
+    let mut pod = pod(limits);
+    let resources = &mut pod["spec"]["containers"][0]["resources"];
+    resources["requests"] = resources["limits"].clone();
+    for _ in 0..2 {
+        pod = admit_in(None, &ranges, &with_defaults(pod, &amounts))?;
+        pod = admit(&ranges, &pod)?;
+    }
+    let left = pod["spec"]["containers"][0]["resources"]["limits"].as_object();
+    let mut left = left.into_iter().flatten();
+    assert!(
+        left.all(|(name, amount)| name == "cpu" || amount == "0"),
+        "{pod}"
+    );
+    Ok(owed(&pod))
+}
+
+#[test]
+fn a_default_in_one_dialect_leaves_the_other_alone() {
+    let (short, both) = (
+        "aliquot.dev/gpu-memory: 8Gi",
+        "nvidia.com/gpumem: 9k, aliquot.dev/gpu-memory: 10Gi",
+    );
+    let zeros = "nvidia.com/gpu: '0', aliquot.dev/gpu: '0'";
+    for (field, amounts, limits, expected) in [
+        ("default", "nvidia.com/gpu: '0'", short, "[{memory: 8Gi}]"),
+        ("default", "nvidia.com/gpu: '1'", short, "[{memory: 8Gi}]"),
+        (
+            "default",
+            "aliquot.dev/gpu-compute: '5'",
+            short,
+            "[{memory: 8Gi, compute: 5}]",
+        ),
+        ("default", zeros, "cpu: 1", "null"),
+        ("max", both, short, "[{memory: 8Gi}]"),
+        ("max", both, "nvidia.com/gpumem: 1k", "[{memory: 1000Mi}]"),
+        ("max", both, "cpu: 1", "[{memory: 10Gi}]"),
+    ] {
+        assert_eq!(
+            under(field, amounts, limits),
+            Ok(yaml(expected)),
+            "{amounts}: {limits}"
+        );
+    }
+}
+
+#[test]
+fn a_dialect_without_a_max_is_held_to_those_of_the_others() {
+    let (size, part) = (
+        "nvidia.com/gpumem: 9k",
+        "nvidia.com/gpumem-percentage: '50'",
+    );
+    let either = &*format!("{size}, {part}");
+    let own = &*format!("{size}, aliquot.dev/gpu-memory: 70Gi");
+    for (max, limit, reason) in [
+        (size, "gpu-memory: 9000Mi", None),
+        (
+            size,
+            "gpu-memory: 70Gi",
+            Some("is 9k, but container main asks for 71680"),
+        ),
+        (size, "gpu: 1", Some("cannot be compared")),
+        (
+            size,
+            "gpu-memory-percentage: 90",
+            Some("cannot be compared"),
+        ),
+        (part, "gpu-memory: 70Gi", Some("cannot be compared")),
+        (either, "gpu-memory: 1Gi", None),
+        (either, "gpu-memory-percentage: 50", None),
+        (either, "gpu: 1", Some("asks for 100")),
+        ("nvidia.com/gpu: '1'", "gpu: 2", Some("asks for 2")),
+        (
+            "nvidia.com/gpucores: '30'",
+            "gpu-compute: 31",
+            Some("asks for 31"),
+        ),
+        (own, "gpu-memory: 70Gi", None),
+    ] {
+        let refusal = under("max", max, &format!("aliquot.dev/{limit}")).err();
+        let is_expected = |why: &String| reason.is_some_and(|reason| why.contains(reason));
+        assert!(
+            refusal.as_ref().map_or(reason.is_none(), is_expected),
+            "{max}: {limit}: {refusal:?}"
+        );
+    }
+
+    let dodging = pod("nvidia.com/gpumem: '0', aliquot.dev/gpu-memory: 70Gi");
+    for kind in ["Container", "Pod"] {
+        let ranges = [range(&format!("[{{type: {kind}, max: {{{size}}}}}]"))];
+        assert!(
+            admit_in(None, &ranges, &dodging)
+                .unwrap_err()
+                .contains("asks for 71680")
+        );
     }
 }

@@ -120,7 +120,7 @@ impl Device {
                 .filter(|name| !matches!(self.find(name), Ok(None)))
                 .collect(),
             Place::CapacityDomains => is_ours.then_some(DRIVER).into_iter().collect(),
-            Place::Capacity => vec!["memory"],
+            Place::Capacity => vec!["memory", "bookableMemory"],
         }
     }
 
@@ -144,9 +144,13 @@ impl Device {
             (Place::AttributeDomains, _) => domain(Place::Attributes),
             (Place::CapacityDomains, _) => domain(|_| Place::Capacity),
             (Place::Attributes(domain), _) => return self.attribute((domain, key)),
-            (Place::Capacity, "memory") => {
+            (Place::Capacity, "memory" | "bookableMemory") => {
                 let (_, gpu) = self.read(Reads::MEMORY)?;
-                let nanos = i128::from(gpu.memory.as_mib()) * Quantity::from(1 << 20).nanos();
+                let size = match key {
+                    "memory" => gpu.memory,
+                    _ => gpu.bookable_memory,
+                };
+                let nanos = i128::from(size.as_mib()) * Quantity::from(1 << 20).nanos();
                 Box::new(CelQuantity(Quantity::from_nanos(nanos)))
             }
             (Place::Capacity, _) => return self.misspelt(),

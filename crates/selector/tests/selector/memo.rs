@@ -11,6 +11,7 @@ fn fleet() -> Vec<(Driver, Gpu)> {
         let (mut driver, mut gpu) = (driver(), h100(n));
         driver.version = Version::new(format!("{}.1", 570 + n % 7));
         gpu.memory = Bytes::gib((10 + n % 5).into());
+        gpu.bookable_memory = Bytes::gib((8 + n % 2).into());
         gpu.numa_node = (n % 3).checked_sub(1);
         gpu.pcie_root = [None, Some("pci0000:00".into())][n as usize / 11 % 2].clone();
         (driver, gpu)
@@ -23,6 +24,7 @@ fn a_remembered_answer_is_the_one_a_fresh_selector_gives() {
     for expression in [
         "GPU.index < 4 || GPU.driverVersion.major() > 573",
         "GPU.index == 7 ? STANDARD.numaNode == 1 : MEMORY.isLessThan(quantity('12Gi'))",
+        "device.capacity['gpu.aliquot.dev'].bookableMemory.isLessThan(quantity('9Gi'))",
         "has(STANDARD.pcieRoot)",
         "'numaNode' in STANDARD",
         "size(STANDARD) == 3",
