@@ -157,7 +157,12 @@ impl Clearing<'_> {
         };
         let selector = json!({"cel": {"expression": expression}});
         for request in items_mut(claim.pointer_mut("/devices/requests")) {
-            append(request, &["exactly", "selectors"], selector.clone())?;
+            if items(&request["firstAvailable"]).is_empty() {
+                append(request, &["exactly", "selectors"], selector.clone())?;
+            }
+            for alternative in items_mut(request.get_mut("firstAvailable")) {
+                append(alternative, &["selectors"], selector.clone())?;
+            }
         }
         Ok(true)
     }

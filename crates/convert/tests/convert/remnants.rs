@@ -259,3 +259,14 @@ fn a_replica_is_served_once_its_size_is_known() {
     let devices = &objects[0]["spec"]["spec"]["devices"];
     assert_eq!(configs(devices)[0].1["memory"], "12.5%");
 }
+
+#[test]
+fn a_nodes_model_selects_in_each_alternative() {
+    let spec = "nodeSelector: {nvidia.com/gpu.product: Tesla-T4}, initContainers: \
+        [{name: init, resources: {limits: {nvidia.com/gpumem-percentage: 50}}}]";
+    let request = &devices(&pod("", spec, SHARE))["requests"][0];
+    assert_eq!(request["exactly"], Value::Null);
+    for alternative in request["firstAvailable"].as_array().unwrap() {
+        assert!(alternative["selectors"].to_string().contains("Tesla-T4"));
+    }
+}
