@@ -9,6 +9,22 @@ use kube::{Api, Client};
 pub struct Strangers {
     pub missing: Vec<String>,
     pub other_drivers: Vec<String>,
+    /// Those that the user may not read, which could be of either kind.
+    pub unknown: Vec<String>,
+}
+
+impl Strangers {
+    /// `exists` is `None` if the class could not be looked up.
+    pub fn add(&mut self, name: &str, exists: Option<bool>, ours: &[String]) {
+        let missing = format!("there is no DeviceClass {name}{}", nearest(name, ours));
+        match exists {
+            Some(true) => {
+                (self.other_drivers).push(format!("DeviceClass {name} is not one of Aliquot's"))
+            }
+            Some(false) => self.missing.push(missing),
+            None => (self.unknown).push(format!("Unless another driver has it, {missing}")),
+        }
+    }
 }
 
 /// It goes by the catalog, which any tenant may read, and by the classes if the user may read them.
@@ -21,16 +37,8 @@ pub async fn strangers(client: &Client, classes: &[String]) -> Strangers {
     let ours = Vec::from_iter(catalog.spec.classes.into_iter().map(|class| class.name));
     let all = Api::<DeviceClass>::all(client.clone());
     for name in classes.iter().filter(|name| !ours.contains(name)) {
-        let problem = match all.get_metadata_opt(name).await {
-            Ok(Some(_)) => {
-                let sentence = format!("DeviceClass {name} is not one of Aliquot's");
-                strangers.other_drivers.push(sentence);
-                continue;
-            }
-            Ok(None) => format!("there is no DeviceClass {name}"),
-            Err(_) => format!("Aliquot has no DeviceClass {name}"),
-        };
-        strangers.missing.push(problem + &nearest(name, &ours));
+        let found = all.get_metadata_opt(name).await.ok();
+        strangers.add(name, found.map(|class| class.is_some()), &ours);
     }
     strangers
 }

@@ -95,7 +95,8 @@ pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
             explanation.rollout = Rollout::of(&client, &pod).await;
         }
         (_, Some("Unanswered" | "InvalidClaim")) => {
-            explanation.note_classes(classes::strangers(&client, &classes).await, classes.len());
+            let strangers = classes::strangers(&client, &classes).await;
+            explanation.note_classes(&pod, strangers, classes.len());
         }
         (_, Some("NoClaim")) => {
             let is_failure = |reason: &str| reason == "FailedResourceClaimCreation";
@@ -160,8 +161,9 @@ impl Explanation {
     }
 
     /// `named` is how many classes the pod's unallocated claims name in all.
-    fn note_classes(&mut self, strangers: Strangers, named: usize) {
-        if self.reason.as_deref() != Some("Unanswered") {
+    fn note_classes(&mut self, pod: &Pod, strangers: Strangers, named: usize) {
+        self.hints.extend(strangers.unknown);
+        if self.reason.as_deref() != Some("Unanswered") || !gates(pod).is_empty() {
             self.hints.extend(strangers.missing);
         } else if !strangers.missing.is_empty() {
             self.waits_for("NoClass", strangers.missing.join(". "));
@@ -183,13 +185,14 @@ fn untried(pod: &Pod) -> Option<String> {
         .then(|| format!("its scheduler, {name}, has yet to bind it"))
 }
 
+fn gates(pod: &Pod) -> Vec<&str> {
+    let gates = (pod.spec.iter()).flat_map(|spec| spec.scheduling_gates.iter().flatten());
+    gates.map(|gate| gate.name.as_str()).collect()
+}
+
 /// Why the controller may have said nothing about a pod whose claims are not allocated.
 fn unanswered(pod: &Pod) -> String {
-    let gates = pod
-        .spec
-        .iter()
-        .flat_map(|spec| spec.scheduling_gates.iter().flatten());
-    let gates: Vec<_> = gates.map(|gate| gate.name.as_str()).collect();
+    let gates = gates(pod);
     if !gates.is_empty() {
         return format!(
             "it gets none while it has scheduling gates: {}",
@@ -274,6 +277,34 @@ mod tests {
         };
         let spec = json!({"containers": [], "schedulerName": "volcano"});
         assert!(shown(&explain(spec, json!({}), claims)).contains("scheduler, volcano, has yet"));
+    }
+
+    #[test]
+    fn a_class_is_blamed_only_if_it_is_known_to_be_the_cause() {
+        let with_class = |gates: Value, exists| {
+            let pod = json!({"spec": {"containers": [], "schedulingGates": gates}});
+            let pod = serde_json::from_value(pod).unwrap();
+            let mut strangers = Strangers::default();
+            strangers.add("smlal", exists, &["small".into()]);
+            let mut explanation = Explanation::new(&pod, unallocated());
+            explanation.note_classes(&pod, strangers, 1);
+            explanation
+        };
+        assert_eq!(
+            with_class(json!([]), Some(false)).reason.unwrap(),
+            "NoClass"
+        );
+
+        let forbidden = with_class(json!([]), None);
+        assert_eq!(forbidden.reason.unwrap(), "Unanswered");
+        let hint = "Unless another driver has it, there is no DeviceClass smlal; the nearest";
+        assert!(forbidden.hints[0].starts_with(hint));
+
+        for (exists, hints) in [(None, 1), (Some(false), 1), (Some(true), 0)] {
+            let gated = with_class(json!([{"name": "example.com/queue"}]), exists);
+            assert!(gated.message.unwrap().contains("example.com/queue"));
+            assert_eq!(gated.hints.len(), hints);
+        }
     }
 
     #[test]
