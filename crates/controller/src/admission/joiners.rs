@@ -2,39 +2,89 @@
 //!
 //! If other pods have had those allocated, the pod starts without the allocator, which would have
 //! held it to its classes' maximums.
+//!
+//! Anyone who can reach the port can forge a review, so what one costs the API server is bounded.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
 
 use aliquot_api::{Charge, Guarded, Measure};
+use anyhow::ensure;
+use futures::{StreamExt, stream};
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::core::DynamicObject;
 use kube::{Api, Client, ResourceExt};
+use tokio::sync::Semaphore;
+use tokio::time::sleep;
 
 use super::cluster::Cluster;
 use super::review::Admitted;
 use crate::objects::Claim;
 use crate::wants::{self, Offer};
 
-/// What the claims that the pod names hold. One that is missing holds nothing yet.
-pub async fn held(client: Client, pod: Option<&DynamicObject>) -> Charge {
-    let Some((pod, namespace)) = pod.and_then(|pod| Some((pod, pod.namespace()?))) else {
-        return Charge::default();
-    };
-    let api = Api::<Guarded<ResourceClaim>>::namespaced(client, &namespace);
-    let entries = pod.data["spec"]["resourceClaims"]
-        .as_array()
-        .into_iter()
-        .flatten();
-    let names: BTreeSet<_> = entries
-        .filter_map(|it| it["resourceClaimName"].as_str())
-        .collect();
-    let mut claims = Vec::new();
-    for name in names {
-        if let Ok(Guarded(Ok(claim))) = api.get(name).await {
-            claims.push(Claim::from(claim));
-        }
+/// Kubernetes sets no limit, but a pod's claims must all be met by one node. A pod with more is
+/// refused, since it could hide a claim among those that were not read.
+const MAX_CLAIMS: usize = 256;
+
+/// For all reviews together. One review may have half.
+const MAX_READS_AT_ONCE: usize = 16;
+
+/// The API server waits 5 s, and then admits the pod unjudged.
+const DEADLINE: Duration = Duration::from_secs(4);
+
+/// Reads claims from the API server.
+#[derive(Clone)]
+pub struct Reader {
+    client: Client,
+    reads: Arc<Semaphore>,
+}
+
+impl Reader {
+    pub fn new(client: Client) -> Self {
+        let reads = Arc::new(Semaphore::new(MAX_READS_AT_ONCE));
+        Self { client, reads }
     }
-    wants::held(&claims)
+
+    /// What the claims that the pod names hold. One that is missing, or is not read in time, counts
+    /// as nothing.
+    pub async fn held(&self, pod: Option<&DynamicObject>) -> anyhow::Result<Charge> {
+        let namespace = pod.and_then(ResourceExt::namespace);
+        let Some((pod, namespace)) = pod.zip(namespace.filter(|name| is_name(name))) else {
+            return Ok(Charge::default());
+        };
+        let entries = pod.data["spec"]["resourceClaims"].as_array();
+        let names =
+            (entries.into_iter().flatten()).filter_map(|it| it["resourceClaimName"].as_str());
+        let names = BTreeSet::from_iter(names.filter(|name| is_name(name)));
+        ensure!(
+            names.len() <= MAX_CLAIMS,
+            "the pod names {} ResourceClaims, but at most {MAX_CLAIMS} can be checked against \
+             their classes' maximums",
+            names.len()
+        );
+        let reads = Vec::from_iter(names.into_iter().map(|name| self.read(&namespace, name)));
+        let claims: Vec<_> = stream::iter(reads)
+            .buffer_unordered(MAX_READS_AT_ONCE / 2)
+            .take_until(sleep(DEADLINE))
+            .collect()
+            .await;
+        Ok(wants::held(claims.iter().flatten()))
+    }
+
+    async fn read(&self, namespace: &str, name: &str) -> Option<Claim> {
+        let _permit = self.reads.acquire().await.ok()?;
+        let api = Api::<Guarded<ResourceClaim>>::namespaced(self.client.clone(), namespace);
+        api.get(name).await.ok()?.0.ok().map(Claim::from)
+    }
+}
+
+/// Whether an object could have this name. Any other text could change the path that is read.
+fn is_name(text: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_alphanumeric();
+    text.len() <= 253
+        && text.starts_with(is_plain)
+        && text.chars().all(|c| is_plain(c) || c == '-' || c == '.')
 }
 
 pub fn check(cluster: &Cluster, held: &Charge) -> anyhow::Result<Admitted> {
@@ -48,4 +98,68 @@ pub fn check(cluster: &Cluster, held: &Charge) -> anyhow::Result<Admitted> {
     }
     offer.check_maximums(held)?;
     Ok(Admitted::default())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::pending;
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use axum::Router;
+    use axum::http::StatusCode;
+    use futures::future::join_all;
+    use serde_json::json;
+    use tokio::time::{Instant, timeout};
+
+    use super::*;
+
+    /// A reader whose API server has no claims, and how many requests that has had.
+    fn reader(hangs: bool) -> (Reader, impl Fn() -> usize) {
+        let requests = Arc::new(AtomicUsize::new(0));
+        let counter = requests.clone();
+        let answer = move || {
+            counter.fetch_add(1, Ordering::Relaxed);
+            async move {
+                if hangs {
+                    pending::<()>().await;
+                }
+                StatusCode::NOT_FOUND
+            }
+        };
+        let client = Client::new(Router::new().fallback(answer), "");
+        (Reader::new(client), move || {
+            requests.load(Ordering::Relaxed)
+        })
+    }
+
+    fn naming(prefix: &str, count: usize) -> DynamicObject {
+        let claims = (0..count).map(|at| json!({"resourceClaimName": format!("{prefix}{at}")}));
+        let spec = json!({"resourceClaims": Vec::from_iter(claims)});
+        serde_json::from_value(json!({"metadata": {"namespace": "web"}, "spec": spec})).unwrap()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_claims_that_a_pod_could_have_are_read() {
+        let (reader, requests) = reader(false);
+        let refusal = reader.held(Some(&naming("a", MAX_CLAIMS + 1))).await.err();
+        assert!(refusal.unwrap().to_string().contains("at most 256"));
+        reader.held(Some(&naming("a/../", 2))).await.unwrap();
+        assert_eq!(requests(), 0);
+        reader.held(Some(&naming("a", MAX_CLAIMS))).await.unwrap();
+        assert_eq!(requests(), MAX_CLAIMS);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn reviews_share_a_few_reads_and_end_in_time() {
+        let (reader, requests) = reader(true);
+        let (pod, start) = (naming("a", 100), Instant::now());
+        let reviews = join_all((0..10).map(|_| reader.held(Some(&pod))));
+        let midway = async {
+            sleep(DEADLINE / 2).await;
+            requests()
+        };
+        let (reviews, midway) = tokio::join!(timeout(2 * DEADLINE, reviews), midway);
+        assert!(reviews.unwrap().iter().all(Result::is_ok));
+        assert_eq!((midway, start.elapsed()), (MAX_READS_AT_ONCE, DEADLINE));
+    }
 }

@@ -50,11 +50,11 @@ pub fn routes(client: Client, cluster: Cluster, dialects: Arc<Dialects>) -> Rout
         let cluster = cluster.clone();
         post(async move |review| answer(review, |subject| judge(&cluster, subject)))
     };
-    let known = cluster.clone();
+    let (known, reader) = (cluster.clone(), joiners::Reader::new(client));
     let joiners = async move |review: Review| {
         let pod = review.request.as_ref().and_then(|it| it.object.as_ref());
-        let held = joiners::held(client, pod).await;
-        answer(review, |_| joiners::check(&known, &held))
+        let held = reader.held(pod).await;
+        answer(review, |_| joiners::check(&known, &held?))
     };
     let router = Router::new()
         .route("/joiners", post(joiners))
