@@ -96,3 +96,16 @@ fn values_that_look_like_yaml_stay_text() {
     let undone = objects(text).replace(&twice, "/a").replace(&once, "/a");
     assert_eq!(undone, objects("/a"));
 }
+
+#[test]
+fn an_unknown_key_on_a_node_is_only_warned_of() {
+    let objects = render(&json!({})).unwrap();
+    let bindings = objects.iter().map(|object| &object["spec"]);
+    let bindings = bindings.filter(|spec| spec["policyName"] == "aliquot-known-keys");
+    let actions = bindings.map(|spec| {
+        let resources = &spec["matchResources"]["resourceRules"][0]["resources"];
+        json!([spec["validationActions"], resources])
+    });
+    let expected = "[[[Deny], [namespaces, deviceclasses]], [[Warn], [nodes]]]";
+    assert_eq!(Value::from_iter(actions), yaml(expected));
+}

@@ -7,10 +7,8 @@ spec:
   failurePolicy: Ignore
   matchConstraints:
     resourceRules:
-    - {apiGroups: [""], apiVersions: [v1], resources: [namespaces], operations: [CREATE, UPDATE]}
+    - {apiGroups: [""], apiVersions: [v1], resources: [namespaces, nodes], operations: [CREATE, UPDATE]}
     - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [deviceclasses], operations: [CREATE, UPDATE]}
-    # A new node is let in, so that no slip in a kubelet's flags keeps it from joining.
-    - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [UPDATE]}
   variables:
   - name: known
     expression: >-
@@ -44,3 +42,18 @@ metadata:
 spec:
   policyName: aliquot-known-keys
   validationActions: [Deny]
+  matchResources:
+    resourceRules:
+    - {apiGroups: ["*"], apiVersions: ["*"], resources: [namespaces, deviceclasses], operations: ["*"]}
+---
+# Kubelets, autoscalers and other operators write nodes, and one key must not stop the rest of such a write.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: aliquot-known-node-keys
+spec:
+  policyName: aliquot-known-keys
+  validationActions: [Warn]
+  matchResources:
+    resourceRules:
+    - {apiGroups: ["*"], apiVersions: ["*"], resources: [nodes], operations: ["*"]}

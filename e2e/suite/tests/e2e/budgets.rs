@@ -8,7 +8,7 @@ use std::thread;
 use aliquot_api::{API_VERSION, Bytes, DRIVER, GpuBudget, NodeAllocationState};
 use aliquot_e2e::{
     DeviceClass, FakeNode, Fleet, Namespace, Node, block_on, client, controller, create_all, gpu,
-    kubectl, run, until, yaml,
+    kubectl, until, yaml,
 };
 use futures::future::join_all;
 use futures::{FutureExt, StreamExt};
@@ -244,7 +244,7 @@ fn a_budget_for_a_missing_class_is_warned_of_and_gives_nothing_until_the_class_e
 
 #[test]
 #[ignore = "needs a cluster"]
-fn a_key_that_would_limit_nothing_is_refused() {
+fn a_key_that_would_limit_nothing_is_refused_or_on_a_node_warned_of() {
     let node = Node::lease();
     let namespace = node.namespace();
     let (node, namespace) = (node.name(), namespace.name());
@@ -260,15 +260,17 @@ fn a_key_that_would_limit_nothing_is_refused() {
     ] {
         let set = |verb, key| {
             let pair = format!("aliquot.dev/{key}=1");
-            run(
-                "kubectl",
-                &[verb, object[0], object[1], &pair, "--dry-run=server"],
-            )
+            let args = [verb, object[0], object[1], &pair, "--dry-run=server"];
+            let output = Command::new("kubectl").args(args).output().unwrap();
+            let said = String::from_utf8_lossy(&output.stderr).into_owned();
+            (output.status.success(), said)
         };
-        set(verb, right).unwrap();
+        let (is_taken, said) = set(verb, right);
+        assert!(is_taken && !said.contains("Aliquot reads no"), "{said}");
         let other_verb = if verb == "label" { "annotate" } else { "label" };
-        for refused in [set(verb, wrong), set(other_verb, right)] {
-            assert_mentions(&refused.unwrap_err(), &["Aliquot reads no", right]);
+        for (is_taken, said) in [set(verb, wrong), set(other_verb, right)] {
+            assert_eq!(is_taken, object[0] == "node", "{said}");
+            assert_mentions(&said, &["Aliquot reads no", right]);
         }
     }
 }
