@@ -109,3 +109,15 @@ fn an_unknown_key_on_a_node_is_only_warned_of() {
     let expected = "[[[Deny], [namespaces, deviceclasses]], [[Warn], [nodes]]]";
     assert_eq!(Value::from_iter(actions), yaml(expected));
 }
+
+#[test]
+fn a_pod_that_joins_claims_is_reviewed_again_when_it_loses_its_gates() {
+    let objects = render(&json!({})).unwrap();
+    let mut webhooks =
+        (objects.iter()).flat_map(|it| it["webhooks"].as_array().into_iter().flatten());
+    let joiners = webhooks.find(|it| it["clientConfig"]["service"]["path"] == "/joiners");
+    let joiners = joiners.unwrap();
+    assert_eq!(joiners["rules"][0]["operations"], yaml("[CREATE, UPDATE]"));
+    let conditions = joiners["matchConditions"].to_string();
+    assert!(conditions.contains("oldObject.spec.?schedulingGates"));
+}
