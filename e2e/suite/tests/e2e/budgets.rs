@@ -190,13 +190,10 @@ fn a_pod_over_budget_is_told_why_and_starts_when_a_siblings_ends() {
     second.wait_until_running();
     until("the new use", || budgets(&parent).contains("5Gi/12Gi"));
 
-    limit(&a, "{gpus: lots}");
-    until("the problem", || budgets(&a).contains("cannot be read"));
+    limit(&a, "{classes: {misspelt: 1}}");
+    until("the problem", || budgets(&a).contains("no DeviceClass"));
     let blocked = a.pod("blocked").gpu("{memory: 1Gi}").create();
-    assert_mentions(
-        &blocked.wait_for_verdict("InvalidBudget"),
-        &["spec.limits.gpus"],
-    );
+    assert_mentions(&blocked.wait_for_verdict("InvalidBudget"), &["misspelt"]);
     b.pod("unharmed").gpu("{memory: 1Gi}").start();
 }
 
