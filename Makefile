@@ -3,7 +3,7 @@
 MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := help
 .PHONY: help demo test test-gpu lint unit fuzz e2e e2e-kind soak cluster cluster-update cluster-down image tools
-.PHONY: dist test-dist test-disruptive test-demo test-rest stored
+.PHONY: dist test-dist test-all test-slow test-disruptive test-demo test-rest stored
 benchmarks := $(addprefix bench-,start allocate scale cli admission shim decisions)
 .PHONY: bench $(benchmarks)
 
@@ -24,7 +24,11 @@ e2e_tests := cargo test --workspace --test e2e -- --ignored $(E2E_ARGS)
 test_gates := DRAConsumableCapacity=true,DRADeviceBindingConditions=true,DRAResourceClaimDeviceStatus=true
 on_test_cluster := MAKEFLAGS= PROFILE=dev API_QPS=2000 FEATURE_GATES=$(test_gates) e2e/cluster/with-cluster
 # These mostly wait, and need a whole cluster meanwhile, so they get one of their own.
-disruptive := cluster_faults:: node_faults:: helm:: soak:: platform:: restarts:: serving:: managed_memory:: host_drivers::
+disruptive := cluster_faults:: node_faults:: helm:: platform:: restarts:: serving:: managed_memory:: host_drivers::
+# These join them, so that both clusters take about as long.
+disruptive += convert:: docs:: examples::
+# Each takes about a minute or more, and with them `make test` would not end within half an hour on two cores.
+slow := soak:: conformance:: from_a_reboot api_server_is_away scheduler_nobody_runs convert::nvidias_classic
 scripts = $(shell grep -rIlE '^\#(!.*\b(ba)?sh$$| shellcheck shell=)' .ci deploy e2e)
 
 help: ## List the targets
@@ -39,9 +43,16 @@ test: ## Run lint and unit, then e2e on two temporary clusters
 	@$(MAKE) unit
 	@$(MAKE) --jobs 2 --keep-going test-disruptive test-rest
 
-test-disruptive:
-	$(on_test_cluster) $(e2e_tests) $(disruptive)
+test-all: ## Run test, and then test-slow
+	@$(MAKE) test
+	@$(MAKE) test-slow
+
+test-slow: ## Run the slowest end-to-end tests, which test leaves out
+	$(on_test_cluster) $(e2e_tests) $(slow)
 	@$(MAKE) test-demo
+
+test-disruptive:
+	$(on_test_cluster) $(e2e_tests) $(disruptive) $(addprefix --skip ,$(slow))
 
 # The demo for real GPUs, on a simulated driver that seems to be the host's.
 test-demo:
@@ -51,7 +62,7 @@ test-demo:
 test-rest:
 	MAKEFLAGS= PROFILE=dev e2e/cluster/compile
 	PROFILE=dev deploy/release/package $(CACHE_DIR)/dist
-	FROM_DIST=$(CACHE_DIR)/dist $(on_test_cluster) $(e2e_tests) $(addprefix --skip ,$(disruptive))
+	FROM_DIST=$(CACHE_DIR)/dist $(on_test_cluster) $(e2e_tests) $(addprefix --skip ,$(disruptive) $(slow))
 
 lint: tools ## Check formatting, Clippy, the scripts, the workflows, the charts and the alerts
 	cargo fmt --all --check

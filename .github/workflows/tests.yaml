@@ -26,6 +26,7 @@ jobs:
         persist-credentials: false
     - uses: ./.github/actions/setup
     - run: sudo -E env "PATH=$PATH" .ci/run
+    - run: sudo -E env "PATH=$PATH" CARGO_INCREMENTAL=0 make test-slow
     - name: Pack the cluster's logs
       if: failure()
       run: sudo tar --create --gzip --ignore-failed-read --file logs.tar.gz .cache/last-failure
