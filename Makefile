@@ -26,9 +26,10 @@ on_test_cluster := MAKEFLAGS= PROFILE=dev API_QPS=2000 FEATURE_GATES=$(test_gate
 # These mostly wait, and need a whole cluster meanwhile, so they get one of their own.
 disruptive := cluster_faults:: node_faults:: helm:: platform:: restarts:: serving:: managed_memory:: host_drivers::
 # These join them, so that both clusters take about as long.
-disruptive += convert:: docs:: examples::
+disruptive += convert:: docs:: examples:: binding:: mps_faults::
 # Each takes about a minute or more, and with them `make test` would not end within half an hour on two cores.
 slow := soak:: conformance:: from_a_reboot api_server_is_away scheduler_nobody_runs convert::nvidias_classic
+slow += whose_plugin_hangs under_a_hung_kubelet
 scripts = $(shell grep -rIlE '^\#(!.*\b(ba)?sh$$| shellcheck shell=)' .ci deploy e2e)
 
 help: ## List the targets
