@@ -21,6 +21,7 @@ LOCK=$CLUSTER_DIR/aliquot-cluster.lock
 : "${KUBELET_GATES=ResourceHealthStatus=true}"
 : "${API_QPS:=}" "${CONTROLLERS:=*}" "${FROM_DIST:=}"
 [[ -z $FROM_DIST ]] || FROM_DIST=$(realpath -m "$FROM_DIST")
+KUBERNETES_BIN=$(realpath -m "${KUBERNETES_BIN:-$TOOLS/bin}")
 
 # The processor, as the kernel names it and as Debian and Kubernetes do.
 MACHINE=$(uname -m)
@@ -32,7 +33,7 @@ BINARIES=$(realpath -m "${CARGO_TARGET_DIR:-$REPO/target}")/$PROFILE
 IMAGES=$CACHE_DIR/images/$PROFILE
 
 [[ $PATH == "$TOOLS/bin:"* ]] || PATH=$TOOLS/bin:$PATH
-export REPO SCRIPTS CACHE_DIR CLUSTER_DIR TOOLS BINARIES IMAGES MACHINE ARCH
+export REPO SCRIPTS CACHE_DIR CLUSTER_DIR TOOLS KUBERNETES_BIN BINARIES IMAGES MACHINE ARCH
 export GPU NODES GPUS MODEL PROFILE FEATURE_GATES KUBELET_GATES API_QPS CONTROLLERS FROM_DIST
 
 say() { echo "==> $*" >&2; }

@@ -17,7 +17,7 @@ link_programs() {
     tar --extract --file "$archive" --directory "$1/../krew"
     plugin=../krew/$(krew_field bin)
   fi
-  ln -s "$TOOLS"/bin/{kubectl,helm} "$1"
+  ln -s "$(PATH=$KUBERNETES_BIN:$PATH type -P kubectl)" "$TOOLS/bin/helm" "$1"
   ln -s "$plugin" "$1/kubectl-aliquot"
   ln -s kubectl-aliquot "$1/kubectl_complete-aliquot"
 }

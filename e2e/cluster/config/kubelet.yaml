@@ -10,6 +10,7 @@ tlsCertFile: /etc/kubernetes/kubelet.crt
 tlsPrivateKeyFile: /etc/kubernetes/kubelet.key
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 failSwapOn: false
+failCgroupV1: false
 makeIPTablesUtilChains: false
 # Lowering the score takes CAP_SYS_RESOURCE, which root lacks in some sandboxes.
 oomScoreAdj: 0

@@ -3,7 +3,7 @@
 # reaches none of the host's files, bar the node's logs and a read-only view of the tools and, with
 # GPU=real, of the host's system.
 
-# install_system NODE
+# install_system NODE KUBELET
 install_system() {
   local dir
   cp -a "$TOOLS/roots/shell/." .
@@ -13,7 +13,9 @@ install_system() {
   for dir in "$CLUSTER_DIR/disks/$1"/*; do
     mount --mkdir --bind "$dir" "var/lib/${dir##*/}"
   done
-  # At the same path, which conda's programs have built in.
+  # These keep their paths, which conda's programs have built in.
+  install -D /dev/null ".$2"
+  mount --bind -o ro "$2" ".$2"
   mount --mkdir --bind -o ro "$TOOLS" ".$TOOLS"
   mkdir -p opt/cni
   ln -s "$TOOLS/conda-cluster/lib/cni" opt/cni/bin
