@@ -9,7 +9,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use crate::kubectl::{expect, output_of, run};
-use crate::{Node, Pod, Undo, kubectl, until, within};
+use crate::{Node, Pod, Undo, kubectl, skip, until, within};
 
 const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../cluster");
 
@@ -25,7 +25,7 @@ impl Local {
     pub fn cluster() -> Option<Self> {
         let dir = Path::new(&env::var_os("KUBECONFIG")?).parent()?.to_owned();
         if !dir.join("aliquot-cluster.lock").exists() {
-            eprintln!("SKIPPED: this needs the local cluster");
+            skip("it needs the local cluster");
             return None;
         }
         Some(Self { dir })

@@ -1,6 +1,6 @@
 //! Nodes whose driver is not the GPU Operator's, beside one whose driver is, with no setting.
 
-use aliquot_e2e::{Local, Node, SYSTEM_NAMESPACE, Undo, eventually, run};
+use aliquot_e2e::{Local, Node, SYSTEM_NAMESPACE, Undo, eventually, run, skip};
 
 use crate::assert_mentions;
 
@@ -133,7 +133,7 @@ fn pods_and_daemons_run_nvidias_real_libcuda_and_mps() {
 fn lacks_gpus() -> bool {
     let lacks = !std::path::Path::new("/proc/driver/nvidia").exists();
     if !lacks {
-        eprintln!("SKIPPED: NVIDIA's libraries would reach this host's own driver");
+        skip("NVIDIA's libraries would reach this host's own driver");
     }
     lacks
 }
