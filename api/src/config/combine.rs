@@ -5,16 +5,23 @@ use serde_json::{Map, Value};
 use super::{GpuConfig, Interval, InvalidConfig, MpsConfig, StrategyName};
 
 impl GpuConfig {
-    /// This config, with each field that `later` sets taken from there.
+    /// This config, with each field that `later` sets taken from there. Their selectors add up.
     #[must_use]
     pub fn overridden_by(&self, later: &Self) -> Self {
         let mut fields = self.fields();
         merge(&mut fields, later.fields(), "", &mut |_, _, _| {});
-        Self::from_fields(fields).expect("fields of two configs make a config")
+        let selectors = [&self.selectors, &later.selectors].into_iter().flatten();
+        Self {
+            selectors: (selectors.cloned()).reduce(|all, more| [all, more].concat()),
+            first_available: (later.first_available.clone())
+                .or_else(|| self.first_available.clone()),
+            ..Self::from_fields(fields).expect("fields of two configs make a config")
+        }
     }
 
     /// This claim's config together with its class's, whose fields it may not contradict.
     pub fn under_class(&self, class: &Self) -> Result<Self, InvalidConfig> {
+        class.check_as_class()?;
         let (own, fixed) = (self.mps(), class.mps());
         if own.scope.is_some() {
             return Err(InvalidConfig::field(

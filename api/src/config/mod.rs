@@ -1,5 +1,6 @@
 //! `GpuConfig` as users write it.
 
+mod alternatives;
 mod combine;
 mod keywords;
 mod resolve;
@@ -10,6 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use self::alternatives::DeviceSelector;
 use self::keywords::StrategyName;
 pub use self::keywords::{Interval, Policy, Scope};
 use crate::{API_VERSION, Bytes, Memory, Percent, ProfileName};
@@ -44,6 +46,11 @@ pub struct GpuConfig {
     mig: Option<MigConfig>,
     placement: Option<Policies>,
     managed_memory: Option<bool>,
+    // Configs are merged through their JSON, but these two have rules of their own.
+    #[serde(skip_serializing)]
+    selectors: Option<Vec<DeviceSelector>>,
+    #[serde(skip_serializing)]
+    first_available: Option<Vec<GpuConfig>>,
 }
 
 /// How to choose among the places where a request fits. One that is unset is the cluster's.

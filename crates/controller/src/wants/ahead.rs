@@ -1,5 +1,6 @@
 //! What the webhook makes of a claim or a class ahead of any pod, by the rules of allocation.
 
+use aliquot_allocator::Want;
 use aliquot_api::{DRIVER, GpuConfig, InvalidConfig, MAX_DEVICES, ManagedMemory, Strategy};
 use k8s_openapi::api::resource::v1::{
     CELDeviceSelector, DeviceClaim, DeviceClaimConfiguration, DeviceRequest, DeviceSelector,
@@ -9,7 +10,8 @@ use k8s_openapi::apimachinery::pkg::runtime::RawExtension;
 use serde_json::json;
 
 use super::claim::{
-    alternatives, capacity_requests, config_for, constraint, only, size_selectors, with_capacity,
+    alternatives, capacity_requests, config_for, configs_for, constraint, only, size_selectors,
+    with_capacity,
 };
 use super::{Offer, Problem};
 use crate::objects::Class;
@@ -25,10 +27,9 @@ impl Offer {
     /// Checks each request's config under its class. What may yet change, such as a class that is
     /// missing, is left to allocation.
     pub fn check_configs(&mut self, spec: &DeviceClaim) -> Result<(), InvalidRequest> {
-        for (request, mut exact) in spec.requests.iter().flatten().flat_map(alternatives) {
-            exact.selectors = None;
+        for (request, exact) in spec.requests.iter().flatten().flat_map(alternatives) {
             if let Err(problem @ (Problem::Config(_) | Problem::FixedCapacity(_))) =
-                self.want(spec, request.clone(), &exact)
+                self.wants_of_any_gpu(spec, &request, exact)
             {
                 return Err(InvalidRequest { request, problem });
             }
@@ -39,11 +40,24 @@ impl Offer {
     /// Whether any of the claim's requests may be for MPS.
     pub fn asks_for_mps(&mut self, spec: &DeviceClaim) -> bool {
         let mut requests = spec.requests.iter().flatten().flat_map(alternatives);
-        requests.any(|(request, mut exact)| {
-            exact.selectors = None;
-            let want = self.want(spec, request, &exact);
-            want.is_ok_and(|want| matches!(want.demand.strategy, Strategy::Mps(_)))
+        requests.any(|(request, exact)| {
+            let wants = self
+                .wants_of_any_gpu(spec, &request, exact)
+                .unwrap_or_default();
+            (wants.iter()).any(|want| matches!(want.demand.strategy, Strategy::Mps(_)))
         })
+    }
+
+    /// What a request wants, without its selectors, which could take too long to compile.
+    fn wants_of_any_gpu(
+        &mut self,
+        spec: &DeviceClaim,
+        request: &str,
+        mut exact: ExactDeviceRequest,
+    ) -> Result<Vec<Want>, Problem> {
+        exact.selectors = None;
+        let configs = configs_for(spec, request)?.into_iter();
+        (configs.map(|one| self.want(one.without_selectors(), request.into(), &exact))).collect()
     }
 
     /// Refuses what allocation would refuse, but might never see, since an API server may drop it.
@@ -143,6 +157,7 @@ fn add_selector(request: &mut DeviceRequest, alternative: usize, expression: Str
 
 /// Refuses a class's config that no claim could complete. It may leave the strategy to its claims.
 pub fn check_class_config(config: &GpuConfig) -> Result<(), InvalidConfig> {
+    config.check_as_class()?;
     let resolve = |config: &GpuConfig| config.resolve(MAX_DEVICES, ManagedMemory::default());
     let mps = only("sharing", json!({"strategy": "MPS"}));
     if resolve(&GpuConfig::parse(&mps)?.overridden_by(config)).is_err() {

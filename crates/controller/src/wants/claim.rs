@@ -31,25 +31,36 @@ pub fn class_names(spec: &DeviceClaim) -> impl Iterator<Item = &String> {
 /// The length of the different selectors in those of `claims` that are not allocated.
 pub(super) fn cel_bytes(claims: &[Named<'_>]) -> usize {
     let specs = claims.iter().filter_map(|named| match &named.claim.state {
-        ClaimState::Pending(spec) => spec.requests.as_ref(),
+        ClaimState::Pending(spec) => Some(spec),
         ClaimState::Allocated(_) | ClaimState::Foreign(_) => None,
     });
-    let selectors = specs.flatten().flat_map(|request| {
+    let entries = specs.clone().flat_map(|spec| spec.config.iter().flatten());
+    let configs = Vec::from_iter(entries.filter_map(|one| gpu_config(one.opaque.as_ref()?)?.ok()));
+    let alternatives = configs.iter().flat_map(GpuConfig::first_available);
+    let in_configs = (configs.iter().chain(alternatives)).flat_map(GpuConfig::selectors);
+
+    let requests = specs.flat_map(|spec| spec.requests.iter().flatten());
+    let selectors = requests.flat_map(|request| {
         let exact = request.exactly.iter().map(|exact| &exact.selectors);
         let alternatives = request.first_available.iter().flatten();
         exact.chain(alternatives.map(|sub| &sub.selectors))
     });
     let cel = selectors.flatten().flatten().filter_map(|s| s.cel.as_ref());
-    let different: HashSet<_> = cel.map(|cel| &cel.expression).collect();
-    different.into_iter().map(String::len).sum()
+    let different: HashSet<_> = cel.map(|cel| &*cel.expression).chain(in_configs).collect();
+    different.into_iter().map(str::len).sum()
 }
 
 impl Offer {
     pub(super) fn read(&mut self, named: &Named<'_>, spec: &DeviceClaim) -> Result<Claim, Problem> {
         let mut requests = Vec::new();
         for request in spec.requests.iter().flatten() {
-            let wants = alternatives(request).map(|(name, exact)| self.want(spec, name, &exact));
-            requests.push(wants.collect::<Result<Vec<_>, _>>()?);
+            let mut wants = Vec::new();
+            for (name, exact) in alternatives(request) {
+                for config in configs_for(spec, &name)? {
+                    wants.push(self.want(config, name.clone(), &exact)?);
+                }
+            }
+            requests.push(wants);
         }
         let fewest = |wants: &Vec<Want>| wants.iter().map(|want| at_least(want.count)).min();
         if requests.iter().filter_map(fewest).sum::<usize>() > MAX_DEVICES {
@@ -74,12 +85,12 @@ impl Offer {
             device_class_name: class.into(),
             ..ExactDeviceRequest::default()
         };
-        self.want(&DeviceClaim::default(), class.into(), &exact)
+        self.want(GpuConfig::default(), class.into(), &exact)
     }
 
     pub(super) fn want(
         &mut self,
-        spec: &DeviceClaim,
+        config: GpuConfig,
         name: String,
         exact: &ExactDeviceRequest,
     ) -> Result<Want, Problem> {
@@ -99,13 +110,10 @@ impl Offer {
             return Err(Problem::Unsupported("derivedAttributes"));
         }
         let mut selectors = terms.selectors.clone();
-        for cel in exact
-            .selectors
-            .iter()
-            .flatten()
-            .filter_map(|selector| selector.cel.as_ref())
-        {
-            selectors.push(self.selectors.get(&cel.expression)?);
+        let own = exact.selectors.iter().flatten();
+        let own = own.filter_map(|selector| Some(&*selector.cel.as_ref()?.expression));
+        for expression in own.chain(config.selectors()) {
+            selectors.push(self.selectors.get(expression)?);
         }
 
         let (count, at_most) = match exact.allocation_mode.as_deref() {
@@ -119,7 +127,7 @@ impl Offer {
             }
             Some(_) => return Err(Problem::Unsupported("this allocationMode")),
         };
-        let config = with_capacity(config_for(spec, &name)?, exact, &terms.config)?;
+        let config = with_capacity(config, exact, &terms.config)?;
         for large_enough in size_selectors(exact) {
             selectors.push(self.selectors.get(&large_enough)?);
         }
@@ -232,6 +240,18 @@ pub(super) fn config_for(spec: &DeviceClaim, name: &str) -> Result<GpuConfig, In
         .try_fold(GpuConfig::default(), |earlier, (_, later)| {
             Ok(earlier.overridden_by(&later?))
         })
+}
+
+/// The alternatives in [`config_for`], best first. An allocation gives them all the request's name.
+pub(super) fn configs_for(spec: &DeviceClaim, name: &str) -> Result<Vec<GpuConfig>, InvalidConfig> {
+    let config = config_for(spec, name)?;
+    if name != request_of(name) && !config.first_available().is_empty() {
+        return Err(InvalidConfig::Field {
+            field: "firstAvailable".into(),
+            problem: "the request has a firstAvailable of its own".into(),
+        });
+    }
+    config.alternatives()
 }
 
 /// The parameters of a config that has one field.

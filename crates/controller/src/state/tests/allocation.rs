@@ -290,6 +290,38 @@ fn the_clusters_policy_applies_unless_a_claim_has_its_own() {
 }
 
 #[test]
+fn a_configs_selectors_and_alternatives_mean_what_a_requests_do() {
+    let mut world = World::new(&[2, 2]);
+    let selectors = |test: &str| json!([{"cel": {"expression": format!("device.attributes['gpu.aliquot.dev'].{test}")}}]);
+    let config = json!({
+        "selectors": selectors("productName == 'n1'"),
+        "firstAvailable": [{"memory": "50Gi", "selectors": selectors("index == 1")}, {"memory": "45Gi"}],
+    });
+    let booked = ["a", "b", "c"].map(|name| {
+        world.submit(name, config.clone(), any());
+        world.settle();
+        let grant = world
+            .grants("n1")
+            .into_iter()
+            .find(|it| it.claim.name == name);
+        grant.map(|grant| {
+            let request = &grant.requests[0];
+            let (gpu, booking) = request.gpus.first_key_value().unwrap();
+            format!("{}: {} of {gpu}", request.name, booking.memory)
+        })
+    });
+    assert_eq!(
+        booked.each_ref().map(Option::as_deref),
+        [
+            Some("gpu: 50Gi of GPU-n1-1"),
+            Some("gpu: 45Gi of GPU-n1-0"),
+            None
+        ]
+    );
+    assert_eq!(world.verdicts["c"].reason, "NoRoom");
+}
+
+#[test]
 fn what_cannot_be_served_is_refused_with_the_reason() {
     let refusal = |set_up: &dyn Fn(&mut World)| {
         let mut world = World::new(&[2]);
@@ -328,8 +360,22 @@ fn what_cannot_be_served_is_refused_with_the_reason() {
                 .push(nic)
         });
     });
+    let two_lists = refusal(&|world| {
+        world.submit("a", json!({"firstAvailable": [{}]}), any());
+        let only = json!({"name": "only", "deviceClassName": "gpu.aliquot.dev"});
+        world.edit("claim", "a", |claim| {
+            claim["spec"]["devices"]["requests"] =
+                json!([{"name": "gpu", "firstAvailable": [only]}]);
+        });
+    });
+    let long = json!([{"cel": {"expression": " ".repeat(65 << 10)}}]);
 
     for (message, part) in [
+        (two_lists, "a firstAvailable of its own"),
+        (
+            of_claim(json!({}), json!({"firstAvailable": [{"selectors": long}]})),
+            "more than 64 KiB",
+        ),
         (
             of_claim(json!({}), json!({"memory": "4GB"})),
             r#"claim a: memory: "4GB""#,
