@@ -55,6 +55,7 @@ impl Dialects {
         }
         let label = json!({"metadata": {"labels": {ADMITTED_LABEL: "true"}}});
         json_patch::merge(&mut admitted.pod, &label);
+        crate::kueue::set_role(&mut admitted.pod);
         Ok(Some(admitted))
     }
 

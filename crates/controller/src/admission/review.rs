@@ -59,6 +59,13 @@ pub fn routes(client: Client, cluster: Cluster, dialects: Arc<Dialects>) -> Rout
     let router = Router::new()
         .route("/joiners", post(joiners))
         .route("/reapplied-pods", route(|_, pod| Ok(pods::reapply(pod))))
+        .route(
+            "/kueue-workloads",
+            route(|_, workload| {
+                let counted = aliquot_dialect::with_recorded_limits(&workload.object);
+                Ok(Admitted::changed(&workload.object, &counted))
+            }),
+        )
         .route("/capacity", route(gated::keep_capacity))
         .route("/gated-claims", route(gated::review_claim))
         .route(

@@ -2,6 +2,7 @@ mod admitted;
 mod annotations;
 mod bookings;
 mod containers;
+mod kueue;
 mod limits;
 mod ranges;
 

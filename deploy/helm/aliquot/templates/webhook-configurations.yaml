@@ -14,6 +14,17 @@ webhooks:
   - name: new-spec
     expression: object.spec != oldObject.spec
 
+# Kueue copies a plain pod into its Workload, and would never admit the claim that stands for the pod's limits.
+{{ include "aliquot.webhook" (dict "root" $ "name" "kueue-workloads" "path" "/kueue-workloads" "onFailure" "Fail") }}
+  rules: [{apiGroups: [kueue.x-k8s.io], apiVersions: ["*"], resources: [workloads], operations: [CREATE, UPDATE]}]
+  matchConditions:
+  - name: new-pod-sets
+    expression: oldObject == null || object.?spec.?podSets != oldObject.?spec.?podSets
+  - name: has-admitted-pod
+    expression: |-
+      object.?spec.?podSets.orValue([]).exists(set,
+        set.?template.?spec.?resourceClaims.orValue([]).exists(claim, claim.?name.orValue("") == "aliquot-limits"))
+
 # Kubernetes would check these bounds after a pod's limits are gone. One that stays refuses such pods.
 {{- range $name, $dialect := include "aliquot.dialects" $ | fromJson }}
 {{ include "aliquot.webhook" (dict "root" $ "name" (print $name ".limit-ranges") "path" (print "/limit-ranges/" $name) "onFailure" "Ignore") }}
