@@ -4,6 +4,7 @@ use std::hash::Hasher;
 
 use serde_json::{Value, json};
 
+use crate::kueue;
 use crate::object::{Object, text};
 
 pub const GROUP: &str = "resource.k8s.io";
@@ -99,7 +100,10 @@ pub fn request_name(name: &str) -> String {
 
 /// A new template for `object`'s pods. A template cannot be edited, so its name has a hash of its
 /// contents: a changed one is applied beside the old, and two files' never collide.
-pub fn template_for(object: &Object, stem: &str, spec: Value) -> Value {
+pub fn template_for(object: &Object, stem: &str, mut spec: Value) -> Value {
+    if kueue::may_queue(object) {
+        kueue::move_to_configs(&mut spec["spec"]);
+    }
     let mut hasher = fnv::FnvHasher::default();
     hasher.write(spec.to_string().as_bytes());
     let stem = request_name(&stem[..stem.floor_char_boundary(200)]);

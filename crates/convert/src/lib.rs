@@ -11,6 +11,7 @@ mod config;
 mod containers;
 mod dialects;
 mod kai;
+mod kueue;
 mod leftovers;
 mod manifest;
 mod nvidia;
@@ -65,6 +66,7 @@ pub fn convert(inputs: &[Input], options: &Options) -> Result<Converted, Vec<Str
         classic::convert(&mut objects, &mut report);
         containers::check(&mut objects, &mut report);
         dialects::convert(&mut objects, options, &mut report);
+        kueue::adapt(&mut objects, &mut report);
         leftovers::check_quotas(&objects, &options.dialects, &mut report);
     }
     if !report.problems.is_empty() {

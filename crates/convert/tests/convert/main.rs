@@ -4,6 +4,7 @@
 mod classes;
 mod classic;
 mod dialects;
+mod kueue;
 mod nvidia;
 mod reading;
 mod remnants;

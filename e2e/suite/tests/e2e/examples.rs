@@ -18,6 +18,10 @@ fn every_example_runs() {
     assert!(!files.is_empty());
     for file in files {
         let path = file.unwrap().path();
+        // A directory is for another program, and has tests of its own.
+        if path.is_dir() {
+            continue;
+        }
         eprintln!("Running {}", path.display());
         let mut namespace = node.namespace();
         if path.ends_with("non-root.yaml") {
@@ -84,7 +88,8 @@ pub fn with_file<T>(text: &str, read: impl FnOnce(&str) -> T) -> T {
     read(&file.path().to_string_lossy())
 }
 
-fn localize(spec: &mut Value, namespace: &Namespace<'_>) {
+/// Sends a pod to the namespace's node, with an image that is there.
+pub fn localize(spec: &mut Value, namespace: &Namespace<'_>) {
     for (label, value) in namespace.node_selector().as_object().expect("a map") {
         spec["nodeSelector"][label] = value.clone();
     }

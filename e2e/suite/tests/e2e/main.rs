@@ -20,6 +20,7 @@ mod helm;
 mod hold;
 mod host_drivers;
 mod images;
+mod kueue;
 mod limits;
 mod managed_memory;
 mod metrics;
