@@ -22,7 +22,11 @@ release := $(or $(CARGO_TARGET_DIR),target)/release
 e2e_tests := cargo test --workspace --test e2e -- --ignored $(E2E_ARGS)
 # These are on by default from Kubernetes 1.36.
 test_gates := DRAConsumableCapacity=true,DRADeviceBindingConditions=true,DRAResourceClaimDeviceStatus=true
-on_test_cluster := MAKEFLAGS= PROFILE=dev API_QPS=2000 FEATURE_GATES=$(test_gates) e2e/cluster/with-cluster
+on_test_cluster = MAKEFLAGS= PROFILE=dev API_QPS=2000 FEATURE_GATES=$(test_gates) e2e/cluster/with-cluster
+# One cluster serves DeviceTaintRules and the other does not. From 1.35 they have a gate of their own.
+rules_gate = $(shell $(or $(KUBERNETES_BIN),$(bin))/kube-apiserver --help 2>/dev/null | grep -o -m 1 DRADeviceTaintRules=true)
+test-rest: test_gates := $(test_gates),DRADeviceTaints=true,$(rules_gate)
+test-rest: export RUNTIME_CONFIG := resource.k8s.io/v1alpha3=true,resource.k8s.io/v1beta2=true
 # These mostly wait, and need a whole cluster meanwhile, so they get one of their own.
 disruptive := cluster_faults:: node_faults:: helm:: platform:: restarts:: serving:: managed_memory:: host_drivers::
 # These join them, so that both clusters take about as long.

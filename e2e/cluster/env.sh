@@ -19,7 +19,7 @@ LOCK=$CLUSTER_DIR/aliquot-cluster.lock
 # On 1.34 a kubelet may list a shared claim's GPU twice, and an API server with this gate would then
 # refuse the pod's status.
 : "${KUBELET_GATES=ResourceHealthStatus=true}"
-: "${API_QPS:=}" "${CONTROLLERS:=*}" "${FROM_DIST:=}"
+: "${RUNTIME_CONFIG:=}" "${API_QPS:=}" "${CONTROLLERS:=*}" "${FROM_DIST:=}"
 [[ -z $FROM_DIST ]] || FROM_DIST=$(realpath -m "$FROM_DIST")
 KUBERNETES_BIN=$(realpath -m "${KUBERNETES_BIN:-$TOOLS/bin}")
 
@@ -34,7 +34,7 @@ IMAGES=$CACHE_DIR/images/$PROFILE
 
 [[ $PATH == "$TOOLS/bin:"* ]] || PATH=$TOOLS/bin:$PATH
 export REPO SCRIPTS CACHE_DIR CLUSTER_DIR TOOLS KUBERNETES_BIN BINARIES IMAGES MACHINE ARCH
-export GPU NODES GPUS MODEL PROFILE FEATURE_GATES KUBELET_GATES API_QPS CONTROLLERS FROM_DIST
+export GPU NODES GPUS MODEL PROFILE FEATURE_GATES KUBELET_GATES RUNTIME_CONFIG API_QPS CONTROLLERS FROM_DIST
 
 say() { echo "==> $*" >&2; }
 
