@@ -68,7 +68,7 @@ pub use restrictions::{
     Restrictions, STRATEGIES_ANNOTATION, Strategies,
 };
 pub use units::{Bytes, InvalidValue, Memory, Percent};
-pub use upgrade::Upgrade;
+pub use upgrade::{DEVICE_PLUGIN_LABEL, SKIP_PLUGIN_VALIDATION, Upgrade};
 pub use usage::{CLI_ACCOUNT, HTTP_PORT, NodeUsage, ShareUsage, TOKEN_HEADER, Use};
 
 /// The DRA driver's name, and the default DeviceClass's.

@@ -1,4 +1,4 @@
-//! How NVIDIA's GPU Operator marks a node whose driver it is replacing.
+//! How NVIDIA's GPU Operator marks a node whose driver it is restarting or replacing.
 
 use std::collections::BTreeMap;
 
@@ -9,15 +9,27 @@ const STATE_LABEL: &str = "nvidia.com/gpu-driver-upgrade-state";
 const OPERAND_LABELS: &str = "nvidia.com/gpu.deploy.";
 const PAUSED: &str = "paused-for-driver-upgrade";
 
+/// The operator runs its device plugin on the nodes where this label is `true`.
+pub const DEVICE_PLUGIN_LABEL: &str = "nvidia.com/gpu.deploy.device-plugin";
+
+/// The operator's validator fails on a node without its device plugin. This has it run, in place of
+/// that check, one that does nothing unless it is configured.
+pub const SKIP_PLUGIN_VALIDATION: &str = "give the GPU Operator's chart \
+    --set 'validator.plugin.env[0].name=COMPONENT,validator.plugin.env[0].value=mofed'";
+
 /// A stage of an upgrade. In each of them the node takes no new claims.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Upgrade {
-    /// The operator is waiting: for jobs to end, for its own checks, or for an admin.
+    /// The operator is waiting for jobs to end, or for an admin.
     Waiting,
-    /// The driver is to be unloaded.
+    /// The operator removes the pods that it knows to use GPUs, so that the driver can be unloaded.
     Unloading,
-    /// The driver's pod is starting, and unloads any driver that it finds. After a boot there is none.
+    /// The driver's pod is being replaced. If the driver stays the same, this is the first stage.
+    Restarting,
+    /// The driver's pod has paused the operator's other pods, and may go on to unload the driver.
     Starting,
+    /// The operator waits for its validator's pod to be ready.
+    Validating,
 }
 
 impl Upgrade {
@@ -25,14 +37,13 @@ impl Upgrade {
         let is_paused = (labels.iter())
             .any(|(label, value)| label.starts_with(OPERAND_LABELS) && value.contains(PAUSED));
         match labels.get(STATE_LABEL).map_or("", String::as_str) {
-            "pod-deletion-required"
-            | "drain-required"
-            | "post-maintenance-required"
-            | "pod-restart-required" => Some(Self::Unloading),
-            _ if is_paused => Some(Self::Starting),
-            "cordon-required" | "wait-for-jobs-required" | "validation-required" => {
-                Some(Self::Waiting)
+            "pod-deletion-required" | "drain-required" | "post-maintenance-required" => {
+                Some(Self::Unloading)
             }
+            _ if is_paused => Some(Self::Starting),
+            "cordon-required" | "wait-for-jobs-required" => Some(Self::Waiting),
+            "pod-restart-required" => Some(Self::Restarting),
+            "validation-required" => Some(Self::Validating),
             // The operator leaves it cordoned. An admin who uncordons it wants it used.
             "upgrade-failed" if is_cordoned => Some(Self::Waiting),
             // Among these is upgrade-required, which all nodes get at once, to wait their turn.
@@ -56,8 +67,8 @@ mod tests {
             ("upgrade-required", None),
             ("wait-for-jobs-required", Some(Upgrade::Waiting)),
             ("pod-deletion-required", Some(Upgrade::Unloading)),
-            ("pod-restart-required", Some(Upgrade::Unloading)),
-            ("validation-required", Some(Upgrade::Waiting)),
+            ("pod-restart-required", Some(Upgrade::Restarting)),
+            ("validation-required", Some(Upgrade::Validating)),
             ("upgrade-failed", Some(Upgrade::Waiting)),
             ("upgrade-done", None),
         ] {

@@ -65,6 +65,8 @@ impl Error {
     /// Whether trying again in a moment may help. The kubelet itself waits over a minute.
     pub fn is_transient(&self) -> bool {
         match self {
+            // The driver's pod has taken its files away since the last probe.
+            Self::Gpu(aliquot_gpu::Error::NoDriver(_)) => true,
             Self::Gpu(error) => error.is_busy(),
             Self::MigRefused { is_busy, .. } => *is_busy,
             Self::Conflict(_)

@@ -35,6 +35,7 @@ mod store;
 #[cfg(test)]
 mod stored;
 mod tmpfs;
+mod unloading;
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -141,7 +142,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         result = http::serve(&args, plugin, client.clone()) => result?,
         result = health.watch() => result?,
         _ = watch_gpus => {}
-        () = maintenance::follow(client.clone(), &args.node_name, &node, &driver, &store, &daemons) => {}
+        () = maintenance::follow(client.clone(), &args.node_name, &node, &driver, &store, &daemons, &pods) => {}
         () = pods.follow(client, &args.node_name) => {}
         () = mps::see_clients_off(&pods, &store, &daemons) => {}
         () = mps::warn_of_hidden_volumes(&pods, &store, driver.inventory(), &events) => {}

@@ -3,6 +3,7 @@
 //!
 //! No drain or upgrade may wait for the controller, which a drain can evict too.
 
+use std::mem::replace;
 use std::pin::pin;
 
 use aliquot_api::{Reservations, Upgrade};
@@ -18,7 +19,9 @@ use crate::driver::Driver;
 use crate::host::Host;
 use crate::mps::Daemons;
 use crate::node::{Duty, Node};
+use crate::pods::Pods;
 use crate::store::Store;
+use crate::unloading::Unloading;
 
 /// Never returns.
 pub async fn follow(
@@ -28,18 +31,25 @@ pub async fn follow(
     driver: &Driver,
     store: &Store,
     daemons: &Daemons,
+    pods: &Pods,
 ) {
     let mut objects =
         pin!(watch_object(Api::<core::Node>::all(client), name).backoff(watch_backoff()));
     let (mut changes, mut checkpoint) = (node.changes(), store.subscribe());
-    let mut inventory = driver.inventory();
+    let (mut inventory, mut pods) = (driver.inventory(), pods.subscribe());
     let (mut is_cordoned, mut upgrade) = (false, None);
-    // The driver's files can go with its pod, while the driver stays loaded.
-    let mut was_loaded = false;
+    let mut unloading = Unloading::new(driver.host().clone());
     loop {
-        was_loaded |= inventory.borrow_and_update().driver.is_some();
-        node.set_duty(duty(is_cordoned, upgrade, was_loaded));
-        driver.set_released(upgrade.is_some() && node.is_empty());
+        let has_driver = inventory.borrow_and_update().driver.is_some();
+        let is_due = unloading.is_due(upgrade, has_driver, &pods.borrow_and_update());
+        node.set_duty(match upgrade {
+            _ if is_due => Duty::Vacating,
+            None if !is_cordoned => Duty::Serving,
+            _ => Duty::Emptying,
+        });
+        // A driver's pod that ends unloads a driver that nobody holds, and the next has to build it again.
+        let may_go = is_due || upgrade == Some(Upgrade::Waiting);
+        driver.set_released(may_go && node.is_empty());
         tokio::select! {
             Some(object) = objects.next() => match object {
                 Ok(object) => {
@@ -47,34 +57,18 @@ pub async fn follow(
                     daemons.set_owner(object.owner_ref(&()));
                     is_cordoned = (object.spec.iter()).any(|spec| spec.unschedulable == Some(true));
                     (driver.findings()).set_reservations(Reservations::of(object.annotations()).ok());
-                    upgrade = Upgrade::of(object.labels(), is_cordoned);
+                    let last = replace(&mut upgrade, Upgrade::of(object.labels(), is_cordoned));
+                    if last != upgrade {
+                        // The driver's files come and go between stages.
+                        driver.probe_soon();
+                    }
                 }
                 Err(error) => warn!(%error, "cannot watch the Node"),
             },
             _ = changes.changed() => {}
             _ = checkpoint.changed() => {}
             _ = inventory.changed() => {}
+            _ = pods.changed() => {}
         }
-    }
-}
-
-fn duty(is_cordoned: bool, upgrade: Option<Upgrade>, was_loaded: bool) -> Duty {
-    match upgrade {
-        Some(Upgrade::Unloading) => Duty::Vacating,
-        Some(Upgrade::Starting) if was_loaded => Duty::Vacating,
-        None if !is_cordoned => Duty::Serving,
-        _ => Duty::Emptying,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_drivers_pod_displaces_nobody_when_it_starts_after_a_boot() {
-        let starting = |was_loaded| duty(false, Some(Upgrade::Starting), was_loaded);
-        assert_eq!(starting(false), Duty::Emptying);
-        assert_eq!(starting(true), Duty::Vacating);
     }
 }

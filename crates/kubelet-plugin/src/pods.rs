@@ -1,4 +1,4 @@
-//! The node's pods that may use a GPU: those with claims, and the MPS daemons.
+//! The node's pods that may use a GPU: those with claims, the MPS daemons, and the driver's own.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -16,6 +16,7 @@ use tokio::sync::watch;
 use tracing::warn;
 
 use crate::calls::watch_backoff;
+use crate::unloading::DriverManager;
 
 /// By UID. `None` until they have been listed.
 pub type Listing = Option<BTreeMap<String, Pod>>;
@@ -35,6 +36,7 @@ pub struct Pod {
     /// When its processes will be killed, once it has been deleted.
     pub ends: Option<Timestamp>,
     pub grace: Duration,
+    pub driver_manager: Option<DriverManager>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -107,6 +109,7 @@ impl Pod {
 
     fn of(pod: core::Pod) -> Option<Self> {
         let is_daemon = pod.labels().contains_key(MPS_DAEMON_LABEL);
+        let driver_manager = DriverManager::of(&pod);
         let (spec, status) = (pod.spec?, pod.status.unwrap_or_default());
         let generated = (status.resource_claim_statuses.into_iter().flatten())
             .map(|c| (c.name, c.resource_claim_name));
@@ -116,7 +119,7 @@ impl Pod {
             .chain(named)
             .filter_map(|(alias, name)| Some((alias, name?)))
             .collect();
-        if claims.is_empty() && !is_daemon {
+        if claims.is_empty() && !is_daemon && driver_manager.is_none() {
             return None;
         }
 
@@ -162,6 +165,7 @@ impl Pod {
             claims: claims.into_values().collect(),
             ends: pod.metadata.deletion_timestamp.map(|time| time.0),
             grace: seconds(pod.metadata.deletion_grace_period_seconds),
+            driver_manager,
         })
     }
 }

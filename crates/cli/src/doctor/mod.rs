@@ -3,6 +3,7 @@
 mod cluster_checks;
 mod node_checks;
 mod plugin_check;
+mod validator_check;
 
 use aliquot_api::{Check, Outcome};
 use serde::Serialize;

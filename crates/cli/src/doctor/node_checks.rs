@@ -10,6 +10,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
 use super::plugin_check::{Spawner, plugin};
+use super::validator_check::Validator;
 use super::{NodeReport, unreadable};
 use crate::installation::Installation;
 use crate::ledgers::{self, Ledger};
@@ -60,7 +61,11 @@ pub async fn all(
         let token = proxy.token().await?;
         anyhow::Ok(proxy.ask::<Vec<Check>>(&plugins, &token, questions).await)
     };
-    let (answers, spawner) = tokio::join!(ask, Spawner::read(installation));
+    let (answers, spawner, validator) = tokio::join!(
+        ask,
+        Spawner::read(installation),
+        Validator::read(client, &nodes)
+    );
     let mut ledgers = BTreeMap::from_iter(ledgers.iter().map(|ledger| (ledger.node(), ledger)));
     let reports = nodes.iter().enumerate().map(|(at, node)| {
         let answer = answers.as_ref().and_then(|answers| answers[at].as_ref());
@@ -71,6 +76,7 @@ pub async fn all(
             settings(node, closure),
             plugin(node, &plugins, &spawner, answer.err()),
         ];
+        checks.extend(validator.check(node));
         // The rest would only find that the driver is away.
         if closure.is_some_and(|closure| closure.reason == ClosedFor::DriverUpgrade) {
             return NodeReport { name, checks };
@@ -251,7 +257,7 @@ fn gpu_limits(gpu: &Gpu) -> impl Iterator<Item = Check> {
     let no_mig = no_mig.map(|why| {
         let detail = format!("no instance can be made on GPU {index}: {why}");
         let fix =
-            "stop what holds the GPU, or restart it if it is DCGM; the plugin notices by itself";
+            "stop what holds the GPU; if it is DCGM, only until the node's event MIGAvailable";
         match why == Mig::VGPU || gpu.reserved_memory.is_some() {
             true => Check::passed("MIG", detail),
             false => Check::warning("MIG", detail, fix),

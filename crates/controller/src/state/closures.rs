@@ -3,7 +3,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use aliquot_api::{ClosedFor, Closure, ENABLED_LABEL};
+use aliquot_api::{
+    ClosedFor, Closure, DEVICE_PLUGIN_LABEL, ENABLED_LABEL, SKIP_PLUGIN_VALIDATION, Upgrade,
+};
 use kube::runtime::events::EventType;
 use tracing::info;
 
@@ -47,11 +49,6 @@ impl Rivals {
             cause,
             fix: fix.into(),
         };
-        if node.upgrade.is_some() {
-            let cause = "the GPU Operator is replacing the NVIDIA driver";
-            let fix = "wait; if it lasts, see the log of the node's driver pod, and the events of the pods that still have claims there";
-            return Some(closure(ClosedFor::DriverUpgrade, cause.into(), fix));
-        }
         let advertised = |cause, system| {
             let fix = format!(
                 "keep that {system} off the node, or remove the node's label {ENABLED_LABEL}"
@@ -60,10 +57,16 @@ impl Rivals {
         };
         if let Some((name, _)) = node.rival_resources.iter().find(|(_, has_any)| *has_any) {
             let cause = format!("a device plugin offers its GPUs as {name}");
-            return Some(advertised(cause, "plugin"));
+            if !has_label(node, DEVICE_PLUGIN_LABEL, "true") {
+                return Some(advertised(cause, "plugin"));
+            }
+            let fix = format!(
+                "{SKIP_PLUGIN_VALIDATION}, and label the node {DEVICE_PLUGIN_LABEL}=false; \
+                 or remove the node's label {ENABLED_LABEL}"
+            );
+            return Some(closure(ClosedFor::GpusAdvertised, cause, &fix));
         }
-        let is_switched_off = (node.labels.get(MIG_MANAGER)).is_some_and(|value| value == "false");
-        if node.labels.contains_key(MIG_STATE) && !is_switched_off {
+        if node.labels.contains_key(MIG_STATE) && !has_label(node, MIG_MANAGER, "false") {
             let cause = "NVIDIA's mig-manager manages its GPUs";
             let fix = format!("stop mig-manager there, and label the node {MIG_MANAGER}=false");
             return Some(closure(ClosedFor::MigManager, cause.into(), &fix));
@@ -91,6 +94,36 @@ impl Rivals {
     }
 }
 
+fn has_label(node: &Node, key: &str, value: &str) -> bool {
+    node.labels.get(key).is_some_and(|found| found == value)
+}
+
+/// The plugin goes on vacating between the driver pod's tries, when the node has no mark.
+fn upgrade_closure(node: &Node, is_vacating: bool) -> Option<Closure> {
+    const REPLACING: (&str, &str) = (
+        "is replacing the NVIDIA driver",
+        "the log of the node's driver pod, and the events of the pods that still have claims there",
+    );
+    let (cause, evidence) = match node.upgrade {
+        _ if is_vacating => REPLACING,
+        None => return None,
+        Some(Upgrade::Waiting | Upgrade::Unloading) => REPLACING,
+        Some(Upgrade::Restarting | Upgrade::Starting) => (
+            "is starting the NVIDIA driver's pod",
+            "the log of the node's driver pod",
+        ),
+        Some(Upgrade::Validating) => (
+            "is validating the NVIDIA driver",
+            "kubectl aliquot doctor, and the log of the node's validator pod",
+        ),
+    };
+    Some(Closure {
+        reason: ClosedFor::DriverUpgrade,
+        cause: format!("the GPU Operator {cause}"),
+        fix: format!("wait; if it lasts, see {evidence}"),
+    })
+}
+
 impl State {
     pub(super) fn put_rival(&mut self, rival: Rival, foothold: Option<Box<Foothold>>) {
         let Rivals { nodes, on } = &mut self.rivals;
@@ -113,7 +146,11 @@ impl State {
     pub(super) fn review_closure(&mut self, name: &str) {
         self.review_outage(name);
         let node = self.around.nodes.get(name).filter(|node| node.is_served());
-        let closure = node.and_then(|node| self.rivals.closure(node));
+        let ledger = self.fleet.site(name).book.stored();
+        let is_vacating = ledger.is_some_and(|ledger| ledger.status.vacating);
+        let closure = node.and_then(|node| {
+            upgrade_closure(node, is_vacating).or_else(|| self.rivals.closure(node))
+        });
         let outage = self.outages.get(name).filter(|_| closure.is_none());
         let may_pass = outage.is_some_and(|outage| outage.stage == Stage::New);
         let closure = closure.or(outage.map(Outage::closure));

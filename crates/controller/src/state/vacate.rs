@@ -1,8 +1,8 @@
 //! Evicts the pods that hold a node's GPUs, so that its driver can be unloaded, and those that
 //! [`displace`](super::displace) has found no other GPU for, or that are [`stuck`](super::stuck).
 //!
-//! For an upgrade, the GPU Operator's mark must be on the node, and the plugin must ask for it: only
-//! the plugin can tell an upgrade from a boot, at which the mark appears too.
+//! For an upgrade, the plugin must ask for it. The GPU Operator marks a node in the same way after a
+//! boot, and when its driver's pod restarts and leaves the driver loaded.
 
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};

@@ -102,10 +102,43 @@ fn mig_manager_closes_a_node_until_it_is_switched_off_there() {
 
 #[test]
 fn an_upgrade_closes_a_node_until_it_is_done() {
+    for (state, cause) in [
+        ("wait-for-jobs-required", "replacing the NVIDIA driver"),
+        ("pod-restart-required", "starting the NVIDIA driver's pod"),
+        ("validation-required", "validating the NVIDIA driver"),
+    ] {
+        assert_closes(
+            cause,
+            |world| label(world, STATE, state),
+            |world| label(world, STATE, "upgrade-done"),
+        );
+    }
+}
+
+fn set_vacating(world: &mut World, is_vacating: bool) {
+    world.edit("ledger", "n0", |ledger| {
+        ledger["status"]["vacating"] = json!(is_vacating);
+    });
+}
+
+#[test]
+fn a_node_stays_closed_between_the_driver_pods_tries() {
     assert_closes(
         "replacing the NVIDIA driver",
-        |world| label(world, STATE, "wait-for-jobs-required"),
-        |world| label(world, STATE, "upgrade-done"),
+        |world| set_vacating(world, true),
+        |world| set_vacating(world, false),
+    );
+}
+
+#[test]
+fn the_fix_for_the_operators_device_plugin_spares_its_validator() {
+    assert_closes(
+        "validator.plugin.env",
+        |world| {
+            label(world, "nvidia.com/gpu.deploy.device-plugin", "true");
+            allocatable(world, "nvidia.com/gpu", "8");
+        },
+        |world| allocatable(world, "nvidia.com/gpu", "0"),
     );
 }
 
@@ -123,10 +156,11 @@ fn what_holds_no_gpu_closes_no_node() {
 }
 
 #[test]
-fn pods_are_evicted_only_under_the_mark_and_at_the_plugins_word() {
+fn pods_are_evicted_only_at_the_plugins_word() {
     for (state, vacating, evicted) in [
         ("pod-deletion-required", false, false),
-        ("upgrade-done", true, false),
+        ("pod-restart-required", false, false),
+        ("upgrade-done", true, true),
         ("pod-deletion-required", true, true),
     ] {
         let mut world = World::new(&[1]);
@@ -134,9 +168,7 @@ fn pods_are_evicted_only_under_the_mark_and_at_the_plugins_word() {
         world.settle();
         world.bind("pod");
         label(&mut world, STATE, state);
-        world.edit("ledger", "n0", |ledger| {
-            ledger["status"]["vacating"] = json!(vacating);
-        });
+        set_vacating(&mut world, vacating);
         world.wait(1);
         assert_eq!(world.has("pod", "pod"), !evicted, "{state} {vacating}");
     }
@@ -149,10 +181,8 @@ fn a_protected_pod_is_told_once_and_tried_until_it_may_go() {
     world.settle();
     world.bind("pod");
     world.protected.insert("pod".into());
-    label(&mut world, STATE, "pod-restart-required");
-    world.edit("ledger", "n0", |ledger| {
-        ledger["status"]["vacating"] = json!(true);
-    });
+    label(&mut world, STATE, "pod-deletion-required");
+    set_vacating(&mut world, true);
     world.wait(1);
     let before = world.writes;
     world.wait(20);

@@ -34,6 +34,11 @@ fn label(node: &Node, key: &str, value: &str) -> Undo<'static> {
     change(&format!("{label}={value}"), format!("{label}-"))
 }
 
+fn pause_operands(node: &Node) -> Undo<'static> {
+    let validator = "nvidia.com/gpu.deploy.operator-validator";
+    label(node, validator, "paused-for-driver-upgrade")
+}
+
 fn try_to_unload(node: &Node) -> String {
     node.sh("nvidia-sim unload 2>&1 || true")
 }
@@ -144,10 +149,65 @@ fn the_driver_is_upgraded_and_rolled_back_under_a_running_plugin() {
     assert_eq!(version().as_deref(), Some(new));
 
     // Without the upgrade controller, the only mark is that of the driver's pod.
-    let validator = "nvidia.com/gpu.deploy.operator-validator";
-    let paused = label(&node, validator, "paused-for-driver-upgrade");
+    let paused = pause_operands(&node);
     replace_by(&old);
     drop(paused);
     until("the old driver", || version().as_ref() == Some(&old));
     assert_eq!(plugin_id(), plugin);
+}
+
+/// Plays the GPU Operator's driver pod, whose first container is still at work.
+fn driver_pod(namespace: &Namespace<'_>, digest: &str) -> Pod {
+    let manager = format!(
+        "initContainers: [{{name: k8s-driver-manager, image: 'localhost/aliquot-demo:dev', \
+         command: [bash, -c, 'trap exit TERM; sleep 600 & wait'], securityContext: {{privileged: true}}, \
+         env: [{{name: DRIVER_CONFIG_DIGEST, value: {digest}}}]}}]"
+    );
+    let pod = namespace.pod(digest).spec(&manager).create();
+    pod.wait_until_bound();
+    pod
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn pods_outlive_a_restart_of_the_drivers_pod_unless_it_brings_another_driver() {
+    let node = Node::lease();
+    let state = "/run/nvidia/nvidia-driver.state";
+    let _state = node.change(&format!("echo same >{state}"), &format!("rm {state}"));
+    let namespace = node.namespace();
+    let client = namespace.pod("client").gpu(MPS);
+    let client = (client.main("command: [cuda-probe, --until-error, --hold]")).create();
+    let same = driver_pod(&namespace, "same");
+    client.report();
+
+    let restart = label(&node, UPGRADE_STATE, "pod-restart-required");
+    let paused = pause_operands(&node);
+    wait_for_node_event(&node, "starting the NVIDIA driver's pod");
+    let root = "/run/nvidia/driver";
+    let no_files = node.change(
+        &format!("mount -t tmpfs empty {root}"),
+        &format!("umount -l {root}"),
+    );
+    drop(paused);
+    until("the driver's files to go", || {
+        node.inventory().driver.is_none()
+    });
+    drop((no_files, restart));
+    let later = namespace.pod("later").gpu(MPS).holding().create();
+    assert!(later.report()[0].mps);
+    assert_eq!(client.get().metadata.deletion_timestamp, None);
+    assert_works_on(&client);
+
+    // This pod fails to unload the driver, and takes its mark off the node until its next try.
+    let protection = forbid_eviction(&namespace, &client);
+    same.ask_to_end();
+    let other = driver_pod(&namespace, "other");
+    let paused = pause_operands(&node);
+    client.wait_for_event("DriverUpgradeBlocked");
+    drop((paused, protection));
+    until("the plugin to let go of the driver", || {
+        (node.inventory().problem).is_some_and(|problem| problem.contains("let go"))
+    });
+    other.ask_to_end();
+    until("the driver", || node.inventory().driver.is_some());
 }
