@@ -48,9 +48,10 @@ test: ## Run lint and unit, then e2e on two temporary clusters
 	@$(MAKE) unit
 	@$(MAKE) --jobs 2 --keep-going test-disruptive test-rest
 
-test-all: ## Run test, and then test-slow
+test-all: ## Run test, test-slow and e2e-kind
 	@$(MAKE) test
 	@$(MAKE) test-slow
+	@$(MAKE) e2e-kind
 
 test-slow: ## Run the slowest end-to-end tests, which test leaves out
 	$(on_test_cluster) $(e2e_tests) $(slow)
@@ -90,8 +91,8 @@ e2e: tools ## Run the end-to-end tests against the cluster that KUBECONFIG names
 	@test -n "$$KUBECONFIG" || { echo "error: set KUBECONFIG, for instance to $(CLUSTER_DIR)/kubeconfig" >&2; exit 1; }
 	$(e2e_tests)
 
-e2e-kind: tools ## Run the end-to-end tests on kind (needs Docker)
-	PROFILE=dev e2e/cluster/with-kind $(e2e_tests)
+e2e-kind: ## Run the end-to-end tests on a temporary kind cluster, with a Docker of its own
+	MAKEFLAGS= PROFILE=dev e2e/cluster/with-kind $(e2e_tests)
 
 test-gpu: ## Check the driver layer and the shim on this machine's first GPU [PYTHON=...]
 	@e2e/test-gpu

@@ -6,7 +6,7 @@ is_cgroup_v2() { [[ -e /sys/fs/cgroup/cgroup.controllers ]]; }
 
 # plan_cgroups NAME
 plan_cgroups() {
-  local controller controllers own
+  local controller hierarchy own
   if is_cgroup_v2; then
     for controller in cpu memory pids; do
       grep -qw "$controller" /sys/fs/cgroup/cgroup.subtree_control ||
@@ -18,10 +18,10 @@ plan_cgroups() {
     return
   fi
   # Below our own cgroup, so that the caller's limits hold for the cluster.
-  while IFS=: read -r _ controllers own; do
-    [[ -n $controllers && $controllers != name=* ]] || continue
+  while IFS=: read -r _ hierarchy own; do
+    [[ -n $hierarchy && $hierarchy != name=* ]] || continue
     # Inside a container, the mount may show only a subtree of the hierarchy.
-    awk -v controller=",${controllers%%,*}," -v own="$own/" -v name="$1" '
+    awk -v controller=",${hierarchy%%,*}," -v own="$own/" -v name="$1" '
       $(NF - 2) == "cgroup" && index("," $NF ",", controller) && index(own, $4) == 1 {
         print $5, $5 "/" substr(own, length($4) + 1) name; exit
       }' /proc/self/mountinfo
@@ -52,6 +52,17 @@ join_cgroups() {
     mkdir -p "$dir/$1"
     echo 0 >"$dir/$1/cgroup.procs"
   done <"$CLUSTER_DIR/cgroups"
+}
+
+# exec_in_cgroup_namespace CHILD COMMAND...: a cgroup namespace is rooted where its creator stands. The
+# command then steps aside into a child, because under cgroup v2 only an empty cgroup can pass controllers on.
+exec_in_cgroup_namespace() {
+  join_cgroups "$1"
+  # shellcheck disable=SC2016 # The inner shell expands these.
+  exec unshare --cgroup bash -ec '
+    source "$SCRIPTS/cgroups.sh"
+    join_cgroups "$1/system"
+    exec "${@:2}"' - "$@"
 }
 
 # Reads the list from stdin.

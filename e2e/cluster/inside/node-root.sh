@@ -2,6 +2,7 @@
 # Builds a node's root file system in the current directory, a tmpfs. A hostPath volume therefore
 # reaches none of the host's files, bar the node's logs and a read-only view of the tools and, with
 # GPU=real, of the host's system.
+source "$SCRIPTS/inside/system.sh"
 
 # install_system NODE KUBELET
 install_system() {
@@ -48,7 +49,7 @@ mount_devices() {
 
 # mount_kernel_interfaces NODE
 mount_kernel_interfaces() {
-  local mount_point dir setting
+  local mount_point dir
   mount --mkdir -t proc proc proc
   mount --mkdir -t sysfs -o ro sysfs sys
 
@@ -56,13 +57,7 @@ mount_kernel_interfaces() {
   while read -r mount_point dir; do
     mount --mkdir --bind "$dir/$1" ".$mount_point"
   done <"$CLUSTER_DIR/cgroups"
-
-  # The kubelet sets these for the whole machine. Give it files to write to instead.
-  for setting in vm/{overcommit_memory,panic_on_oom} kernel/{panic,panic_on_oops,keys/root_max{keys,bytes}}; do
-    [[ -e proc/sys/$setting ]] || continue
-    install -D -m 644 <(cat "proc/sys/$setting") "run/sysctl/$setting"
-    mount --bind "run/sysctl/$setting" "proc/sys/$setting"
-  done
+  shield_host_settings .
 }
 
 # Gives the node the host's NVIDIA driver, read-only, where the GPU Operator would put one. Links in
