@@ -47,6 +47,7 @@ pub enum ClosedFor {
     GpusHeld,
     MigManager,
     PluginUnavailable,
+    ScaleDown,
 }
 
 /// What the node has and has done. Only its kubelet plugin writes this.

@@ -6,6 +6,8 @@
 #[cfg(feature = "crd")]
 mod allocated;
 mod attribute;
+#[cfg(feature = "crd")]
+mod autoscaler;
 mod budget;
 #[cfg(feature = "crd")]
 mod catalog;
@@ -33,6 +35,8 @@ mod usage;
 #[cfg(feature = "crd")]
 pub use allocated::Allocated;
 pub use attribute::{Attribute, AttributeValue};
+#[cfg(feature = "crd")]
+pub use autoscaler::{GpuLabel, removing_autoscaler};
 pub use budget::{
     Allowance, Amounts, Broken, Charge, ENTITLEMENT_PREFIX, Measure, PARENT_LABEL, Tenant, Tenants,
     lineage,

@@ -6,7 +6,7 @@
 use std::mem::replace;
 use std::pin::pin;
 
-use aliquot_api::{Reservations, Upgrade};
+use aliquot_api::{Reservations, Upgrade, removing_autoscaler};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1 as core;
 use kube::runtime::WatchStreamExt;
@@ -37,14 +37,14 @@ pub async fn follow(
         pin!(watch_object(Api::<core::Node>::all(client), name).backoff(watch_backoff()));
     let (mut changes, mut checkpoint) = (node.changes(), store.subscribe());
     let (mut inventory, mut pods) = (driver.inventory(), pods.subscribe());
-    let (mut is_cordoned, mut upgrade) = (false, None);
+    let (mut is_cordoned, mut is_being_removed, mut upgrade) = (false, false, None);
     let mut unloading = Unloading::new(driver.host().clone());
     loop {
         let has_driver = inventory.borrow_and_update().driver.is_some();
         let is_due = unloading.is_due(upgrade, has_driver, &pods.borrow_and_update());
         node.set_duty(match upgrade {
             _ if is_due => Duty::Vacating,
-            None if !is_cordoned => Duty::Serving,
+            None if !is_cordoned && !is_being_removed => Duty::Serving,
             _ => Duty::Emptying,
         });
         // A driver's pod that ends unloads a driver that nobody holds, and the next has to build it again.
@@ -56,6 +56,8 @@ pub async fn follow(
                     let object = object.unwrap_or_default();
                     daemons.set_owner(object.owner_ref(&()));
                     is_cordoned = (object.spec.iter()).any(|spec| spec.unschedulable == Some(true));
+                    let taints = object.spec.as_ref().and_then(|spec| spec.taints.as_deref());
+                    is_being_removed = taints.and_then(removing_autoscaler).is_some();
                     (driver.findings()).set_reservations(Reservations::of(object.annotations()).ok());
                     let last = replace(&mut upgrade, Upgrade::of(object.labels(), is_cordoned));
                     if last != upgrade {

@@ -1,5 +1,6 @@
 //! `doctor`: checks the installation and each node, and gives a fix for each failure.
 
+mod autoscaler_check;
 mod cluster_checks;
 mod node_checks;
 mod plugin_check;

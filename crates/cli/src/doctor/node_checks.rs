@@ -9,6 +9,7 @@ use aliquot_api::{
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
+use super::autoscaler_check::gpu_label;
 use super::plugin_check::{Spawner, plugin};
 use super::validator_check::Validator;
 use super::{NodeReport, unreadable};
@@ -77,6 +78,7 @@ pub async fn all(
             plugin(node, &plugins, &spawner, answer.err()),
         ];
         checks.extend(validator.check(node));
+        checks.extend(gpu_label(node));
         // The rest would only find that the driver is away.
         if closure.is_some_and(|closure| closure.reason == ClosedFor::DriverUpgrade) {
             return NodeReport { name, checks };
@@ -148,7 +150,9 @@ fn settings(node: &Node, closure: Option<&Closure>) -> Check {
         Some(Closure { reason, cause, fix }) => {
             let detail = format!("it takes no new claims, because {cause}");
             match reason {
-                ClosedFor::DriverUpgrade => Check::warning(NAME, detail, fix),
+                ClosedFor::DriverUpgrade | ClosedFor::ScaleDown => {
+                    Check::warning(NAME, detail, fix)
+                }
                 _ => Check::failed(NAME, detail, fix),
             }
         }

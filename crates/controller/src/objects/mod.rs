@@ -12,6 +12,7 @@ mod pod;
 mod quota;
 mod resources;
 mod rival;
+mod scale_down;
 mod scheduling;
 mod volume;
 
@@ -30,6 +31,7 @@ pub use node::Node;
 pub use pod::{DEFAULT_GRACE, Pod, PodClaim, PodRef, Verdict};
 pub use quota::{ORIGIN, Origin, Quota};
 pub use rival::{Foothold, Slice};
+pub use scale_down::{Protection, ScaleDownAnnotations};
 pub use scheduling::Attempt;
 pub use volume::{Volume, VolumeClaim};
 

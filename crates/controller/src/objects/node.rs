@@ -2,6 +2,7 @@ use aliquot_allocator::Resources;
 use aliquot_api::{ENABLED_LABEL, InvalidRestriction, Restrictions, Upgrade};
 use k8s_openapi::api::core::v1::{self as core, Taint};
 
+use super::ScaleDownAnnotations;
 use super::resources::{amounts, other_amounts};
 use super::rival::rival_resources;
 use crate::suit::{Labels, OtherResources};
@@ -19,6 +20,8 @@ pub struct Node {
     pub restrictions: Result<Restrictions, InvalidRestriction>,
     /// The GPUs that device plugins have advertised, and whether they still do.
     pub rival_resources: Box<[(String, bool)]>,
+    /// Taken out before the node is stored, since no placement depends on it.
+    pub scale_down: ScaleDownAnnotations,
     pub upgrade: Option<Upgrade>,
 }
 
@@ -32,6 +35,7 @@ impl Node {
 
 impl From<core::Node> for Node {
     fn from(node: core::Node) -> Self {
+        let scale_down = ScaleDownAnnotations::of(&node.metadata);
         let (spec, status) = (
             node.spec.unwrap_or_default(),
             node.status.unwrap_or_default(),
@@ -66,6 +70,7 @@ impl From<core::Node> for Node {
             upgrade: Upgrade::of(&labels, is_cordoned),
             labels,
             taints,
+            scale_down,
             is_ready: !not_ready,
             restrictions: Restrictions::of(&node.metadata.annotations.unwrap_or_default()),
             other_allocatable: other_amounts(status.allocatable.as_ref()),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use aliquot_api::Quantity;
+use aliquot_api::{DRIVER, Quantity};
 use k8s_openapi::api::core::v1::{PodSpec, PodStatus};
 use k8s_openapi::api::resource::v1::{DeviceAllocationResult, ResourceSlice};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity as Written;
@@ -43,6 +43,12 @@ pub struct Slice {
 struct SliceSpec {
     driver: String,
     node_name: Option<String>,
+}
+
+impl Slice {
+    pub fn is_ours(&self) -> bool {
+        self.spec.driver == DRIVER
+    }
 }
 
 /// The device plugins' GPUs in a resource list, and whether it has any of each.

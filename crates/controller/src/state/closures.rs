@@ -1,10 +1,11 @@
-//! Closes a node to new claims while its driver is upgraded, while another system has its GPUs, or
-//! during one of its plugin's [outages](super::outages).
+//! Closes a node to new claims while its driver is upgraded, while another system has its GPUs, while
+//! an autoscaler removes it, or during one of its plugin's [outages](super::outages).
 
 use std::collections::{BTreeMap, HashMap};
 
 use aliquot_api::{
     ClosedFor, Closure, DEVICE_PLUGIN_LABEL, ENABLED_LABEL, SKIP_PLUGIN_VALIDATION, Upgrade,
+    removing_autoscaler,
 };
 use kube::runtime::events::EventType;
 use tracing::info;
@@ -124,6 +125,15 @@ fn upgrade_closure(node: &Node, is_vacating: bool) -> Option<Closure> {
     })
 }
 
+/// No annotation stops a removal that has begun, and a pod may tolerate its taint.
+fn scale_down_closure(node: &Node) -> Option<Closure> {
+    Some(Closure {
+        reason: ClosedFor::ScaleDown,
+        cause: format!("{} is removing it", removing_autoscaler(&node.taints)?),
+        fix: "wait; if it lasts, see the node's events, and the autoscaler's log".into(),
+    })
+}
+
 impl State {
     pub(super) fn put_rival(&mut self, rival: Rival, foothold: Option<Box<Foothold>>) {
         let Rivals { nodes, on } = &mut self.rivals;
@@ -149,7 +159,9 @@ impl State {
         let ledger = self.fleet.site(name).book.stored();
         let is_vacating = ledger.is_some_and(|ledger| ledger.status.vacating);
         let closure = node.and_then(|node| {
-            upgrade_closure(node, is_vacating).or_else(|| self.rivals.closure(node))
+            upgrade_closure(node, is_vacating)
+                .or_else(|| scale_down_closure(node))
+                .or_else(|| self.rivals.closure(node))
         });
         let outage = self.outages.get(name).filter(|_| closure.is_none());
         let may_pass = outage.is_some_and(|outage| outage.stage == Stage::New);

@@ -181,6 +181,7 @@ impl State {
             }
             Outcome::Eviction(eviction, result) => self.evicted(eviction, result, now),
             Outcome::Replacement(pod, read) => self.stuck.replacement_read(&pod, read),
+            Outcome::NodeUpdate(node) => self.autoscalers.written(&node),
             Outcome::Told => {}
             Outcome::Leads(leads) => self.fence.lease_read(leads),
         }

@@ -1,13 +1,14 @@
 //! Lets a drain evict the MPS daemons that would otherwise hold it up for ever.
 //!
 //! A daemon's disruption budget keeps it until its last client has gone, but a drain leaves
-//! DaemonSets' pods and static ones where they are. Once only those have claims on a cordoned node,
-//! its daemons' pods get a label that takes them out of the budget.
+//! DaemonSets' pods and static ones where they are. Once only those have claims on a node that is
+//! cordoned or that an autoscaler is removing, its daemons' pods get a label that takes them out
+//! of the budget.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use aliquot_api::MPS_DAEMON_LABEL;
+use aliquot_api::{MPS_DAEMON_LABEL, removing_autoscaler};
 
 use super::State;
 use crate::objects::PodRef;
@@ -38,14 +39,12 @@ impl State {
         self.drains.stale.retain(|name| {
             let pods =
                 || (self.around.residents.on(name)).map(|(key, pod)| (key, pod, &pod.profile));
-            let mut taints = self
-                .around
-                .nodes
-                .get(name)
-                .into_iter()
-                .flat_map(|node| &node.taints);
-            let is_drainable = taints.any(|taint| taint.key == CORDON)
-                && pods().all(|(.., it)| !it.has_claims || it.outlasts_drain);
+            let is_drained = self.around.nodes.get(name).is_some_and(|node| {
+                node.taints.iter().any(|taint| taint.key == CORDON)
+                    || removing_autoscaler(&node.taints).is_some()
+            });
+            let is_drainable =
+                is_drained && pods().all(|(.., it)| !it.has_claims || it.outlasts_drain);
             let mislabelled = pods().filter(|(.., it)| {
                 it.labels.contains_key(MPS_DAEMON_LABEL)
                     && !it.terminating

@@ -12,10 +12,11 @@
 //! ([`unbound`], [`schedulers`]), and one that is bound where it has none is moved ([`displace`]).
 //!
 //! A node takes no claims during [`closures`], such as its plugin's [`outages`], which may leave
-//! pods [`stuck`] on it.
+//! pods [`stuck`] on it. Node [`autoscalers`] are told which nodes to keep.
 
 mod accounts;
 mod allow;
+mod autoscalers;
 mod board;
 mod book;
 mod catalog;
@@ -55,10 +56,11 @@ use std::mem::{Discriminant, take};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aliquot_api::GrantId;
+use aliquot_api::{DRIVER, GrantId};
 use aliquot_dialect::Dialects;
 
 use self::accounts::Accounts;
+use self::autoscalers::Autoscalers;
 use self::board::Board;
 use self::closures::Rivals;
 use self::displace::{BoundBy, Displaced};
@@ -102,6 +104,7 @@ pub struct State {
     leavers: Leavers,
     displaced: Displaced,
     drains: Drains,
+    autoscalers: Autoscalers,
     claims: HashMap<Key, Claim>,
     /// Only those that have claims.
     pods: HashMap<Key, Box<PodEntry>>,
@@ -233,6 +236,11 @@ impl State {
         self.label_drainable(now);
         self.report_slow_fence(now);
         self.board.is_due = true;
+        if self.listed.len() == KINDS {
+            let has_class = self.offer.classes.contains_key(DRIVER);
+            let writes = (self.autoscalers).tick(&self.around, &self.fleet, has_class, now);
+            self.writes.extend(writes);
+        }
     }
 
     fn pod_mut(&mut self, pod: &PodRef) -> Option<&mut Box<PodEntry>> {

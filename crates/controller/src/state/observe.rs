@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::mem::discriminant;
+use std::mem::{discriminant, take};
 use std::time::Instant;
 
 use aliquot_api::{AliquotConfig, GpuCatalog};
@@ -75,7 +75,9 @@ impl State {
             Change::Allowance(delta) => self.apply(delta, now, Self::put_allowance, |s| {
                 s.board.allowances().collect()
             }),
-            Change::Slice(delta) => self.apply(delta, now, Self::put_slice, |s| s.rivals.slices()),
+            Change::Slice(delta) => self.apply(delta, now, Self::put_slice, |s| {
+                s.autoscalers.slices().chain(s.rivals.slices()).collect()
+            }),
             Change::Disruption(delta) => {
                 self.apply(delta, now, Self::put_disruption, |s| s.preemption.budgets())
             }
@@ -110,7 +112,9 @@ impl State {
         false
     }
 
-    fn put_node(&mut self, Key { name, .. }: Key, node: Option<Node>, _: Instant) {
+    fn put_node(&mut self, Key { name, .. }: Key, mut node: Option<Node>, _: Instant) {
+        let annotations = node.as_mut().map(|node| take(&mut node.scale_down));
+        self.autoscalers.put_node(&name, annotations);
         if replace(&mut self.around.nodes, name.clone(), node) {
             self.fleet.sync_resources(&name, &self.around);
             self.drains.stale.insert(name.clone());
@@ -131,6 +135,8 @@ impl State {
     }
 
     fn put_slice(&mut self, key: Key, slice: Option<Slice>, _: Instant) {
+        let is_ours = slice.as_ref().is_some_and(Slice::is_ours);
+        self.autoscalers.put_slice(&key.name, is_ours);
         self.put_rival(Rival::Slice(key), slice.and_then(Foothold::of_slice));
     }
 

@@ -29,6 +29,7 @@ impl Surroundings {
             None => Ok(()),
             Some(ClosedFor::DriverUpgrade) => Err(Unsuited::DriverUpgrade),
             Some(ClosedFor::PluginUnavailable) => Err(Unsuited::Plugin),
+            Some(ClosedFor::ScaleDown) => Err(Unsuited::ScaleDown),
             Some(_) => Err(Unsuited::Rival),
         }
     }
@@ -61,6 +62,8 @@ pub enum Unsuited {
     Unwritable,
     #[error("without a working kubelet plugin (kubectl aliquot doctor says why)")]
     Plugin,
+    #[error("being removed by an autoscaler")]
+    ScaleDown,
 }
 
 impl Unsuited {

@@ -4,6 +4,7 @@ mod claim;
 mod eviction;
 mod ledger;
 mod news;
+mod node;
 mod notice;
 mod orders;
 mod pod;
@@ -19,6 +20,7 @@ use tracing::{debug, warn};
 
 pub use self::eviction::{Evicted, Eviction, evictor};
 pub use self::news::{News, Subject, note, recorder};
+pub use self::node::{NodeUpdate, node_of_slice, slice_name};
 pub use self::notice::Notice;
 pub use self::orders::{Allocate, Edit, Failure, Outcome, Write};
 pub use self::pod::DRAINABLE_LABEL;
@@ -30,6 +32,9 @@ const MAX_IN_FLIGHT: usize = 32;
 
 /// Reports get few of those, so that thousands of pods that cannot fit do not hold up one that can.
 const MAX_REPORTS_IN_FLIGHT: usize = 8;
+
+/// The same for updates of nodes, of which an installation can need thousands at once.
+const MAX_NODE_UPDATES_IN_FLIGHT: usize = 4;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -47,6 +52,7 @@ pub struct Writer {
     recorder: Recorder,
     slots: Arc<Semaphore>,
     report_slots: Arc<Semaphore>,
+    node_slots: Arc<Semaphore>,
 }
 
 impl Writer {
@@ -60,6 +66,7 @@ impl Writer {
             recorder,
             slots: Arc::new(Semaphore::new(MAX_IN_FLIGHT)),
             report_slots: Arc::new(Semaphore::new(MAX_REPORTS_IN_FLIGHT)),
+            node_slots: Arc::new(Semaphore::new(MAX_NODE_UPDATES_IN_FLIGHT)),
         }
     }
 
@@ -68,6 +75,7 @@ impl Writer {
             Write::Report { .. } | Write::Tell(_) | Write::Wake(_) => {
                 Some(self.report_slots.acquire().await)
             }
+            Write::UpdateNode(_) => Some(self.node_slots.acquire().await),
             _ => None,
         };
         // Boxed, so that the thousands that may be waiting their turn are small.
@@ -173,6 +181,10 @@ impl Writer {
             Write::Tell(news) => {
                 self.tell(*news).await;
                 Outcome::Told
+            }
+            Write::UpdateNode(update) => {
+                self.update_node(&update).await;
+                Outcome::NodeUpdate(update.node)
             }
             Write::ConfirmLead => {
                 let read = holds_lease(self.client.clone(), &self.namespace, &self.identity);

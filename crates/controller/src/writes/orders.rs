@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use aliquot_api::{Closure, Grant, GrantId};
 use kube::core::Status;
 
-use super::{Evicted, Eviction, News, Notice, Replacement};
+use super::{Evicted, Eviction, News, NodeUpdate, Notice, Replacement};
 use crate::objects::{Allocation, Claim, Device, Key, Ledger, PodClaim, PodRef, Verdict};
 
 #[derive(Clone, Debug)]
@@ -54,6 +54,7 @@ pub enum Write {
     /// Has the pod's kubelet try it again.
     Wake(PodRef),
     Tell(Box<News>),
+    UpdateNode(NodeUpdate),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -94,6 +95,8 @@ pub enum Outcome {
     Eviction(Eviction, Result<Evicted, Failure>),
     /// `None` if it could not be read.
     Replacement(PodRef, Option<Box<Replacement>>),
+    /// It has ended for this node, well or not.
+    NodeUpdate(String),
     Told,
 }
 

@@ -8,6 +8,17 @@ rules:
 - apiGroups: [""]
   resources: [namespaces, nodes, persistentvolumeclaims, persistentvolumes, resourcequotas]
   verbs: [list, watch]
+# These three are for node autoscalers. controller-policies.yaml narrows the writes.
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [patch]
+- apiGroups: [resource.k8s.io]
+  resources: [resourceslices]
+  verbs: [create, delete]
+- apiGroups: [resource.k8s.io]
+  resources: [deviceclasses]
+  resourceNames: [gpu.aliquot.dev]
+  verbs: [get]
 # An annotation wakes the kubelet for a pod that was bound before its claim was allocated.
 - apiGroups: [""]
   resources: [pods]

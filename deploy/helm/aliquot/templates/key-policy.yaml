@@ -17,7 +17,8 @@ spec:
         'deviceclasses': ['annotation aliquot.dev/display-name', 'annotation aliquot.dev/description',
           'annotation aliquot.dev/max-per-pod', 'annotation aliquot.dev/entitlement', 'annotation aliquot.dev/namespace'],
         'nodes': ['label aliquot.dev/enabled', 'annotation aliquot.dev/cordoned-gpus',
-          'annotation aliquot.dev/strategies', 'annotation aliquot.dev/reserved-memory']
+          'annotation aliquot.dev/strategies', 'annotation aliquot.dev/reserved-memory',
+          'annotation aliquot.dev/managed-annotations']
       }[request.resource.resource]
   # A key that is there already must not stop other changes to its object.
   - name: unknown

@@ -75,8 +75,8 @@
       variables.metadata.labels.all(key, key in variables.labels
         ? variables.metadata.labels[key] == variables.labels[key]
         : key in variables.words && variables.metadata.labels[key] in variables.words + [variables.id, variables.node]) &&
-      variables.metadata.?annotations.orValue({}).all(key, key in variables.words +
-        ["cluster-autoscaler.kubernetes.io/daemonset-pod", "cluster-autoscaler.kubernetes.io/enable-ds-eviction"])
+      variables.metadata.?annotations.orValue({}).all(key,
+        key in variables.words || key.startsWith("cluster-autoscaler.kubernetes.io/"))
     message: an MPS daemon's pod has only the labels and annotations that its template spells out
   - expression: >-
       !has(object.metadata.finalizers) && !has(variables.metadata.finalizers) &&

@@ -53,6 +53,7 @@ spec:
                     - GpusHeld
                     - MigManager
                     - PluginUnavailable
+                    - ScaleDown
                     type: string
                 required:
                 - cause

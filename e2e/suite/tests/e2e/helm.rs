@@ -70,9 +70,15 @@ fn an_upgrade_disturbs_no_pod_and_an_uninstall_waits_for_the_last_and_leaves_not
     );
     pods.assert_undisturbed();
 
+    let annotations = || kubectl_line("get nodes -o jsonpath={..annotations}");
+    let has_slices = || kubectl_line("get resourceslices -o name").contains("gpu.aliquot.dev");
+    assert!(has_slices() && annotations().contains("karpenter.sh"));
+
     // The daemon and MIG mode are still lingering.
     namespace.clear();
     helm(&["uninstall", "aliquot"]).unwrap();
+    assert!(!annotations().contains("karpenter.sh"));
+    until("the slices to go", || !has_slices());
     until("its pods to go", || {
         kubectl_line(&format!(
             "get pods,deployments,jobs -o name -n {SYSTEM_NAMESPACE}"

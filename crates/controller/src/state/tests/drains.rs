@@ -45,4 +45,10 @@ fn a_daemon_may_be_evicted_only_while_a_cordoned_node_has_no_clients_that_a_drai
     cordon(&mut world, false);
     world.restart();
     assert!(!is_drainable(&mut world));
+
+    world.edit("node", "n0", |node| {
+        let taint = json!({"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"});
+        node["spec"]["taints"] = json!([taint]);
+    });
+    assert!(is_drainable(&mut world));
 }

@@ -1,4 +1,5 @@
 mod allocation;
+mod autoscalers;
 mod binding;
 mod budgets;
 mod catalog;

@@ -66,6 +66,13 @@ impl Allocator {
     /// select a model, which slows it down.
     pub fn objects(self, node: &FakeNode, residents: &[Resident], has_models: bool) -> Vec<Value> {
         let mut manifest = node.manifest();
+        // With this and its empty slice, the node is as the controller would have left it.
+        if self == Self::Aliquot && !residents.is_empty() {
+            manifest["metadata"]["annotations"] = json!({
+                "cluster-autoscaler.kubernetes.io/scale-down-disabled": "true",
+                "karpenter.sh/do-not-disrupt": "true",
+            });
+        }
         let uid = admit(&mut manifest);
         let mut offer = match self {
             Self::Nobody => return vec![manifest],
@@ -78,7 +85,10 @@ impl Allocator {
         if self == Self::Aliquot {
             let mut plugin = node.plugin(&uid);
             admit(&mut plugin);
-            objects.push(plugin);
+            let mut slice = node.slice(DRIVER, Value::Null);
+            slice["metadata"]["name"] = json!(format!("{}-{DRIVER}", node.name));
+            admit(&mut slice);
+            objects.extend([plugin, slice]);
         }
         for (n, resident) in residents.iter().enumerate() {
             let name = format!("{}-job-{n}", node.name);

@@ -1,5 +1,6 @@
 //! A platform team's routine work: drains, driver upgrades, other GPU systems and GitOps.
 
+mod autoscalers;
 mod gitops;
 mod maintenance;
 mod rivals;

@@ -50,7 +50,7 @@ fn each_account_has_its_own_rights_and_no_others() {
         ),
         ("controller", own, "get - secrets - another", false),
         ("controller", other, "create - pods", false),
-        ("controller", "", "patch - nodes", false),
+        ("controller", "", "patch - nodes status", false),
         (
             "controller",
             "",

@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod accounts;
+mod controller;
 mod input;
 mod nodes;
 mod tenants;

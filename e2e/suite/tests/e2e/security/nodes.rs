@@ -42,7 +42,7 @@ fn client(namespace: &str, pod: Option<&Pod>) -> Client {
 }
 
 /// `admitted`, or the refusal.
-fn outcome<T>(call: impl Future<Output = kube::Result<T>>) -> String {
+pub fn outcome<T>(call: impl Future<Output = kube::Result<T>>) -> String {
     block_on(call).map_or_else(|error| error.to_string(), |_| "admitted".into())
 }
 

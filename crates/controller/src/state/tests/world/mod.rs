@@ -36,6 +36,7 @@ pub struct World {
     /// Those that allocate, release or report.
     pub writes: usize,
     pub posts: usize,
+    pub node_updates: usize,
     /// Whether the Lease names this controller.
     pub leads: bool,
     pub fails_next_eviction: bool,
@@ -91,6 +92,7 @@ impl World {
             verdicts: BTreeMap::new(),
             writes: 0,
             posts: 0,
+            node_updates: 0,
             leads: true,
             fails_next_eviction: false,
             refused_ledgers: HashSet::new(),
@@ -236,6 +238,7 @@ impl World {
         };
         match write {
             Write::Post(..) => self.posts += 1,
+            Write::UpdateNode(_) => self.node_updates += 1,
             Write::ConfirmLead => {}
             _ => self.writes += 1,
         }

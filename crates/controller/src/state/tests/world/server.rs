@@ -1,6 +1,6 @@
 //! What the API server does with the controller's writes.
 
-use aliquot_api::{CONDITION, GpuAllowance, GpuCatalog, NodeAllocationState};
+use aliquot_api::{CONDITION, DRIVER, GpuAllowance, GpuCatalog, NodeAllocationState};
 use k8s_openapi::api::resource::v1 as resource;
 use k8s_openapi::jiff::Timestamp;
 use kube::core::Status;
@@ -9,7 +9,10 @@ use serde_json::{Value, from_value, json};
 use super::scheduler::set_condition;
 use super::{World, convert, name};
 use crate::objects::{Key, PodRef};
-use crate::writes::{DRAINABLE_LABEL, Edit, Evicted, Failure, Notice, Outcome, Replacement, Write};
+use crate::writes::{
+    DRAINABLE_LABEL, Edit, Evicted, Failure, NodeUpdate, Notice, Outcome, Replacement, Write,
+    slice_name,
+};
 
 /// A refusal as the API server sends it, read as the controller reads it.
 fn answer(code: u16, message: &str, field: Option<&str>) -> Failure {
@@ -180,7 +183,36 @@ impl World {
                 Outcome::Told
             }
             Write::ConfirmLead => Outcome::Leads(self.leads),
+            Write::UpdateNode(update) => {
+                self.update_node(&update);
+                Outcome::NodeUpdate(update.node)
+            }
         }
+    }
+
+    fn update_node(&mut self, update: &NodeUpdate) {
+        let (node, slice) = (&update.node, slice_name(&update.node));
+        let spec = json!({"driver": DRIVER, "nodeName": node});
+        match (update.has_slice, self.has("slice", &slice)) {
+            (Some(true), false) => self.put("slice", &slice, json!({"spec": spec})),
+            (Some(false), true) => self.delete("slice", &slice),
+            _ => {}
+        }
+        let Some(patch) = (update.annotations.as_ref()).filter(|_| self.has("node", node)) else {
+            return;
+        };
+        let version = &patch["metadata"]["resourceVersion"];
+        if !version.is_null() && *version != self.get("node", node)["metadata"]["resourceVersion"] {
+            return self.announce("node", node);
+        }
+        self.edit("node", node, |node| {
+            let annotations = &mut node["metadata"]["annotations"];
+            for (key, value) in patch["metadata"]["annotations"].as_object().unwrap() {
+                annotations[key] = value.clone();
+            }
+            let annotations = annotations.as_object_mut().unwrap();
+            annotations.retain(|_, value| !value.is_null());
+        });
     }
 
     /// A JSON patch is applied, and so its tests are made, before admission sees the result.
