@@ -67,7 +67,8 @@ mps:
 
 # See docs/security.md.
 security:
-  # Admission policies that keep each node's plugin to its own ledger and MPS daemons.
+  # Admission policies that keep each node's plugin to its own ledger and MPS daemons, and the
+  # controller to its own annotations on nodes and its own ResourceSlices.
   nodePolicies: true
   # The metrics and usage port asks for a token. This also limits who can connect to it.
   networkPolicy:
