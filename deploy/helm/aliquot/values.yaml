@@ -35,8 +35,8 @@ admission:
   enabled: true
   # The kubelet's port number, which the firewalls of managed control planes let through.
   port: 10250
-  # Other drivers' DeviceClasses whose claims have capacity.requests.memory. Listed here, they do not
-  # depend on the webhook.
+  # Other drivers' DeviceClasses whose claims have capacity.requests.memory, and so must not depend on
+  # the webhook. The controller adds every such class that it sees.
   otherClasses: []
 
 # Merged into dialects.yaml, such as {volcano: {memoryUnit: 10Mi}}. See docs/admission.md.

@@ -46,9 +46,10 @@ impl<'a> Namespace<'a> {
         self.label("pod-security.kubernetes.io/enforce=restricted")
     }
 
-    /// Admits claims with `adminAccess`.
+    /// Admits claims with `adminAccess`, and has Aliquot serve them.
     pub fn with_admin_access(self) -> Self {
         self.label("resource.kubernetes.io/admin-access=true")
+            .label("entitlement.aliquot.dev/admin-access=true")
     }
 
     /// Has the webhook read another system's resource names.

@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::future::ready;
 
-use aliquot_api::{GpuCatalog, Guarded};
+use aliquot_api::{GpuCatalog, Guarded, Listing};
 use aliquot_dialect::LimitRanges;
 use futures::future::{BoxFuture, select_all};
 use futures::{FutureExt, StreamExt};
@@ -12,7 +12,7 @@ use k8s_openapi::api::resource::v1::DeviceClass;
 use kube::runtime::reflector::{self, ObjectRef, Store};
 use kube::runtime::watcher::Event;
 use kube::runtime::{WatchStreamExt, watcher};
-use kube::{Api, Client, Resource};
+use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::json;
 use tracing::warn;
@@ -45,6 +45,14 @@ impl Cluster {
     pub fn class(&self, name: &str) -> Option<Class> {
         let class = self.classes.get(&ObjectRef::new(name))?;
         Some(DeviceClass::clone(&class).into())
+    }
+
+    /// Whether any class sets a maximum for each pod.
+    pub fn has_maximums(&self) -> bool {
+        let has_one = |class: &DeviceClass| {
+            Listing::of(class.annotations()).is_ok_and(|listing| listing.max_per_pod.is_some())
+        };
+        self.classes.find(has_one).is_some()
     }
 
     pub fn limit_ranges(&self, namespace: &str) -> LimitRanges {

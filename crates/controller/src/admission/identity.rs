@@ -1,10 +1,13 @@
 //! Keeps the [`Certificates`] in their Secret, in the webhook's configurations and in the server.
+//! The same pass keeps the [`OtherClasses`] in those configurations.
 //!
 //! Every replica does the same from the same Secret. Each write tests the version that it read, and
 //! every change starts another pass, so they converge.
 
+use std::future::ready;
 use std::time::{Duration, SystemTime};
 
+use aliquot_api::Guarded;
 use anyhow::Context;
 use axum_server::tls_rustls::RustlsConfig;
 use futures::StreamExt;
@@ -14,15 +17,17 @@ use k8s_openapi::api::admissionregistration::v1::{
     MutatingWebhookConfiguration, ValidatingWebhookConfiguration,
 };
 use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::resource::v1::DeviceClass;
 use kube::api::{ApiResource, DynamicObject, Patch, PatchParams};
 use kube::runtime::WatchStreamExt;
-use kube::runtime::watcher::watch_object;
+use kube::runtime::watcher::{self, Event, watch_object, watcher};
 use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
 use super::NAME;
 use super::certificates::Certificates;
+use super::other_classes::OtherClasses;
 
 const KEY: &str = "certificates.json";
 
@@ -37,6 +42,7 @@ const RETRY_DELAY: Duration = Duration::from_millis(500);
 pub struct Identity {
     host: String,
     secrets: Api<DynamicObject>,
+    classes: Api<Guarded<DeviceClass>>,
     configurations: [(Api<DynamicObject>, &'static str); 3],
 }
 
@@ -49,6 +55,7 @@ impl Identity {
             host: format!("{NAME}.{namespace}.svc"),
             configurations: configurations
                 .map(|(kind, name)| (Api::all_with(client.clone(), kind), name)),
+            classes: Api::all(client.clone()),
             secrets: Api::namespaced_with(client, &namespace, &ApiResource::erase::<Secret>(&())),
         }
     }
@@ -71,8 +78,12 @@ impl Identity {
     pub async fn maintain(&self, tls: RustlsConfig) {
         let secret = (self.secrets.clone(), NAME);
         let objects = self.configurations.iter().cloned().chain([secret]);
-        let watches = objects.map(|(api, name)| watch_object(api, name).default_backoff().boxed());
-        let mut changes = select_all(watches);
+        let watches = objects.map(|(api, name)| watch_object(api, name).default_backoff());
+        let classes = watcher(self.classes.clone(), watcher::Config::default())
+            .default_backoff()
+            .filter(|event| ready(!matches!(event, Ok(Event::Init | Event::InitApply(_)))));
+        let mut changes = select_all(watches.map(|watch| watch.map(drop).boxed()));
+        changes.push(classes.map(drop).boxed());
         while !matches!(tokio::time::timeout(PERIOD, changes.next()).await, Ok(None)) {
             tls.reload_from_config(self.establish().await.get_inner());
         }
@@ -82,8 +93,9 @@ impl Identity {
         let now = SystemTime::UNIX_EPOCH.elapsed()?.as_secs();
         let certificates = self.renewed(now).await.context("Secret")?;
         let bundle = json!(ByteString(certificates.bundle().into()));
+        let others = (OtherClasses::read(&self.classes).await).context("DeviceClasses")?;
         for (api, name) in &self.configurations {
-            trust(api, name, &bundle)
+            complete(api, name, &bundle, &others)
                 .await
                 .context("webhook configuration")?;
         }
@@ -117,8 +129,13 @@ fn read(secret: &DynamicObject) -> Option<Certificates> {
     serde_json::from_slice(&json).ok()
 }
 
-/// Sets `caBundle` and no other field. The chart leaves that one out, so neither undoes the other.
-async fn trust(api: &Api<DynamicObject>, name: &str, bundle: &Value) -> kube::Result<()> {
+/// Sets `caBundle` and one match condition. The chart leaves those out, so neither undoes the other.
+async fn complete(
+    api: &Api<DynamicObject>,
+    name: &str,
+    bundle: &Value,
+    others: &OtherClasses,
+) -> kube::Result<()> {
     let Some(configuration) = api.get_opt(name).await? else {
         return Ok(());
     };
@@ -126,11 +143,15 @@ async fn trust(api: &Api<DynamicObject>, name: &str, bundle: &Value) -> kube::Re
         .as_array()
         .into_iter()
         .flatten();
-    let outdated = webhooks.filter(|webhook| webhook["clientConfig"]["caBundle"] != *bundle);
-    let updated = Vec::from_iter(
-        outdated
-            .map(|webhook| json!({"name": webhook["name"], "clientConfig": {"caBundle": bundle}})),
-    );
+    let updated = Vec::from_iter(webhooks.filter_map(|webhook| {
+        let mut update = json!({"name": webhook["name"], "clientConfig": {"caBundle": bundle}});
+        match others.missing_from(webhook) {
+            Some(condition) => update["matchConditions"] = json!([condition]),
+            None if webhook["clientConfig"]["caBundle"] == *bundle => return None,
+            None => {}
+        }
+        Some(update)
+    }));
     if !updated.is_empty() {
         let metadata = json!({"resourceVersion": configuration.resource_version()});
         let patch = Patch::Strategic(json!({"metadata": metadata, "webhooks": updated}));

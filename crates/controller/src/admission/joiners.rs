@@ -105,13 +105,15 @@ mod tests {
     use std::future::pending;
     use std::sync::atomic::{AtomicUsize, Ordering};
 
-    use axum::Router;
-    use axum::http::StatusCode;
+    use aliquot_dialect::Dialects;
+    use axum::http::{Request, StatusCode, Uri};
+    use axum::{Json, Router};
     use futures::future::join_all;
-    use serde_json::json;
+    use serde_json::{Value, json};
     use tokio::time::{Instant, timeout};
 
     use super::*;
+    use crate::admission::review::routes;
 
     /// A reader whose API server has no claims, and how many requests that has had.
     fn reader(hangs: bool) -> (Reader, impl Fn() -> usize) {
@@ -147,6 +149,38 @@ mod tests {
         assert_eq!(requests(), 0);
         reader.held(Some(&naming("a", MAX_CLAIMS))).await.unwrap();
         assert_eq!(requests(), MAX_CLAIMS);
+    }
+
+    /// Whether a pod with too many claims to read is admitted, beside a class with these annotations.
+    async fn is_admitted_unread(annotations: Value) -> bool {
+        let class = json!({"metadata": {"name": "a", "annotations": annotations}});
+        let answer = async move |uri: Uri| {
+            if uri.query().is_some_and(|query| query.contains("watch=")) {
+                pending::<()>().await;
+            }
+            let items = Vec::from_iter(uri.path().ends_with("deviceclasses").then_some(class));
+            Json(json!({"metadata": {"resourceVersion": "1"}, "items": items}))
+        };
+        let client = Client::new(Router::new().fallback(answer), "");
+        let (cluster, watches) = Cluster::watch(&client);
+        tokio::spawn(watches);
+        cluster.listed().await.unwrap();
+        let webhook = Client::new(routes(client, cluster, Dialects::built_in().into()), "");
+        let review = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": {
+            "uid": "1", "name": "a", "operation": "CREATE", "userInfo": {},
+            "kind": {"group": "", "version": "v1", "kind": "Pod"},
+            "resource": {"group": "", "version": "v1", "resource": "pods"},
+            "object": naming("a", MAX_CLAIMS + 1),
+        }});
+        let post = Request::post("/joiners").header("content-type", "application/json");
+        let reply = webhook.request::<Value>(post.body(review.to_string().into()).unwrap());
+        reply.await.unwrap()["response"]["allowed"] == true
+    }
+
+    #[tokio::test]
+    async fn no_pod_is_refused_while_no_class_has_a_maximum() {
+        assert!(is_admitted_unread(json!({})).await);
+        assert!(!is_admitted_unread(json!({"aliquot.dev/max-per-pod": "1"})).await);
     }
 
     #[tokio::test(start_paused = true)]

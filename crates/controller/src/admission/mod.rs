@@ -10,6 +10,7 @@ mod cluster;
 mod gated;
 mod identity;
 mod joiners;
+mod other_classes;
 mod owed;
 mod pods;
 mod review;

@@ -53,7 +53,7 @@ pub fn routes(client: Client, cluster: Cluster, dialects: Arc<Dialects>) -> Rout
     let (known, reader) = (cluster.clone(), joiners::Reader::new(client));
     let joiners = async move |review: Review| {
         let pod = review.request.as_ref().and_then(|it| it.object.as_ref());
-        let held = reader.held(pod).await;
+        let held = reader.held(pod.filter(|_| known.has_maximums())).await;
         answer(review, |_| joiners::check(&known, &held?))
     };
     let router = Router::new()

@@ -11,11 +11,36 @@ use super::{State, claim_keys};
 use crate::objects::{Class, Key};
 use crate::wants::{self, OverMaximum};
 
+/// The entitlement to admin access. Kubernetes' own label for that is for all drivers, so other
+/// operators must be free to set it, and on some platforms tenants can too.
+const ADMIN_ACCESS: &str = "admin-access";
+
 /// Why a pod may take nothing, whatever it costs.
 pub enum Barred {
     /// Its namespace has not been seen, or is being deleted; or the ledgers are being fenced.
     ForNow,
     Broken(Broken),
+    /// It asks for admin access without the entitlement.
+    NotAdmin,
+}
+
+impl Barred {
+    /// The reason and the message for the pod's owner. `None` if it will soon pass.
+    pub fn explain(&self) -> Option<(&'static str, String)> {
+        match self {
+            Self::ForNow => None,
+            Self::Broken(broken) => Some(("InvalidBudget", broken.to_string())),
+            Self::NotAdmin => Some(not_entitled("adminAccess", ADMIN_ACCESS)),
+        }
+    }
+}
+
+fn not_entitled(to: &str, entitlement: &str) -> (&'static str, String) {
+    let message = format!(
+        "{to} is for namespaces that are entitled to it: an admin must label this one and each of \
+         its ancestors {ENTITLEMENT_PREFIX}{entitlement}=true"
+    );
+    ("NotEntitled", message)
 }
 
 /// One bound on what a pod takes.
@@ -61,13 +86,9 @@ impl Cap {
     /// The reason and the message for a pod that it stops, which needs `needed` more.
     pub fn explain(&self, needed: u64) -> (&'static str, String) {
         match self {
-            Self::Entitlement { class, entitlement } => (
-                "NotEntitled",
-                format!(
-                    "DeviceClass {class} is for namespaces that are entitled to it: an admin must \
-                     label this one and each of its ancestors {ENTITLEMENT_PREFIX}{entitlement}=true"
-                ),
-            ),
+            Self::Entitlement { class, entitlement } => {
+                not_entitled(&format!("DeviceClass {class}"), entitlement)
+            }
             Self::PerPod { class, most, held } => {
                 let over = OverMaximum {
                     class: class.clone(),
@@ -116,13 +137,18 @@ impl State {
             .iter()
             .flat_map(|claim| &claim.requests)
             .flatten();
-        let classes: BTreeSet<_> = wants.filter(|w| !w.admin).map(|w| &w.class).collect();
-        if classes.is_empty() {
-            return Ok(Vec::new());
-        }
         let tenants = &self.accounts.tenants;
         if !tenants.is_active(&key.namespace) {
             return Err(Barred::ForNow);
+        }
+        if wants.clone().any(|want| want.admin)
+            && !tenants.entitlements(&key.namespace).contains(ADMIN_ACCESS)
+        {
+            return Err(Barred::NotAdmin);
+        }
+        let classes: BTreeSet<_> = wants.filter(|w| !w.admin).map(|w| &w.class).collect();
+        if classes.is_empty() {
+            return Ok(Vec::new());
         }
         if let Some(broken) = self.broken(&key.namespace) {
             return Err(Barred::Broken(broken));

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::State;
-use super::allow::{Barred, Cap};
+use super::allow::Cap;
 use super::displace::WRONG_NODE;
 use super::outages::PLUGIN_UNAVAILABLE;
 use super::queue::{Hold, Waiting};
@@ -23,12 +23,12 @@ impl State {
         }
         let mut caps = match self.caps(key, &needs.ask) {
             Ok(caps) => caps,
-            Err(Barred::ForNow) => {
-                self.keep_nominated(key);
-                return self.deferred.extend([key.clone()]);
-            }
-            Err(Barred::Broken(broken)) => {
-                self.report_waiting(key, "InvalidBudget", broken.to_string());
+            Err(barred) => {
+                let Some((reason, message)) = barred.explain() else {
+                    self.keep_nominated(key);
+                    return self.deferred.extend([key.clone()]);
+                };
+                self.report_waiting(key, reason, message);
                 return self.take_back_own_claims(key);
             }
         };

@@ -23,13 +23,12 @@ spec:
       + variables.before.filter(k, !(k in variables.after))
   validations:
   - expression: >-
-      !variables.changed.exists(k, k == 'aliquot.dev/parent' || k.startsWith('entitlement.aliquot.dev/')
-        || k == 'resource.kubernetes.io/admin-access')
+      !variables.changed.exists(k, k == 'aliquot.dev/parent' || k.startsWith('entitlement.aliquot.dev/'))
       || authorizer.group('aliquot.dev').resource('gpubudgets').check('create').allowed()
     reason: Forbidden
     message: >-
       only those who may create GpuBudgets in all namespaces may set, change or remove the labels
-      aliquot.dev/parent, entitlement.aliquot.dev/* and resource.kubernetes.io/admin-access
+      aliquot.dev/parent and entitlement.aliquot.dev/*
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -91,7 +91,7 @@ fn a_tenant_reads_its_budget_and_changes_neither_that_nor_its_place() {
             by_policy,
         ),
         (
-            format!("label namespace {own} resource.kubernetes.io/admin-access=true"),
+            format!("label namespace {own} entitlement.aliquot.dev/admin-access=true"),
             by_policy,
         ),
         (
@@ -101,6 +101,13 @@ fn a_tenant_reads_its_budget_and_changes_neither_that_nor_its_place() {
     ] {
         assert_mentions(&tenant.kubectl(&command).expect_err(&command), &[refusal]);
     }
+
+    // Other drivers' operators set this label with no more rights than this tenant has.
+    let for_all_drivers = "resource.kubernetes.io/admin-access=true";
+    (tenant.kubectl(&format!("label namespace {own} {for_all_drivers}"))).unwrap();
+    let monitor = team.pod("monitor").gpu(gpu("{}").with("adminAccess: true"));
+    let reason = monitor.create().wait_for_verdict("NotEntitled");
+    assert_mentions(&reason, &["entitlement.aliquot.dev/admin-access"]);
 }
 
 #[test]

@@ -236,6 +236,7 @@ fn a_selector_and_a_capacity_request_are_honoured() {
 #[test]
 fn admin_access_is_not_given_a_gpu_below_its_capacity_request() {
     let mut world = World::new(&[1]);
+    world.entitle_to_admin_access("ns");
     for (name, memory) in [("enough", "81Gi"), ("more", "82Gi")] {
         let request = json!({"adminAccess": true, "capacity": {"requests": {"memory": memory}}});
         world.claim(name, request, whole());

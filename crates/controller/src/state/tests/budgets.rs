@@ -114,6 +114,8 @@ fn each_kind_of_claim_counts_at_the_size_that_its_tenant_can_use() {
         json!({"count": 2}),
         json!({"memory": "8Gi", "compute": 50}),
     );
+    world.entitle_to_admin_access("org");
+    world.entitle_to_admin_access("b");
     world.claim("b/admin", json!({"adminAccess": true}), json!({}));
     for (pod, claim) in [("b/1", "shared"), ("b/2", "shared"), ("b/3", "admin")] {
         world.pod(pod, &[claim], json!({}));
@@ -388,4 +390,22 @@ fn a_node_takes_claims_again_once_its_ledger_can_be_written() {
     world.refused_ledgers.clear();
     world.wait(3);
     assert_eq!(world.node_of("a"), Some("n0"));
+}
+
+#[test]
+fn admin_access_takes_an_entitlement_beside_kubernetes_label() {
+    let mut world = World::new(&[1]);
+    let labels = json!({"resource.kubernetes.io/admin-access": "true"});
+    world.put("namespace", "own", json!({"metadata": {"labels": labels}}));
+    world.claim("own/admin", json!({"adminAccess": true}), json!({}));
+    world.pod("own/admin", &["admin"], json!({}));
+    world.settle();
+    assert_eq!(world.node_of("own/admin"), None);
+    let verdict = &world.verdicts["own/admin"];
+    assert_eq!(verdict.reason, "NotEntitled");
+    assert!((verdict.message).ends_with("entitlement.aliquot.dev/admin-access=true"));
+
+    world.entitle_to_admin_access("own");
+    world.settle();
+    assert_eq!(world.node_of("own/admin"), Some("n0"));
 }

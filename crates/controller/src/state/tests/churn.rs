@@ -163,6 +163,9 @@ proptest! {
         history in prop::collection::vec((any_event(), select(&PODS[..]), 0..4_u8), 1..50),
     ) {
         let mut world = tree(&[2, 1], json!({"memory": "100Gi", "compute": 150}));
+        for namespace in ["ns", "org", "a", "b"] {
+            world.entitle_to_admin_access(namespace);
+        }
         limit(&mut world, "a/own", json!({"classes": {"gpu.aliquot.dev": 2}}));
         let (mut pods, mut bindings, mut late) = (BTreeSet::new(), BTreeMap::new(), Vec::new());
         for (event, pod, writes) in history {

@@ -27,6 +27,12 @@ fn while_it_is_down_only_what_would_be_misread_waits() {
     let sized = namespace.template(&[gpu("{}").with("capacity: {requests: {memory: 3Gi}}")]);
     let pod = |name| namespace.pod(name);
 
+    let theirs = DeviceClass::of_driver("memory.example.com");
+    until("the other driver's class to be exempt", || {
+        kubectl_line(&format!("get mutatingwebhookconfiguration {NAME} -o json"))
+            .contains(theirs.name())
+    });
+
     let stopped = controller::scale(&nodes, 0);
     pod("plain").main("resources: {limits: {cpu: '1'}}").start();
     let sized = pod("sized").claim(&sized).create();
@@ -59,6 +65,7 @@ fn while_it_is_down_only_what_would_be_misread_waits() {
         assert_mentions(&refusal, &["failed calling webhook"]);
     }
     claim("nic.example.com", "bandwidth").unwrap();
+    claim(theirs.name(), "memory").unwrap();
 
     drop(stopped);
     for (pod, parts) in invalid {

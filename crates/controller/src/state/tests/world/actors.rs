@@ -17,6 +17,12 @@ impl World {
         self.put("pod", &format!("{OWN_NAMESPACE}/plugin-{node}"), pod);
     }
 
+    pub fn entitle_to_admin_access(&mut self, namespace: &str) {
+        self.edit("namespace", namespace, |it| {
+            it["metadata"]["labels"]["entitlement.aliquot.dev/admin-access"] = json!("true");
+        });
+    }
+
     pub fn publish_gpus(&mut self, node: &str, count: u32) {
         let gpus = (0..count).map(|index| {
             json!({"uuid": format!("GPU-{node}-{index}"), "index": index, "productName": node,
