@@ -28,8 +28,8 @@ impl Validator {
         if !lacks_device_plugin(node) {
             return None;
         }
-        let detail = "its validator needs its device plugin, which is kept off the node, so each \
-                      driver upgrade keeps the node cordoned for 10 minutes, and then fails";
+        let detail = "its validator needs its device plugin, which is kept off the node, so it \
+                      never passes, and each driver upgrade keeps the node cordoned for 10 minutes";
         match &self.0 {
             Ok(sets) => (sets.iter().any(validates_device_plugin))
                 .then(|| Check::warning(NAME, detail, SKIP_PLUGIN_VALIDATION)),
