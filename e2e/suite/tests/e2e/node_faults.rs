@@ -282,12 +282,15 @@ fn the_audit_notices_what_a_faulty_plugin_would_leave() {
         let script = (uuids.iter()).fold(words.to_owned(), |s, (name, uuid)| s.replace(name, uuid));
         node.sh(&format!("cd /proc/1/root/run; {script}"));
     };
-    at("mkdir away aliquot/mps/stray
+    // The plugin would sweep away a daemon's directory that has no plan.
+    at(
+        "mkdir away stray; touch stray/plan.json; mv stray aliquot/mps
         mv cdi/* aliquot/shares/SLICED/*.limits away
         touch cdi/gpu.aliquot.dev-claim_stray.json aliquot/shares/MPS/stray.0.ledger
         nvidia-sim set SLICED --timeslice Short
         nvidia-sim gpu IDLE enable-mig
-        nvidia-sim gpu IDLE create-instance 1g.10gb 0");
+        nvidia-sim gpu IDLE create-instance 1g.10gb 0",
+    );
     let findings = node.check().err().unwrap_or_default();
     at(
         "rm -r cdi/*stray.json aliquot/mps/stray aliquot/shares/MPS/stray.0.ledger
