@@ -36,6 +36,9 @@ pub struct CatalogSpec {
 #[serde(rename_all = "camelCase")]
 pub struct CatalogEntry {
     pub name: String,
+    /// A second name by which a container's limits may ask for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub extended_resource_name: Option<String>,
     #[serde(flatten)]
     pub listing: Listing,
     /// How many units would fit now.

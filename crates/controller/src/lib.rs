@@ -143,6 +143,9 @@ async fn allocate(
     let writer = Writer::new(client.clone(), evictor, &args.namespace, &args.identity);
     let mut changes = watch::all(&client);
     let mut state = State::new(&args.namespace, args.admission.dialects.clone());
+    if args.admission.webhook_port.is_some() {
+        state.expect_webhook();
+    }
     state.tell_time(Timestamp::now().as_second());
     let mut writing = JoinSet::new();
     let mut ticks = tokio::time::interval(TICK);

@@ -17,14 +17,14 @@ use serde::de::DeserializeOwned;
 use tracing::{error, warn};
 
 use crate::objects::{
-    Budget, Claim, Class, DisruptionBudget, Key, Ledger, Node, Pod, Quota, Slice, Volume,
+    Budget, Claim, DisruptionBudget, Key, Ledger, NamedClass, Node, Pod, Quota, Slice, Volume,
     VolumeClaim,
 };
 
 pub enum Change {
     Pod(Delta<Pod>),
     Claim(Delta<Claim>),
-    Class(Delta<Class>),
+    Class(Delta<NamedClass>),
     Node(Delta<Node>),
     Ledger(Delta<Ledger>),
     Config(Delta<AliquotConfig>),

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use aliquot_dialect::{Dialect, SHORT_FORM, Translation};
+use aliquot_dialect::{Dialect, SHORT_FORM, Translation, extended_resources};
 use serde_json::{Value, json};
 
 use crate::claim::{Key, Kind, template_for};
@@ -194,8 +194,12 @@ fn fitting<'a>(pod: &Value, options: &'a Options) -> Outcome<Vec<&'a str>> {
     let mut used = resource_names(pod);
     used.retain(|resource| others().any(|(_, dialect)| dialect.has_name(resource)));
     if used.is_empty() {
-        // The short form runs as it is, so it is converted only on request.
-        let chosen = options.dialect.as_deref();
+        // The short form runs as it is, so it is converted only on request. Beside it, any other
+        // extended resource may name its class, which only the cluster can tell.
+        let is_short =
+            |name: &String| (options.dialects.get(SHORT_FORM)).is_some_and(|it| it.has_name(name));
+        let is_alone = extended_resources(pod).iter().all(is_short);
+        let chosen = options.dialect.as_deref().filter(|_| is_alone);
         return Ok(Vec::from_iter(chosen.filter(|name| *name == SHORT_FORM)));
     }
     let fitting = others().filter(|(_, dialect)| used.iter().all(|name| dialect.has_name(name)));

@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
+use crate::classes::recorded_classes;
 use crate::pod::{self, text};
 use crate::requests::CONTAINER_LIMITS;
 use crate::translate::Taken;
@@ -43,6 +44,11 @@ impl Dialects {
         let recorded = restore(&mut written)?;
         let reference = json!({"name": CLAIM_ALIAS, "resourceClaimName": claim});
         let dialect = dialect.or(recorded.as_deref());
+        let spoken = self.spoken(dialect)?;
+        let is_gone = |name: &String| !spoken.iter().any(|(_, one)| one.has_name(name));
+        if let Some(resource) = recorded_classes(pod).into_keys().find(is_gone) {
+            return Err(Refusal::ClassGone(resource));
+        }
         let Some(mut admitted) = self.translate(&written, dialect, &reference)? else {
             return Ok(None);
         };
@@ -73,11 +79,16 @@ impl Dialects {
         let mut written = pod.clone();
         let dialect = restore(&mut written)?;
         let reference = json!({"name": CLAIM_ALIAS});
+        let classes = recorded_classes(pod);
+        // A limit on a class stands in place of the short form's count.
+        let short = self.get(SHORT_FORM).filter(|_| !classes.is_empty());
+        let count = short.and_then(|short| short.count.as_ref());
+        let dialects = self.with_classes(classes);
         let translation =
-            self.translate_as_named(&written, dialect.as_deref(), &reference, Some(&names))?;
+            dialects.translate_as_named(&written, dialect.as_deref(), &reference, Some(&names))?;
         Ok(translation.map(|translation| Owed {
             name: name.into(),
-            resources: translation.resources().cloned().collect(),
+            resources: translation.resources().chain(count).cloned().collect(),
             spec: translation.claim,
         }))
     }
@@ -128,7 +139,10 @@ fn restore(pod: &mut Value) -> Result<Option<String>, Refusal> {
         if !names_claim(container) {
             continue;
         }
-        let Some(Taken { dialect, limits }) = record else {
+        let Some(Taken {
+            dialect, limits, ..
+        }) = record
+        else {
             return Err(Refusal::Container {
                 container: text(&container["name"]),
                 problem: format!(

@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::booking::Strategy;
 use crate::cel::{any_model, any_uuid};
 use crate::pod::text;
 use crate::{Dialect, Refusal};
@@ -80,6 +81,18 @@ impl Dialect {
             same_numa_node: is_true(List::find(annotations, self.same_numa_node.as_ref()))?,
             config: config.as_object().cloned().unwrap_or_default(),
         })
+    }
+
+    /// The strategy that the pod asks for in so many words, for whole GPUs too.
+    pub(crate) fn named_strategy(&self, annotations: &Value) -> Result<Option<Strategy>, Refusal> {
+        let Some(named) = List::find(annotations, self.strategy.as_ref()) else {
+            return Ok(None);
+        };
+        match &*named.text.to_ascii_lowercase() {
+            "timeslicing" => Ok(Some(Strategy::TimeSlicing)),
+            "mps" => Ok(Some(Strategy::Mps)),
+            _ => Err(named.refusal(format!("{:?} is neither TimeSlicing nor MPS", named.text))),
+        }
     }
 
     fn selectors(&self, annotations: &Value) -> Result<Vec<Value>, Refusal> {

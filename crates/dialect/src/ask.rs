@@ -3,6 +3,8 @@
 use aliquot_api::{Bytes, Memory, Percent, Quantity};
 use serde_json::{Map, Value, json};
 
+use crate::booking::Strategy;
+use crate::classes::Class;
 use crate::data::{Dialect, Winner};
 use crate::pod::text;
 
@@ -17,6 +19,8 @@ pub struct Ask {
     pub compute: Option<Percent>,
     /// A GpuConfig's other fields.
     pub config: Map<String, Value>,
+    /// `None` stands for the dialect's.
+    pub class: Option<Class>,
 }
 
 impl Ask {
@@ -27,8 +31,31 @@ impl Ask {
         }
     }
 
+    /// It adds nothing to its class.
     pub fn is_whole(&self) -> bool {
-        *self == Self::whole(self.count)
+        self.memory.is_none() && self.compute.is_none() && self.config.is_empty()
+    }
+
+    /// MPS or MIG, if its own config or its class chooses one.
+    pub fn strategy(&self) -> Option<Strategy> {
+        let of_class = self.class.as_ref().map(|class| class.strategy);
+        let all = [Strategy::of(|name| self.config.get(name)), of_class];
+        let mut chosen = [Strategy::Mps, Strategy::Mig].into_iter();
+        chosen.find(|strategy| all.contains(&Some(*strategy)))
+    }
+
+    /// Whether one request could stand for both, at the larger of their sizes.
+    pub fn is_same_kind(&self, other: &Self) -> bool {
+        let is_unit = self.class.as_ref().is_some_and(|class| class.sets_size);
+        (&self.config, &self.class) == (&other.config, &other.class)
+            && (!is_unit || (self.memory, self.compute) == (other.memory, other.compute))
+    }
+
+    /// Sets `sharing.strategy`, unless it would have that one anyway.
+    pub fn share_by(&mut self, strategy: Strategy) {
+        if (strategy == Strategy::Mps) != (self.strategy() == Some(Strategy::Mps)) {
+            (self.config).insert("sharing".into(), json!({"strategy": strategy}));
+        }
     }
 }
 
@@ -70,6 +97,7 @@ impl Dialect {
             memory: (replicas > 1).then_some(Memory::Part(10_000 / replicas)),
             compute: None,
             config: self.config.clone(),
+            class: None,
         }))
     }
 
@@ -101,14 +129,35 @@ impl Dialect {
             }
         };
 
-        let count = amount(&self.count)?.map(|count| count.number);
+        let mut classes = self.classes_in(amounts).into_iter();
+        let (resource, class) = classes.next().unzip();
+        if let Some(resource) = &resource {
+            if let Some((other, _)) = classes.next() {
+                return Err(format!(
+                    "{resource} and {other} each name a DeviceClass, but a container's limits can \
+                     name only one; for several, write a claim"
+                ));
+            }
+            if let Some(count) = positive(&self.count)? {
+                return Err(format!(
+                    "{resource} says how many GPUs already; leave {} out",
+                    count.name
+                ));
+            }
+        }
+        let count = amount(&resource)?.or(amount(&self.count)?);
+        let count = count.map(|count| count.number);
+        // With no memory, a request gets all of a GPU only if its class leaves the GPU in one piece.
+        let is_cut = |class: &Class| class.sets_size || class.strategy == Strategy::Mig;
         let is_all = memory == Some(Percent::ALL.into())
+            && !class.as_ref().is_some_and(is_cut)
             && compute.is_none_or(|compute| compute == Percent::ALL);
         Ok(count.or(memory.map(|_| 1)).map(|count| Ask {
             count,
             memory: memory.filter(|_| !is_all),
             compute: compute.filter(|_| !is_all),
             config: self.config.clone(),
+            class,
         }))
     }
 }

@@ -7,9 +7,11 @@
 use std::cmp::Reverse;
 
 use aliquot_api::{Bytes, Memory, Percent};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::ask::Ask;
-use crate::pod::{Role, peak};
+use crate::pod::{Role, peak, text};
 
 /// What the bookings depend on of one container.
 pub struct Container<'a> {
@@ -21,11 +23,24 @@ pub struct Container<'a> {
 }
 
 /// How the pod's shares are cut from their GPUs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Strategy {
     TimeSlicing,
+    #[serde(rename = "MPS")]
     Mps,
+    #[serde(rename = "MIG")]
     Mig,
+}
+
+impl Strategy {
+    /// MPS or MIG, if the GpuConfig that has each `field` chooses one. MPS's rules suit both.
+    pub fn of<'a>(field: impl Fn(&'static str) -> Option<&'a Value>) -> Option<Self> {
+        let strategy = field("sharing").map(|sharing| text(&sharing["strategy"]));
+        if strategy.is_some_and(|name| name.eq_ignore_ascii_case("MPS")) {
+            return Some(Self::Mps);
+        }
+        field("mig").filter(|mig| !mig.is_null()).map(|_| Self::Mig)
+    }
 }
 
 /// One of the things that a container asks for.
@@ -98,7 +113,7 @@ pub fn book<'a>(containers: &'a [Container<'a>], strategy: Strategy) -> Vec<Book
                 None => gpus.push(Booking {
                     holders: vec![holder],
                     count: 1,
-                    strategy,
+                    strategy: holder.strategy(strategy),
                 }),
             }
         }
@@ -121,6 +136,13 @@ pub fn book<'a>(containers: &'a [Container<'a>], strategy: Strategy) -> Vec<Book
 impl Holder<'_> {
     pub fn is_share(&self) -> bool {
         self.ask.memory.is_some()
+    }
+
+    /// An instance that is asked for by its profile's name follows the pod's strategy.
+    pub fn strategy(&self, of_pod: Strategy) -> Strategy {
+        let own = self.ask.strategy();
+        own.filter(|own| *own == Strategy::Mps || self.ask.class.is_some())
+            .unwrap_or(of_pod)
     }
 
     fn lasts(&self) -> bool {
@@ -190,7 +212,7 @@ impl<'a> Booking<'a> {
     fn with(&self, holder: Holder<'a>) -> Option<Self> {
         let place = self.holders.binary_search_by_key(&holder.at, |one| one.at);
         let place = place.err()?;
-        (self.longest().ask.config == holder.ask.config).then(|| {
+        self.longest().ask.is_same_kind(holder.ask).then(|| {
             let mut joined = self.clone();
             joined.holders.insert(place, holder);
             joined
@@ -221,7 +243,8 @@ impl<'a> Booking<'a> {
             Strategy::TimeSlicing if self.is_concurrent() => self.has_room(),
             _ if self.is_concurrent() => false,
             Strategy::TimeSlicing => true,
-            Strategy::Mps => shares == 0 || self.suits_one_daemon(is_mixed),
+            Strategy::Mps if shares == 0 && !self.is_always_mps() => true,
+            Strategy::Mps => self.suits_one_daemon(is_mixed),
             Strategy::Mig => !is_mixed || self.need().is_all(),
         }
     }
@@ -242,12 +265,18 @@ impl<'a> Booking<'a> {
             && holders().any(|one| amount(one) >= at_once)
     }
 
+    /// Whether it has a daemon even if it is all of a GPU.
+    fn is_always_mps(&self) -> bool {
+        self.longest().ask.strategy() == Some(Strategy::Mps)
+    }
+
     /// An MPS client has one request, whose daemon serves one user and caps every process's threads.
     fn suits_one_daemon(&self, is_mixed: bool) -> bool {
         let (longest, need) = (self.longest(), self.need());
+        let has_daemon = !need.is_all() || self.is_always_mps();
         let is_alike = |one: &Holder<'_>| {
             one.ask.count == longest.ask.count
-                && (need.is_all() || one.container.user == longest.container.user)
+                && (!has_daemon || one.container.user == longest.container.user)
         };
         let is_capped = need.compute.is_some_and(|compute| compute < Percent::ALL);
         self.holders.iter().all(is_alike)

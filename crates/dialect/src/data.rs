@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::Refusal;
+use crate::classes::Classes;
 use crate::variables::Variable;
 
 /// The name of the dialect that is read in every pod.
@@ -53,8 +54,13 @@ pub struct Dialect {
     pub(crate) use_uuids: Option<String>,
     pub(crate) avoid_uuids: Option<String>,
     pub(crate) same_numa_node: Option<String>,
+    /// The annotation that names a `sharing.strategy`.
+    pub(crate) strategy: Option<String>,
     /// By annotation and then by its value, the fields of a GpuConfig.
     pub(crate) settings: BTreeMap<String, BTreeMap<String, Map<String, Value>>>,
+    /// See [`Dialects::with_classes`].
+    #[serde(skip)]
+    pub(crate) classes: Classes,
 }
 
 /// Which counts, in a container that gives its memory both ways.
@@ -67,10 +73,12 @@ pub(crate) enum Winner {
 impl Dialect {
     /// Whether `resource` is one of its resource names.
     pub fn has_name(&self, resource: &str) -> bool {
-        self.names().any(|name| name == resource) || self.mig_profile(resource).is_some()
+        self.names().any(|name| name == resource)
+            || self.mig_profile(resource).is_some()
+            || self.classes.contains_key(resource)
     }
 
-    /// Its resource names, but for those of MIG profiles.
+    /// Its resource names, but for those of MIG profiles and classes.
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         let names = [
             &self.count,
@@ -96,6 +104,7 @@ impl Dialect {
             &self.use_uuids,
             &self.avoid_uuids,
             &self.same_numa_node,
+            &self.strategy,
         ];
         named.into_iter().flatten().chain(self.settings.keys())
     }
@@ -155,6 +164,10 @@ impl Dialects {
 
     pub fn get(&self, name: &str) -> Option<&Dialect> {
         self.0.get(name)
+    }
+
+    pub(crate) fn get_mut(&mut self, name: &str) -> Option<&mut Dialect> {
+        self.0.get_mut(name)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Dialect)> {

@@ -9,6 +9,7 @@ mod annotations;
 mod ask;
 mod booking;
 mod cel;
+mod classes;
 mod data;
 mod kueue;
 mod pod;
@@ -21,6 +22,7 @@ mod variables;
 
 pub use admitted::{ADMITTED_LABEL, CLAIM_ALIAS, Owed, reapply};
 pub use cel::{any_model, attribute, literal};
+pub use classes::{CLASS_PREFIX, Class, Classes, extended_resources, recorded_classes};
 pub use data::{Dialect, Dialects, InvalidDialect, SHORT_FORM, is_other_systems};
 pub use kueue::with_recorded_limits;
 pub use quotas::Counts;

@@ -74,7 +74,10 @@ impl Counts {
 }
 
 impl Dialect {
-    fn counts(&self, resource: &str) -> Option<Counts> {
+    pub(crate) fn counts(&self, resource: &str) -> Option<Counts> {
+        if self.classes.contains_key(resource) {
+            return Some(Counts::Devices);
+        }
         let named = [
             (&self.count, Counts::Devices),
             (&self.replica, Counts::Devices),

@@ -76,6 +76,12 @@ impl LimitRanges {
                 }
             }
             silence_other_dialects(dialects, container, &own, &defaults);
+            let short = dialects.get(SHORT_FORM);
+            for name in &defaults {
+                if short.is_some_and(|short| short.rules_out_default(&own, name)) {
+                    pod::set_zero(container, name);
+                }
+            }
         }
         rest
     }
@@ -173,7 +179,11 @@ impl LimitRanges {
         let uncapped = (dialects.get(&taken.dialect))
             .filter(|own| bound == MAX && !capped().any(|name| own.has_name(name)));
         let Some((own, counts)) = uncapped.zip(dialects.counts(resource)) else {
-            let amount = taken.limits.get(resource).and_then(quantity);
+            let own = dialects.get(&taken.dialect);
+            let is_count = own.is_some_and(|own| own.count.as_deref() == Some(resource));
+            let class = taken.classes.keys().next().filter(|_| is_count);
+            let amount = taken.limits.get(class.map_or(resource, String::as_str));
+            let amount = amount.and_then(quantity);
             return Ok(amount.and_then(Quantity::units));
         };
         let asks = own.read(&taken.limits).map_err(|_| Incomparable)?;

@@ -20,6 +20,11 @@ pub enum Refusal {
     AliasTaken(String),
     #[error("the requests that the pod's containers name do not match their recorded limits")]
     Misnamed,
+    #[error(
+        "the pod is a copy of one that asked for {0}, which no DeviceClass of Aliquot's has as its \
+         name now"
+    )]
+    ClassGone(String),
     #[error("there is no dialect {name:?}; there are {known}")]
     NoDialect { name: String, known: String },
     #[error("{0} is not a list")]

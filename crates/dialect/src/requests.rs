@@ -59,8 +59,8 @@ impl<'a> Plan<'a> {
             let mut named = (unmet.iter_mut())
                 .filter(|(one, _)| names[one.at].contains(&request))
                 .peekable();
-            let config = &named.peek()?.0.ask.config;
-            let named = Vec::from_iter(named.filter(|(one, _)| one.ask.config == *config));
+            let first = named.peek()?.0;
+            let named = Vec::from_iter(named.filter(|(one, _)| one.ask.is_same_kind(first.ask)));
             let count = named.iter().map(|(_, left)| *left).min()?;
             let mut holders = Vec::new();
             for (holder, left) in named {
@@ -71,7 +71,7 @@ impl<'a> Plan<'a> {
             requests.push(Booking {
                 holders,
                 count,
-                strategy,
+                strategy: first.strategy(strategy),
             });
             unmet.retain(|(_, left)| *left > 0);
         }
@@ -106,7 +106,8 @@ impl<'a> Plan<'a> {
         )
     }
 
-    /// A ResourceClaim's spec, in which the requests named by `on_one_gpu` share a GPU.
+    /// A ResourceClaim's spec, in which the requests named by `on_one_gpu` share a GPU. `class` is
+    /// for those whose containers name none.
     pub fn claim(
         &self,
         class: &str,
@@ -122,7 +123,8 @@ impl<'a> Plan<'a> {
                     way["name"] = alternative.into();
                     full_name = format!("{full_name}/{alternative}");
                 }
-                way["deviceClassName"] = class.into();
+                let named = ask.class.as_ref().map(|class| &*class.name);
+                way["deviceClassName"] = named.unwrap_or(class).into();
                 if ask.count > 1 {
                     way["count"] = ask.count.into();
                 }
@@ -185,6 +187,7 @@ fn alternatives(booking: &Booking<'_>) -> Vec<(Option<&'static str>, Ask, Option
         memory,
         compute: need.compute,
         config: config.clone(),
+        class: booking.longest().ask.class.clone(),
     };
     let Some((size, part)) = size.zip(part) else {
         let memory = size.map(Memory::Size).or(part.map(Memory::Part));

@@ -6,6 +6,7 @@ use serde_json::{Map, Value, json};
 use crate::annotations::Wishes;
 use crate::ask::Ask;
 use crate::booking::{Container, Strategy};
+use crate::classes::Classes;
 use crate::pod::{self, Role, text};
 use crate::requests::Plan;
 use crate::{Dialect, Dialects, Refusal};
@@ -26,6 +27,9 @@ pub struct Translation {
 pub(crate) struct Taken {
     pub dialect: String,
     pub limits: Map<String, Value>,
+    /// What those of the limits stand for that name a DeviceClass.
+    #[serde(default, skip_serializing_if = "Classes::is_empty")]
+    pub classes: Classes,
 }
 
 impl Translation {
@@ -59,9 +63,14 @@ impl<'a> Reading<'a> {
         };
         check_spelling(container, dialects).map_err(refuse)?;
         let spoken = dialects.iter().filter_map(|(name, dialect)| {
-            let limits = pod::amounts(container, |resource| dialect.has_name(resource));
+            // A class may have a name that the chosen dialect has too. The dialect comes first.
+            let limits = pod::amounts(container, |resource| {
+                let owner = dialects.iter().find(|(_, one)| one.has_name(resource));
+                owner.is_some_and(|(owner, _)| owner == name)
+            });
             let taken = Taken {
                 dialect: name.to_string(),
+                classes: dialect.classes_in(&limits),
                 limits,
             };
             (!taken.limits.is_empty()).then_some((*dialect, taken))
@@ -83,6 +92,7 @@ impl<'a> Reading<'a> {
                     "container {name}: {resource} has no counterpart in Aliquot"
                 ));
             }
+            dialect.check_class_requests(container).map_err(refuse)?;
             asks = dialect.read(&taken.limits).map_err(refuse)?;
         }
         Ok(Self { role, spoken, asks })
@@ -90,6 +100,15 @@ impl<'a> Reading<'a> {
 
     fn dialect(&self) -> Option<&'a Dialect> {
         self.spoken.as_ref().map(|(dialect, _)| *dialect)
+    }
+
+    fn share_as_named(&mut self, annotations: &Value) -> Result<(), Refusal> {
+        if let Some(dialect) = self.dialect()
+            && let Some(strategy) = dialect.named_strategy(annotations)?
+        {
+            self.asks.iter_mut().for_each(|ask| ask.share_by(strategy));
+        }
+        Ok(())
     }
 
     fn container(&self, written: &Value, pod: &Value) -> Container<'_> {
@@ -160,11 +179,14 @@ impl Dialects {
     ) -> Result<Option<Translation>, Refusal> {
         let dialects = self.spoken(dialect)?;
         let mut losses = Vec::new();
-        let readings = pod::containers(pod)
+        let mut readings = pod::containers(pod)
             .map(|(role, container)| Reading::new(role, container, &dialects, &mut losses))
             .collect::<Result<Vec<_>, _>>()?;
         if readings.iter().all(|reading| reading.asks.is_empty()) {
             return Ok(None);
+        }
+        for reading in &mut readings {
+            reading.share_as_named(&pod["metadata"]["annotations"])?;
         }
         let alias = text(&reference["name"]);
         if pod::named(&pod["spec"]["resourceClaims"], &alias).is_some() {
@@ -233,9 +255,11 @@ fn check_spelling(container: &Value, dialects: &[(&str, &Dialect)]) -> Result<()
     let is_ours = |name: &str| name.starts_with("aliquot.dev/");
     let known = dialects.iter().flat_map(|(_, dialect)| dialect.names());
     let known = Vec::from_iter(known.filter(|name| is_ours(name)));
-    let unknown = pod::amounts(container, |name| is_ours(name) && !known.contains(&name));
-    match unknown.keys().next() {
-        Some(name) => Err(format!("there is no {name}; use {}", known.join(", "))),
+    let unknown = pod::amounts(container, |name| {
+        is_ours(name) && !dialects.iter().any(|(_, dialect)| dialect.has_name(name))
+    });
+    match unknown.iter().find(|(_, amount)| !pod::is_zero(amount)) {
+        Some((name, _)) => Err(format!("there is no {name}; use {}", known.join(", "))),
         None => Ok(()),
     }
 }
@@ -244,16 +268,8 @@ impl Dialect {
     /// A class of its own may choose MPS, whose rules for sharing a booking suit the others too.
     fn strategy(&self, wishes: &Wishes) -> Strategy {
         let field = |name| self.config.get(name).or(wishes.config.get(name));
-        let strategy = field("sharing").map(|sharing| text(&sharing["strategy"]));
-        if strategy.is_some_and(|name| name.eq_ignore_ascii_case("MPS")) {
-            Strategy::Mps
-        } else if field("mig").is_some() {
-            Strategy::Mig
-        } else if self.device_class.is_some() {
-            Strategy::Mps
-        } else {
-            Strategy::TimeSlicing
-        }
+        let of_class = self.device_class.as_ref().map(|_| Strategy::Mps);
+        (Strategy::of(field).or(of_class)).unwrap_or(Strategy::TimeSlicing)
     }
 
     fn remove_scheduler(&self, pod: &mut Value) {

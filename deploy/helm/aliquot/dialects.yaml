@@ -7,6 +7,7 @@ aliquot:
   memory: aliquot.dev/gpu-memory
   memoryPercentage: aliquot.dev/gpu-memory-percentage
   compute: aliquot.dev/gpu-compute
+  strategy: aliquot.dev/strategy
 
 hami:
   count: nvidia.com/gpu

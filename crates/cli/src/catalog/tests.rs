@@ -19,7 +19,7 @@ fn report(allowance: Value) -> Report {
         {"name": "notebook", "displayName": "Notebook", "maxPerPod": 2, "free": 70,
             "description": "For trying things out.\nIt shares its GPU with your team's other \
                 notebooks, and with nobody else's.",
-            "maxFreePerNode": 60,
+            "maxFreePerNode": 60, "extendedResourceName": "example.com/notebook",
             "units": [unit(h100, "MPS", json!({"memory": "4Gi", "compute": 10, "gpus": 0.1}))]},
         {"name": "retired", "free": 0, "maxFreePerNode": 0, "units": []},
     ]});

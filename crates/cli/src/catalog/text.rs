@@ -1,6 +1,7 @@
 //! The catalog, for people.
 
 use aliquot_api::{CatalogUnit, Measure};
+use aliquot_dialect::CLASS_PREFIX;
 
 use super::report::{Budget, Class, Report};
 use crate::output::{Cell, Screen, Tone, amounts, or_dash};
@@ -81,6 +82,9 @@ fn describe(class: &Class, screen: &mut Screen) {
     if class.entry.units.is_empty() {
         detail(Tone::Plain, "No GPU offers it now.");
     }
+    let own = format!("{CLASS_PREFIX}{name}");
+    let limit = class.entry.extended_resource_name.as_ref().unwrap_or(&own);
+    detail(Tone::Plain, &format!("As a limit: {limit}: 1"));
     if let (Budget::NotEntitled, Some(entitlement)) = (class.budget, &listing.entitlement) {
         detail(
             Tone::Plain,

@@ -1,7 +1,9 @@
 //! Why a pod's limits on GPUs have not become a claim. It goes by the built-in dialects, and reads
 //! the pod with the webhook's own code.
 
-use aliquot_dialect::{CLAIM_ALIAS, Dialects, SHORT_FORM, is_other_systems};
+use aliquot_dialect::{
+    CLAIM_ALIAS, CLASS_PREFIX, Dialects, SHORT_FORM, extended_resources, is_other_systems,
+};
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
@@ -44,6 +46,13 @@ pub async fn find(client: &Client, pod: &Pod) -> Option<Finding> {
         }
         Err(_) => judge(pod, Label::Unknown),
     }
+}
+
+/// The classes that the pod's limits still ask for by their own names.
+pub fn class_names(pod: &Pod) -> Vec<String> {
+    let resources = extended_resources(&json!(pod));
+    let names = (resources.iter()).filter_map(|resource| resource.strip_prefix(CLASS_PREFIX));
+    names.map(String::from).collect()
 }
 
 fn judge(pod: &Pod, label: Label<'_>) -> Option<Finding> {

@@ -79,11 +79,13 @@ pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
     let classes = claims.unallocated_classes.clone();
     let mut explanation = Explanation::new(&pod, claims);
     explanation.workload = workload;
-    if matches!(explanation.state, State::NoClaims | State::Starting)
-        && pods::node(&pod).is_none()
-        && let Some(finding) = limits::find(&client, &pod).await
+    if matches!(explanation.state, State::NoClaims | State::Starting) && pods::node(&pod).is_none()
     {
-        explanation.note_limits(finding);
+        if let Some(finding) = limits::find(&client, &pod).await {
+            explanation.note_limits(finding);
+        }
+        let strangers = classes::strangers(&client, &limits::class_names(&pod)).await;
+        explanation.note_class_limits(strangers);
     }
     if !matches!(explanation.state, State::NoClaims | State::Ended) {
         explanation.outages = outages::find(&client, explanation.node.as_deref()).await;
@@ -126,7 +128,7 @@ impl Explanation {
             ("Pending", _) if !claims.missing.is_empty() => {
                 said("NoClaim", claims.missing.join(". "))
             }
-            ("Pending", Some(refusal)) if is_unallocated => (
+            ("Pending", Some(refusal)) if is_unallocated || is_missed(pod) => (
                 State::Waiting,
                 refusal.reason.clone(),
                 refusal.message.clone(),
@@ -160,6 +162,13 @@ impl Explanation {
         }
     }
 
+    fn note_class_limits(&mut self, strangers: Strangers) {
+        self.hints.extend(strangers.unknown);
+        if !strangers.missing.is_empty() {
+            self.waits_for("NoClass", strangers.missing.join(". "));
+        }
+    }
+
     /// `named` is how many classes the pod's unallocated claims name in all.
     fn note_classes(&mut self, pod: &Pod, strangers: Strangers, named: usize) {
         self.hints.extend(strangers.unknown);
@@ -176,6 +185,12 @@ impl Explanation {
         self.state = State::Waiting;
         (self.reason, self.message) = (Some(reason.into()), Some(message));
     }
+}
+
+/// Whether the controller has found that the pod's limit on a class did not become a claim.
+fn is_missed(pod: &Pod) -> bool {
+    let reason = pods::refusal(pod).and_then(|refusal| refusal.reason.as_deref());
+    reason == Some("NoClaim") && pods::node(pod).is_none()
 }
 
 /// For a pod that is on no node, and that no scheduler has refused.
@@ -305,6 +320,16 @@ mod tests {
             assert!(gated.message.unwrap().contains("example.com/queue"));
             assert_eq!(gated.hints.len(), hints);
         }
+    }
+
+    #[test]
+    fn a_pod_whose_limit_on_a_class_was_missed_waits_for_the_controllers_reason() {
+        let condition =
+            json!({"type": CONDITION, "status": "False", "reason": "NoClaim", "message": "missed"});
+        let status = json!({"conditions": [condition]});
+        let missed = explain(json!({"containers": []}), status, Claims::default());
+        assert_eq!(missed.state, State::Waiting);
+        assert_eq!(missed.message.unwrap(), "missed");
     }
 
     #[test]

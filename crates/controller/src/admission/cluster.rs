@@ -2,10 +2,12 @@
 
 use std::fmt::Debug;
 use std::future::ready;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use aliquot_api::{GpuCatalog, Guarded, Listing};
 use aliquot_dialect::LimitRanges;
-use futures::future::{BoxFuture, select_all};
+use futures::future::{BoxFuture, join_all, select_all};
 use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::LimitRange;
 use k8s_openapi::api::resource::v1::DeviceClass;
@@ -17,19 +19,29 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tracing::warn;
 
-use crate::objects::Class;
+use super::device_plugins::DevicePlugins;
+use crate::objects::{Class, ExtendedName, ExtendedNames};
+
+/// How long after its review a class may still be on its way to the watch.
+const CLASS_EXPECTED_FOR: Duration = Duration::from_secs(1);
 
 pub struct Cluster {
     classes: Store<DeviceClass>,
     ranges: Store<LimitRange>,
     catalogs: Store<GpuCatalog>,
+    pub device_plugins: DevicePlugins,
+    /// When a class with an `extendedResourceName` was last reviewed.
+    class_reviewed: Mutex<Option<Instant>>,
 }
 
 impl Cluster {
     /// It is up to date while the future runs.
     pub fn watch(client: &Client) -> (Self, impl Future<Output = ()> + use<>) {
-        let mut watches = Vec::new();
+        let (device_plugins, nodes) = DevicePlugins::watch(client);
+        let mut watches = vec![nodes.boxed()];
         let cluster = Self {
+            device_plugins,
+            class_reviewed: Mutex::default(),
             classes: mirror(client, &mut watches),
             ranges: mirror(client, &mut watches),
             catalogs: mirror(client, &mut watches),
@@ -39,6 +51,13 @@ impl Cluster {
 
     pub async fn listed(&self) -> anyhow::Result<()> {
         self.classes.wait_until_ready().await?;
+        let names = self.extended_names();
+        let is_ours = |resource: &&str| {
+            let class = names.class_for(resource).and_then(|name| self.class(name));
+            class.is_some_and(|class| class.is_ours())
+        };
+        let ours = Vec::from_iter(names.resources().filter(is_ours));
+        join_all((ours.into_iter()).map(|resource| self.device_plugins.learn(resource))).await;
         Ok(self.ranges.wait_until_ready().await?)
     }
 
@@ -53,6 +72,24 @@ impl Cluster {
             Listing::of(class.annotations()).is_ok_and(|listing| listing.max_per_pod.is_some())
         };
         self.classes.find(has_one).is_some()
+    }
+
+    pub fn expect_class(&self) {
+        *self.class_reviewed.lock().expect("no holder panics") = Some(Instant::now());
+    }
+
+    /// Whether [`Self::extended_names`] may be about to change.
+    pub fn expects_class(&self) -> bool {
+        let reviewed = *self.class_reviewed.lock().expect("no holder panics");
+        reviewed.is_some_and(|then| then.elapsed() < CLASS_EXPECTED_FOR)
+    }
+
+    pub fn extended_names(&self) -> ExtendedNames {
+        let mut names = ExtendedNames::default();
+        for class in self.classes.state() {
+            names.put(&class.name_any(), ExtendedName::of(&class));
+        }
+        names
     }
 
     pub fn limit_ranges(&self, namespace: &str) -> LimitRanges {
@@ -73,7 +110,7 @@ fn is_in(object: &impl Resource, namespace: &str) -> bool {
     object.meta().namespace.as_deref() == Some(namespace)
 }
 
-fn mirror<K>(client: &Client, watches: &mut Vec<BoxFuture<'static, ()>>) -> Store<K>
+pub fn mirror<K>(client: &Client, watches: &mut Vec<BoxFuture<'static, ()>>) -> Store<K>
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
 {

@@ -4,15 +4,17 @@
 //! mutating ones. A request without its `firstAvailable`, or a constraint without its only
 //! attribute, is invalid, so the API server refuses those itself. GPUs have no taints to tolerate.
 
+use aliquot_dialect::{Dialects, SHORT_FORM};
 use anyhow::ensure;
 use k8s_openapi::api::resource::v1::{DeviceClaim, DeviceClass};
+use kube::ResourceExt;
 use serde::Deserialize;
 use serde_json::json;
 
 use super::claims::{devices, offer};
 use super::cluster::Cluster;
 use super::review::{Admitted, Subject};
-use crate::objects::Class;
+use crate::objects::{Class, EXTENDED_NAME, is_extended_resource};
 
 /// Tells the validating review that a request had `adminAccess`.
 const ADMIN_ACCESS: &str = "aliquot.dev/admin-access";
@@ -59,12 +61,42 @@ pub fn check_admin_access(subject: &Subject, devices: &DeviceClaim) -> anyhow::R
     Ok(())
 }
 
-/// For a class that has an `extendedResourceName`.
-pub fn review_class(subject: &Subject) -> anyhow::Result<Admitted> {
+/// Repeats a class's `extendedResourceName` in an annotation, and takes that away with the field.
+pub fn keep_extended_name(
+    cluster: &Cluster,
+    dialects: &Dialects,
+    subject: &Subject,
+) -> anyhow::Result<Admitted> {
+    let class = DeviceClass::deserialize(&subject.object)?;
+    let name = class.name_any();
+    if !Class::from(class).is_ours() {
+        return Ok(Admitted::default());
+    }
+    let [field, old_field] =
+        [&subject.object, &subject.old].map(|class| &class["spec"]["extendedResourceName"]);
+    let mut noted = subject.object.clone();
+    if !field.is_null() || !old_field.is_null() {
+        let note = json!({"metadata": {"annotations": {EXTENDED_NAME: field}}});
+        json_patch::merge(&mut noted, &note);
+    }
+    let mut admitted = Admitted::changed(&subject.object, &noted);
+    let Some(resource) = noted["metadata"]["annotations"][EXTENDED_NAME].as_str() else {
+        return Ok(admitted);
+    };
     ensure!(
-        !Class::from(DeviceClass::deserialize(&subject.object)?).is_ours(),
-        "spec.extendedResourceName: only kube-scheduler allocates by this name; \
-         give the name to a dialect in the chart's values instead"
+        is_extended_resource(resource),
+        "extendedResourceName: {resource:?} is not the name of an extended resource, such as \
+         example.com/gpu"
     );
-    Ok(Admitted::default())
+    ensure!(
+        !(dialects.get(SHORT_FORM)).is_some_and(|short| short.has_name(resource)),
+        "extendedResourceName: {resource} is one of the short form's own names; choose another"
+    );
+    cluster.expect_class();
+    let names = cluster.extended_names();
+    let other = names.class_for(resource).filter(|other| *other != name);
+    admitted.warnings.extend(other.map(|other| {
+        format!("DeviceClass {other} has the name {resource} too; pods get the newer of the two")
+    }));
+    Ok(admitted)
 }

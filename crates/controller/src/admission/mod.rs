@@ -1,12 +1,14 @@
 //! The admission webhook, which every replica serves, and the claims of the pods that it admits.
 //!
-//! A review creates nothing, and but for [`joiners`] reads only memory. The leader makes an admitted
-//! pod's claim once the pod exists, so that the pod can own it.
+//! A review creates nothing, and but for [`joiners`] reads only what watches keep. The leader makes
+//! an admitted pod's claim once the pod exists, so that the pod can own it.
 
 mod budgets;
 mod certificates;
 mod claims;
 mod cluster;
+mod device_plugins;
+mod extended;
 mod gated;
 mod identity;
 mod joiners;

@@ -8,21 +8,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aliquot_api::Guarded;
-use aliquot_dialect::{ADMITTED_LABEL, CLAIM_ALIAS, Dialects, Refusal};
+use aliquot_dialect::{ADMITTED_LABEL, CLAIM_ALIAS, Dialects, Refusal, recorded_classes};
 use anyhow::anyhow;
 use futures::StreamExt;
+use futures::future::select_all;
 use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::api::resource::v1::ResourceClaim;
+use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::PostParams;
 use kube::runtime::controller::{self, Action, Controller};
 use kube::runtime::events::{Event, EventType, Recorder};
+use kube::runtime::reflector::{ObjectRef, Store};
 use kube::runtime::watcher;
 use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::json;
 use tracing::{info, warn};
 
-use crate::objects::{GENERATED, ORIGIN, Origin};
+use super::cluster::mirror;
+use crate::objects::{Class, GENERATED, ORIGIN, Origin};
 use crate::writes::{note, recorder};
 
 /// Enough to keep up with the workload controllers, whose pods these are.
@@ -39,6 +42,8 @@ const LATEST_RETRY: Duration = Duration::from_secs(30);
 enum Error {
     #[error(transparent)]
     Refused(#[from] Refusal),
+    #[error("the pod asks for DeviceClass {0}, but Aliquot has no class of that name")]
+    NoClass(String),
     #[error("{0}")]
     Api(String),
 }
@@ -55,6 +60,7 @@ impl From<kube::Error> for Error {
 struct Maker {
     client: Client,
     dialects: Arc<Dialects>,
+    classes: Store<DeviceClass>,
     recorder: Recorder,
 }
 
@@ -63,12 +69,15 @@ pub async fn make_claims(client: Client, dialects: Arc<Dialects>, identity: &str
     let pending = watcher::Config::default()
         .labels(ADMITTED_LABEL)
         .fields("status.phase=Pending");
+    let mut watches = Vec::new();
+    let classes = mirror(&client, &mut watches);
     let maker = Maker {
+        classes: classes.clone(),
         recorder: recorder(client.clone(), identity),
         client: client.clone(),
         dialects,
     };
-    Controller::new(Api::all(client), pending)
+    let making = Controller::new(Api::all(client), pending)
         .with_config(controller::Config::default().concurrency(MAX_IN_FLIGHT))
         .run(reconcile, retry, Arc::new(maker))
         .for_each(|outcome| {
@@ -76,9 +85,16 @@ pub async fn make_claims(client: Client, dialects: Arc<Dialects>, identity: &str
                 warn!(kind = "Pod", %error, "watch failed");
             }
             ready(())
-        })
-        .await;
-    anyhow!("the watch of admitted pods has ended")
+        });
+    let making = async {
+        if classes.wait_until_ready().await.is_ok() {
+            making.await;
+        }
+    };
+    tokio::select! {
+        () = making => anyhow!("the watch of admitted pods has ended"),
+        _ = select_all(watches) => anyhow!("the watch of classes has ended"),
+    }
 }
 
 async fn reconcile(pod: Arc<Guarded<Pod>>, maker: Arc<Maker>) -> Result<Action, Error> {
@@ -117,7 +133,8 @@ impl Maker {
         if pod.meta().deletion_timestamp.is_some() {
             return Ok(());
         }
-        let Some(owed) = self.dialects.owed(&json!(pod))? else {
+        let written = json!(pod);
+        let Some(owed) = self.dialects.owed(&written)? else {
             return Ok(());
         };
         let namespace = pod.namespace().unwrap_or_default();
@@ -125,6 +142,13 @@ impl Maker {
         // Creating it blindly would charge the namespace's quota a second time.
         if claims.get_metadata_opt(&owed.name).await?.is_some() {
             return Ok(());
+        }
+        // A forged record must not get its pod a claim on another driver's devices.
+        for class in recorded_classes(&written).values() {
+            let found = self.classes.get(&ObjectRef::new(class.name()));
+            if !found.is_some_and(|found| Class::from(DeviceClass::clone(&found)).is_ours()) {
+                return Err(Error::NoClass(class.name().into()));
+            }
         }
         let origin = json!(Origin::new(pod, owed.resources)).to_string();
         let metadata = json!({

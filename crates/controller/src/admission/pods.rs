@@ -4,7 +4,7 @@ use std::path::Path;
 
 use aliquot_api::Version;
 use aliquot_dialect::{CLAIM_ALIAS, Dialects, SHORT_FORM, Translation};
-use anyhow::bail;
+use anyhow::{Context, bail};
 use k8s_openapi::api::core::v1::PodSpec;
 use k8s_openapi::api::resource::v1::DeviceClaim;
 use serde::Deserialize;
@@ -12,6 +12,7 @@ use serde_json::json;
 
 use super::claims::offer;
 use super::cluster::Cluster;
+use super::extended::{Asked, bounded_classes, no_class};
 use super::review::{Admitted, Subject};
 
 /// Where the chart sends a pod whose label names a dialect that does not exist.
@@ -21,6 +22,7 @@ pub fn admit(
     cluster: &Cluster,
     dialects: &Dialects,
     dialect: &str,
+    asked: Asked,
     pod: &Subject,
 ) -> anyhow::Result<Admitted> {
     if dialect == UNKNOWN {
@@ -36,6 +38,8 @@ pub fn admit(
         &uuid::Uuid::new_v4().simple().to_string()[16..]
     );
     let dialect = Some(dialect).filter(|name| *name != SHORT_FORM);
+    let classes = Vec::from_iter(asked.classes.values().map(|class| class.name().to_owned()));
+    let dialects = &dialects.with_classes(asked.classes);
     let ranges = cluster.limit_ranges(&pod.namespace);
     let written = ranges.without_false_defaults(dialects, &pod.object);
     let Some(mut admitted) = dialects.admit(&written, dialect, &claim)? else {
@@ -43,6 +47,16 @@ pub fn admit(
         ranges.leave_zeros(&written, &mut rest);
         return Ok(Admitted::changed(&pod.object, &rest));
     };
+    // Without its class, the container's other limits would get a GPU of the default one.
+    if let Some(class) = asked.missing.first() {
+        bail!(no_class(class));
+    }
+    if !classes.is_empty() {
+        let devices = DeviceClaim::deserialize(&admitted.claim["devices"])?;
+        let checked = offer(cluster, &devices).check_configs(&devices);
+        let classes = classes.join(" or ");
+        checked.with_context(|| format!("the pod does not suit DeviceClass {classes}"))?;
+    }
     ranges.check(dialects, &admitted)?;
     ranges.leave_zeros(&written, &mut admitted.pod);
     let changed = Admitted::changed(&pod.object, &admitted.pod);
@@ -105,10 +119,12 @@ pub fn refuse_late_limits(
 
 /// Moves the bounds by which Kubernetes would refuse every pod whose limits become a claim.
 pub fn move_bounds(
+    cluster: &Cluster,
     dialects: &Dialects,
     dialect: &str,
     range: &Subject,
 ) -> anyhow::Result<Admitted> {
+    let dialects = dialects.with_classes(bounded_classes(cluster, &range.object));
     let moved = dialects.move_bounds(&range.object, Some(dialect))?;
     let mut admitted = Admitted::changed(&range.object, &moved);
     if moved != range.object {

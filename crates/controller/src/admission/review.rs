@@ -1,11 +1,13 @@
 //! The webhook's HTTP side. The chart says which objects go to which path.
 
+use std::future::ready;
 use std::sync::Arc;
 
 use aliquot_dialect::Dialects;
-use axum::extract::{DefaultBodyLimit, Path};
+use axum::extract::{DefaultBodyLimit, Path, State};
 use axum::routing::post;
 use axum::{Json, Router};
+use futures::FutureExt;
 use json_patch::Patch;
 use kube::Client;
 use kube::core::DynamicObject;
@@ -13,12 +15,14 @@ use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview
 use serde_json::{Value, json};
 
 use super::cluster::Cluster;
-use super::{budgets, claims, gated, joiners, pods};
+use super::{budgets, claims, extended, gated, joiners, pods};
 
 /// The API server takes objects of 3 MiB, and the review of an update holds two.
 const MAX_BODY_BYTES: usize = 7 << 20;
 
 type Review = Json<AdmissionReview<DynamicObject>>;
+
+type Shared = State<(Arc<Cluster>, Arc<Dialects>)>;
 
 /// What is under review.
 pub struct Subject {
@@ -68,38 +72,74 @@ pub fn routes(client: Client, cluster: Cluster, dialects: Arc<Dialects>) -> Rout
         )
         .route("/capacity", route(gated::keep_capacity))
         .route("/gated-claims", route(gated::review_claim))
-        .route(
-            "/gated-classes",
-            route(|_, class| gated::review_class(class)),
-        )
         .route("/budgets", route(budgets::check))
         .route("/claims", route(claims::check_claim))
         .route("/classes", route(|_, class| claims::check_class(class)));
-    let in_dialect = |judge: fn(&Dialects, &str, &Subject) -> anyhow::Result<Admitted>| {
-        let dialects = dialects.clone();
-        post(async move |Path(dialect): Path<String>, review| {
-            answer(review, |subject| judge(&dialects, &dialect, subject))
-        })
-    };
+    let in_dialect =
+        |judge: fn(&Cluster, &Dialects, &str, &Subject) -> anyhow::Result<Admitted>| {
+            let (cluster, dialects) = (cluster.clone(), dialects.clone());
+            post(async move |Path(dialect): Path<String>, review| {
+                answer(review, |subject| {
+                    judge(&cluster, &dialects, &dialect, subject)
+                })
+            })
+        };
     let router = router
         .route("/limit-ranges/{dialect}", in_dialect(pods::move_bounds))
         .route(
             "/late-limits/{dialect}",
-            in_dialect(pods::refuse_late_limits),
+            in_dialect(|_, dialects, dialect, pod| {
+                pods::refuse_late_limits(dialects, dialect, pod)
+            }),
         );
-    let pods = async move |Path(dialect): Path<String>, review| {
-        answer(review, |pod| {
-            pods::admit(&cluster, &dialects, &dialect, pod)
-        })
-    };
     router
-        .route("/pods/{dialect}", post(pods))
+        .route("/gated-classes", post(gated_class))
+        .route("/pods/{dialect}", post(pod_in_dialect))
+        .route("/class-names", post(pod_with_class_name))
+        .route("/extended-resources", post(pod_with_extended_resource))
+        .with_state((cluster, dialects))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
 }
 
-fn answer(
+async fn gated_class(State((cluster, dialects)): Shared, review: Review) -> Review {
+    answer(review, |class| {
+        gated::keep_extended_name(&cluster, &dialects, class)
+    })
+}
+
+async fn pod_in_dialect(
+    State((cluster, dialects)): Shared,
+    Path(dialect): Path<String>,
+    review: Review,
+) -> Review {
+    answer_later(review, |pod| {
+        extended::admit_in_dialect(&cluster, &dialects, &dialect, pod)
+    })
+    .await
+}
+
+async fn pod_with_class_name(State((cluster, dialects)): Shared, review: Review) -> Review {
+    answer_later(review, |pod| {
+        extended::admit_by_class_name(&cluster, &dialects, pod)
+    })
+    .await
+}
+
+async fn pod_with_extended_resource(State((cluster, dialects)): Shared, review: Review) -> Review {
+    answer_later(review, |pod| {
+        extended::admit_by_extended_name(&cluster, &dialects, pod)
+    })
+    .await
+}
+
+fn answer(review: Review, judge: impl FnOnce(&Subject) -> anyhow::Result<Admitted>) -> Review {
+    let answer = answer_later(review, |subject| ready(judge(&subject)));
+    answer.now_or_never().expect("it waits for nothing")
+}
+
+async fn answer_later<F: Future<Output = anyhow::Result<Admitted>>>(
     Json(review): Review,
-    judge: impl FnOnce(&Subject) -> anyhow::Result<Admitted>,
+    judge: impl FnOnce(Subject) -> F,
 ) -> Review {
     let request: AdmissionRequest<_> = match review.try_into() {
         Ok(request) => request,
@@ -111,7 +151,7 @@ fn answer(
         object: json!(request.object),
         old: json!(request.old_object),
     };
-    match judge(&subject) {
+    match judge(subject).await {
         Err(refusal) => response = response.deny(format!("{refusal:#}")),
         Ok(Admitted { patch, warnings }) => {
             response.warnings = Some(warnings);

@@ -44,7 +44,7 @@ pub struct Pod {
     /// The UID of its controller.
     pub owner: Option<String>,
     pub profile: Arc<Profile>,
-    /// Kept only while it has claims and is not bound.
+    /// Kept only while it has claims or extended resources, and is not bound.
     pub rules: Option<Box<Rules>>,
     /// The same, while its kubelet has taken it and has yet to start it.
     pub rules_if_replaced: Option<Box<Rules>>,
@@ -193,7 +193,9 @@ impl From<core::Pod> for Pod {
             profile,
         };
         let is_starting = status.start_time.is_some() && status.phase.as_deref() == Some("Pending");
-        if !pod.claims.is_empty() && (pod.node.is_none() || is_starting) {
+        let mut resources = pod.profile.other_resources.iter();
+        let may_name_class = pod.node.is_none() && resources.any(|(name, _)| name.contains('/'));
+        if may_name_class || (!pod.claims.is_empty() && (pod.node.is_none() || is_starting)) {
             let (name, profile) = (metadata.name.unwrap_or_default(), &pod.profile);
             let rules = Box::new(Rules::new(&profile.namespace, &name, &profile.labels, spec));
             match pod.node {

@@ -55,12 +55,14 @@ pub enum Cap {
         held: u64,
     },
     Budget(Limit),
-    /// `exempt` is what the pod takes beside what the quota counts.
+    /// `exempt` is what the pod takes beside what the quota counts. `beside` is what the quota counts
+    /// of the pod in other measures than the limit's.
     Quota {
         limit: Limit,
         key: String,
         counts: Counts,
         exempt: u64,
+        beside: u64,
     },
 }
 
@@ -72,8 +74,14 @@ impl Cap {
                 (Measure::Class(class.clone()), most.saturating_sub(*held))
             }
             Self::Budget(limit) => (limit.measure.clone(), limit.left()),
-            Self::Quota { limit, exempt, .. } => {
-                (limit.measure.clone(), limit.left().saturating_add(*exempt))
+            Self::Quota {
+                limit,
+                exempt,
+                beside,
+                ..
+            } => {
+                let left = limit.left().saturating_sub(*beside);
+                (limit.measure.clone(), left.saturating_add(*exempt))
             }
         }
     }
@@ -115,8 +123,10 @@ impl Cap {
                 key,
                 counts,
                 exempt,
+                beside,
             } => {
-                let amounts = [limit.most, limit.used, needed.saturating_sub(*exempt)];
+                let needed = needed.saturating_sub(*exempt) + beside;
+                let amounts = [limit.most, limit.used, needed];
                 let [most, used, needed] = amounts.map(|amount| counts.show(amount));
                 let message = format!(
                     "ResourceQuota {} limits {key} to {most}, with {used} in use; \

@@ -78,7 +78,10 @@ impl State {
         let suits = |id: NodeId| is_well(&self.around, &self.fleet.names[id.index()]);
         let units = self.fleet.cluster.free_units(NOBODY, &want, suits);
         let kinds = units.kinds.into_iter();
+        let names = &self.offer.extended_names;
+        let extended = names.of_class(&name).map(|it| it.resource.clone());
         Some(CatalogEntry {
+            extended_resource_name: extended.filter(|it| names.class_for(it) == Some(&name)),
             name,
             listing: terms.listing.clone(),
             free: units.total,

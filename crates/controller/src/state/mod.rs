@@ -26,6 +26,7 @@ mod displace;
 mod drain;
 mod fence;
 mod fleet;
+mod missed;
 mod nominate;
 mod observe;
 mod outages;
@@ -67,6 +68,7 @@ use self::displace::{BoundBy, Displaced};
 use self::drain::Drains;
 use self::fence::Fence;
 use self::fleet::Fleet;
+use self::missed::Missed;
 use self::outages::Outages;
 use self::pace::Pace;
 use self::preempt::{Preemption, Prospects};
@@ -104,6 +106,7 @@ pub struct State {
     leavers: Leavers,
     displaced: Displaced,
     drains: Drains,
+    missed: Missed,
     autoscalers: Autoscalers,
     claims: HashMap<Key, Claim>,
     /// Only those that have claims.
@@ -176,6 +179,11 @@ impl State {
         state
     }
 
+    /// Says that this controller serves the webhook.
+    pub fn expect_webhook(&mut self) {
+        self.missed.expect_webhook();
+    }
+
     /// The writes that bring the cluster closer to what it should be.
     pub fn decide(&mut self, now: Instant) -> Vec<Write> {
         if self.listed.len() < KINDS {
@@ -235,6 +243,9 @@ impl State {
         self.vacate(now);
         self.label_drainable(now);
         self.report_slow_fence(now);
+        if self.listed.len() == KINDS {
+            (self.writes).extend(self.missed.tick(&self.offer, &self.around, now));
+        }
         self.board.is_due = true;
         if self.listed.len() == KINDS {
             let has_class = self.offer.classes.contains_key(DRIVER);

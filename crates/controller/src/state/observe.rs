@@ -10,7 +10,7 @@ use tracing::info;
 
 use super::State;
 use super::closures::Rival;
-use crate::objects::{Budget, Class, Foothold, Key, Ledger, Node, Slice, Volume, VolumeClaim};
+use crate::objects::{Budget, Foothold, Key, Ledger, NamedClass, Node, Slice, Volume, VolumeClaim};
 use crate::watch::{Change, Delta, KINDS};
 use crate::writes::Notice;
 
@@ -30,6 +30,7 @@ impl State {
                     s.pods
                         .keys()
                         .chain(s.around.residents.pods())
+                        .chain(s.missed.pods())
                         .cloned()
                         .collect()
                 })
@@ -140,8 +141,11 @@ impl State {
         self.put_rival(Rival::Slice(key), slice.and_then(Foothold::of_slice));
     }
 
-    fn put_class(&mut self, key: Key, class: Option<Class>, _: Instant) {
-        if replace(&mut self.offer.classes, key.name, class) {
+    fn put_class(&mut self, key: Key, class: Option<NamedClass>, _: Instant) {
+        let (class, name) = class.map(|it| (it.class, it.extended)).unzip();
+        let is_renamed = self.offer.extended_names.put(&key.name, name.flatten());
+        if replace(&mut self.offer.classes, key.name, class) || is_renamed {
+            self.accounts.follow_classes(&self.offer);
             // A budget may name it.
             self.accounts.version += 1;
             self.board.outdate(&Notice::Catalog);

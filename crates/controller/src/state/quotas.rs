@@ -2,24 +2,42 @@
 //!
 //! Each such key has an account beside the budgets', which is counted from grants behind the same
 //! fence. It is charged for the claims that were made from limits, at what they really hold.
+//!
+//! A key on a class's extended resource is charged for that class's units. Kubernetes may count the
+//! same claims under it, depending on its version and on the quota's other keys. Each count then
+//! holds by itself, and the two are never added up.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Instant;
 
 use aliquot_allocator::{Count, Want};
 use aliquot_api::{Charge, GrantedRequest, Measure, Memory};
-use aliquot_dialect::{Counts, Dialects};
+use aliquot_dialect::{CLASS_PREFIX, Counts, Dialects};
 
 use super::State;
 use super::accounts::{Accounts, Limit};
 use super::allow::Cap;
+use super::observe::replace;
 use crate::objects::{Key, Origin, Quota};
+use crate::wants::Offer;
 
 pub struct Quotas {
     dialects: Arc<Dialects>,
-    /// By namespace and then by name. Only those that have a key on some dialect's name.
+    /// By the extended resource that stands for them.
+    classes: HashMap<String, Classes>,
+    /// Every quota that has a key on an extended resource, since a class may take that name later.
+    written: HashMap<Key, Quota>,
+    /// By namespace and then by name. Only their keys on some dialect's or class's name.
     all: HashMap<String, BTreeMap<String, Quota>>,
+}
+
+/// Those of Aliquot's classes that have one resource name.
+#[derive(Default, PartialEq)]
+struct Classes {
+    names: BTreeSet<String>,
+    /// Kubernetes knows the name as a class's, so what it says is in use may include their claims.
+    is_known_to_kubernetes: bool,
 }
 
 /// One key of one quota.
@@ -29,6 +47,7 @@ pub struct Account<'a> {
     key: &'a str,
     resource: &'a str,
     counts: Counts,
+    classes: Option<&'a Classes>,
 }
 
 impl Default for Quotas {
@@ -39,8 +58,12 @@ impl Default for Quotas {
 
 impl Quotas {
     pub fn new(dialects: Arc<Dialects>) -> Self {
-        let all = HashMap::new();
-        Self { dialects, all }
+        Self {
+            dialects,
+            classes: HashMap::new(),
+            written: HashMap::new(),
+            all: HashMap::new(),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -48,9 +71,12 @@ impl Quotas {
     }
 
     pub fn keys(&self) -> Vec<Key> {
-        let all = self.all.iter();
-        let keys = all.flat_map(|(of, quotas)| quotas.keys().map(move |name| Key::new(of, name)));
-        keys.collect()
+        self.written.keys().cloned().collect()
+    }
+
+    fn counts(&self, resource: &str) -> Option<Counts> {
+        let units = self.classes.get(resource).map(|_| Counts::Devices);
+        self.dialects.counts(resource).or(units)
     }
 
     pub fn accounts(&self, namespace: &str) -> impl Iterator<Item = Account<'_>> {
@@ -63,16 +89,37 @@ impl Quotas {
                     quota,
                     key,
                     resource,
-                    counts: self.dialects.counts(resource)?,
+                    counts: self.counts(resource)?,
+                    classes: self.classes.get(resource),
                 })
             })
         })
     }
 
     /// The accounts that pay for one request of a claim, which is for MIG instances of `profile` if it
-    /// has one. Of those that can count it, the ones on its own dialect's names pay, or all if there
-    /// are none, since a pod chooses its own names.
-    fn paying(&self, namespace: &str, origin: &Origin, profile: Option<&str>) -> Vec<Account<'_>> {
+    /// has one.
+    fn paying(
+        &self,
+        namespace: &str,
+        origin: &Origin,
+        class: &str,
+        profile: Option<&str>,
+    ) -> Vec<Account<'_>> {
+        let mut paying = self.paying_by_dialect(namespace, origin, profile);
+        paying.retain(|account| !account.is_for(class));
+        let accounts = self.accounts(namespace);
+        paying.extend(accounts.filter(|it| it.is_for(class) && it.quota.covers(origin)));
+        paying
+    }
+
+    /// Of the accounts that can count a request, the ones on its own dialect's names pay, or all if
+    /// there are none, since a pod chooses its own names.
+    fn paying_by_dialect(
+        &self,
+        namespace: &str,
+        origin: &Origin,
+        profile: Option<&str>,
+    ) -> Vec<Account<'_>> {
         let instances = profile.map(|profile| Counts::Instances(profile.into()));
         let is_its_profile = |counts: &Counts| Some(counts) == instances.as_ref();
         let mut names = Vec::from_iter(origin.resources.iter().map(String::as_str));
@@ -80,7 +127,8 @@ impl Quotas {
             && (names.iter()).any(|name| self.dialects.counts(name) == instances);
 
         let mut accounts = Vec::from_iter(self.accounts(namespace));
-        accounts.retain(|account| account.quota.covers(origin));
+        accounts
+            .retain(|it| it.quota.covers(origin) && self.dialects.counts(it.resource).is_some());
         // An instance that was asked for by its own name is no GPU, if a key caps it under that name.
         let has_own_key = is_named && accounts.iter().any(|it| is_its_profile(&it.counts));
         accounts.retain(|account| match account.counts {
@@ -114,7 +162,8 @@ impl Quotas {
         let mut charges = Vec::new();
         for request in requests {
             let instance = request.gpus.values().find_map(|gpu| gpu.mig.as_ref());
-            for account in self.paying(namespace, origin, instance.map(|mig| &*mig.profile)) {
+            let profile = instance.map(|mig| &*mig.profile);
+            for account in self.paying(namespace, origin, &request.class, profile) {
                 let cost = account.cost(&Charge::of([request]));
                 let charge = Charge::from_iter([(account.measure(""), cost)]);
                 charges.push((payer(namespace, account.name, account.key), charge));
@@ -136,6 +185,10 @@ fn resource(key: &str) -> &str {
 }
 
 impl Account<'_> {
+    fn is_for(&self, class: &str) -> bool {
+        (self.classes).is_some_and(|classes| classes.names.contains(class))
+    }
+
     /// Devices are units of a class. The account itself adds up those of all classes under no name.
     fn measure(&self, class: &str) -> Measure {
         match self.counts {
@@ -163,11 +216,15 @@ impl Accounts {
         };
         let payer = payer(namespace, account.name, account.key);
         let held = self.used(&payer, &account.measure(""));
+        let others = match account.classes {
+            Some(classes) if classes.is_known_to_kubernetes => 0,
+            _ => amount(&account.quota.used),
+        };
         Limit {
             budget: Key::new(namespace, account.name),
             measure: account.measure(class),
             most: amount(&account.quota.hard),
-            used: held.saturating_add(amount(&account.quota.used)),
+            used: held.saturating_add(others),
         }
     }
 
@@ -178,15 +235,47 @@ impl Accounts {
     }
 }
 
-impl State {
-    pub(super) fn put_quota(&mut self, key: Key, quota: Option<Quota>, _: Instant) {
-        let Quotas { dialects, all } = &mut self.accounts.quotas;
-        let is_ours = |key: &String, _: &mut u64| dialects.counts(resource(key)).is_some();
-        let new = quota.and_then(|mut quota| {
-            quota.hard.retain(is_ours);
-            quota.used.retain(is_ours);
-            (!quota.hard.is_empty()).then_some(quota)
-        });
+impl Accounts {
+    /// Gives an account to each key on the resource name of one of Aliquot's classes.
+    pub fn follow_classes(&mut self, offer: &Offer) {
+        let mut all = HashMap::<_, Classes>::new();
+        for class in offer.classes.keys().filter(|name| offer.has_class(name)) {
+            let named = offer.extended_names.of_class(class);
+            let named = named.map(|name| (name.resource.clone(), name.is_in_spec));
+            for (resource, is_known) in named
+                .into_iter()
+                .chain([(format!("{CLASS_PREFIX}{class}"), true)])
+            {
+                let classes = all.entry(resource).or_default();
+                classes.names.insert(class.clone());
+                classes.is_known_to_kubernetes |= is_known;
+            }
+        }
+        if self.quotas.classes != all {
+            self.quotas.classes = all;
+            for key in self.quotas.keys() {
+                self.read_quota(key);
+            }
+            for namespace in Vec::from_iter(self.quotas.all.keys().cloned()) {
+                self.demand_recount();
+                self.note_change(namespace);
+            }
+        }
+    }
+
+    fn read_quota(&mut self, key: Key) {
+        let is_ours = |key: &String, _: &mut u64| self.quotas.counts(resource(key)).is_some();
+        let new = self
+            .quotas
+            .written
+            .get(&key)
+            .cloned()
+            .and_then(|mut quota| {
+                quota.hard.retain(is_ours);
+                quota.used.retain(is_ours);
+                (!quota.hard.is_empty()).then_some(quota)
+            });
+        let all = &mut self.quotas.all;
         let mut quotas = all.remove(&key.namespace).unwrap_or_default();
         let old = quotas.remove(&key.name);
         let terms = |quota: &Quota| {
@@ -200,10 +289,19 @@ impl State {
             all.insert(key.namespace.clone(), quotas);
         }
         if has_new_terms {
-            self.accounts.demand_recount();
+            self.demand_recount();
         }
         if has_changed {
-            self.accounts.note_change(key.namespace);
+            self.note_change(key.namespace);
+        }
+    }
+}
+
+impl State {
+    pub(super) fn put_quota(&mut self, key: Key, quota: Option<Quota>, _: Instant) {
+        let quota = quota.filter(|quota| !quota.hard.is_empty());
+        if replace(&mut self.accounts.quotas.written, key.clone(), quota) {
+            self.accounts.read_quota(key);
         }
     }
 
@@ -227,7 +325,8 @@ impl State {
                     let mig = want.demand.mig.as_ref();
                     let profile = mig.and_then(|mig| Some(mig.profile.as_ref()?.to_string()));
                     let pays = origin.is_some_and(|origin| {
-                        let paying = quotas.paying(namespace, origin, profile.as_deref());
+                        let paying =
+                            quotas.paying(namespace, origin, &want.class, profile.as_deref());
                         (paying.iter())
                             .any(|one| (one.name, one.key) == (account.name, account.key))
                     });
@@ -244,7 +343,16 @@ impl State {
                 .iter()
                 .map(|wants| least(wants, &limit.measure))
                 .sum();
+            // A limit on devices is in units of one class, and the pod may have others too.
+            let beside = paid.iter().map(|want| {
+                let measure = account.measure(&want.class);
+                match measure == limit.measure {
+                    true => 0,
+                    false => least(std::slice::from_ref(*want), &measure),
+                }
+            });
             Some(Cap::Quota {
+                beside: beside.sum(),
                 key: account.key.into(),
                 counts: account.counts,
                 limit,

@@ -14,6 +14,7 @@ impl State {
     pub(super) fn put_pod(&mut self, key: Key, mut pod: Option<Pod>, now: Instant) {
         let foothold = pod.as_mut().and_then(|pod| pod.foothold.take());
         self.put_rival(Rival::Pod(key.clone()), foothold);
+        self.missed.observe(&key, pod.as_ref());
         self.note_departure(&key, pod.as_ref());
         self.note_pod_for_outages(&key, pod.as_ref());
         let old = self.pods.remove(&key);

@@ -46,6 +46,13 @@ impl Profile {
     }
 }
 
+impl Node {
+    /// Whether it has any of a resource other than CPU and memory.
+    pub fn offers(&self, resource: &str) -> bool {
+        amount_of(&self.other_allocatable, resource) > 0
+    }
+}
+
 pub(super) fn amount_of(resources: &OtherResources, name: &str) -> u64 {
     let entry = resources.iter().find(|(other, _)| **other == *name);
     entry.map_or(0, |(_, amount)| *amount)

@@ -72,7 +72,7 @@ impl Rules {
         }
     }
 
-    pub(super) fn selects(&self, node: &Node) -> bool {
+    pub fn selects(&self, node: &Node) -> bool {
         self.node_selector.matches(&node.labels)
             && self
                 .node_affinity

@@ -14,7 +14,7 @@ use aliquot_selector::{InvalidSelector, Selectors};
 pub use self::ahead::check_class_config;
 pub use self::claim::class_names;
 pub use self::maximum::{OverMaximum, held};
-use crate::objects::{Claim, ClaimState, Class, Key, Pod};
+use crate::objects::{Claim, ClaimState, Class, ExtendedNames, Key, Pod};
 
 /// For the different selectors of one pod's claims together. Kubernetes allows megabytes, which would
 /// take seconds to compile.
@@ -96,6 +96,7 @@ pub struct Needs {
 #[derive(Default)]
 pub struct Offer {
     pub classes: HashMap<String, Class>,
+    pub extended_names: ExtendedNames,
     pub defaults: ClusterDefaults,
     pub selectors: Selectors,
 }

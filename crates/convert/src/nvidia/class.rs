@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use aliquot_api::DRIVER;
+use aliquot_dialect::is_other_systems;
 use k8s_openapi::api::resource::v1::DeviceClassSpec;
 use serde_json::Value;
 
@@ -126,10 +127,11 @@ fn read(object: &mut Object, is_stock: bool) -> Outcome<Class> {
 }
 
 fn convert(spec: &Value, class: &Nvidias) -> Outcome<(Value, Config)> {
-    if !spec["extendedResourceName"].is_null() {
+    if is_other_systems(text(&spec["extendedResourceName"])) {
         return refuse(
             "extendedResourceName",
-            "only kube-scheduler allocates by this name; remove it, and convert its pods as a dialect",
+            "pods that ask for this name are converted as a dialect, which would leave the class out; \
+             give the class and its pods a name in a domain of your own",
         );
     }
     if !spec["suitableNodes"].is_null() {

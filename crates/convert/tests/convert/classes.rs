@@ -1,9 +1,10 @@
 //! An admin's DeviceClasses for NVIDIA's current driver, and the claims that name them.
 
+use aliquot_convert::Options;
 use serde_json::{Value, json};
 
 use crate::nvidia::{LONG, MPS, TWO, claim, configs, entry, sharing};
-use crate::{assert_refused, object, objects, yaml};
+use crate::{assert_refused, attempt, object, objects, options, yaml};
 
 const DEVICE: &str = "device.attributes['gpu.nvidia.com']";
 
@@ -98,4 +99,42 @@ fn a_class_that_takes_another_drivers_devices_too_is_refused() {
         let part = r#"spec.selectors: they name the driver "gpu.amd.com" too"#;
         assert_refused(&class_of("any", expression, ""), part);
     }
+}
+
+#[test]
+fn a_class_keeps_an_extended_resource_name_that_no_dialect_would_take_from_it() {
+    let named = |name| {
+        class("mine", MPS).replace(
+            "spec: {",
+            &format!("spec: {{extendedResourceName: {name}, "),
+        )
+    };
+    let converted = objects(&named("example.com/gpu"));
+    assert_eq!(
+        converted[0]["spec"]["extendedResourceName"],
+        "example.com/gpu"
+    );
+    assert_refused(&named("nvidia.com/gpu"), "a domain of your own");
+}
+
+#[test]
+fn the_short_form_is_converted_with_its_strategy_and_never_without_its_class() {
+    let options = Options {
+        dialect: Some("aliquot".into()),
+        ..options()
+    };
+    let convert = |more: &str| {
+        let metadata = "a, annotations: {aliquot.dev/strategy: MPS}";
+        let limits = format!("{{limits: {{aliquot.dev/gpu-memory: 1Gi, {more}}}}}");
+        let spec = format!("spec: {{containers: [{{name: a, resources: {limits}}}]}}");
+        attempt(&object("v1", "Pod", metadata, &spec), &options)
+            .unwrap()
+            .yaml
+    };
+    let alone = convert("cpu: 1");
+    assert!(
+        alone.contains(" strategy: MPS") && !alone.contains("aliquot.dev/strategy"),
+        "{alone}"
+    );
+    assert!(!convert("example.com/gpu: 1").contains("ResourceClaimTemplate"));
 }

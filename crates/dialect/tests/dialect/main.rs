@@ -1,6 +1,7 @@
 mod admitted;
 mod annotations;
 mod bookings;
+mod classes;
 mod containers;
 mod kueue;
 mod limits;

@@ -37,7 +37,7 @@ fn with_default(pod: Value) -> Value {
     with_defaults(pod, &json!({MEMORY: "2k"}))
 }
 
-fn with_defaults(mut pod: Value, defaults: &Value) -> Value {
+pub fn with_defaults(mut pod: Value, defaults: &Value) -> Value {
     let resources = &mut pod["spec"]["containers"][0]["resources"];
     let mut notes = Vec::new();
     for kind in ["request", "limit"] {

@@ -3,7 +3,7 @@
 {{ mergeOverwrite (.Files.Get "dialects.yaml" | fromYaml) (deepCopy .Values.dialects) | toJson }}
 {{- end }}
 
-{{/* What all entries have. The controller adds the caBundle. Takes root, name, path and onFailure. */}}
+{{/* What all entries have. The controller adds the caBundle. Takes root, name, path and onFailure, and perhaps timeout. */}}
 {{- define "aliquot.webhook" -}}
 - name: {{ print .name ".aliquot.dev" | quote }}
   clientConfig:
@@ -14,13 +14,10 @@
   failurePolicy: {{ .onFailure }}
   admissionReviewVersions: [v1]
   sideEffects: None
-  timeoutSeconds: 5
+  timeoutSeconds: {{ .timeout | default 5 }}
 {{- end }}
 
-{{/*
-CEL: a container asks for a resource of one of these dialects, or for one that starts with a `prefix`.
-Limits have been copied to requests by then. The object has not been validated yet, so any list may be null.
-*/}}
+{{/* CEL: a container asks for a resource of one of these dialects, or for one that starts with a `prefix`. */}}
 {{- define "aliquot.asksIn" -}}
 {{- $names := list }}
 {{- $prefixes := list }}
@@ -28,10 +25,21 @@ Limits have been copied to requests by then. The object has not been validated y
 {{- $names = concat $names (list .count .memory .memoryPercentage .compute .replica) (.ignored | default list) }}
 {{- $prefixes = concat $prefixes (list .migPrefix .prefix) }}
 {{- end -}}
+{{- $test := print "name in " ($names | compact | uniq | toJson) }}
+{{- range $prefixes | compact | uniq }}
+{{- $test = printf "%s || name.startsWith(%s)" $test (toJson .) }}
+{{- end }}
+{{- include "aliquot.anyResource" $test }}
+{{- end }}
+
+{{/*
+CEL: this test is true of `name`, a resource that a container asks for.
+Limits have been copied to requests by then. The object has not been validated yet, so any list may be null.
+*/}}
+{{- define "aliquot.anyResource" -}}
 [object.spec.?containers.orValue([]), object.spec.?initContainers.orValue([])].exists(all,
   dyn(all) != null && all.exists(c, c.?resources.?requests.orValue({}).exists(name,
-    name in {{ $names | compact | uniq | toJson }}
-    {{- range $prefixes | compact | uniq }} || name.startsWith({{ toJson . }}){{ end }})))
+    {{ . }})))
 {{- end }}
 
 {{/* CEL: a list of the claim's, or the template's, spec.devices. Takes the field. */}}

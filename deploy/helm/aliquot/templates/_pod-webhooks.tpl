@@ -20,7 +20,7 @@ With validates, they refuse a pod that still has such limits instead.
       {{- if .takesCopies }}
       object.spec.?resourceClaims.orValue([]).exists(claim, claim.name == "aliquot-limits") ||
       {{- end }}
-      {{- include "aliquot.asksIn" (list $dialects.aliquot (dict "prefix" "aliquot.dev/")) | nindent 6 }}
+      {{- include "aliquot.asksIn" (list $dialects.aliquot (dict "prefix" "aliquot.dev/" "count" "deviceclass.resource.kubernetes.io/gpu.aliquot.dev")) | nindent 6 }}
 
 # Two entries for each dialect, and two that refuse a misspelt label. A pod's label beats its namespace's.
 {{- range $name := append (keys $foreign | sortAlpha) "unknown" }}
@@ -50,4 +50,27 @@ With validates, they refuse a pod that still has such limits instead.
       {{- include "aliquot.asksIn" $spoken | nindent 6 }}
 {{- end }}
 {{- end }}
+{{- end }}
+
+{{/*
+The entries for pods that may ask for a class as an extended resource. A match condition cannot read a DeviceClass,
+so these get other drivers' pods too, which must not depend on the webhook. The controller finds those that it missed.
+*/}}
+{{- define "aliquot.classWebhooks" -}}
+{{- $newPods := `[{apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}]` }}
+{{- $notOptedOut := `{matchExpressions: [{key: aliquot.dev/dialect, operator: NotIn, values: [none]}]}` -}}
+{{ include "aliquot.webhook" (dict "root" . "name" "class-names" "path" "/class-names" "onFailure" "Ignore" "timeout" 2) }}
+  rules: {{ $newPods }}
+  matchConditions:
+  - name: names-a-class
+    expression: |-
+      {{- include "aliquot.anyResource" `name.startsWith("deviceclass.resource.kubernetes.io/")` | nindent 6 }}
+{{ include "aliquot.webhook" (dict "root" . "name" "extended-resources" "path" "/extended-resources" "onFailure" "Ignore" "timeout" 2) }}
+  rules: {{ $newPods }}
+  namespaceSelector: {{ $notOptedOut }}
+  objectSelector: {{ $notOptedOut }}
+  matchConditions:
+  - name: asks-for-an-extended-resource
+    expression: |-
+      {{- include "aliquot.anyResource" `name.contains("/") && !name.contains("kubernetes.io/")` | nindent 6 }}
 {{- end }}

@@ -41,6 +41,10 @@ spec:
                       description: What a namespace must be entitled to, in order to use the class.
                       nullable: true
                       type: string
+                    extendedResourceName:
+                      description: A second name by which a container's limits may ask for it.
+                      nullable: true
+                      type: string
                     free:
                       description: How many units would fit now.
                       format: int64

@@ -15,7 +15,8 @@ spec:
       {
         'namespaces': ['label aliquot.dev/parent', 'label aliquot.dev/dialect'],
         'deviceclasses': ['annotation aliquot.dev/display-name', 'annotation aliquot.dev/description',
-          'annotation aliquot.dev/max-per-pod', 'annotation aliquot.dev/entitlement', 'annotation aliquot.dev/namespace'],
+          'annotation aliquot.dev/max-per-pod', 'annotation aliquot.dev/entitlement', 'annotation aliquot.dev/namespace',
+          'annotation aliquot.dev/extended-resource-name'],
         'nodes': ['label aliquot.dev/enabled', 'annotation aliquot.dev/cordoned-gpus',
           'annotation aliquot.dev/strategies', 'annotation aliquot.dev/reserved-memory',
           'annotation aliquot.dev/managed-annotations']

@@ -63,10 +63,20 @@ webhooks:
       {{ $notesAdminAccess }} ||
       {{ include "aliquot.devices" "constraints" }}[0].exists(c, has(c.matchAttribute) && has(c.distinctAttribute)) ||
       {{- include "aliquot.anyRequest" "has(want.adminAccess) || has(want.derivedAttributes)" | nindent 6 }}
-{{ include "aliquot.webhook" (dict "root" $ "name" "gated-classes" "path" "/gated-classes" "onFailure" "Ignore") }}
-  {{- include "aliquot.written" (list "resource.k8s.io" "v1" "deviceclasses") | nindent 2 }}
-  - name: has-gated-field
-    expression: has(object.spec.extendedResourceName)
+
+# A class's extendedResourceName must wait for the webhook, which keeps it in an annotation. That is only checked.
+{{- $field := list "gated-classes" "spec.?extendedResourceName" }}
+{{- $note := list "class-annotations" `metadata.?annotations[?"aliquot.dev/extended-resource-name"]` }}
+{{- range $onFailure, $entry := dict "Fail" $field "Ignore" $note }}
+{{ include "aliquot.webhook" (dict "root" $ "name" (first $entry) "path" "/gated-classes" "onFailure" $onFailure) }}
+  rules: [{apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [deviceclasses], operations: [CREATE, UPDATE]}]
+  matchConditions:
+  - name: may-be-ours
+    expression: object.spec.?selectors.orValue([]).exists(s, s.?cel.?expression.orValue("").contains("gpu.aliquot.dev"))
+  - name: has-new-name
+    expression: |-
+      object.{{ last $entry }}.orValue("") != (oldObject == null ? "" : oldObject.{{ last $entry }}.orValue(""))
+{{- end }}
 ---
 # Configurations run in the order of their names, and one that a pod did not match is never tried again.
 # This one takes the limits that other webhooks have added.
@@ -76,6 +86,7 @@ metadata:
   name: zz-aliquot-webhook
 webhooks:
 {{ include "aliquot.podWebhooks" (dict "root" $ "takesCopies" false) }}
+{{ include "aliquot.classWebhooks" $ }}
 ---
 # A claim or a class that gets past these while the webhook is down is refused by the controller, for the same reason.
 apiVersion: admissionregistration.k8s.io/v1

@@ -9,6 +9,7 @@ mod crashes;
 mod departures;
 mod displacement;
 mod drains;
+mod extended;
 mod nominations;
 mod outages;
 mod pace;

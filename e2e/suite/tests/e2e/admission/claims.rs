@@ -120,16 +120,4 @@ fn a_field_behind_a_feature_gate_is_obeyed_or_refused() {
         }
         Err(refusal) => assert_mentions(&refusal, &["constraints[0].matchAttribute"]),
     }
-
-    let classes = Api::<resource::DeviceClass>::all(aliquot_e2e::client());
-    let extended = |driver: &str| {
-        let selector = json!({"cel": {"expression": format!("device.driver == {driver:?}")}});
-        let spec = json!({"selectors": [selector], "extendedResourceName": "example.com/gpu"});
-        dry_run(
-            &classes,
-            json!({"metadata": {"name": "extended"}, "spec": spec}),
-        )
-    };
-    assert_mentions(&extended(DRIVER).unwrap_err(), &["extendedResourceName"]);
-    extended("nic.example.com").unwrap();
 }

@@ -2,6 +2,7 @@
 
 mod claims;
 mod dialects;
+mod extended;
 mod other_webhooks;
 mod policies;
 mod serving;

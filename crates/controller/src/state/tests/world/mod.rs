@@ -125,6 +125,7 @@ impl World {
     /// Replaces the controller. Returns the writes that it had under way, which may be lost.
     pub fn restart(&mut self) -> Vec<Write> {
         self.state = State::new(OWN_NAMESPACE, Dialects::built_in().into());
+        self.state.expect_webhook();
         self.state.tell_time(self.time_of_day());
         for change in [
             Change::Pod(Delta::Listed(HashSet::new())),
