@@ -13,6 +13,7 @@ use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep};
 
 use crate::objects::{Protection, ScaleDownAnnotations};
+use crate::writes::set_daemon_budget;
 
 /// Well within the 5 minutes that Helm gives a hook.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -61,6 +62,9 @@ pub async fn check(client: Client, namespace: &str) -> anyhow::Result<()> {
         let mut left = claims(|_| true);
         left.extend(daemons.iter().map(|pod| format!("pod {}", pod.name_any())));
         if left.is_empty() {
+            // The controller may be removed before it gets to this.
+            let deleted = set_daemon_budget(client.clone(), namespace, false).await;
+            deleted.context("cannot delete the MPS daemons' disruption budget")?;
             return clear_nodes(&Api::all(client), start).await;
         }
         if start.elapsed() > PATIENCE {

@@ -98,6 +98,37 @@ fn values_that_look_like_yaml_stay_text() {
 }
 
 #[test]
+fn aks_finds_no_webhook_to_edit_and_no_disruption_budget_to_refuse() {
+    let objects = render(&json!({})).unwrap();
+    assert!(!objects.iter().any(|it| it["kind"] == "PodDisruptionBudget"));
+    let configurations = objects.iter().filter(|it| it["webhooks"].is_array());
+    let marks =
+        configurations.map(|it| &it["metadata"]["annotations"]["admissions.enforcer/disabled"]);
+    assert_eq!(Vec::from_iter(marks), ["true"; 3]);
+}
+
+/// Nothing else keeps them from `kube-system`, or from the pods that would bring the webhook back.
+#[test]
+fn each_webhook_that_fails_closed_has_a_condition_on_what_it_is_sent() {
+    let objects = render(&json!({})).unwrap();
+    let webhooks = (objects.iter()).flat_map(|it| it["webhooks"].as_array().into_iter().flatten());
+    for webhook in webhooks.filter(|it| it["failurePolicy"] != "Ignore") {
+        let conditions = webhook["matchConditions"].to_string();
+        let selectors = format!(
+            "{}{}",
+            webhook["namespaceSelector"], webhook["objectSelector"]
+        );
+        let is_chosen =
+            selectors.contains("aliquot.dev/dialect") && conditions.contains("resources");
+        assert!(
+            is_chosen || conditions.contains("aliquot"),
+            "{}",
+            webhook["name"]
+        );
+    }
+}
+
+#[test]
 fn an_unknown_key_on_a_node_is_only_warned_of() {
     let objects = render(&json!({})).unwrap();
     let bindings = objects.iter().map(|object| &object["spec"]);

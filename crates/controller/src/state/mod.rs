@@ -22,6 +22,7 @@ mod book;
 mod catalog;
 mod closures;
 mod commit;
+mod daemon_budget;
 mod displace;
 mod drain;
 mod fence;
@@ -64,6 +65,7 @@ use self::accounts::Accounts;
 use self::autoscalers::Autoscalers;
 use self::board::Board;
 use self::closures::Rivals;
+use self::daemon_budget::DaemonBudget;
 use self::displace::{BoundBy, Displaced};
 use self::drain::Drains;
 use self::fence::Fence;
@@ -107,6 +109,7 @@ pub struct State {
     displaced: Displaced,
     drains: Drains,
     missed: Missed,
+    daemon_budget: DaemonBudget,
     autoscalers: Autoscalers,
     claims: HashMap<Key, Claim>,
     /// Only those that have claims.
@@ -192,6 +195,7 @@ impl State {
         if let Some(writes) = self.fence.doubt() {
             return writes;
         }
+        self.writes.extend(self.daemon_budget.write(now));
         self.follow_tree();
         // Ledgers first, so that a grant that one has lost is back before its GPU is offered.
         for node in self.stale_nodes.clone() {
@@ -265,6 +269,10 @@ impl State {
         let residents = &mut self.around.residents;
         if residents.home(pod) == home.as_ref().map(|(node, resident)| (*node, resident)) {
             return;
+        }
+        if pod.namespace == self.namespace {
+            let before = residents.home(pod).map(|(_, resident)| resident);
+            (self.daemon_budget).count(before, home.as_ref().map(|(_, resident)| resident));
         }
         let left = residents.remove(pod);
         let joined = home.map(|(node, resident)| {

@@ -1,6 +1,7 @@
 //! The controller's writes, each of which tests the version that it was decided on.
 
 mod claim;
+mod daemon_budget;
 mod eviction;
 mod ledger;
 mod news;
@@ -18,6 +19,7 @@ use kube::runtime::events::Recorder;
 use tokio::sync::Semaphore;
 use tracing::{debug, warn};
 
+pub use self::daemon_budget::{DAEMON_BUDGET, set_daemon_budget};
 pub use self::eviction::{Evicted, Eviction, evictor};
 pub use self::news::{News, Subject, note, recorder};
 pub use self::node::{NodeUpdate, node_of_slice, slice_name};
@@ -46,7 +48,7 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
 pub struct Writer {
     client: Client,
     evictor: Client,
-    /// That of the Lease.
+    /// Aliquot's own.
     namespace: Arc<str>,
     identity: Arc<str>,
     recorder: Recorder,
@@ -158,6 +160,12 @@ impl Writer {
                 let _ = self
                     .attempt(&pod.key, self.label_drainable(&pod, is_so))
                     .await;
+                Outcome::Told
+            }
+            Write::DaemonBudget(exists) => {
+                // The state asks again until the watch shows the change.
+                let write = set_daemon_budget(self.client.clone(), &self.namespace, exists);
+                let _ = self.attempt(&DAEMON_BUDGET, write).await;
                 Outcome::Told
             }
             Write::NameClaims(pod, claims) => {

@@ -49,6 +49,8 @@ pub enum Write {
     NameClaims(PodRef, Vec<PodClaim>),
     /// Gives an MPS daemon's pod the label that lets it be evicted, or takes it away.
     LabelDrainable(PodRef, bool),
+    /// Creates the MPS daemons' disruption budget, or deletes it.
+    DaemonBudget(bool),
     /// Reads a pod, and these claims of its.
     ReadReplacement(PodRef, Vec<Key>),
     /// Has the pod's kubelet try it again.

@@ -3,6 +3,18 @@
 {{ mergeOverwrite (.Files.Get "dialects.yaml" | fromYaml) (deepCopy .Values.dialects) | toJson }}
 {{- end }}
 
+{{/*
+A configuration's metadata. Takes its name. Without the annotation, AKS edits each entry's namespaceSelector, and Helm's
+next upgrade conflicts with that. AKS does so to shield kube-system, but no entry that fails closed matches an
+object that asks nothing of Aliquot.
+*/}}
+{{- define "aliquot.webhookConfiguration" -}}
+metadata:
+  name: {{ . }}
+  annotations:
+    admissions.enforcer/disabled: "true"
+{{- end }}
+
 {{/* What all entries have. The controller adds the caBundle. Takes root, name, path and onFailure, and perhaps timeout. */}}
 {{- define "aliquot.webhook" -}}
 - name: {{ print .name ".aliquot.dev" | quote }}

@@ -71,7 +71,14 @@ rules:
   resources: [leases]
   resourceNames: [aliquot-controller]
   verbs: [get, list, watch, patch]
-# RBAC cannot narrow this one by name.
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  resourceNames: [aliquot-mps-daemon]
+  verbs: [delete]
+# RBAC cannot narrow these by name.
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
+  verbs: [create]
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
   verbs: [create]

@@ -1,8 +1,7 @@
 {{- if .Values.admission.enabled }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
-metadata:
-  name: aliquot-webhook
+{{ include "aliquot.webhookConfiguration" "aliquot-webhook" }}
 webhooks:
 {{ include "aliquot.podWebhooks" (dict "root" $ "takesCopies" true) }}
 
@@ -82,8 +81,7 @@ webhooks:
 # This one takes the limits that other webhooks have added.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
-metadata:
-  name: zz-aliquot-webhook
+{{ include "aliquot.webhookConfiguration" "zz-aliquot-webhook" }}
 webhooks:
 {{ include "aliquot.podWebhooks" (dict "root" $ "takesCopies" false) }}
 {{ include "aliquot.classWebhooks" $ }}
@@ -91,8 +89,7 @@ webhooks:
 # A claim or a class that gets past these while the webhook is down is refused by the controller, for the same reason.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
-metadata:
-  name: aliquot-webhook
+{{ include "aliquot.webhookConfiguration" "aliquot-webhook" }}
 webhooks:
 {{- $isOurs := `exists(config, config.?opaque.?driver.orValue("") == "gpu.aliquot.dev" || config.?opaque.?parameters.?apiVersion.orValue("") == "aliquot.dev/v1alpha1")` }}
 {{ include "aliquot.webhook" (dict "root" $ "name" "claims" "path" "/claims" "onFailure" "Ignore") }}

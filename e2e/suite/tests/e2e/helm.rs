@@ -81,7 +81,7 @@ fn an_upgrade_disturbs_no_pod_and_an_uninstall_waits_for_the_last_and_leaves_not
     until("the slices to go", || !has_slices());
     until("its pods to go", || {
         kubectl_line(&format!(
-            "get pods,deployments,jobs -o name -n {SYSTEM_NAMESPACE}"
+            "get pods,deployments,jobs,pdb -o name -n {SYSTEM_NAMESPACE}"
         ))
         .is_empty()
     });

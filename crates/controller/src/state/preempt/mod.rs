@@ -30,7 +30,7 @@ use super::queue::Hold;
 use super::{State, claim_keys};
 use crate::objects::{Claim, DisruptionBudget, Key, PodRef};
 use crate::wants::Needs;
-use crate::writes::{Evicted, Eviction, Failure, Write};
+use crate::writes::{DAEMON_BUDGET, Evicted, Eviction, Failure, Write};
 
 /// The reason of a victim's event, as under Kubernetes' own preemption.
 pub const PREEMPTED: &str = "Preempted";
@@ -313,6 +313,9 @@ impl State {
     }
 
     pub(super) fn put_disruption(&mut self, key: Key, new: Option<DisruptionBudget>, _: Instant) {
+        if key.namespace == self.namespace && key.name == DAEMON_BUDGET {
+            self.daemon_budget.observe(new.is_some());
+        }
         let budgets = &mut self.preemption.protection.budgets;
         budgets.remove(&key);
         budgets.extend(new.map(|budget| (key, budget)));

@@ -18,6 +18,33 @@ fn cordon(world: &mut World, is_cordoned: bool) {
 }
 
 #[test]
+fn the_daemons_have_a_disruption_budget_only_while_there_is_one_of_them() {
+    const BUDGET: &str = "aliquot-system/aliquot-mps-daemon";
+    let mut world = World::new(&[1]);
+    let start = |world: &mut World, name: &str| {
+        let metadata = json!({"labels": {MPS_DAEMON_LABEL: "id"}});
+        let spec = json!({"nodeName": "n0", "containers": []});
+        world.put("pod", name, json!({"metadata": metadata, "spec": spec}));
+        world.settle();
+    };
+    start(&mut world, "a-tenants-lookalike");
+    assert!(!world.has("pdb", BUDGET));
+    start(&mut world, "aliquot-system/first");
+    start(&mut world, "aliquot-system/second");
+    assert!(world.has("pdb", BUDGET));
+
+    world.delete("pdb", BUDGET);
+    world.decide();
+    assert!(!world.restart().is_empty(), "that write is lost");
+    world.delete("pod", "aliquot-system/first");
+    world.settle();
+    assert!(world.has("pdb", BUDGET));
+    world.delete("pod", "aliquot-system/second");
+    world.settle();
+    assert!(!world.has("pdb", BUDGET));
+}
+
+#[test]
 fn a_daemon_may_be_evicted_only_while_a_cordoned_node_has_no_clients_that_a_drain_would_evict() {
     let mut world = World::new(&[1]);
     for name in ["ordinary", "agent"] {

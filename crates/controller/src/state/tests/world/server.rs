@@ -159,6 +159,14 @@ impl World {
                 });
                 Outcome::Told
             }
+            Write::DaemonBudget(exists) => {
+                let name = format!("{}/{}", super::OWN_NAMESPACE, crate::writes::DAEMON_BUDGET);
+                match exists {
+                    true => self.put("pdb", &name, json!({})),
+                    false => self.delete("pdb", &name),
+                }
+                Outcome::Told
+            }
             Write::NameClaims(..) => unreachable!("no pod here has a template"),
             Write::ReadReplacement(pod, claims) => {
                 let read = self.is_there(&pod).then(|| {
