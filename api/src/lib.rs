@@ -28,6 +28,7 @@ mod mig;
 mod mig_demand;
 mod quantity;
 mod restrictions;
+mod taint;
 mod units;
 mod upgrade;
 mod usage;
@@ -71,6 +72,7 @@ pub use restrictions::{
     CORDONED_ANNOTATION, Cordon, GpuName, InvalidRestriction, RESERVED_ANNOTATION, Reservations,
     Restrictions, STRATEGIES_ANNOTATION, Strategies,
 };
+pub use taint::{CelSelector, Taint, TaintRule, TaintSelector, Toleration};
 pub use units::{Bytes, InvalidValue, Memory, Percent};
 pub use upgrade::{DEVICE_PLUGIN_LABEL, SKIP_PLUGIN_VALIDATION, Upgrade};
 pub use usage::{CLI_ACCOUNT, HTTP_PORT, NodeUsage, ShareUsage, TOKEN_HEADER, Use};

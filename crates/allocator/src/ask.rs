@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use aliquot_api::MAX_DEVICES;
+use aliquot_api::{MAX_DEVICES, Taint};
 
 use crate::allowance::Limit;
 use crate::fit::Fitting;
@@ -185,7 +185,8 @@ impl<'a> Asks<'a> {
             return Offer::NONE;
         }
         let closed = self.held(ask, site) | ask.excluded(site) | ask.without_attribute(room, site);
-        let gpus = (room & verdict().matched) - closed;
+        let tainted: GpuSet = ask.untolerated(site).map(|(_, gpus)| *gpus).collect();
+        let gpus = (room & verdict().matched) - closed - tainted;
         Offer { gpus, count }
     }
 }
@@ -247,6 +248,13 @@ impl<'a> Ask<'a> {
             return GpuSet::EMPTY;
         }
         site.node.set_of(&self.want.excluded)
+    }
+
+    /// The node's taints that it does not tolerate, each with the GPUs that have it.
+    #[inline]
+    pub fn untolerated<'s>(&'s self, site: &'s Site) -> impl Iterator<Item = &'s (Taint, GpuSet)> {
+        let taints = site.node.taints.iter();
+        taints.filter(|(taint, _)| !taint.is_tolerated_by(&self.want.tolerations))
     }
 
     /// Those of `gpus` that lack an attribute which one of its constraints names.

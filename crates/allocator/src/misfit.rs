@@ -45,6 +45,8 @@ pub(crate) enum Misfit {
     Misannotated,
     #[error("cordoned")]
     Cordoned,
+    #[error("tainted")]
+    Tainted,
     #[error("unhealthy")]
     Unhealthy,
     #[error("under an MPS daemon that cannot serve")]

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use aliquot_api::{
     Bytes, Driver, Gpu, GpuUuid, GrantedRequest, InvalidRestriction, Inventory, MigPlacement,
-    MigProfile, Restrictions, Sharing,
+    MigProfile, Restrictions, Sharing, Taint,
 };
 
+use crate::CompiledRule;
 use crate::fingerprint::fingerprint;
 use crate::gpu_set::GpuSet;
 use crate::mig::{Geometry, Layout};
@@ -24,6 +25,8 @@ pub struct Node {
     pub(crate) slots: Vec<Slot>,
     /// What closes all of them, if its annotations are not understood.
     pub(crate) misannotation: Option<Arc<InvalidRestriction>>,
+    /// Each taint that some of its GPUs have, with those GPUs.
+    pub(crate) taints: Box<[(Taint, GpuSet)]>,
     /// The GPUs of each share whose pod has an owner, sorted.
     replicas: Vec<(Owner, GpuSet)>,
     /// The [`Owner::bit`] of each of those, which spares most nodes a look at the list.
@@ -100,6 +103,7 @@ impl Node {
             slots: slots.collect(),
             gpus,
             misannotation: None,
+            taints: Box::default(),
             replicas: Vec::new(),
             owners: 0,
         };
@@ -123,6 +127,17 @@ impl Node {
         self
     }
 
+    /// The node under the rules that reach it. Like its annotations, they bear on new placements only.
+    #[must_use]
+    pub fn tainted<'a>(mut self, rules: impl IntoIterator<Item = &'a CompiledRule>) -> Self {
+        let taints = rules.into_iter().filter_map(|rule| {
+            let gpus = (self.all()).filter(|at| rule.selects(self.driver.as_ref(), &self.gpus[at]));
+            (!gpus.is_empty()).then(|| (rule.taint.clone(), gpus))
+        });
+        self.taints = taints.collect();
+        self
+    }
+
     /// The node as it would be if none of its GPUs were cordoned.
     pub(crate) fn uncordoned(&self) -> Self {
         let mut node = self.clone();
@@ -142,6 +157,7 @@ impl Node {
             gpus: self.gpus.clone(),
             slots: self.slots.iter().map(Slot::vacated).collect(),
             misannotation: self.misannotation.clone(),
+            taints: self.taints.clone(),
             ..Self::default()
         };
         idle.holding(held)
@@ -164,8 +180,17 @@ impl Node {
     }
 
     pub(crate) fn is_booked_like(&self, other: &Self) -> bool {
-        (&self.slots, &self.replicas, &self.misannotation)
-            == (&other.slots, &other.replicas, &other.misannotation)
+        (
+            &self.slots,
+            &self.replicas,
+            &self.misannotation,
+            &self.taints,
+        ) == (
+            &other.slots,
+            &other.replicas,
+            &other.misannotation,
+            &other.taints,
+        )
     }
 
     pub(crate) fn all(&self) -> GpuSet {

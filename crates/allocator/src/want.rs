@@ -6,7 +6,7 @@ use std::sync::Arc;
 use aliquot_api::{
     Allowance, Attribute, Audience, Bytes, ClaimRef, Demand, GpuConfig, GpuUuid, InvalidConfig,
     ManagedMemory, Memory, MpsClient, MpsSettings, Percent, Policy, Scope, Sharing, Strategy,
-    names_request,
+    Toleration, names_request,
 };
 use aliquot_selector::Selector;
 
@@ -84,6 +84,8 @@ pub struct Want {
     pub admin: bool,
     /// A GPU must match them all.
     pub selectors: Vec<Selector>,
+    /// It takes no GPU with a taint that none of these tolerates, even for admin access.
+    pub tolerations: Vec<Toleration>,
     /// How its GPUs are chosen within the node.
     pub policy: Policy,
     pub demand: Demand,

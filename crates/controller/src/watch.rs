@@ -1,11 +1,13 @@
 //! Watches of everything that allocation depends on, as one stream of changes.
 
+mod taint_rules;
+
 use std::collections::HashSet;
 use std::fmt::Debug;
 use std::future::ready;
 
 use aliquot_api::{
-    AliquotConfig, GpuAllowance, GpuBudget, GpuCatalog, Guarded, NodeAllocationState,
+    AliquotConfig, GpuAllowance, GpuBudget, GpuCatalog, Guarded, NodeAllocationState, TaintRule,
 };
 use futures::StreamExt;
 use futures::stream::{BoxStream, select_all};
@@ -36,11 +38,12 @@ pub enum Change {
     Allowance(Delta<GpuAllowance>),
     Catalog(Delta<GpuCatalog>),
     Disruption(Delta<DisruptionBudget>),
+    TaintRule(Delta<TaintRule>),
     Slice(Delta<Slice>),
 }
 
 /// How many kinds of object are watched.
-pub const KINDS: usize = 15;
+pub const KINDS: usize = 16;
 
 pub enum Delta<T> {
     Put(Key, Box<T>),
@@ -69,50 +72,61 @@ pub fn all(client: &Client) -> impl futures::Stream<Item = Change> + Unpin + use
         changes::<GpuCatalog, _>(client, Change::Catalog),
         changes::<policy::PodDisruptionBudget, _>(client, Change::Disruption),
         changes::<Slice, _>(client, Change::Slice),
+        deltas(
+            "DeviceTaintRule".into(),
+            taint_rules::events(client.clone()),
+            Change::TaintRule,
+        ),
     ];
     select_all(streams)
 }
 
-/// An object that cannot be read harms no other.
 fn changes<K, T>(client: &Client, wrap: fn(Delta<T>) -> Change) -> BoxStream<'static, Change>
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
     T: From<K> + 'static,
 {
-    let convert = |object: Guarded<K>| {
+    let api = Api::<Guarded<K>>::all(client.clone());
+    let events = watcher(api, watcher::Config::default()).default_backoff();
+    deltas(K::kind(&()).into(), events, wrap)
+}
+
+/// An object that cannot be read harms no other.
+fn deltas<K: Resource + 'static, T: From<K> + 'static>(
+    kind: String,
+    events: impl futures::Stream<Item = watcher::Result<Event<Guarded<K>>>> + Send + 'static,
+    wrap: fn(Delta<T>) -> Change,
+) -> BoxStream<'static, Change> {
+    let convert = |kind: &str, object: Guarded<K>| {
         let key = Key::of(object.meta());
         let object = object.0.inspect_err(|error| {
-            error!(kind = %K::kind(&()), %key, %error, "cannot read object");
+            error!(%kind, %key, %error, "cannot read object");
         });
         (key, object.map(|object| Box::new(T::from(object))))
     };
-    let put = move |object| match convert(object) {
+    let put = move |kind: &str, object| match convert(kind, object) {
         (key, Ok(object)) => Delta::Put(key, object),
         (key, Err(invalid)) => Delta::Unreadable(key, invalid.error),
     };
 
     let mut listed = HashSet::new();
-    let events = watcher(
-        Api::<Guarded<K>>::all(client.clone()),
-        watcher::Config::default(),
-    );
-    let deltas = events.default_backoff().map(move |event| match event {
+    let deltas = events.map(move |event| match event {
         Ok(Event::Init) => {
             listed.clear();
             None
         }
         Ok(Event::InitApply(object)) => {
             listed.insert(Key::of(object.meta()));
-            Some(put(object))
+            Some(put(&kind, object))
         }
         Ok(Event::InitDone) => Some(Delta::Listed(std::mem::take(&mut listed))),
-        Ok(Event::Apply(object)) => Some(put(object)),
+        Ok(Event::Apply(object)) => Some(put(&kind, object)),
         Ok(Event::Delete(object)) => {
-            let (key, last) = convert(object);
+            let (key, last) = convert(&kind, object);
             Some(Delta::Gone(key, last.ok()))
         }
         Err(error) => {
-            warn!(kind = %K::kind(&()), %error, "watch failed");
+            warn!(%kind, %error, "watch failed");
             None
         }
     });

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
-use aliquot_api::{Bytes, InvalidRestriction, MAX_DEVICES};
+use aliquot_api::{Bytes, InvalidRestriction, MAX_DEVICES, Taint};
 use aliquot_selector::EvalError;
 
 use super::largest::most_memory;
@@ -21,6 +21,9 @@ use crate::{Count, Largest, NodeId};
 /// How many nodes are kept for each kind of remedy to be tried on.
 const MAX_LEADS: usize = 4;
 
+/// How many taints a message names.
+const MAX_TAINTS: usize = 3;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Survey {
     misfits: BTreeMap<Misfit, usize>,
@@ -31,6 +34,8 @@ pub struct Survey {
     pub(super) is_partial: bool,
     /// The MIG profiles of the GPUs that lack the one it names.
     other_profiles: BTreeSet<String>,
+    /// Those that rule GPUs out.
+    taints: BTreeSet<Taint>,
     misannotation: Option<Arc<InvalidRestriction>>,
     selector_error: Option<EvalError>,
     /// The fewest GPUs that the request would take of a node that has all it needs.
@@ -83,13 +88,17 @@ impl Survey {
             };
             let (held, excluded) = (asks.held(ask, site), ask.excluded(site));
             let bare = ask.without_attribute(node.all(), site);
+            let tainted: GpuSet = ask.untolerated(site).map(|(_, gpus)| *gpus).collect();
             let (free, wanted) = (site.free, asks.pod.resources);
             let fits = |fitting: &Fitting<'_>, at, slot: &Slot| {
                 ensure(!verdict.failed.contains(at), Misfit::SelectorFailed)?;
                 ensure(verdict.matched.contains(at), Misfit::Unselected)?;
                 ensure(!bare.contains(at), Misfit::NoAttribute)?;
                 ensure(!excluded.contains(at), Misfit::Excluded)?;
-                fitting.fits(slot, count)?;
+                // Of a taint and another misfit, the one that is likely to last longer is told.
+                let tolerated = ensure(!tainted.contains(at), Misfit::Tainted);
+                let misfits = [fitting.fits(slot, count).err(), tolerated.err()];
+                misfits.into_iter().flatten().min().map_or(Ok(()), Err)?;
                 ensure(!held.contains(at), Misfit::Held)?;
                 ensure(wanted.cpu_millis <= free.cpu_millis, Misfit::NodeCpu)?;
                 ensure(wanted.memory_bytes <= free.memory_bytes, Misfit::NodeMemory)?;
@@ -110,6 +119,10 @@ impl Survey {
                 *survey.misfits.entry(misfit).or_default() += 1;
                 match (misfit, &slot.geometry) {
                     (Misfit::Cordoned, _) => is_cordoned = true,
+                    (Misfit::Tainted, _) => {
+                        let own = ask.untolerated(site).filter(|(_, gpus)| gpus.contains(at));
+                        survey.taints.extend(own.map(|(taint, _)| taint.clone()));
+                    }
                     (Misfit::Misannotated, _) => {
                         survey.misannotation.clone_from(&node.misannotation)
                     }
@@ -191,6 +204,16 @@ impl fmt::Display for Survey {
         }
         if let Some(error) = &self.misannotation {
             write!(f, ". An admin has to correct {error}")?;
+        }
+        if !self.taints.is_empty() {
+            let mut names =
+                Vec::from_iter(self.taints.iter().take(MAX_TAINTS).map(Taint::to_string));
+            names.extend((self.taints.len() > MAX_TAINTS).then(|| "and more".into()));
+            write!(
+                f,
+                ". Device taints that the request does not tolerate: {}",
+                names.join(", ")
+            )?;
         }
         if !self.other_profiles.is_empty() {
             let names: Vec<_> = self.other_profiles.iter().map(String::as_str).collect();

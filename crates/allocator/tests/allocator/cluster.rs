@@ -152,6 +152,7 @@ pub fn demanding(count: usize, demand: Demand) -> Want {
         own_shm: None,
         containers: [].into(),
         excluded: [].into(),
+        tolerations: Vec::new(),
     }
 }
 

@@ -5,6 +5,7 @@ use aliquot_api::ENABLED_LABEL;
 use super::gpu::{Gpu, Instance, InstanceState};
 use super::holders::Holder;
 use super::report::{ClaimState, Node, Report};
+use super::taints::GpuTaint;
 use crate::output::{Cell, Screen, Tone, count, gauge, or_dash, percent, percent_of, size};
 use crate::share::Kind;
 
@@ -126,6 +127,7 @@ fn gpu_row(node: &Node, gpu: &Gpu) -> Vec<Cell> {
             ..
         } => Cell::new(Tone::Bad, "no MPS"),
         Gpu { cordoned: true, .. } => Cell::new(Tone::Warning, "cordoned"),
+        Gpu { taints, .. } if !taints.is_empty() => Cell::new(Tone::Warning, "tainted"),
         Gpu {
             used_from_outside: true,
             ..
@@ -181,6 +183,12 @@ fn notes(node: &Node, screen: &mut Screen) {
             if gpu.cordoned {
                 note(Tone::Warning, "it is also cordoned");
             }
+        }
+        for GpuTaint { taint, rule } in &gpu.taints {
+            note(
+                Tone::Warning,
+                &format!("DeviceTaintRule {rule} gives it the taint {taint}"),
+            );
         }
         if let Some(failure) = &gpu.mps_failure {
             note(Tone::Bad, failure);

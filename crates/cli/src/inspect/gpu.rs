@@ -5,18 +5,23 @@ use std::collections::BTreeMap;
 use aliquot_api::{GpuUuid, MigMode, MigPlacement};
 use serde::Serialize;
 
+use super::taints::GpuTaint;
 use crate::share::{Kind, Share, bytes};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Gpu {
     pub index: u32,
+    /// Its name in an allocation, and in a DeviceTaintRule.
+    pub device: String,
     pub uuid: GpuUuid,
     pub model: String,
     /// `None` while it is idle.
     pub mode: Option<Kind>,
     pub unhealthy: Option<String>,
     pub cordoned: bool,
+    /// It takes only the requests that tolerate all of these.
+    pub taints: Vec<GpuTaint>,
     /// Its whole node takes no new claims, for a cause in the node's notes or the report's outage.
     pub node_closed: bool,
     pub used_from_outside: bool,
@@ -49,6 +54,7 @@ impl Gpu {
         gpu: &aliquot_api::Gpu,
         shares: &[Share],
         cordoned: bool,
+        taints: Vec<GpuTaint>,
         node_closed: bool,
     ) -> Self {
         let mut instances = BTreeMap::new();
@@ -79,6 +85,7 @@ impl Gpu {
         let booked: u64 = shares.iter().map(|share| share.memory_bytes).sum();
         Self {
             index: gpu.index,
+            device: gpu.device_name(),
             uuid: gpu.uuid.clone(),
             model: gpu.product_name.clone(),
             mode: shares
@@ -87,6 +94,7 @@ impl Gpu {
                 .or(stays_in_mig.then_some(Kind::Mig)),
             unhealthy: gpu.unhealthy.clone(),
             cordoned,
+            taints,
             node_closed,
             used_from_outside: gpu.used_from_outside,
             mps_failure: gpu.mps_failure.clone(),
@@ -108,6 +116,7 @@ impl Gpu {
     pub fn is_closed(&self) -> bool {
         self.unhealthy.is_some()
             || self.cordoned
+            || !self.taints.is_empty()
             || self.node_closed
             || self.used_from_outside
             || (self.mps_failure.is_some() && self.mig_instances.is_empty())

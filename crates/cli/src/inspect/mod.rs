@@ -1,19 +1,21 @@
 //! `inspect`: the GPUs, what is booked on them, and what waits for them.
 //!
 //! Three lists are made, side by side: the ledgers, a table of the nodes, and the pending pods.
-//! Claims are read only for `-d`, which needs the names of their pods.
+//! So is one of the DeviceTaintRules. Claims are read only for `-d`, which needs the names of their pods.
 
 mod draw;
 mod gpu;
 mod holders;
 mod nodes;
 mod report;
+mod taints;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::Client;
 use kube::api::ListParams;
 
 use self::report::Report;
+use self::taints::Rules;
 use crate::cluster::{self, Connection, Namespaces};
 use crate::installation::{Installation, NotInstalled};
 use crate::output::{self, Output};
@@ -40,16 +42,18 @@ pub struct Args {
 pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
     let client = connection.client().await?;
     let (node, namespace) = (args.node.as_deref(), args.namespaces.only(connection));
-    let (ledgers, nodes, pending, outage) = tokio::join!(
+    let (ledgers, nodes, rules, pending, outage) = tokio::join!(
         ledgers::read(&client, node),
         nodes::read(&client, node),
+        Rules::read(&client),
         pending(&client, namespace),
         outage(&client),
     );
     let ledgers = ledgers?;
     let (nodes, pending) = (or_warn(nodes, "cordons"), or_warn(pending, "waiting pods"));
     let outage = or_warn(outage, "outages");
-    let mut report = Report::new(&ledgers, &nodes, outage, &pending, node, namespace);
+    let rules = or_warn(rules, "taints");
+    let mut report = Report::new(&ledgers, &nodes, &rules, outage, &pending, node, namespace);
     if args.details {
         let pods = holders::pods(&client, &ledgers, namespace).await;
         report.holders = Some(holders::list(
@@ -128,6 +132,7 @@ mod tests {
         Report::new(
             &fixture::ledgers(),
             &nodes.into(),
+            &Rules::default(),
             None,
             &pending,
             None,
@@ -159,7 +164,15 @@ mod tests {
             let mut ledger = fixture::ledgers().remove(1);
             ledger.spec.closed = closed;
             let nodes = [("node-2".into(), state)].into();
-            let report = Report::new(&[ledger], &nodes, outage, &[], None, None);
+            let report = Report::new(
+                &[ledger],
+                &nodes,
+                &Rules::default(),
+                outage,
+                &[],
+                None,
+                None,
+            );
             Screen::snapshot(false, |screen| draw::draw(&report, screen))
         };
         let well = || node(true, &[]);
@@ -190,6 +203,28 @@ mod tests {
             assert!(text.contains(cause) && !text.contains(" ok"), "{text}");
             assert!(text.contains("0 idle, 3 closed"), "{text}");
         }
+    }
+
+    #[test]
+    fn a_tainted_gpu_is_closed_and_names_its_taint_and_rule() {
+        let rule = |name: &str, pool, effect| {
+            let rule = json!({"deviceSelector": {"pool": pool, "device": "gpu-1"},
+                "taint": {"key": "example.com/repair", "value": "fan", "effect": effect}});
+            (name.to_owned(), serde_json::from_value(rule).unwrap())
+        };
+        let rules = vec![
+            rule("fan", "node-2", "NoSchedule"),
+            rule("trial", "node-2", "None"),
+            rule("elsewhere", "node-9", "NoExecute"),
+        ];
+        let (ledgers, rules) = ([fixture::ledgers().remove(1)], Rules::new(rules, &[]));
+        let report = Report::new(&ledgers, &[].into(), &rules, None, &[], None, None);
+        let taints = report.nodes[0].gpus.iter().map(|gpu| json!(gpu.taints));
+        let fan = json!({"key": "example.com/repair", "value": "fan", "effect": "NoSchedule", "rule": "fan"});
+        assert_eq!(json!(Vec::from_iter(taints)), json!([[], [fan], []]));
+        assert!(report.nodes[0].gpus[1].is_closed());
+        let text = Screen::snapshot(false, |screen| draw::draw(&report, screen));
+        assert!(text.contains("example.com/repair=fan:NoSchedule"), "{text}");
     }
 
     #[test]

@@ -10,6 +10,7 @@ use serde::Serialize;
 use super::gpu::Gpu;
 use super::holders::Holder;
 use super::nodes::{NodeState, Nodes};
+use super::taints::Rules;
 use crate::ledgers::Ledger;
 use crate::pods;
 use crate::share::Share;
@@ -77,6 +78,7 @@ impl Report {
     pub fn new(
         ledgers: &[Ledger],
         states: &Nodes,
+        rules: &Rules,
         outage: Option<&'static str>,
         pending: &[Pod],
         node: Option<&str>,
@@ -84,7 +86,7 @@ impl Report {
     ) -> Self {
         let nodes = ledgers
             .iter()
-            .map(|ledger| Node::new(ledger, states.get(ledger.node()), outage.is_some()));
+            .map(|ledger| Node::new(ledger, states.get(ledger.node()), rules, outage.is_some()));
         let nodes: Vec<_> = nodes.collect();
         let mut unsettled: Vec<_> = ledgers.iter().flat_map(unsettled).collect();
         unsettled.retain(|claim| namespace.is_none_or(|only| only == claim.namespace));
@@ -146,7 +148,7 @@ fn waiting(pod: &Pod) -> Option<Waiting> {
 }
 
 impl Node {
-    fn new(ledger: &Ledger, state: Option<&NodeState>, has_outage: bool) -> Self {
+    fn new(ledger: &Ledger, state: Option<&NodeState>, rules: &Rules, has_outage: bool) -> Self {
         let inventory = &ledger.status.inventory;
         let mut notes = Vec::new();
         if state.is_some_and(|state| !state.is_ready) {
@@ -198,6 +200,7 @@ impl Node {
                 gpu,
                 &shares.remove(&gpu.uuid).unwrap_or_default(),
                 cordon.covers(gpu),
+                rules.on(ledger, gpu),
                 is_closed,
             )
         });

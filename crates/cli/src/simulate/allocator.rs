@@ -76,6 +76,7 @@ impl Allocator {
             own_shm: None,
             containers: [].into(),
             excluded: [].into(),
+            tolerations: Vec::new(),
         };
         Ok(Claim {
             claim: ClaimRef {

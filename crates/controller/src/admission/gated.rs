@@ -2,7 +2,8 @@
 //!
 //! It drops them after the mutating webhooks and before the validating ones, so these reviews are
 //! mutating ones. A request without its `firstAvailable`, or a constraint without its only
-//! attribute, is invalid, so the API server refuses those itself. GPUs have no taints to tolerate.
+//! attribute, is invalid, so the API server refuses those itself.
+//! A request that has lost its `tolerations` only stays off more GPUs.
 
 use aliquot_dialect::{Dialects, SHORT_FORM};
 use anyhow::ensure;

@@ -1,4 +1,4 @@
-use aliquot_api::{API_VERSION, Allocated, ClaimUid, DRIVER, Grant, GrantId};
+use aliquot_api::{API_VERSION, Allocated, ClaimUid, DRIVER, Grant, GrantId, Toleration};
 use aliquot_dialect::CLAIM_ALIAS;
 use k8s_openapi::api::resource::v1::{DeviceAllocationResult, DeviceClaim, ResourceClaim};
 use kube::ResourceExt;
@@ -59,6 +59,8 @@ pub struct Device {
     pub request: String,
     pub name: String,
     pub admin: bool,
+    /// The request's. Kubernetes' eviction for a taint reads them from the allocation alone.
+    pub tolerations: Vec<Toleration>,
 }
 
 impl Claim {
@@ -125,9 +127,12 @@ impl Allocation {
 
     /// As a claim's `status.allocation`.
     pub fn to_json(&self, devices: &[Device], timestamp: Value) -> Value {
-        let results = devices.iter().map(|Device { request, name, admin }| {
-            let admin = admin.then_some(true);
-            json!({"request": request, "driver": DRIVER, "pool": self.node, "device": name, "adminAccess": admin})
+        let results = devices.iter().map(|device| {
+            json!({
+                "request": device.request, "driver": DRIVER, "pool": self.node, "device": device.name,
+                "adminAccess": device.admin.then_some(true),
+                "tolerations": Some(&device.tolerations).filter(|all| !all.is_empty()),
+            })
         });
         let parameters = json!({"apiVersion": API_VERSION, "kind": "Grant", "id": self.id, "grant": self.grant()});
         json!({

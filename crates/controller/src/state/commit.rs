@@ -36,14 +36,19 @@ impl State {
         for (wanted, requests) in ask.claims.into_iter().zip(placement.claims) {
             let gpus = self.fleet.cluster.gpus(placement.node);
             let devices = requests.iter().flat_map(|request| {
+                let mut wants = wanted.requests.iter().flatten();
+                let want = wants.find(|want| want.name == request.name);
                 request
                     .gpus
                     .keys()
                     .filter_map(|uuid| gpus.gpu(uuid))
-                    .map(|gpu| Device {
+                    .map(move |gpu| Device {
                         request: request.name.clone(),
                         name: gpu.device_name(),
                         admin: request.admin,
+                        tolerations: want
+                            .map(|want| want.tolerations.clone())
+                            .unwrap_or_default(),
                     })
             });
             let devices = devices.collect();

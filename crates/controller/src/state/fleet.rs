@@ -6,6 +6,7 @@ use aliquot_allocator::{Cluster, Interned, NodeId, Resources};
 use aliquot_api::GpuUuid;
 
 use super::book::Book;
+use super::taints::TaintRules;
 use crate::objects::{Allocation, Key, Ledger, MigProfiles};
 use crate::suit::Surroundings;
 
@@ -20,6 +21,7 @@ pub struct Fleet {
     pub opened: BTreeSet<NodeId>,
     /// Counts the changes to `cluster`.
     pub version: u64,
+    pub taint_rules: TaintRules,
     mig_profiles: Interned<MigProfiles>,
 }
 
@@ -112,7 +114,9 @@ impl Fleet {
                 id
             }
         };
-        let gpus = (self.sites[name].book.gpus()).restricted(&around.nodes[name].restrictions);
+        let gpus = (self.sites[name].book.gpus())
+            .restricted(&around.nodes[name].restrictions)
+            .tainted(self.taint_rules.reaching(name));
         if *self.cluster.gpus(id) != gpus {
             self.cluster.set_gpus(id, gpus);
             self.version += 1;

@@ -45,6 +45,7 @@ mod search;
 mod serve;
 mod settle;
 mod stuck;
+mod taints;
 mod tenancy;
 #[cfg(test)]
 mod tests;

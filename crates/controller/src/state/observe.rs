@@ -79,6 +79,9 @@ impl State {
             Change::Slice(delta) => self.apply(delta, now, Self::put_slice, |s| {
                 s.autoscalers.slices().chain(s.rivals.slices()).collect()
             }),
+            Change::TaintRule(delta) => self.apply(delta, now, Self::put_taint_rule, |s| {
+                s.fleet.taint_rules.keys()
+            }),
             Change::Disruption(delta) => {
                 self.apply(delta, now, Self::put_disruption, |s| s.preemption.budgets())
             }
@@ -141,11 +144,12 @@ impl State {
         self.put_rival(Rival::Slice(key), slice.and_then(Foothold::of_slice));
     }
 
-    fn put_class(&mut self, key: Key, class: Option<NamedClass>, _: Instant) {
+    fn put_class(&mut self, key: Key, class: Option<NamedClass>, now: Instant) {
         let (class, name) = class.map(|it| (it.class, it.extended)).unzip();
         let is_renamed = self.offer.extended_names.put(&key.name, name.flatten());
-        if replace(&mut self.offer.classes, key.name, class) || is_renamed {
+        if replace(&mut self.offer.classes, key.name.clone(), class) || is_renamed {
             self.accounts.follow_classes(&self.offer);
+            self.recompile_taint_rules(&key.name, now);
             // A budget may name it.
             self.accounts.version += 1;
             self.board.outdate(&Notice::Catalog);

@@ -142,6 +142,13 @@ impl Offer {
             class,
             count,
             admin: exact.admin_access == Some(true),
+            tolerations: exact
+                .tolerations
+                .iter()
+                .flatten()
+                .cloned()
+                .map(Into::into)
+                .collect(),
             selectors,
             policy: demand
                 .placement

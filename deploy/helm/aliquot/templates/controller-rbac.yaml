@@ -36,7 +36,7 @@ rules:
   resources: [events]
   verbs: [create, patch]
 - apiGroups: [resource.k8s.io]
-  resources: [deviceclasses, resourceslices]
+  resources: [deviceclasses, devicetaintrules, resourceslices]
   verbs: [list, watch]
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaims]

@@ -11,7 +11,7 @@ rules:
   resources: [events, namespaces, nodes, pods]
   verbs: [get, list]
 - apiGroups: [resource.k8s.io]
-  resources: [deviceclasses, resourceclaims]
+  resources: [deviceclasses, devicetaintrules, resourceclaims]
   verbs: [get, list]
 - apiGroups: [apps]
   resources: [daemonsets, deployments, replicasets]

@@ -44,6 +44,7 @@ mod security;
 mod shm;
 mod soak;
 mod survivors;
+mod taints;
 mod tenants;
 mod time_slicing;
 

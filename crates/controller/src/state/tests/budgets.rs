@@ -365,6 +365,7 @@ fn a_late_grant_that_reaches_its_claim_is_taken_back_if_it_overspends() {
         request,
         name,
         admin: false,
+        tolerations: Vec::new(),
     };
     let allocation =
         Allocation::new("n0".into(), id.clone(), grant).to_json(&[device], Value::Null);

@@ -18,4 +18,5 @@ mod promises;
 mod queueing;
 mod quotas;
 mod restrictions;
+mod taints;
 mod world;

@@ -38,6 +38,7 @@ fn claim((number, (config, count)): (usize, &(&str, usize))) -> Claim {
         own_shm: None,
         containers: Default::default(),
         excluded: Default::default(),
+        tolerations: Vec::new(),
     };
     Claim {
         claim: ClaimRef {

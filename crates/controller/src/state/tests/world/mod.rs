@@ -142,6 +142,7 @@ impl World {
             Change::Allowance(Delta::Listed(HashSet::new())),
             Change::Catalog(Delta::Listed(HashSet::new())),
             Change::Disruption(Delta::Listed(HashSet::new())),
+            Change::TaintRule(Delta::Listed(HashSet::new())),
             Change::Slice(Delta::Listed(HashSet::new())),
         ] {
             self.state.observe(change, self.now);
@@ -221,6 +222,7 @@ impl World {
             "allowance" => Change::Allowance(delta::<GpuAllowance, _>(key, object)),
             "catalog" => Change::Catalog(delta::<GpuCatalog, _>(key, object)),
             "slice" => Change::Slice(delta::<Slice, _>(key, object)),
+            "taint" => Change::TaintRule(delta::<kube::api::DynamicObject, _>(key, object)),
             "pdb" => Change::Disruption(delta::<policy::PodDisruptionBudget, _>(key, object)),
             _ => unreachable!("no kind {kind}"),
         };
