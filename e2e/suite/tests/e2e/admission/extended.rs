@@ -1,7 +1,9 @@
 //! Classes that pods ask for as extended resources, and MPS in the short form.
 
 use aliquot_api::DRIVER;
-use aliquot_e2e::{DeviceClass, Namespace, Node, Undo, dry_run, kubectl_line, opaque, until, yaml};
+use aliquot_e2e::{
+    DeviceClass, Namespace, Node, Undo, controller, dry_run, kubectl_line, opaque, until, yaml,
+};
 use k8s_openapi::api::core::v1::{self as core, ResourceQuota};
 use k8s_openapi::api::resource::v1 as resource;
 use kube::Api;
@@ -47,7 +49,7 @@ fn a_class_is_served_under_both_its_names_and_counted_once() {
     );
     assert_eq!(node.daemons().len(), 1);
 
-    // From 1.35, Kubernetes may refuse the claim before the controller can.
+    // Kubernetes 1.36 may refuse the claim before the controller can.
     let third = limited(&namespace, "third", &format!("{direct}: '1'")).create();
     until("the quota to stop the third", || {
         let reasons = ["OverQuota", "FailedResourceClaimCreation"];
@@ -116,4 +118,32 @@ fn other_drivers_and_device_plugins_keep_their_pods() {
     elsewhere["spec"]["nodeSelector"] = yaml("pool: other");
     assert!(is_served(&namespace, elsewhere));
     assert!(is_served(&namespace, pod(PREFIX, ours).manifest()));
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn while_the_webhook_is_down_others_are_admitted_and_a_pod_that_it_missed_is_told() {
+    let nodes = Node::lease_all();
+    let namespace = nodes[0].namespace();
+    let ours = DeviceClass::new("{memory: 2Gi}");
+    let pod = |resource: &str| limited(&namespace, "a", &format!("{resource}: '1'"));
+
+    let stopped = controller::scale(&nodes, 0);
+    for resource in [&format!("{PREFIX}/nic.example.com"), "example.com/fpga"] {
+        assert!(!is_served(&namespace, pod(resource).manifest()));
+    }
+    let default = pod(&format!("{PREFIX}/{DRIVER}")).manifest();
+    let classes = Api::<resource::DeviceClass>::all(aliquot_e2e::client());
+    for refusal in [
+        namespace.dry_run::<core::Pod>(default).unwrap_err(),
+        dry_run(&classes, class("new", DRIVER, "{}")).unwrap_err(),
+    ] {
+        assert_mentions(&refusal, &["failed calling webhook"]);
+    }
+    dry_run(&classes, class("new", "nic.example.com", "{}")).unwrap();
+    let missed = pod(&format!("{PREFIX}/{}", ours.name())).create();
+
+    drop(stopped);
+    let reason = missed.wait_for_verdict("NoClaim");
+    assert_mentions(&reason, &[ours.name(), "Create the pod again"]);
 }
