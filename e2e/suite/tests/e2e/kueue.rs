@@ -114,6 +114,9 @@ fn a_suspended_job_or_a_gated_pod_takes_no_gpu_and_runs_when_it_is_let_go() {
     // The last Job again, with a wish that becomes a selector.
     let mut old = objects.last().unwrap().clone();
     old["metadata"]["name"] = "converted".into();
+    // The other pods may book too much of that GPU's compute, but not of its memory.
+    old["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"] =
+        json!({"nvidia.com/gpu": 1, "nvidia.com/gpumem": 1000});
     old["spec"]["template"]["metadata"]["annotations"] =
         json!({"nvidia.com/use-gpuuuid": node.gpus()[3].uuid});
     let ran = with_file(&old.to_string(), |file| {
