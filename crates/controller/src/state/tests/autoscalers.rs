@@ -117,6 +117,7 @@ fn a_value_that_the_watch_has_yet_to_show_is_not_overwritten() {
 #[test]
 fn admin_access_keeps_no_node() {
     let mut world = World::new(&[1]);
+    world.entitle_to_admin_access("ns");
     world.claim("monitor", json!({"adminAccess": true}), json!({}));
     world.pod("monitor", &["monitor"], json!({}));
     assert_eq!(annotations(&mut world, 2), ["", ""]);
