@@ -1,6 +1,6 @@
 //! The nodes, and the questions that can be asked of them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
 
 use aliquot_api::{ClaimRef, ClaimUid, GpuUuid, GrantedRequest};
@@ -50,6 +50,8 @@ pub struct Supposed {
 #[derive(Debug, Default)]
 pub struct Cluster {
     sites: Vec<Site>,
+    /// The nodes as they really are, while they are supposed to be otherwise.
+    real_sites: BTreeMap<NodeId, Site>,
     removed: BTreeSet<NodeId>,
     topologies: Interned<Topology>,
     geometries: Interned<Geometry>,
@@ -133,17 +135,21 @@ impl Cluster {
         self.place_on(pod, nodes.iter().copied(), suits)
     }
 
-    /// Where `pod` would go on one node, if that were as `supposed`.
-    pub fn place_if(&mut self, pod: &Pod, id: NodeId, supposed: Supposed) -> Option<Placement> {
-        let real = take(&mut self.sites[id.0]);
+    /// Has [`Self::place`] and [`Self::place_among`] take the node to be as `supposed`. Nothing else
+    /// may be asked or changed until [`Self::stop_supposing`].
+    pub fn suppose(&mut self, id: NodeId, supposed: Supposed) {
         let site = &mut self.sites[id.0];
+        let real = self.real_sites.entry(id).or_insert_with(|| take(site));
         (site.topology, site.make) = (real.topology.clone(), real.make);
         site.uuids = real.uuids.clone();
         (site.total, site.free, site.holds) = (real.total, supposed.free, supposed.holds);
         site.set_node(supposed.gpus);
-        let placement = self.place_among(pod, &[id], |_| true);
-        self.sites[id.0] = real;
-        placement
+    }
+
+    pub fn stop_supposing(&mut self) {
+        for (id, real) in take(&mut self.real_sites) {
+            self.sites[id.0] = real;
+        }
     }
 
     /// Why [`Self::place`] finds nothing, and what would fit. `suits` is asked of every node with GPUs.

@@ -1,19 +1,43 @@
 //! The controller: allocates GPUs to claims in kube-scheduler's place, and releases them again.
 //!
-//! [`watch`] turns API objects into [`objects`]. [`state`] decides from those, in memory and with no
-//! I/O. [`writes`] carries its decisions out, and reports back. [`admission`] is the webhook.
+//! Data flows one way, and each module below imports only those that are listed before it.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`model`] | Our own small forms of API objects, of changes and of writes. |
+//! | [`request`] | Resolves claims into what the allocator is asked for. |
+//! | [`work`] | What a change has left to do. |
+//! | [`cache`] | The cluster as the watches show it. |
+//! | [`quota`] | What budgets and ResourceQuotas allow, and what is in use. |
+//! | [`ledger`] | Grants, from assumed to released. Only `ledger/edits.rs` changes a ledger. |
+//! | [`evict`] | Every eviction, whatever its cause. |
+//! | [`nodes`] | Which nodes take claims, and what an upgrade or a drain needs. |
+//! | [`cluster`] | The six parts above, in one place. |
+//! | [`snapshot`] | The allocator's view of the nodes, and the GPUs that are held for waiting pods. |
+//! | [`schedule`] | The queue, placing and preemption. `schedule/cycle.rs` decides a pod's next phase. |
+//! | [`status`] | The catalog, allowances and budgets' status. |
+//! | [`engine`] | Passes changes through all of those. It does no I/O and reads no clock. |
+//! | [`io`] | Watches, writes and the leader's Lease. |
+//! | [`admission`] | The webhook. |
 #![forbid(unsafe_code)]
 
 mod admission;
-mod leader;
-mod objects;
-mod state;
-mod suit;
+mod cache;
+mod cluster;
+mod engine;
+mod evict;
+mod io;
+mod ledger;
+mod model;
+mod nodes;
+mod quota;
+mod request;
+mod schedule;
+mod snapshot;
+mod status;
 mod telemetry;
 mod uninstall;
-mod wants;
-mod watch;
-mod writes;
+mod work;
 
 use std::time::{Duration, Instant};
 
@@ -25,10 +49,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 use tracing::{info, warn};
 
-use crate::leader::{Candidate, Term};
-use crate::state::State;
+use crate::engine::Engine;
+use crate::io::{Candidate, Term, Writer, watch};
 use crate::telemetry::Telemetry;
-use crate::writes::Writer;
 
 /// How often timers are looked at. Nothing on a pod's usual path waits for one.
 const TICK: Duration = Duration::from_millis(250);
@@ -59,11 +82,11 @@ pub struct Args {
     log_level: tracing::Level,
 
     #[command(subcommand)]
-    errand: Option<Errand>,
+    command: Option<Command>,
 }
 
 #[derive(Debug, clap::Subcommand)]
-enum Errand {
+enum Command {
     /// Instead of allocating, fail unless Aliquot can be removed without harm.
     CheckUninstall,
 }
@@ -77,7 +100,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let client = Client::try_default()
         .await
         .context("cannot reach Kubernetes")?;
-    if let Some(Errand::CheckUninstall) = args.errand {
+    if let Some(Command::CheckUninstall) = args.command {
         return uninstall::check(client, &args.namespace).await;
     }
     let telemetry = Telemetry::new();
@@ -139,32 +162,30 @@ async fn allocate(
     args: &Args,
     telemetry: &Telemetry,
 ) -> anyhow::Result<()> {
-    let evictor = writes::evictor().await?;
-    let writer = Writer::new(client.clone(), evictor, &args.namespace, &args.identity);
+    let writer = Writer::new(client.clone(), &args.namespace, &args.identity).await?;
     let mut changes = watch::all(&client);
-    let mut state = State::new(&args.namespace, args.admission.dialects.clone());
+    let dialects = args.admission.dialects.clone();
+    let mut engine = Engine::new(&args.namespace, dialects, Instant::now(), Timestamp::now());
     if args.admission.webhook_port.is_some() {
-        state.expect_webhook();
+        engine.expect_webhook();
     }
-    state.tell_time(Timestamp::now().as_second());
     let mut writing = JoinSet::new();
     let mut ticks = tokio::time::interval(TICK);
     loop {
         tokio::select! {
-            Some(change) = changes.next() => state.observe(change, Instant::now()),
-            Some(outcome) = writing.join_next() => state.complete(outcome?, Instant::now()),
+            Some(change) = changes.next() => engine.observe(change, Instant::now()),
+            Some(outcome) = writing.join_next() => engine.complete(outcome?, Instant::now()),
             _ = ticks.tick() => {
-                state.tell_time(Timestamp::now().as_second());
-                state.tick(Instant::now());
-                telemetry.record(state.pulse(), Instant::now());
+                engine.tick(Instant::now(), Timestamp::now());
+                telemetry.record(engine.stats(), Instant::now());
             }
         }
         let waiting = std::iter::from_fn(|| changes.next().now_or_never().flatten());
         waiting
             .take(BATCH)
-            .for_each(|change| state.observe(change, Instant::now()));
+            .for_each(|change| engine.observe(change, Instant::now()));
 
-        let writes = state.decide(Instant::now());
+        let writes = engine.decide(Instant::now());
         // A grant that was stored after the term must not reach its claim. The next leader may have
         // counted budgets without it.
         if !term.is_current() {

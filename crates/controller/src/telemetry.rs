@@ -14,30 +14,32 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
+use crate::model::Reason;
+
 /// Many times the longest decision, which is the first on a large cluster.
 const STUCK_AFTER: Duration = Duration::from_secs(60);
 
-/// What the main loop says of itself at each tick.
+/// What the engine reports at each tick.
 #[derive(Debug, Default)]
-pub struct Pulse {
+pub struct Stats {
     pub has_listed: bool,
-    pub census: Census,
-    /// How long each pod took that has got its GPUs since the last pulse.
+    pub waiting: WaitingPods,
+    /// How long each pod took that has got its GPUs since the last tick.
     pub allocations: Vec<Duration>,
 }
 
-/// Who waits.
+/// The pods that have been told why they wait.
 #[derive(Clone, Debug, Default)]
-pub struct Census {
+pub struct WaitingPods {
     /// How many claims, by the reason in their pods' condition.
-    pub waiting: BTreeMap<&'static str, i64>,
+    pub claims: BTreeMap<Reason, i64>,
     /// When the pod that has waited longest was created, in seconds since the epoch.
     pub oldest: Option<i64>,
 }
 
 pub struct Telemetry {
     /// `None` on a standby.
-    last: Mutex<Option<(Instant, Pulse)>>,
+    last: Mutex<Option<(Instant, Stats)>>,
     awaits_webhook: AtomicBool,
     has_led: AtomicBool,
     allocation_duration: Histogram,
@@ -61,11 +63,11 @@ impl Telemetry {
         Ok(aliquot_telemetry::serve(listener, routes).await?)
     }
 
-    pub fn record(&self, pulse: Pulse, now: Instant) {
-        for took in &pulse.allocations {
+    pub fn record(&self, stats: Stats, now: Instant) {
+        for took in &stats.allocations {
             self.allocation_duration.observe(took.as_secs_f64());
         }
-        *self.last() = Some((now, pulse));
+        *self.last() = Some((now, stats));
     }
 
     /// Notes that this replica has lost the Lease.
@@ -78,7 +80,7 @@ impl Telemetry {
         self.awaits_webhook.store(awaits, Ordering::Relaxed);
     }
 
-    fn last(&self) -> MutexGuard<'_, Option<(Instant, Pulse)>> {
+    fn last(&self) -> MutexGuard<'_, Option<(Instant, Stats)>> {
         self.last.lock().expect("nothing panics under this lock")
     }
 }
@@ -101,7 +103,7 @@ impl Subject for Telemetry {
         match &*self.last() {
             // A replica that turned unready for its next term would take the webhook away.
             _ if self.has_led.load(Ordering::Relaxed) => Ok(()),
-            Some((_, pulse)) if !pulse.has_listed => Err("still reading the cluster".into()),
+            Some((_, stats)) if !stats.has_listed => Err("still reading the cluster".into()),
             _ => Ok(()),
         }
     }
@@ -119,20 +121,24 @@ impl Subject for Telemetry {
             self.allocation_duration.clone(),
         );
         // Until it has read the cluster, it does not know who waits.
-        let Some((_, Pulse { census, .. })) = last.as_ref().filter(|(_, it)| it.has_listed) else {
+        let Some((_, Stats { waiting: pods, .. })) = last.as_ref().filter(|(_, it)| it.has_listed)
+        else {
             return;
         };
 
-        let waiting = Family::<[(&str, &str); 1], Gauge>::default();
-        for (reason, claims) in &census.waiting {
-            waiting.get_or_create(&[("reason", *reason)]).set(*claims);
+        let waiting = Family::<[(&str, String); 1], Gauge>::default();
+        for reason in Reason::ALL {
+            let claims = pods.claims.get(&reason).copied().unwrap_or(0);
+            waiting
+                .get_or_create(&[("reason", reason.to_string())])
+                .set(claims);
         }
         registry.register("claims_waiting", "Claims that wait for GPUs", waiting);
         let now = k8s_openapi::jiff::Timestamp::now().as_second();
         registry.register(
             "oldest_wait_seconds",
             "The age of the oldest pod that waits for GPUs",
-            ConstGauge::new(census.oldest.map_or(0, |created| (now - created).max(0))),
+            ConstGauge::new(pods.oldest.map_or(0, |created| (now - created).max(0))),
         );
     }
 }
@@ -146,11 +152,11 @@ mod tests {
         let telemetry = Telemetry::new();
         assert!(telemetry.is_ready().await.is_ok());
         for has_listed in [false, true] {
-            let pulse = Pulse {
+            let stats = Stats {
                 has_listed,
-                ..Pulse::default()
+                ..Stats::default()
             };
-            telemetry.record(pulse, Instant::now());
+            telemetry.record(stats, Instant::now());
             assert_eq!(telemetry.is_ready().await.is_ok(), has_listed);
             let (mut registry, mut text) = (Registry::default(), String::new());
             telemetry.measure(&mut registry).await;
@@ -162,19 +168,19 @@ mod tests {
     #[tokio::test]
     async fn a_leader_whose_loop_has_stopped_is_not_live() {
         let telemetry = Telemetry::new();
-        telemetry.record(Pulse::default(), Instant::now());
+        telemetry.record(Stats::default(), Instant::now());
         assert!(telemetry.is_live().await.is_ok());
-        telemetry.record(Pulse::default(), Instant::now() - STUCK_AFTER * 2);
+        telemetry.record(Stats::default(), Instant::now() - STUCK_AFTER * 2);
         assert!(telemetry.is_live().await.is_err());
     }
 
     #[tokio::test]
     async fn a_replica_that_has_lost_the_lease_stays_live_and_ready() {
         let telemetry = Telemetry::new();
-        telemetry.record(Pulse::default(), Instant::now() - STUCK_AFTER * 2);
+        telemetry.record(Stats::default(), Instant::now() - STUCK_AFTER * 2);
         telemetry.stand_by();
         assert!(telemetry.is_live().await.is_ok());
-        telemetry.record(Pulse::default(), Instant::now());
+        telemetry.record(Stats::default(), Instant::now());
         assert!(telemetry.is_ready().await.is_ok());
     }
 }

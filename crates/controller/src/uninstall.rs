@@ -12,8 +12,8 @@ use kube::api::{ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep};
 
-use crate::objects::{Protection, ScaleDownAnnotations};
-use crate::writes::set_daemon_budget;
+use crate::io::set_daemon_budget;
+use crate::model::{KeptFrom, ScaleDownAnnotations};
 
 /// Well within the 5 minutes that Helm gives a hook.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -84,7 +84,7 @@ async fn clear_nodes(nodes: &Api<Node>, start: Instant) -> anyhow::Result<()> {
         let listed = nodes.list_metadata(&ListParams::default()).await;
         let listed = listed.context("cannot list the Nodes")?;
         let patches = listed.into_iter().filter_map(|node| {
-            let patch = ScaleDownAnnotations::of(&node.metadata).patch(Protection::default())?;
+            let patch = ScaleDownAnnotations::of(&node.metadata).patch(KeptFrom::default())?;
             Some((node.name_any(), Patch::Merge(patch)))
         });
         let failures = stream::iter(patches).map(async |(name, patch)| {

@@ -9,19 +9,19 @@ use serde_json::Value;
 use super::cluster::Cluster;
 use super::gated;
 use super::review::{Admitted, Subject};
-use crate::objects::gpu_config;
-use crate::wants::{self, Offer};
+use crate::model::gpu_config;
+use crate::request::{self, Classes};
 
 pub fn check_claim(cluster: &Cluster, subject: &Subject) -> anyhow::Result<Admitted> {
     let (path, devices) = devices(subject)?;
     configs(subject, path)?;
     gated::check_admin_access(subject, &devices)?;
-    offer(cluster, &devices).check_configs(&devices)?;
+    classes(cluster, &devices).check_configs(&devices)?;
     Ok(Admitted::default())
 }
 
 pub fn check_class(subject: &Subject) -> anyhow::Result<Admitted> {
-    wants::check_class_config(&configs(subject, "spec")?).context("spec.config")?;
+    request::check_class_config(&configs(subject, "spec")?).context("spec.config")?;
     Ok(Admitted::default())
 }
 
@@ -54,16 +54,16 @@ fn configs(subject: &Subject, path: &str) -> anyhow::Result<GpuConfig> {
     Ok(merged)
 }
 
-/// With the classes that the claim names.
-pub fn offer(cluster: &Cluster, devices: &DeviceClaim) -> Offer {
-    let mut offer = Offer::default();
-    for name in wants::class_names(devices) {
-        if !offer.classes.contains_key(name) {
+/// The classes that the claim names.
+pub fn classes(cluster: &Cluster, devices: &DeviceClaim) -> Classes {
+    let mut classes = Classes::default();
+    for name in request::class_names(devices) {
+        if !classes.by_name.contains_key(name) {
             let class = cluster.class(name);
-            offer
-                .classes
+            classes
+                .by_name
                 .extend(class.map(|class| (name.clone(), class)));
         }
     }
-    offer
+    classes
 }

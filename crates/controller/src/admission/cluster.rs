@@ -20,7 +20,7 @@ use serde_json::json;
 use tracing::warn;
 
 use super::device_plugins::DevicePlugins;
-use crate::objects::{Class, ExtendedName, ExtendedNames};
+use crate::model::{Class, ExtendedName, ExtendedNames};
 
 /// How long after its review a class may still be on its way to the watch.
 const CLASS_EXPECTED_FOR: Duration = Duration::from_secs(1);

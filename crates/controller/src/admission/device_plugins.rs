@@ -17,8 +17,8 @@ use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 use tracing::warn;
 
-use crate::objects::Node;
-use crate::suit::{Labels, Rules};
+use crate::model::Node;
+use crate::model::{Labels, Rules};
 
 pub struct DevicePlugins {
     wanted: watch::Sender<BTreeSet<String>>,

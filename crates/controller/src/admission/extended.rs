@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use super::cluster::Cluster;
 use super::pods;
 use super::review::{Admitted, Subject};
-use crate::objects::Class;
+use crate::model::Class;
 
 /// A class and its pod are often applied together, and the pod may get here before the class does.
 const WATCH_LAG: Duration = Duration::from_millis(250);

@@ -12,10 +12,10 @@ use kube::ResourceExt;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::claims::{devices, offer};
+use super::claims::{classes, devices};
 use super::cluster::Cluster;
 use super::review::{Admitted, Subject};
-use crate::objects::{Class, EXTENDED_NAME, is_extended_resource};
+use crate::model::{Class, EXTENDED_NAME, is_extended_resource};
 
 /// Tells the validating review that a request had `adminAccess`.
 const ADMIN_ACCESS: &str = "aliquot.dev/admin-access";
@@ -23,7 +23,7 @@ const ADMIN_ACCESS: &str = "aliquot.dev/admin-access";
 /// Writes what `capacity.requests` says into fields that no API server drops.
 pub fn keep_capacity(cluster: &Cluster, subject: &Subject) -> anyhow::Result<Admitted> {
     let (path, before) = devices(subject)?;
-    let after = offer(cluster, &before).spell_out_capacity(&before)?;
+    let after = classes(cluster, &before).spell_out_capacity(&before)?;
     // Both sides lack the fields that our types do not know, so the patch leaves those alone.
     let [before, after] = [before, after].map(|devices| {
         let keys = path.rsplit('.');
@@ -35,11 +35,11 @@ pub fn keep_capacity(cluster: &Cluster, subject: &Subject) -> anyhow::Result<Adm
 /// Refuses the other such fields that Aliquot cannot serve, and notes `adminAccess`.
 pub fn review_claim(cluster: &Cluster, subject: &Subject) -> anyhow::Result<Admitted> {
     let (_, devices) = devices(subject)?;
-    let offer = offer(cluster, &devices);
-    offer.check_gated_fields(&devices)?;
+    let classes = classes(cluster, &devices);
+    classes.check_gated_fields(&devices)?;
     let mut noted = subject.object.clone();
     let metadata = &mut noted["metadata"];
-    if offer.asks_for_admin_access(&devices) {
+    if classes.asks_for_admin_access(&devices) {
         metadata["annotations"][ADMIN_ACCESS] = "true".into();
     } else if let Some(all) = metadata
         .get_mut("annotations")

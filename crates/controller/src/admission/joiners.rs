@@ -20,8 +20,8 @@ use tokio::time::sleep;
 
 use super::cluster::Cluster;
 use super::review::Admitted;
-use crate::objects::Claim;
-use crate::wants::{self, Offer};
+use crate::model::Claim;
+use crate::request::{self, Classes};
 
 /// Kubernetes sets no limit, but a pod's claims must all be met by one node. A pod with more is
 /// refused, since it could hide a claim among those that were not read.
@@ -69,7 +69,7 @@ impl Reader {
             .take_until(sleep(DEADLINE))
             .collect()
             .await;
-        Ok(wants::held(claims.iter().flatten()))
+        Ok(request::held(claims.iter().flatten()))
     }
 
     async fn read(&self, namespace: &str, name: &str) -> Option<Claim> {
@@ -88,15 +88,15 @@ fn is_name(text: &str) -> bool {
 }
 
 pub fn check(cluster: &Cluster, held: &Charge) -> anyhow::Result<Admitted> {
-    let mut offer = Offer::default();
+    let mut classes = Classes::default();
     for (measure, _) in held.iter() {
         if let Measure::Class(name) = measure {
-            offer
-                .classes
+            classes
+                .by_name
                 .extend(cluster.class(&name).map(|class| (name, class)));
         }
     }
-    offer.check_maximums(held)?;
+    classes.check_maximums(held)?;
     Ok(Admitted::default())
 }
 

@@ -11,7 +11,7 @@ use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
-use crate::objects::Class;
+use crate::model::Class;
 
 /// The chart's entry for claims with a size.
 const WEBHOOK: &str = "sizes.aliquot.dev";

@@ -25,8 +25,8 @@ use serde_json::json;
 use tracing::{info, warn};
 
 use super::cluster::mirror;
-use crate::objects::{Class, GENERATED, ORIGIN, Origin};
-use crate::writes::{note, recorder};
+use crate::io::{note, recorder};
+use crate::model::{Class, GENERATED, ORIGIN, Origin};
 
 /// Enough to keep up with the workload controllers, whose pods these are.
 const MAX_IN_FLIGHT: u16 = 16;

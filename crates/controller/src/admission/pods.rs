@@ -10,7 +10,7 @@ use k8s_openapi::api::resource::v1::DeviceClaim;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::claims::offer;
+use super::claims;
 use super::cluster::Cluster;
 use super::extended::{Asked, bounded_classes, no_class};
 use super::review::{Admitted, Subject};
@@ -53,7 +53,7 @@ pub fn admit(
     }
     if !classes.is_empty() {
         let devices = DeviceClaim::deserialize(&admitted.claim["devices"])?;
-        let checked = offer(cluster, &devices).check_configs(&devices);
+        let checked = claims::classes(cluster, &devices).check_configs(&devices);
         let classes = classes.join(" or ");
         checked.with_context(|| format!("the pod does not suit DeviceClass {classes}"))?;
     }
@@ -90,7 +90,7 @@ fn hidden_shm(cluster: &Cluster, admitted: &Translation) -> Option<String> {
             && mounts.any(|mount| Path::new(&mount.mount_path) == Path::new("/dev/shm"))
     })?;
     let devices = DeviceClaim::deserialize(&admitted.claim["devices"]).ok()?;
-    offer(cluster, &devices).asks_for_mps(&devices).then(|| {
+    claims::classes(cluster, &devices).asks_for_mps(&devices).then(|| {
         format!(
             "container {}: on this cluster's nodes with a driver older than {}, MPS hides the volume at /dev/shm",
             container.name,

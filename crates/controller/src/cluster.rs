@@ -1,0 +1,68 @@
+//! All that the scheduler decides from, and the parts that carry out its decisions.
+//!
+//! A function that takes `&Cluster` can change nothing and write nothing.
+
+use std::collections::BTreeSet;
+use std::mem::take;
+use std::sync::Arc;
+use std::time::Instant;
+
+use aliquot_dialect::Dialects;
+
+use crate::cache::Cache;
+use crate::evict::Evictions;
+use crate::ledger::Ledgers;
+use crate::model::{EvictionCause, Key, PodRef};
+use crate::nodes::{Availability, Drains};
+use crate::quota::Quotas;
+use crate::work::Work;
+
+pub struct Cluster {
+    /// When the change, the tick or the decision that is being handled began.
+    pub now: Instant,
+    pub cache: Cache,
+    pub quotas: Quotas,
+    pub ledgers: Ledgers,
+    pub evictions: Evictions,
+    pub nodes: Availability,
+    pub drains: Drains,
+    pub work: Work,
+}
+
+impl Cluster {
+    pub fn new(namespace: &str, dialects: Arc<Dialects>, now: Instant) -> Self {
+        Self {
+            now,
+            cache: Cache::default(),
+            quotas: Quotas::new(dialects),
+            ledgers: Ledgers::default(),
+            evictions: Evictions::default(),
+            nodes: Availability::new(namespace),
+            drains: Drains::default(),
+            work: Work::default(),
+        }
+    }
+
+    pub fn reconcile(&mut self, node: &str) {
+        let (cache, work) = (&self.cache, &mut self.work);
+        self.nodes
+            .review(node, self.now, cache, &mut self.ledgers, work);
+        self.ledgers.reconcile(node, cache, &mut self.quotas, work);
+    }
+
+    /// The nodes that have changed since the last call, or that have gained or lost a pod.
+    pub fn take_changed_nodes(&mut self) -> BTreeSet<String> {
+        self.drains.observe(&self.work.nodes);
+        take(&mut self.work.nodes)
+    }
+
+    pub fn deallocate(&mut self, claim: &Key) -> bool {
+        self.ledgers
+            .claims
+            .deallocate(claim, &self.cache, &mut self.work)
+    }
+
+    pub fn evict(&mut self, pod: PodRef, cause: EvictionCause) -> bool {
+        self.evictions.evict(pod, cause, self.now, &mut self.work)
+    }
+}

@@ -1,0 +1,182 @@
+//! Everything that the controller knows and decides. It does no I/O and reads no clock.
+//!
+//! Changes, the outcomes of writes and ticks only leave [`Work`](crate::work::Work).
+//! [`Engine::decide`] does that work, and returns the writes that follow from it.
+
+mod observe;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashSet;
+use std::mem::{Discriminant, replace, take};
+use std::sync::Arc;
+use std::time::Instant;
+
+use aliquot_dialect::Dialects;
+use k8s_openapi::jiff::Timestamp;
+
+use crate::cluster::Cluster;
+use crate::model::{Change, EvictionCause, Outcome, Write};
+use crate::nodes::{Autoscalers, DaemonBudget};
+use crate::schedule::Scheduler;
+use crate::status::Publisher;
+use crate::telemetry::Stats;
+
+pub struct Engine {
+    /// The kinds that have been listed. Nothing is decided until all have.
+    listed: HashSet<Discriminant<Change>>,
+    cluster: Cluster,
+    scheduler: Scheduler,
+    publisher: Publisher,
+    autoscalers: Autoscalers,
+    daemon_budget: DaemonBudget,
+}
+
+impl Engine {
+    pub fn new(namespace: &str, dialects: Arc<Dialects>, now: Instant, time: Timestamp) -> Self {
+        let mut cluster = Cluster::new(namespace, dialects, now);
+        cluster.cache.time_of_day = time.as_second();
+        let (listed, scheduler, publisher, autoscalers) = Default::default();
+        Self {
+            listed,
+            cluster,
+            scheduler,
+            publisher,
+            autoscalers,
+            daemon_budget: DaemonBudget::new(namespace),
+        }
+    }
+
+    /// Says that this controller serves the webhook.
+    pub fn expect_webhook(&mut self) {
+        self.scheduler.missed.expect_webhook();
+    }
+
+    /// The writes that bring the cluster closer to what it should be.
+    pub fn decide(&mut self, now: Instant) -> Vec<Write> {
+        let Self {
+            cluster,
+            scheduler,
+            publisher,
+            ..
+        } = self;
+        cluster.now = now;
+        if !cluster.cache.has_synced {
+            return Vec::new();
+        }
+        if let Some(writes) = cluster.ledgers.fence.doubt() {
+            return writes;
+        }
+
+        cluster.work.writes.extend(self.daemon_budget.write(now));
+        let (changed, must_recount) = cluster.quotas.take_changed();
+        for (node, _) in cluster.ledgers.iter().take_while(|_| must_recount) {
+            cluster
+                .ledgers
+                .count(node, &cluster.cache, &mut cluster.quotas);
+        }
+        if !changed.is_empty() {
+            scheduler.requeue_below(&changed, cluster);
+        }
+        // Ledgers come first, so that a grant that one has lost is back before its GPU is offered.
+        for node in cluster.work.ledgers.clone() {
+            cluster.reconcile(&node);
+            scheduler.observe_ledger(&node, cluster);
+        }
+        if (cluster.ledgers).advance_fence(cluster.quotas.has_limits(), now, &mut cluster.work) {
+            scheduler.requeue_awaiting_budgets(cluster);
+        }
+
+        scheduler.run(cluster);
+
+        for node in take(&mut cluster.work.ledgers) {
+            cluster.work.writes.extend(cluster.ledgers.flush(&node));
+        }
+        publisher.publish(cluster, &mut scheduler.snapshot);
+        take(&mut cluster.work.writes)
+    }
+
+    /// Takes in how a write went.
+    pub fn complete(&mut self, outcome: Outcome, now: Instant) {
+        let Self {
+            cluster,
+            scheduler,
+            publisher,
+            ..
+        } = self;
+        cluster.now = now;
+        let (cache, ledgers, work) = (&cluster.cache, &mut cluster.ledgers, &mut cluster.work);
+        match outcome {
+            Outcome::Ledger(node, result) => {
+                for failed in ledgers.written(&node, result.as_deref(), now, cache, work) {
+                    scheduler.allocation_ended(&failed, result.as_ref().err(), cluster);
+                }
+            }
+            Outcome::Claim(key, result) => {
+                if let Some(allocate) = ledgers.claims.end(&key, cache, work) {
+                    scheduler.allocation_ended(&allocate, result.as_ref().err(), cluster);
+                }
+                // The watch may have shown since that the claim is gone.
+                if let Ok(claim) = result
+                    && cluster
+                        .cache
+                        .claim(&key)
+                        .is_some_and(|it| it.uid == claim.uid)
+                {
+                    self.put_claim(key, Some(*claim));
+                }
+            }
+            Outcome::Eviction(eviction, result) => {
+                if let Some(is_leaving) = cluster.evictions.answered(&eviction, result, now, work) {
+                    scheduler.eviction_ended(&eviction, is_leaving, cluster);
+                }
+            }
+            Outcome::Condition(pod, result) => scheduler.condition_written(&pod, result, cluster),
+            Outcome::Replacement(pod, read) => scheduler.replacement_read(&pod, read),
+            Outcome::Published(object, result) => publisher.written(&object, result.is_ok()),
+            Outcome::Leads(leads) => ledgers.fence.lease_read(leads),
+            Outcome::NodeUpdate(node) => self.autoscalers.written(&node),
+            Outcome::Done => {}
+        }
+    }
+
+    /// Acts on every deadline that has passed.
+    pub fn tick(&mut self, now: Instant, time: Timestamp) {
+        let Self {
+            cluster,
+            scheduler,
+            publisher,
+            ..
+        } = self;
+        cluster.now = now;
+        let before = replace(&mut cluster.cache.time_of_day, time.as_second());
+        if cluster.cache.has_synced && before != time.as_second() {
+            for node in cluster.ledgers.pass_deadlines(before, &cluster.cache) {
+                scheduler.observe_deadline(&node, cluster);
+            }
+        }
+        if cluster.evictions.expire(now) {
+            scheduler.observe_change();
+        }
+        let Cluster {
+            cache,
+            ledgers,
+            nodes,
+            evictions,
+            work,
+            ..
+        } = cluster;
+        nodes.tick(now, work);
+        for pod in nodes.blocking_upgrades(cache, ledgers) {
+            evictions.evict(pod.reference(), EvictionCause::DriverUpgrade, now, work);
+        }
+        cluster.drains.tick(now, cache, work);
+        self.autoscalers.tick(now, cache, ledgers, work);
+        scheduler.tick(cluster);
+        publisher.tick();
+    }
+
+    pub fn stats(&mut self) -> Stats {
+        self.scheduler.stats(&self.cluster)
+    }
+}

@@ -1,0 +1,8 @@
+//! The engine's connection to the API server: watches, writes and the leader's Lease.
+
+mod leader;
+pub mod watch;
+mod write;
+
+pub use self::leader::{Candidate, Term};
+pub use self::write::{Writer, note, recorder, set_daemon_budget};

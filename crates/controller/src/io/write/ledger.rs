@@ -1,0 +1,61 @@
+use aliquot_api::{LedgerSpec, NodeAllocationState};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::api::{Patch, PatchParams, PostParams};
+use kube::{Api, Client};
+use serde_json::{Value, json};
+
+use crate::model::Edit;
+
+pub(super) async fn create(
+    client: &Client,
+    node: &str,
+    node_uid: &str,
+    fence: String,
+) -> kube::Result<NodeAllocationState> {
+    let mut ledger = NodeAllocationState::new(node, LedgerSpec::default());
+    ledger.spec.fence = Some(fence);
+    ledger.metadata.owner_references = Some(vec![OwnerReference {
+        api_version: "v1".into(),
+        kind: "Node".into(),
+        name: node.into(),
+        uid: node_uid.into(),
+        ..OwnerReference::default()
+    }]);
+    Api::all(client.clone())
+        .create(&PostParams::default(), &ledger)
+        .await
+}
+
+/// Tests the generation rather than the resourceVersion, which the plugin's writes change too.
+pub(super) async fn edit(
+    client: &Client,
+    node: &str,
+    uid: &str,
+    generation: i64,
+    edits: &[Edit],
+) -> kube::Result<NodeAllocationState> {
+    let preamble = [
+        json!({"op": "test", "path": "/metadata/uid", "value": uid}),
+        json!({"op": "test", "path": "/metadata/generation", "value": generation}),
+        // Nobody applies to a ledger, and tracking who owns each field doubles a write's cost.
+        json!({"op": "add", "path": "/metadata/managedFields", "value": [{}]}),
+    ];
+    let add = |path: String, value: Value| json!({"op": "add", "path": path, "value": value});
+    let remove = |path: String| json!({"op": "remove", "path": path});
+    let edits = edits.iter().flat_map(|edit| match edit {
+        Edit::Add(id, grant) => vec![add(format!("/spec/grants/{id}"), json!(grant))],
+        Edit::MarkReleasing(id, by) => vec![
+            add(format!("/spec/grants/{id}/releasing"), json!(true)),
+            add(format!("/spec/grants/{id}/releaseBy"), json!(by)),
+        ],
+        Edit::Close(None) => vec![remove("/spec/closed".into())],
+        Edit::Close(closure) => vec![add("/spec/closed".into(), json!(closure))],
+        Edit::Fence(mark) => vec![add("/spec/fence".into(), json!(mark))],
+        Edit::Remove(id) => vec![remove(format!("/spec/grants/{id}"))],
+    });
+    let patch = serde_json::from_value(preamble.into_iter().chain(edits).collect());
+    let patch = Patch::Json::<()>(patch.map_err(kube::Error::SerdeError)?);
+    Api::all(client.clone())
+        .patch(node, &PatchParams::default(), &patch)
+        .await
+}

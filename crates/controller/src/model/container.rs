@@ -1,0 +1,106 @@
+use aliquot_api::Bytes;
+use k8s_openapi::api::core::v1::{self as core, PodSpec};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct HostPort {
+    number: i32,
+    protocol: String,
+    /// `None` stands for all of the node's addresses.
+    address: Option<String>,
+}
+
+impl HostPort {
+    pub fn clashes_with(&self, other: &Self) -> bool {
+        let addresses = self.address.as_ref().zip(other.address.as_ref());
+        (self.number, &self.protocol) == (other.number, &other.protocol)
+            && addresses.is_none_or(|(ours, theirs)| ours == theirs)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Container {
+    pub name: String,
+    /// `None` if it is left to the image.
+    pub user: Option<u32>,
+    /// The size limit of the volume that it mounts at `/dev/shm`.
+    pub shm: Option<Bytes>,
+    claims: Vec<core::ResourceClaim>,
+}
+
+impl Container {
+    /// Whether it gets the devices of `request`, in the claim that it knows as `alias`.
+    pub fn names(&self, alias: &str, request: &str) -> bool {
+        self.claims.iter().any(|claim| {
+            claim.name == alias
+                && claim
+                    .request
+                    .as_deref()
+                    .is_none_or(|r| r.is_empty() || r == request)
+        })
+    }
+}
+
+pub(super) fn all_containers(spec: &PodSpec) -> impl Iterator<Item = &core::Container> {
+    (spec.init_containers.iter().flatten()).chain(&spec.containers)
+}
+
+/// Those of the containers that run for as long as the pod does.
+pub(super) fn host_ports(spec: &PodSpec) -> Box<[HostPort]> {
+    let init = spec.init_containers.iter().flatten();
+    let sidecars = init.filter(|init| init.restart_policy.as_deref() == Some("Always"));
+    let ports = (sidecars.chain(&spec.containers)).flat_map(|c| c.ports.iter().flatten());
+    let on_host = ports.filter_map(|port| {
+        Some(HostPort {
+            number: port.host_port.filter(|number| *number > 0)?,
+            protocol: port.protocol.clone().unwrap_or_else(|| "TCP".into()),
+            address: (port.host_ip.clone()).filter(|ip| !ip.is_empty() && ip != "0.0.0.0"),
+        })
+    });
+    on_host.collect()
+}
+
+pub(super) fn reads_gpu(spec: &PodSpec) -> bool {
+    let variables = all_containers(spec).flat_map(|container| container.env.iter().flatten());
+    variables
+        .filter_map(|variable| variable.value_from.as_ref()?.field_ref.as_ref())
+        .any(|field| aliquot_dialect::reads_gpu_annotation(&field.field_path))
+}
+
+pub(super) fn containers(spec: &PodSpec, pod_user: Option<u32>) -> Box<[Container]> {
+    let containers = all_containers(spec).filter_map(|container| {
+        let claims = container.resources.as_ref()?.claims.clone()?;
+        let user = container
+            .security_context
+            .as_ref()
+            .and_then(|context| context.run_as_user);
+        Some(Container {
+            name: container.name.clone(),
+            user: uid(user).or(pod_user),
+            shm: shm_limit(spec, container),
+            claims,
+        })
+    });
+    containers.collect()
+}
+
+fn shm_limit(spec: &PodSpec, container: &core::Container) -> Option<Bytes> {
+    let mut mounts = container.volume_mounts.iter().flatten();
+    let mount = mounts.find(|mount| mount.mount_path.trim_end_matches('/') == "/dev/shm")?;
+    let volume = spec
+        .volumes
+        .iter()
+        .flatten()
+        .find(|volume| volume.name == mount.name)?;
+    volume
+        .empty_dir
+        .as_ref()?
+        .size_limit
+        .as_ref()?
+        .0
+        .parse()
+        .ok()
+}
+
+pub(super) fn uid(run_as_user: Option<i64>) -> Option<u32> {
+    run_as_user?.try_into().ok()
+}

@@ -1,0 +1,49 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use aliquot_api::{Closure, Grant, GrantId, LedgerStatus, MigProfile, NodeAllocationState};
+
+/// By product name.
+pub type MigProfiles = BTreeMap<String, Vec<MigProfile>>;
+
+#[derive(Clone, Debug, Default)]
+pub struct Ledger {
+    pub uid: String,
+    /// The UID of the Node that it was made for.
+    pub owner: Option<String>,
+    pub version: u64,
+    /// Counts changes of the grants alone, whereas `version` counts the plugin's writes too.
+    pub generation: i64,
+    pub grants: BTreeMap<GrantId, Grant>,
+    pub fence: Option<String>,
+    pub closed: Option<Closure>,
+    pub status: LedgerStatus,
+    /// Taken out of `status`, so that nodes of one make can share them.
+    pub mig_profiles: Arc<MigProfiles>,
+}
+
+impl From<NodeAllocationState> for Ledger {
+    fn from(ledger: NodeAllocationState) -> Self {
+        let version = super::key::version(&ledger.metadata);
+        let mut owners = ledger.metadata.owner_references.into_iter().flatten();
+        let mut status = ledger.status.unwrap_or_default();
+        let mut grants = ledger.spec.grants;
+        // Decoding leaves room for four requests, and a cluster may have 50,000 grants of one.
+        for grant in grants.values_mut() {
+            grant.requests.shrink_to_fit();
+        }
+        Self {
+            uid: ledger.metadata.uid.unwrap_or_default(),
+            owner: owners
+                .find(|owner| owner.kind == "Node")
+                .map(|owner| owner.uid),
+            version,
+            generation: ledger.metadata.generation.unwrap_or(0),
+            grants,
+            closed: ledger.spec.closed,
+            mig_profiles: Arc::new(std::mem::take(&mut status.inventory.mig_profiles)),
+            status,
+            fence: ledger.spec.fence,
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! The requests that the engine makes of the API server, and their outcomes.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use aliquot_api::{Closure, Grant, GrantId};
+
+use super::{
+    Allocation, Claim, Condition, Device, Event, Evicted, Eviction, Key, Ledger, NodeUpdate,
+    PodClaim, PodRef, Replacement,
+};
+
+/// The name of the MPS daemons' disruption budget, in Aliquot's namespace.
+pub const DAEMON_BUDGET: &str = "aliquot-mps-daemon";
+
+/// That budget leaves out the pods that have this label.
+pub const DRAINABLE_LABEL: &str = "aliquot.dev/drainable";
+
+#[derive(Clone, Debug)]
+pub enum Write {
+    CreateLedger {
+        node: String,
+        node_uid: String,
+        fence: String,
+    },
+    EditLedger {
+        node: String,
+        uid: String,
+        generation: i64,
+        edits: Vec<Edit>,
+    },
+    Allocate(Box<Allocate>),
+    Deallocate {
+        claim: Key,
+        version: u64,
+    },
+    /// Marks the claim, so that no earlier write to it can land.
+    Void {
+        claim: Key,
+        version: u64,
+        grant: GrantId,
+    },
+    /// Sets the pod's condition. A new reason gets an event too.
+    SetCondition {
+        pod: PodRef,
+        condition: Condition,
+        new_reason: bool,
+    },
+    /// Writes this content, or deletes the object if there is none.
+    Publish(Status, Option<serde_json::Value>),
+    /// Reads the Lease.
+    ConfirmLead,
+    Evict(Eviction),
+    /// Sets a pod's `nominatedNodeName`, or clears it.
+    Nominate(PodRef, Option<String>),
+    /// Adds to a pod's `resourceClaimStatuses`.
+    NameClaims(PodRef, Vec<PodClaim>),
+    /// Gives an MPS daemon's pod the label that lets it be evicted, or takes it away.
+    LabelDrainable(PodRef, bool),
+    /// Creates the MPS daemons' disruption budget, or deletes it.
+    DaemonBudget(bool),
+    /// Reads a bound pod and these claims, since the cache no longer has what they asked for.
+    ReadReplacement(PodRef, Vec<Key>),
+    /// Has the pod's kubelet try it again.
+    Wake(PodRef),
+    Event(Box<Event>),
+    UpdateNode(NodeUpdate),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Edit {
+    Add(GrantId, Grant),
+    /// The number is the grant's `releaseBy`.
+    MarkReleasing(GrantId, i64),
+    Remove(GrantId),
+    Fence(String),
+    /// `None` opens the node again.
+    Close(Option<Closure>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Allocate {
+    pub claim: Key,
+    pub version: u64,
+    pub generated: bool,
+    pub missing_finalizers: Option<Vec<String>>,
+    pub allocation: Allocation,
+    pub devices: Vec<Device>,
+    pub pod: PodRef,
+    /// These are put on the pod before the allocation is written, so it starts with them.
+    pub annotations: Option<BTreeMap<&'static str, String>>,
+    /// The pod's `nominatedNodeName` is set first, so that the scheduler looks at no other node.
+    pub nominates: bool,
+    /// The pod is bound already, so its kubelet has tried the claim and given up for a minute.
+    pub is_bound: bool,
+}
+
+/// An object that the controller writes for tenants to read. The first kinds are written first.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Status {
+    Catalog,
+    /// The status of this budget.
+    Budget(Key),
+    /// The allowance of this namespace.
+    Allowance(String),
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Catalog => f.write_str("the GpuCatalog"),
+            Self::Budget(key) => write!(f, "GpuBudget {key}"),
+            Self::Allowance(namespace) => write!(f, "the GpuAllowance of {namespace}"),
+        }
+    }
+}
+
+pub enum Outcome {
+    Ledger(String, Result<Box<Ledger>, Failure>),
+    Claim(Key, Result<Box<Claim>, Failure>),
+    Condition(PodRef, Result<Condition, Failure>),
+    Published(Status, Result<(), Failure>),
+    /// Whether this replica was seen to hold the Lease.
+    Leads(bool),
+    Eviction(Eviction, Result<Evicted, Failure>),
+    /// `None` if it could not be read.
+    Replacement(PodRef, Option<Box<Replacement>>),
+    /// This node's update has ended, well or not.
+    NodeUpdate(String),
+    /// Nothing depends on how the write went.
+    Done,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("the object has changed")]
+    Conflict,
+    /// The write may or may not have happened.
+    #[error("{0}")]
+    Error(String),
+}
+
+impl From<kube::core::Status> for Failure {
+    fn from(status: kube::core::Status) -> Self {
+        let mut causes = status.details.iter().flat_map(|details| &details.causes);
+        // A JSON patch whose test fails gets a 422 with only these words. A validation error or a
+        // policy's refusal has the same code, but would be the same again on a second try.
+        let has_changed = match status.code {
+            404 | 409 => true,
+            422 => {
+                status
+                    .message
+                    .starts_with("the server rejected our request")
+                    || causes.any(|cause| cause.field == "metadata.uid")
+            }
+            _ => false,
+        };
+        if has_changed {
+            Self::Conflict
+        } else {
+            Self::Error(status.message)
+        }
+    }
+}

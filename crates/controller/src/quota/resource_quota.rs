@@ -1,0 +1,354 @@
+//! ResourceQuotas on the names that become claims, which Kubernetes can no longer count.
+//!
+//! Each such key has an account beside the budgets', which is counted from grants behind the same
+//! fence. It is charged for the claims that were made from limits, at what they really hold.
+//!
+//! A key on a class's extended resource is charged for that class's units. Kubernetes may count the
+//! same claims under it, depending on its version and on the quota's other keys. Each count then
+//! holds by itself, and the two are never added up.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use aliquot_allocator::{Count, Want};
+use aliquot_api::{Charge, ClaimRef, GrantedRequest, Measure, Memory};
+use aliquot_dialect::{CLASS_PREFIX, Counts, Dialects};
+
+use super::limit::{Ceiling, Limit};
+use super::usage::Usage;
+use crate::cache::Cache;
+use crate::model::{Key, Origin, ResourceQuota};
+use crate::request::Classes;
+
+pub struct ResourceQuotas {
+    dialects: Arc<Dialects>,
+    /// Aliquot's classes, by the extended resource that stands for them.
+    classes: HashMap<String, ClassGroup>,
+    /// Every quota that has a key on an extended resource, since a class may take that name later.
+    written: HashMap<Key, ResourceQuota>,
+    /// Those quotas with only their keys on a dialect's or a class's resource, by namespace and name.
+    all: HashMap<Arc<str>, BTreeMap<Arc<str>, ResourceQuota>>,
+}
+
+/// Those of Aliquot's classes that have one resource name.
+#[derive(Default, PartialEq)]
+struct ClassGroup {
+    names: BTreeSet<String>,
+    /// Kubernetes knows the name as a class's, so what it says is in use may include their claims.
+    is_known_to_kubernetes: bool,
+}
+
+/// One key of one quota.
+struct Account<'a> {
+    name: &'a str,
+    quota: &'a ResourceQuota,
+    key: &'a str,
+    resource: &'a str,
+    counts: Counts,
+    classes: Option<&'a ClassGroup>,
+}
+
+impl ResourceQuotas {
+    pub fn new(dialects: Arc<Dialects>) -> Self {
+        Self {
+            dialects,
+            classes: HashMap::new(),
+            written: HashMap::new(),
+            all: HashMap::new(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub fn keys(&self) -> Vec<Key> {
+        self.written.keys().cloned().collect()
+    }
+
+    fn counts(&self, resource: &str) -> Option<Counts> {
+        let units = self.classes.get(resource).map(|_| Counts::Devices);
+        self.dialects.counts(resource).or(units)
+    }
+
+    fn accounts(&self, namespace: &str) -> impl Iterator<Item = Account<'_>> {
+        let quotas = self.all.get(namespace).into_iter().flatten();
+        quotas.flat_map(move |(name, quota)| {
+            quota.hard.keys().filter_map(move |key| {
+                let resource = resource(key);
+                Some(Account {
+                    name,
+                    quota,
+                    key,
+                    resource,
+                    counts: self.counts(resource)?,
+                    classes: self.classes.get(resource),
+                })
+            })
+        })
+    }
+
+    /// The accounts that pay for one request of a claim, which is for MIG instances of `profile` if it
+    /// has one.
+    fn paying(
+        &self,
+        namespace: &str,
+        origin: &Origin,
+        class: &str,
+        profile: Option<&str>,
+    ) -> Vec<Account<'_>> {
+        let mut paying = self.paying_by_dialect(namespace, origin, profile);
+        paying.retain(|account| !account.is_for(class));
+        let accounts = self.accounts(namespace);
+        paying.extend(accounts.filter(|it| it.is_for(class) && it.quota.covers(origin)));
+        paying
+    }
+
+    /// Of the accounts that can count a request, the ones on its own dialect's names pay, or all if
+    /// there are none, since a pod chooses its own names.
+    fn paying_by_dialect(
+        &self,
+        namespace: &str,
+        origin: &Origin,
+        profile: Option<&str>,
+    ) -> Vec<Account<'_>> {
+        let instances = profile.map(|profile| Counts::Instances(profile.into()));
+        let is_its_profile = |counts: &Counts| Some(counts) == instances.as_ref();
+        let mut names = Vec::from_iter(origin.resources.iter().map(String::as_str));
+        let is_named = instances.is_some()
+            && (names.iter()).any(|name| self.dialects.counts(name) == instances);
+
+        let mut accounts = Vec::from_iter(self.accounts(namespace));
+        accounts
+            .retain(|it| it.quota.covers(origin) && self.dialects.counts(it.resource).is_some());
+        // An instance that was asked for by its own name is no GPU, if a key caps it under that name.
+        let has_own_key = is_named && accounts.iter().any(|it| is_its_profile(&it.counts));
+        accounts.retain(|account| match account.counts {
+            Counts::Devices => !has_own_key,
+            Counts::Instances(_) => is_its_profile(&account.counts),
+            _ => true,
+        });
+
+        let is_own = |names: &[&str], account: &Account<'_>| {
+            (names.iter()).any(|name| self.dialects.have_dialect_in_common(name, account.resource))
+        };
+        if is_named {
+            // One that counts as a GPU pays wherever a GPU of that name would.
+            let gpus = (accounts.iter())
+                .filter(|account| account.counts == Counts::Devices && is_own(&names, account));
+            let gpus = Vec::from_iter(gpus.map(|account| account.resource));
+            names.extend(gpus);
+        }
+        let (own, others): (Vec<_>, Vec<_>) =
+            (accounts.into_iter()).partition(|account| is_own(&names, account));
+        if own.is_empty() { others } else { own }
+    }
+
+    /// What each of a claim's requests costs each account that pays for it, by the name of its payer.
+    pub fn charges(
+        &self,
+        namespace: &str,
+        origin: &Origin,
+        requests: &[GrantedRequest],
+    ) -> Vec<(String, Charge)> {
+        let mut charges = Vec::new();
+        for request in requests {
+            let instance = request.gpus.values().find_map(|gpu| gpu.mig.as_ref());
+            let profile = instance.map(|mig| &*mig.profile);
+            for account in self.paying(namespace, origin, &request.class, profile) {
+                let cost = account.cost(&Charge::of([request]));
+                let charge = Charge::from_iter([(account.measure(""), cost)]);
+                charges.push((payer(namespace, account.name, account.key), charge));
+            }
+        }
+        charges
+    }
+
+    /// Gives an account to each key on the resource name of one of Aliquot's classes.
+    /// Returns the quotas that must be put again.
+    pub fn put_classes(&mut self, own: &Classes) -> Vec<(Key, ResourceQuota)> {
+        let mut all = HashMap::<_, ClassGroup>::new();
+        for class in own.by_name.keys().filter(|name| own.is_ours(name)) {
+            let named = own.extended_names.of_class(class);
+            let named = named.map(|name| (name.resource.clone(), name.is_in_spec));
+            for (resource, is_known) in named
+                .into_iter()
+                .chain([(format!("{CLASS_PREFIX}{class}"), true)])
+            {
+                let classes = all.entry(resource).or_default();
+                classes.names.insert(class.clone());
+                classes.is_known_to_kubernetes |= is_known;
+            }
+        }
+        let has_changed = std::mem::replace(&mut self.classes, all) != self.classes;
+        let written = self.written.iter().filter(|_| has_changed);
+        written
+            .map(|(key, quota)| (key.clone(), quota.clone()))
+            .collect()
+    }
+
+    /// Returns whether the quota has changed at all, and whether it now counts other grants.
+    pub fn put(&mut self, key: Key, quota: Option<ResourceQuota>) -> (bool, bool) {
+        self.written.remove(&key);
+        let quota = quota.filter(|quota| !quota.hard.is_empty());
+        self.written
+            .extend(quota.clone().map(|quota| (key.clone(), quota)));
+        let is_ours = |key: &String, _: &mut u64| self.counts(resource(key)).is_some();
+        let new = quota.and_then(|mut quota| {
+            quota.hard.retain(is_ours);
+            quota.used.retain(is_ours);
+            (!quota.hard.is_empty()).then_some(quota)
+        });
+        let mut quotas = self.all.remove(&key.namespace).unwrap_or_default();
+        let old = quotas.remove(&key.name);
+        let terms = |quota: &ResourceQuota| {
+            let keys = Vec::from_iter(quota.hard.keys().cloned());
+            (keys, quota.scopes.clone())
+        };
+        let changes = (
+            old != new,
+            old.as_ref().map(terms) != new.as_ref().map(terms),
+        );
+        quotas.extend(new.map(|quota| (key.name, quota)));
+        if !quotas.is_empty() {
+            self.all.insert(key.namespace, quotas);
+        }
+        changes
+    }
+
+    /// The pod that a claim was made for, if it was made from limits and its namespace has a quota.
+    pub fn origin<'a>(&self, claim: &ClaimRef, cache: &'a Cache) -> Option<&'a Origin> {
+        self.all.get(&*claim.namespace)?;
+        cache.claim(&claim.into())?.origin.as_deref()
+    }
+
+    pub fn is_exceeded(&self, namespace: &str, usage: &Usage) -> bool {
+        let mut ceilings = (self.accounts(namespace)).map(|it| it.ceiling(namespace, "", usage));
+        ceilings.any(|ceiling| ceiling.used > ceiling.most)
+    }
+
+    /// The allocator applies a limit to all of a pod's claims together, so each limit here makes room
+    /// for the requests that its account does not pay for.
+    pub fn limits(
+        &self,
+        namespace: &str,
+        pod: &aliquot_allocator::Pod,
+        usage: &Usage,
+        cache: &Cache,
+    ) -> Vec<Limit> {
+        let limits = self.accounts(namespace).filter_map(|account| {
+            let (mut paid, mut unpaid) = (Vec::new(), Vec::new());
+            for claim in &pod.claims {
+                let origin = self.origin(&claim.claim, cache);
+                for wants in &claim.requests {
+                    let Some(want) = wants.first() else { continue };
+                    let mig = want.demand.mig.as_ref();
+                    let profile = mig.and_then(|mig| Some(mig.profile.as_ref()?.to_string()));
+                    let pays = origin.is_some_and(|origin| {
+                        let paying =
+                            self.paying(namespace, origin, &want.class, profile.as_deref());
+                        (paying.iter())
+                            .any(|one| (one.name, one.key) == (account.name, account.key))
+                    });
+                    match pays {
+                        true => paid.push(want),
+                        false => unpaid.push(wants),
+                    }
+                }
+            }
+            let ceiling = account.ceiling(namespace, &paid.first()?.class, usage);
+            let exempt = unpaid.iter().map(|wants| least(wants, &ceiling.measure));
+            // A limit on devices is in units of one class, and the pod may have others too.
+            let beside = paid.iter().map(|want| {
+                let measure = account.measure(&want.class);
+                match measure == ceiling.measure {
+                    true => 0,
+                    false => least(std::slice::from_ref(*want), &measure),
+                }
+            });
+            Some(Limit::ResourceQuota {
+                beside: beside.sum(),
+                key: account.key.into(),
+                counts: account.counts,
+                exempt: exempt.sum(),
+                ceiling,
+            })
+        });
+        limits.collect()
+    }
+}
+
+/// No namespace has a slash in its name, so this is no budget's payer.
+pub fn payer(namespace: &str, quota: &str, key: &str) -> String {
+    format!("{namespace}/{quota}/{key}")
+}
+
+/// Kubernetes counts only `requests.NAME`. HAMi counts `limits.NAME`, and either is often left out.
+fn resource(key: &str) -> &str {
+    let name = key.strip_prefix("requests.");
+    name.or(key.strip_prefix("limits.")).unwrap_or(key)
+}
+
+impl Account<'_> {
+    fn is_for(&self, class: &str) -> bool {
+        (self.classes).is_some_and(|classes| classes.names.contains(class))
+    }
+
+    /// Devices are units of a class. The account itself adds up those of all classes under no name.
+    fn measure(&self, class: &str) -> Measure {
+        match self.counts {
+            Counts::Devices | Counts::Instances(_) => Measure::Class(class.into()),
+            Counts::Memory(_) => Measure::Memory,
+            Counts::Percentage => Measure::Gpus,
+            Counts::Compute => Measure::Compute,
+        }
+    }
+
+    fn ceiling(&self, namespace: &str, class: &str, usage: &Usage) -> Ceiling {
+        let amount = |list: &BTreeMap<String, u64>| {
+            (self.counts).in_measure(list.get(self.key).copied().unwrap_or(0))
+        };
+        let granted = usage.of(&payer(namespace, self.name, self.key), &self.measure(""));
+        let others = match self.classes {
+            Some(classes) if classes.is_known_to_kubernetes => 0,
+            _ => amount(&self.quota.used),
+        };
+        Ceiling {
+            object: Key::new(namespace, self.name),
+            measure: self.measure(class),
+            most: amount(&self.quota.hard),
+            used: granted.saturating_add(others),
+        }
+    }
+
+    fn cost(&self, charge: &Charge) -> u64 {
+        let is_unit = |(measure, _): &(Measure, u64)| matches!(measure, Measure::Class(_));
+        match self.measure("") {
+            Measure::Class(_) => charge.iter().filter(is_unit).map(|(_, units)| units).sum(),
+            measure => charge.get(&measure),
+        }
+    }
+}
+
+/// The least that a request takes of `measure`, whichever of its alternatives and GPUs it gets.
+fn least(alternatives: &[Want], measure: &Measure) -> u64 {
+    let costs = alternatives.iter().map(|want| {
+        let share = want.demand.share;
+        let each = match (measure, share.map(|share| share.memory)) {
+            _ if want.admin => 0,
+            (Measure::Class(class), _) => u64::from(*class == want.class),
+            (Measure::Memory, Some(Memory::Size(size))) => size.as_mib(),
+            (Measure::Compute, Some(_)) => {
+                share.and_then(|s| s.compute).map_or(0, |c| c.get().into())
+            }
+            (Measure::Compute, None) if want.demand.is_whole() => 100,
+            (Measure::Gpus, None) if want.demand.is_whole() => Measure::ONE_GPU,
+            _ => 0,
+        };
+        match want.count {
+            Count::Exactly(count) => each.saturating_mul(count as u64),
+            Count::All => each,
+        }
+    });
+    costs.min().unwrap_or(0)
+}

@@ -1,0 +1,294 @@
+//! Reads one claim, with nothing yet of the pod that names it.
+
+use std::collections::HashSet;
+
+use aliquot_allocator::{Claim, Constraint, Count, Relation, Want, Written};
+use aliquot_api::{Attribute, ClaimRef, DRIVER, GpuConfig, InvalidConfig, MAX_DEVICES, request_of};
+use k8s_openapi::api::resource::v1::{
+    DeviceClaim, DeviceConstraint, DeviceRequest, DeviceSubRequest, ExactDeviceRequest,
+};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use serde_json::{Map, Value, json};
+
+use super::invalid::Problem;
+use super::{Classes, NamedClaim};
+use crate::model::{ClaimState, Class, gpu_config};
+
+/// The length of the different selectors in those of `claims` that are not allocated.
+pub(super) fn cel_bytes(claims: &[NamedClaim<'_>]) -> usize {
+    let specs = claims.iter().filter_map(|named| match &named.claim.state {
+        ClaimState::Pending(spec) => Some(spec),
+        ClaimState::Allocated(_) | ClaimState::Foreign(_) => None,
+    });
+    let entries = specs.clone().flat_map(|spec| spec.config.iter().flatten());
+    let configs = Vec::from_iter(entries.filter_map(|one| gpu_config(one.opaque.as_ref()?)?.ok()));
+    let alternatives = configs.iter().flat_map(GpuConfig::first_available);
+    let in_configs = (configs.iter().chain(alternatives)).flat_map(GpuConfig::selectors);
+
+    let requests = specs.flat_map(|spec| spec.requests.iter().flatten());
+    let selectors = requests.flat_map(|request| {
+        let exact = request.exactly.iter().map(|exact| &exact.selectors);
+        let alternatives = request.first_available.iter().flatten();
+        exact.chain(alternatives.map(|sub| &sub.selectors))
+    });
+    let cel = selectors.flatten().flatten().filter_map(|s| s.cel.as_ref());
+    let different: HashSet<_> = cel.map(|cel| &*cel.expression).chain(in_configs).collect();
+    different.into_iter().map(str::len).sum()
+}
+
+impl Classes {
+    pub(super) fn read(
+        &self,
+        named: &NamedClaim<'_>,
+        spec: &DeviceClaim,
+    ) -> Result<Claim, Problem> {
+        let mut requests = Vec::new();
+        for request in spec.requests.iter().flatten() {
+            let mut wants = Vec::new();
+            for (name, exact) in alternatives(request) {
+                for config in configs_for(spec, &name)? {
+                    wants.push(self.want(config, name.clone(), &exact)?);
+                }
+            }
+            requests.push(wants);
+        }
+        let fewest = |wants: &Vec<Want>| wants.iter().map(|want| at_least(want.count)).min();
+        if requests.iter().filter_map(fewest).sum::<usize>() > MAX_DEVICES {
+            return Err(Problem::TooMany);
+        }
+        Ok(Claim {
+            claim: ClaimRef {
+                namespace: named.key.namespace.to_string(),
+                name: named.key.name.to_string(),
+                uid: named.claim.uid.clone(),
+            },
+            requests,
+            constraints: (spec.constraints.iter().flatten())
+                .map(constraint)
+                .collect::<Result<_, _>>()?,
+        })
+    }
+
+    /// What a request for one GPU of `class` wants, if it adds nothing of its own.
+    pub fn unit(&self, class: &str) -> Result<Want, Problem> {
+        let exact = ExactDeviceRequest {
+            device_class_name: class.into(),
+            ..ExactDeviceRequest::default()
+        };
+        self.want(GpuConfig::default(), class.into(), &exact)
+    }
+
+    pub(super) fn want(
+        &self,
+        config: GpuConfig,
+        name: String,
+        exact: &ExactDeviceRequest,
+    ) -> Result<Want, Problem> {
+        let class = exact.device_class_name.clone();
+        let terms = match self.by_name.get(&class) {
+            Some(Class::Ours(Ok(terms))) => terms,
+            Some(Class::Ours(Err(problem))) => {
+                return Err(Problem::Class {
+                    class,
+                    problem: problem.clone(),
+                });
+            }
+            Some(Class::Foreign) => return Err(Problem::OtherDriver(class)),
+            None => return Err(Problem::NoClass(class)),
+        };
+        if exact.derived_attributes.is_some() {
+            return Err(Problem::Unsupported("derivedAttributes"));
+        }
+        let mut selectors = terms.selectors.clone();
+        let own = exact.selectors.iter().flatten();
+        let own = own.filter_map(|selector| Some(&*selector.cel.as_ref()?.expression));
+        for expression in own.chain(config.selectors()) {
+            selectors.push(self.selectors.borrow_mut().get(expression)?);
+        }
+
+        let (count, at_most) = match exact.allocation_mode.as_deref() {
+            Some("All") => (Count::All, MAX_DEVICES),
+            Some("ExactCount") | None => {
+                // One more than the most is refused like any number above it, and cannot overflow.
+                let count = usize::try_from(exact.count.unwrap_or(1))
+                    .unwrap_or(1)
+                    .min(MAX_DEVICES + 1);
+                (Count::Exactly(count), count)
+            }
+            Some(_) => return Err(Problem::Unsupported("this allocationMode")),
+        };
+        let config = with_capacity(config, exact, &terms.config)?;
+        for large_enough in size_selectors(exact) {
+            selectors.push(self.selectors.borrow_mut().get(&large_enough)?);
+        }
+        let written = Written {
+            config,
+            class: terms.config.clone(),
+            managed_memory: self.defaults.managed_memory,
+        };
+        let demand = written.resolve(at_most)?;
+        Ok(Want {
+            name,
+            class,
+            count,
+            admin: exact.admin_access == Some(true),
+            tolerations: exact
+                .tolerations
+                .iter()
+                .flatten()
+                .cloned()
+                .map(Into::into)
+                .collect(),
+            selectors,
+            policy: demand
+                .placement
+                .gpu
+                .or(self.defaults.placement.gpu)
+                .unwrap_or_default(),
+            demand,
+            written: Some(written.into()),
+            most_claims: self.defaults.max_claims_per_gpu,
+            user: None,
+            own_shm: None,
+            containers: [].into(),
+            excluded: [].into(),
+        })
+    }
+}
+
+fn at_least(count: Count) -> usize {
+    match count {
+        Count::Exactly(count) => count,
+        Count::All => 1,
+    }
+}
+
+/// The ways to satisfy a request, best first, each under the name that an allocation gives it.
+pub(super) fn alternatives(
+    request: &DeviceRequest,
+) -> impl Iterator<Item = (String, ExactDeviceRequest)> {
+    let listed = request
+        .first_available
+        .iter()
+        .flatten()
+        .cloned()
+        .map(|sub| {
+            let DeviceSubRequest {
+                name,
+                allocation_mode,
+                capacity,
+                count,
+                derived_attributes,
+                device_class_name,
+                selectors,
+                tolerations,
+            } = sub;
+            let exact = ExactDeviceRequest {
+                admin_access: None,
+                allocation_mode,
+                capacity,
+                count,
+                derived_attributes,
+                device_class_name,
+                selectors,
+                tolerations,
+            };
+            (format!("{}/{name}", request.name), exact)
+        });
+    request
+        .exactly
+        .clone()
+        .map(|exact| (request.name.clone(), exact))
+        .into_iter()
+        .chain(listed)
+}
+
+pub(super) fn constraint(written: &DeviceConstraint) -> Result<Constraint, Problem> {
+    let (name, relation) = match (&written.match_attribute, &written.distinct_attribute) {
+        (Some(_), Some(_)) => return Err(Problem::TwoRelations),
+        (Some(name), _) => (name.clone(), Relation::Match),
+        (_, Some(name)) => (name.clone(), Relation::Distinct),
+        _ => return Err(Problem::Unsupported("this kind of constraint")),
+    };
+    let requests = written.requests.clone().unwrap_or_default();
+    Ok(Constraint {
+        requests,
+        attribute: Attribute::find(&name),
+        name,
+        relation,
+    })
+}
+
+/// The claim's configs for one request: those for all, then for the request, then for its alternative.
+pub(super) fn config_for(spec: &DeviceClaim, name: &str) -> Result<GpuConfig, InvalidConfig> {
+    let request = request_of(name);
+    let applying = spec.config.iter().flatten().filter_map(|config| {
+        let listed = config.requests.as_deref().unwrap_or_default();
+        let lists = |name: &str| listed.iter().any(|listed| listed == name);
+        let rank = [listed.is_empty(), lists(request), lists(name)]
+            .iter()
+            .rposition(|applies| *applies)?;
+        Some((rank, gpu_config(config.opaque.as_ref()?)?))
+    });
+    let mut applying: Vec<_> = applying.collect();
+    applying.sort_by_key(|(rank, _)| *rank);
+    applying
+        .into_iter()
+        .try_fold(GpuConfig::default(), |earlier, (_, later)| {
+            Ok(earlier.overridden_by(&later?))
+        })
+}
+
+/// The alternatives in [`config_for`], best first. An allocation gives them all the request's name.
+pub(super) fn configs_for(spec: &DeviceClaim, name: &str) -> Result<Vec<GpuConfig>, InvalidConfig> {
+    let config = config_for(spec, name)?;
+    if name != request_of(name) && !config.first_available().is_empty() {
+        return Err(InvalidConfig::Field {
+            field: "firstAvailable".into(),
+            problem: "the request has a firstAvailable of its own".into(),
+        });
+    }
+    config.alternatives()
+}
+
+/// The parameters of a config that has one field.
+pub(super) fn only(field: &str, value: Value) -> Value {
+    GpuConfig::parameters(Map::from_iter([(field.into(), value)]))
+}
+
+/// `capacity.requests` is the standard spelling of a config's `memory`.
+pub(super) fn with_capacity(
+    mut config: GpuConfig,
+    exact: &ExactDeviceRequest,
+    class: &GpuConfig,
+) -> Result<GpuConfig, Problem> {
+    for (name, amount) in capacity_requests(exact) {
+        if name != "memory" && name.split_once('/') != Some((DRIVER, "memory")) {
+            return Err(Problem::Capacity(name.clone()));
+        }
+        let size = GpuConfig::parse(&only("memory", json!(amount)))?;
+        size.under_class(class).map_err(Problem::FixedCapacity)?;
+        if config.overridden_by(&size) != size.overridden_by(&config) {
+            return Err(Problem::TwoSizes);
+        }
+        config = config.overridden_by(&size);
+    }
+    Ok(config)
+}
+
+/// As in Kubernetes, a GPU that is too small is not among all, nor open to admin access.
+pub(super) fn size_selectors(exact: &ExactDeviceRequest) -> impl Iterator<Item = String> {
+    let applies =
+        exact.admin_access == Some(true) || exact.allocation_mode.as_deref() == Some("All");
+    let sizes = capacity_requests(exact).filter(move |_| applies);
+    sizes.map(|(_, Quantity(least))| {
+        format!("!device.capacity[{DRIVER:?}].memory.isLessThan(quantity({least:?}))")
+    })
+}
+
+pub(super) fn capacity_requests(
+    exact: &ExactDeviceRequest,
+) -> impl Iterator<Item = (&String, &Quantity)> {
+    let capacity = exact.capacity.iter();
+    capacity.flat_map(|capacity| capacity.requests.iter().flatten())
+}

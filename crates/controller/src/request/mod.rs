@@ -1,0 +1,14 @@
+//! Resolves a pod's claims, under their classes, into what the allocator is asked for.
+
+mod ahead;
+mod claim;
+mod classes;
+mod containers;
+mod invalid;
+mod named;
+mod pod;
+
+pub use self::ahead::check_class_config;
+pub use self::classes::{Classes, OverMaximum, class_names, held};
+pub use self::named::NamedClaim;
+pub use self::pod::Requests;

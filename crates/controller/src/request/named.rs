@@ -1,0 +1,37 @@
+use super::Classes;
+use crate::model::{Claim, Key, Pod};
+
+/// One of a pod's claims.
+pub struct NamedClaim<'a> {
+    pub key: &'a Key,
+    pub claim: &'a Claim,
+    /// What the pod's containers call it.
+    pub aliases: Vec<&'a str>,
+}
+
+impl<'a> NamedClaim<'a> {
+    /// The pod's claims on Aliquot's classes, each once. `None` until all of its claims exist, other
+    /// drivers' too.
+    pub fn all(
+        pod: &'a Pod,
+        find: impl Fn(&Key) -> Option<&'a Claim>,
+        classes: &Classes,
+    ) -> Option<Vec<Self>> {
+        let mut all: Vec<Self> = Vec::new();
+        for entry in &pod.claims {
+            let key = entry.key.as_ref()?;
+            let claim =
+                find(key).filter(|it| !it.deleting || it.reserved_for.contains(&pod.uid))?;
+            match all.iter_mut().find(|named| named.key == key) {
+                Some(named) => named.aliases.push(&entry.alias),
+                None => all.push(Self {
+                    key,
+                    claim,
+                    aliases: vec![&entry.alias],
+                }),
+            }
+        }
+        all.retain(|named| classes.covers(named.claim));
+        Some(all)
+    }
+}

@@ -1,0 +1,88 @@
+//! Tells a pod's owner why it has no GPUs. A pod that never had to wait costs no write.
+
+use std::collections::HashMap;
+
+use crate::model::{Condition, Failure, Key, Pod, Reason, Write};
+use crate::work::Work;
+
+#[derive(Default)]
+pub struct Conditions {
+    /// It has only the pods whose condition this leader has written.
+    pods: HashMap<Key, Entry>,
+}
+
+/// A pod has one write under way at a time, so its writes cannot land out of order.
+struct Entry {
+    written: Option<Condition>,
+    wanted: Condition,
+    is_writing: bool,
+}
+
+impl Conditions {
+    pub fn set_waiting(&mut self, pod: &Pod, reason: Reason, message: String, work: &mut Work) {
+        let (allocated, reason) = (false, reason.to_string());
+        self.set(
+            pod,
+            Condition {
+                allocated,
+                reason,
+                message,
+            },
+            work,
+        );
+    }
+
+    pub fn set_allocated(&mut self, pod: &Pod, work: &mut Work) {
+        if pod.condition.as_ref().is_some_and(|it| !it.allocated)
+            || self.pods.contains_key(&pod.key)
+        {
+            let condition = Condition {
+                allocated: true,
+                reason: "Allocated".into(),
+                message: "the pod's claims have their GPUs".into(),
+            };
+            self.set(pod, condition, work);
+        }
+    }
+
+    pub fn written(&mut self, pod: &Pod, result: Result<Condition, Failure>, work: &mut Work) {
+        if let Some(mut entry) = self.pods.remove(&pod.key) {
+            entry.is_writing = false;
+            entry.written = result.ok().or(entry.written);
+            self.store(pod, entry, work);
+        }
+    }
+
+    pub fn forget(&mut self, pod: &Key) {
+        self.pods.remove(pod);
+    }
+
+    fn set(&mut self, pod: &Pod, wanted: Condition, work: &mut Work) {
+        let (written, is_writing) = match self.pods.remove(&pod.key) {
+            Some(entry) => (entry.written, entry.is_writing),
+            None => (pod.condition.clone(), false),
+        };
+        self.store(
+            pod,
+            Entry {
+                written,
+                wanted,
+                is_writing,
+            },
+            work,
+        );
+    }
+
+    fn store(&mut self, pod: &Pod, mut entry: Entry, work: &mut Work) {
+        if !entry.is_writing && entry.written.as_ref() != Some(&entry.wanted) {
+            entry.is_writing = true;
+            work.writes.push(Write::SetCondition {
+                pod: pod.reference(),
+                condition: entry.wanted.clone(),
+                new_reason: (entry.written.as_ref())
+                    .is_none_or(|it| it.reason != entry.wanted.reason),
+            });
+        }
+        self.pods.insert(pod.key.clone(), entry);
+    }
+}

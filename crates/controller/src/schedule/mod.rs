@@ -1,0 +1,200 @@
+//! Decides which pod gets which GPUs, who is evicted for it, and why it waits.
+//!
+//! Each pod is in one [`phase`], which the [`queue`] keeps. [`Scheduler::run`] picks the pods that a
+//! change may have helped, and gives each a scheduling [`cycle`], in which its next phase is decided.
+
+mod backoff;
+mod binding;
+mod conditions;
+mod cycle;
+mod filter;
+mod grant;
+mod hints;
+mod nomination;
+mod observe;
+mod phase;
+mod preempt;
+mod queue;
+mod reschedule;
+mod schedulers;
+mod search;
+mod throttle;
+mod trial;
+
+use std::collections::BTreeSet;
+use std::mem::take;
+use std::time::Duration;
+
+use aliquot_allocator::NodeId;
+
+use self::binding::BindingTimeouts;
+use self::conditions::Conditions;
+pub use self::filter::check_open;
+use self::hints::Timers;
+#[cfg(test)]
+pub use self::nomination::NOMINATE_FROM_NODES;
+pub use self::phase::Phase;
+use self::preempt::{MOST_SEARCHES_PER_TICK, Preemption};
+use self::queue::Queue;
+use self::reschedule::{Displaced, Missed, Stuck};
+use self::schedulers::Schedulers;
+use self::search::Search;
+use self::throttle::Throttle;
+use crate::cluster::Cluster;
+use crate::model::Key;
+use crate::snapshot::Snapshot;
+use crate::telemetry::Stats;
+
+#[derive(Default)]
+pub struct Scheduler {
+    pub snapshot: Snapshot,
+    pub missed: Missed,
+    queue: Queue,
+    throttle: Throttle,
+    timers: Timers,
+    preemption: Preemption,
+    bindings: BindingTimeouts,
+    schedulers: Schedulers,
+    displaced: Displaced,
+    stuck: Stuck,
+    conditions: Conditions,
+    /// There has been a tick since the last run.
+    has_ticked: bool,
+    /// How long each pod took that has been allocated since the last statistics.
+    allocations: Vec<Duration>,
+}
+
+impl Scheduler {
+    /// Schedules the requeued pods, and the waiting ones that new room or quota may help, in order.
+    pub fn run(&mut self, cluster: &mut Cluster) {
+        self.snapshot.sync_pods(cluster);
+        for node in take(&mut cluster.work.opened) {
+            self.snapshot.open(&node);
+        }
+        let opened = Vec::from_iter(take(&mut self.snapshot.opened));
+        for id in &opened {
+            let node = self.snapshot.nodes.name(*id);
+            (cluster.work).requeue(hints::preemptors_on(node, &self.queue, &self.snapshot));
+        }
+        let limited = hints::limited(&self.queue, cluster, &self.snapshot);
+        let fitting = hints::fitting(
+            &opened,
+            &self.queue,
+            &mut self.throttle,
+            cluster,
+            &mut self.snapshot,
+        );
+        let requeued = take(&mut cluster.work.pods);
+        let pods = requeued.iter().chain(&fitting).chain(&limited);
+        let pods = pods.filter_map(|key| Some((cluster.cache.pod(key)?.order(), key)));
+        for (_, pod) in BTreeSet::from_iter(pods) {
+            // The pods before it may have taken the room or the quota that it hoped for.
+            if requeued.contains(pod)
+                || hints::has_more_quota(pod, &self.queue, cluster)
+                || (fitting.contains(pod) && self.still_fits(pod, &opened, cluster))
+            {
+                self.schedule(pod, cluster);
+            }
+        }
+        while let Some(pod) = self.throttle.call() {
+            self.schedule(&pod, cluster);
+        }
+        if take(&mut self.has_ticked) {
+            self.retry_preemption(cluster);
+        }
+    }
+
+    /// Whether one of `nodes` has room for the waiting pod, and may be feasible for it.
+    fn still_fits(&mut self, pod: &Key, nodes: &[NodeId], cluster: &Cluster) -> bool {
+        let pending = self.queue.pending(pod, cluster);
+        let search = pending.and_then(|(pending, _)| Search::new(pending, &mut self.snapshot));
+        search.is_some_and(|mut search| search.might_fit(nodes))
+    }
+
+    /// Searches again for the pods whose last search is the oldest, as far as this tick's work goes.
+    fn retry_preemption(&mut self, cluster: &mut Cluster) {
+        let version = Some(self.preemption.version(&self.snapshot));
+        let mut due = Vec::from_iter(self.queue.waiting().filter_map(|(key, waiting)| {
+            let may_preempt = cluster
+                .cache
+                .pods_by_node
+                .has_any_below(waiting.requests.pod.priority)
+                && waiting.diagnosis.until.is_none()
+                && !self.snapshot.holds.is_preemptor(key);
+            let pod = may_preempt.then(|| cluster.cache.pod(key))??;
+            let failed_at = self.queue.get(key)?.last_search.failed_at;
+            (pod.preempts && failed_at != version).then(|| (failed_at, pod.order(), pod.clone()))
+        }));
+        due.sort_unstable_by_key(|(failed_at, order, _)| (*failed_at, *order));
+        for (.., pod) in due.iter().take(MOST_SEARCHES_PER_TICK) {
+            let Some((pending, last)) = self.queue.pending(&pod.key, cluster) else {
+                continue;
+            };
+            if !self.preemption.can_afford(last) {
+                break;
+            }
+            let failure = last.failure;
+            let found = self.preemption.search(pending, last, &mut self.snapshot);
+            // A cycle rewrites the pod's condition, which costs too much for one that is no better off.
+            if found.is_some() || failure != last.failure {
+                self.schedule(&pod.key, cluster);
+            }
+        }
+    }
+
+    /// Acts on every deadline that has passed.
+    pub fn tick(&mut self, cluster: &mut Cluster) {
+        self.has_ticked = true;
+        self.timers.tick(&self.queue, cluster, &self.snapshot);
+        self.throttle.tick();
+        self.bindings.expire(&mut self.queue, cluster);
+        (self.schedulers).tick(cluster.now, &cluster.cache, &mut cluster.work);
+        self.preemption.tick(cluster.now);
+        self.displaced
+            .tick(&self.queue, cluster, &mut self.snapshot);
+        self.missed.tick(cluster);
+        self.stuck.tick(cluster, &mut self.snapshot);
+    }
+
+    /// Requeues the pods that wait and lie at or below one of these namespaces.
+    pub fn requeue_below(&self, namespaces: &BTreeSet<String>, cluster: &mut Cluster) {
+        let waits =
+            |it: &Phase| it.reason().is_some() || matches!(it, Phase::AwaitingBudgets { .. });
+        let below = self.queue.in_phase(waits).filter(|pod| {
+            let lineage = cluster.quotas.tenants().lineage(&pod.namespace);
+            lineage.iter().any(|name| namespaces.contains(*name))
+        });
+        cluster.work.requeue(below);
+    }
+
+    pub fn requeue_awaiting_budgets(&self, cluster: &mut Cluster) {
+        let pods = self
+            .queue
+            .in_phase(|it| matches!(it, Phase::AwaitingBudgets { .. }));
+        cluster.work.requeue(pods);
+    }
+
+    pub fn requeue_waiting(&self, cluster: &mut Cluster) {
+        cluster
+            .work
+            .requeue(self.queue.waiting().map(|(pod, _)| pod));
+    }
+
+    pub fn stats(&mut self, cluster: &Cluster) -> Stats {
+        Stats {
+            has_listed: cluster.cache.has_synced,
+            waiting: self.queue.summary(&cluster.cache),
+            allocations: take(&mut self.allocations),
+        }
+    }
+
+    #[cfg(test)]
+    pub fn phase(&self, pod: &Key) -> Option<&Phase> {
+        Some(self.queue.get(pod)?.phase())
+    }
+
+    #[cfg(test)]
+    pub fn preemption_debt(&self) -> usize {
+        self.preemption.debt()
+    }
+}
