@@ -2,8 +2,6 @@ use std::path::PathBuf;
 
 use aliquot_api::{DRIVER, HTTP_PORT};
 
-use crate::monitor::HealthRules;
-
 /// Aliquot's kubelet plugin. It runs on each GPU node, as root.
 #[derive(Debug, clap::Parser)]
 #[command(version)]
@@ -57,6 +55,21 @@ pub struct Args {
 
     #[arg(long, default_value = "info")]
     pub log_level: tracing::Level,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct HealthRules {
+    /// XIDs that say nothing against a GPU, beside the built-in ones.
+    #[arg(long, value_delimiter = ',')]
+    pub ignored_xids: Vec<u64>,
+
+    /// XIDs that make a GPU unhealthy, even if they are ignored by default.
+    #[arg(long, value_delimiter = ',')]
+    pub fatal_xids: Vec<u64>,
+
+    /// How long a GPU must be free of errors before it takes claims again. Each relapse doubles it.
+    #[arg(long, default_value_t = 30)]
+    pub recovery_seconds: u32,
 }
 
 impl Args {

@@ -26,7 +26,7 @@ pub enum Error {
     IntervalRefused { gpu: GpuUuid, why: String },
     /// With the refusal for which the grant is being taken back.
     #[error("{0}")]
-    GivenUp(String),
+    GrantRefused(String),
     #[error("{0}")]
     NoDriver(String),
     #[error(transparent)]

@@ -12,32 +12,30 @@ use aliquot_gpu::{ContainerFiles, ShmPart};
 use aliquot_shim::Shim;
 use tokio::time::Instant;
 
-use crate::calls::blocking;
-use crate::checkpoint::{Found, Setup};
-use crate::driver::Driver;
+use crate::checkpoint::{Daemon, OriginalSettings, Setup, SetupSpec, client_plan};
+use crate::cluster::events::{Event, Events};
+use crate::cluster::ledger::LedgerClient;
+use crate::container::{cdi, limits};
+use crate::driver::{Driver, Refusal, settings};
 use crate::error::{Error, already_gone};
-use crate::events::{Events, News};
-use crate::files::write_json;
-use crate::findings::Refusal;
-use crate::ledger::Ledger;
 use crate::monitor::Sampler;
 use crate::mps::{Daemons, Devices};
-use crate::need::{Daemon, Need, client_plan};
 use crate::node::Machine;
-use crate::{cdi, limits, settings};
+use crate::system::calls::blocking;
+use crate::system::files::write_json;
 
-pub struct Host {
+pub struct HostMachine {
     pub driver: Driver,
     pub daemons: Arc<Daemons>,
     pub events: Events,
     pub sampler: Sampler,
-    pub ledger: Ledger,
+    pub ledger: LedgerClient,
     pub shim: Arc<Shim>,
     pub cdi_dir: PathBuf,
     pub cdi_hook: PathBuf,
 }
 
-impl Machine for Host {
+impl Machine for HostMachine {
     async fn live_grant(&self, claim: &ClaimUid) -> Result<(GrantId, Grant), Error> {
         self.ledger.live_grant(claim).await
     }
@@ -68,20 +66,23 @@ impl Machine for Host {
     }
 
     fn set_refusals(&self, refusals: BTreeMap<GpuUuid, Refusal>) {
-        self.driver.findings().set_refusals(refusals);
+        self.driver.cache().set_refusals(refusals);
     }
 
-    async fn observe(&self, need: &Need) -> Result<BTreeMap<GpuUuid, Found>, Error> {
-        settings::observe(&self.driver, need).await
+    async fn observe(
+        &self,
+        spec: &SetupSpec,
+    ) -> Result<BTreeMap<GpuUuid, OriginalSettings>, Error> {
+        settings::observe(&self.driver, spec).await
     }
 
-    async fn apply(&self, id: &str, need: &Need, shm_size: Bytes) -> Result<(), Error> {
-        settings::apply(&self.driver, need).await?;
-        let Some(Daemon { scope, mut plan }) = need.daemon().cloned() else {
+    async fn apply(&self, id: &str, spec: &SetupSpec, shm_size: Bytes) -> Result<(), Error> {
+        settings::apply(&self.driver, spec).await?;
+        let Some(Daemon { scope, mut plan }) = spec.daemon().cloned() else {
             return Ok(());
         };
         let mut instance = None;
-        if let Need::Instance { gpu, at, .. } = need.clone() {
+        if let SetupSpec::Instance { gpu, at, .. } = spec.clone() {
             let limit = plan.gpus.remove(&gpu).flatten();
             instance = Some((gpu.clone(), at.clone()));
             let uuid = (self.driver).call(move |_, nvml| nvml.instance_uuid(&gpu, &at));
@@ -92,7 +93,7 @@ impl Machine for Host {
         let root = installation.root().host();
         self.daemons.launch(id, &scope, &plan, root).await?;
 
-        let gpus = Vec::from_iter(need.gpus().into_iter().cloned());
+        let gpus = Vec::from_iter(spec.gpus().into_iter().cloned());
         let devices = self.driver.call(move |driver, nvml| {
             let files = ContainerFiles::for_gpus(driver.host(), &installation, nvml, &gpus)?;
             let mut of_instance = ContainerFiles::default();
@@ -111,8 +112,8 @@ impl Machine for Host {
         self.daemons.failure(id).await
     }
 
-    fn tell(&self, claims: &[ClaimRef], news: News) {
-        self.events.tell_pods(claims, &news);
+    fn record_event(&self, claims: &[ClaimRef], event: Event) {
+        self.events.record_on_pods(claims, &event);
     }
 
     async fn wait_until_ready(&self, id: &str, deadline: Instant) -> Result<(), Error> {
@@ -128,7 +129,7 @@ impl Machine for Host {
     }
 
     async fn undo(&self, id: &str, setup: &Setup) -> Result<(), Error> {
-        if setup.need.daemon().is_some() {
+        if setup.spec.daemon().is_some() {
             self.daemons.stop(id).await?;
         }
         let inventory = self.driver.inventory().borrow().clone();
@@ -136,8 +137,8 @@ impl Machine for Host {
         let is_gone = |gpu: &GpuUuid| {
             inventory.problem.is_none() && inventory.gpus.iter().all(|other| other.uuid != *gpu)
         };
-        for (gpu, found) in setup.found.iter().filter(|(gpu, _)| !is_gone(gpu)) {
-            settings::restore(&self.driver, &setup.need, gpu, *found).await?;
+        for (gpu, original) in setup.original.iter().filter(|(gpu, _)| !is_gone(gpu)) {
+            settings::restore(&self.driver, &setup.spec, gpu, *original).await?;
         }
         Ok(())
     }
@@ -184,7 +185,7 @@ impl Machine for Host {
     }
 }
 
-impl Host {
+impl HostMachine {
     async fn with_shim<T: Send + 'static>(
         &self,
         call: impl FnOnce(&Shim) -> Result<T, aliquot_shim::Error> + Send + 'static,

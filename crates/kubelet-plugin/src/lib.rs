@@ -1,41 +1,39 @@
 //! The kubelet plugin: sets a node's GPUs up for the claims that were granted them, and puts them
 //! back as they were.
+//!
+//! Each module uses only those that come after it here.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `http`, `kubelet` | Answer probes and scrapes, and the kubelet's calls. |
+//! | `sync` | Carries the ledger and the Node to `node`, and its status back. |
+//! | `host` | Carries `node`'s steps out on the real machine. |
+//! | `node` | Decides what to prepare, set up and undo, and in which order. Start here. |
+//! | `mps`, `container` | Run MPS daemons, and make what a container is given. |
+//! | `monitor` | Watches the GPUs' health and use. |
+//! | `driver` | Finds NVIDIA's driver, lists the GPUs and changes their settings. |
+//! | `checkpoint` | Records on the node's disk what is prepared and set up. |
+//! | `cluster` | Reads the ledger and the pods, and writes the status and events. |
+//! | `system`, `counters`, `args`, `error` | Serve all of the others. |
 #![forbid(unsafe_code)]
 
 mod args;
-mod calls;
-mod cdi;
 mod checkpoint;
-mod checks;
+mod cluster;
+#[cfg(test)]
+mod compatibility_tests;
+mod container;
+mod counters;
 mod driver;
 mod error;
-mod events;
-mod files;
-mod findings;
-mod hook;
 mod host;
 mod http;
 mod kubelet;
-mod ledger;
-mod limits;
-mod maintenance;
-mod metrics;
 mod monitor;
 mod mps;
-mod need;
 mod node;
-mod pods;
-mod probes;
-mod process;
-mod rebuild;
-mod runtime;
-mod selinux;
-mod settings;
-mod store;
-#[cfg(test)]
-mod stored;
-mod tmpfs;
-mod unloading;
+mod sync;
+mod system;
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -49,17 +47,20 @@ use tracing::info;
 pub use args::Args;
 pub use mps::supervisor;
 
+use crate::checkpoint::CheckpointStore;
+use crate::cluster::events::Events;
+use crate::cluster::ledger::LedgerClient;
+use crate::cluster::pods::Pods;
+use crate::container::{hook, limits};
+use crate::counters::Counters;
 use crate::driver::Driver;
-use crate::events::Events;
-use crate::host::Host;
-use crate::ledger::Ledger;
-use crate::metrics::{Counters, Metrics};
+use crate::host::HostMachine;
+use crate::http::{Metrics, Probes};
 use crate::monitor::{Health, Sampler};
 use crate::mps::{Daemons, Template};
 use crate::node::Node;
-use crate::pods::Pods;
-use crate::probes::Probes;
-use crate::store::Store;
+use crate::sync::{maintenance, rebuild, status};
+use crate::system::files;
 
 /// Within the 30 s that the kubelet gives the pod.
 const TIME_TO_LEAVE: Duration = Duration::from_secs(20);
@@ -74,7 +75,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let client = kube::Client::try_default()
         .await
         .context("cannot reach Kubernetes")?;
-    let (store, loss) = Store::open(&args.plugin_dir(), &args.run_dir)?;
+    let (store, loss) = CheckpointStore::open(&args.plugin_dir(), &args.run_dir)?;
     files::sweep(&args.cdi_dir, aliquot_api::DRIVER)?;
     // Without its template the plugin starts no daemon, but it still lets every pod end.
     let template = Template::new(&args).map_err(|error| error::chain(&error));
@@ -95,9 +96,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         counters.clone(),
     );
     let sampler = Sampler::new(driver.clone(), store.clone(), pods.clone());
-    let ledger = Ledger::new(client.clone(), args.node_name.clone());
+    let ledger = LedgerClient::new(client.clone(), args.node_name.clone());
     let shim = limits::install(&args.run_dir)?;
-    let host = Host {
+    let host = HostMachine {
         driver: driver.clone(),
         daemons: daemons.clone(),
         events: events.clone(),
@@ -142,23 +143,27 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         result = http::serve(&args, plugin, client.clone()) => result?,
         result = health.watch() => result?,
         _ = watch_gpus => {}
-        () = maintenance::follow(client.clone(), &args.node_name, &node, &driver, &store, &daemons, &pods) => {}
-        () = pods.follow(client, &args.node_name) => {}
-        () = mps::see_clients_off(&pods, &store, &daemons) => {}
+        () = maintenance::watch(client.clone(), &args.node_name, &node, &driver, &store, &daemons, &pods) => {}
+        () = pods.watch(client, &args.node_name) => {}
+        () = mps::terminate_clients(&pods, &store, &daemons) => {}
         () = mps::warn_of_hidden_volumes(&pods, &store, driver.inventory(), &events) => {}
         () = mps::sweep_strays(args.mps_dir(), &store) => {}
-        () = monitor::announce(driver.inventory(), &store, &events) => {}
+        () = monitor::record_gpu_events(driver.inventory(), &store, &events) => {}
         () = send_events => {}
-        () = ledger.follow(&node) => {}
-        () = ledger.report(&node, driver.findings()) => {}
-        () = node.tend() => {}
+        () = ledger.watch(|grants| node.set_grants(grants)) => {}
+        () = status::report(&ledger, &node, driver.cache()) => {}
+        () = node.run() => {}
         _ = terminate.recv() => info!("stopping"),
     }
     leave(&args, &node, &store).await
 }
 
 /// There may be no next plugin, so an idle node is left as it was found.
-async fn leave(args: &Args, node: &Node<Host>, store: &Store) -> anyhow::Result<()> {
+async fn leave(
+    args: &Args,
+    node: &Node<HostMachine>,
+    store: &CheckpointStore,
+) -> anyhow::Result<()> {
     if store.read(|checkpoint| !checkpoint.claims.is_empty()) {
         return Ok(());
     }

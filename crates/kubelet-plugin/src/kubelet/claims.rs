@@ -11,15 +11,15 @@ use tracing::warn;
 
 use super::proto::dra;
 use super::proto::dra::dra_plugin_server::DraPlugin;
-use crate::cdi;
+use crate::container::cdi;
+use crate::counters::Counters;
 use crate::error::chain;
-use crate::host::Host;
-use crate::metrics::Counters;
+use crate::host::HostMachine;
 use crate::node::Node;
 
 #[derive(Clone)]
 pub struct Dra {
-    pub node: Arc<Node<Host>>,
+    pub node: Arc<Node<HostMachine>>,
     pub pool: String,
     pub counters: Counters,
 }

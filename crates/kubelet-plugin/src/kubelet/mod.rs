@@ -25,16 +25,16 @@ use self::proto::registration::registration_server::RegistrationServer;
 use self::proto::{v1, v1alpha1};
 use self::registration::Registrar;
 pub use self::registration::Registration;
-use crate::Args;
+use crate::args::Args;
+use crate::counters::Counters;
 use crate::error::{Error, already_gone};
-use crate::host::Host;
-use crate::metrics::Counters;
+use crate::host::HostMachine;
 use crate::node::Node;
 
 /// Serves both sockets, and removes them when dropped.
 pub async fn serve(
     args: &Args,
-    node: Arc<Node<Host>>,
+    node: Arc<Node<HostMachine>>,
     inventory: watch::Receiver<Inventory>,
     counters: Counters,
     registration: Registration,

@@ -12,7 +12,7 @@ use tokio::net::UnixStream;
 use super::proto::dra::dra_plugin_server::SERVICE_NAME;
 
 /// Within the timeouts of the kubelet's probes.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// gRPC's frame for a message with no fields: not compressed, and of length 0.
 const NO_CLAIMS: Bytes = Bytes::from_static(&[0; 5]);
@@ -27,7 +27,7 @@ pub async fn ping(socket: &Path) -> anyhow::Result<()> {
             _ = connection => bail!("the connection was closed"),
         }
     };
-    let answer = tokio::time::timeout(PATIENCE, exchange).await;
+    let answer = tokio::time::timeout(TIMEOUT, exchange).await;
     answer.context("the DRA service does not answer")?
 }
 

@@ -14,10 +14,10 @@ use super::proto::registration::{
 };
 
 #[derive(Clone, Default)]
-pub struct Registration(watch::Sender<Standing>);
+pub struct Registration(watch::Sender<State>);
 
 #[derive(Default)]
-enum Standing {
+enum State {
     #[default]
     Awaited,
     Refused(String),
@@ -30,19 +30,19 @@ impl Registration {
     /// A kubelet tells nobody when it exits, and the next one knows no plugin until it has asked.
     pub fn check(&self) -> Result<(), String> {
         match &*self.0.borrow() {
-            Standing::Awaited => Err("the kubelet has not registered the plugin".into()),
-            Standing::Refused(why) => Err(format!("the kubelet refused the plugin: {why}")),
-            Standing::Accepted(Some(kubelet)) if kubelet.read_at(&mut [0], 0).is_err() => {
+            State::Awaited => Err("the kubelet has not registered the plugin".into()),
+            State::Refused(why) => Err(format!("the kubelet refused the plugin: {why}")),
+            State::Accepted(Some(kubelet)) if kubelet.read_at(&mut [0], 0).is_err() => {
                 Err("the kubelet has restarted, and has not registered the plugin again".into())
             }
-            Standing::Accepted(_) => Ok(()),
+            State::Accepted(_) => Ok(()),
         }
     }
 
     fn accept(&self, kubelet_pid: Option<i32>) {
         let kubelet = kubelet_pid.and_then(|pid| File::open(format!("/proc/{pid}/comm")).ok());
         info!(kubelet_pid, "registered with the kubelet");
-        self.0.send_replace(Standing::Accepted(kubelet));
+        self.0.send_replace(State::Accepted(kubelet));
     }
 }
 
@@ -82,7 +82,7 @@ impl registration_server::Registration for Registrar {
                 error = status.error,
                 "the kubelet refused to register the plugin"
             );
-            (self.registration.0).send_replace(Standing::Refused(status.error));
+            (self.registration.0).send_replace(State::Refused(status.error));
         }
         Ok(Response::new(RegistrationStatusResponse {}))
     }

@@ -7,23 +7,10 @@ use aliquot_api::GpuUuid;
 use aliquot_gpu::GpuEvent;
 use tokio::time::Instant;
 
+use crate::args::HealthRules;
+
 /// The longest that events keep a GPU out. One that has been back for this long starts afresh.
-const LONGEST: Duration = Duration::from_secs(3600);
-
-#[derive(Clone, Debug, clap::Args)]
-pub struct HealthRules {
-    /// XIDs that say nothing against a GPU, beside the built-in ones.
-    #[arg(long, value_delimiter = ',')]
-    ignored_xids: Vec<u64>,
-
-    /// XIDs that make a GPU unhealthy, even if they are ignored by default.
-    #[arg(long, value_delimiter = ',')]
-    fatal_xids: Vec<u64>,
-
-    /// How long a GPU must be free of errors before it takes claims again. Each relapse doubles it.
-    #[arg(long, default_value_t = 30)]
-    recovery_seconds: u32,
-}
+const MAX_BACKOFF: Duration = Duration::from_secs(3600);
 
 impl HealthRules {
     fn is_fatal(&self, xid: u64) -> bool {
@@ -61,7 +48,7 @@ pub struct Faults(BTreeMap<GpuUuid, Fault>);
 
 struct Fault {
     reason: String,
-    rest: Duration,
+    backoff: Duration,
     until: Instant,
 }
 
@@ -73,19 +60,20 @@ impl Faults {
             GpuEvent::DoubleBitEcc => "its memory had an uncorrectable ECC error".into(),
         };
         // One failure sets off many events, and the first names its cause.
-        let (reason, rest) = match self.0.remove(&gpu) {
-            Some(fault) if now < fault.until => (fault.reason, fault.rest),
-            Some(fault) if now < fault.until + LONGEST => {
-                (reason, (fault.rest * 2).min(LONGEST).max(fault.rest))
-            }
+        let (reason, backoff) = match self.0.remove(&gpu) {
+            Some(fault) if now < fault.until => (fault.reason, fault.backoff),
+            Some(fault) if now < fault.until + MAX_BACKOFF => (
+                reason,
+                (fault.backoff * 2).min(MAX_BACKOFF).max(fault.backoff),
+            ),
             _ => (reason, Duration::from_secs(rules.recovery_seconds.into())),
         };
         self.0.insert(
             gpu,
             Fault {
                 reason,
-                rest,
-                until: now + rest,
+                backoff,
+                until: now + backoff,
             },
         );
     }
@@ -133,7 +121,7 @@ mod tests {
     }
 
     #[test]
-    fn a_relapse_doubles_the_rest_but_a_burst_does_not() {
+    fn a_relapse_doubles_the_backoff_but_a_burst_does_not() {
         let (start, mut faults) = (Instant::now(), Faults::default());
         let mut fail = |at, xid| {
             let now = start + Duration::from_secs(at);

@@ -11,13 +11,14 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
-use super::faults::{Faults, HealthRules};
+use super::faults::Faults;
+use crate::args::HealthRules;
+use crate::counters::Counters;
 use crate::driver::Driver;
 use crate::error::chain;
-use crate::metrics::Counters;
 
 /// How long the listener takes to notice that the driver or its GPUs have changed.
-const PATIENCE: Duration = Duration::from_millis(500);
+const TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The driver queues what does not fit.
 const QUEUE: usize = 64;
@@ -43,7 +44,7 @@ impl Health<'_> {
         let mut faults = Faults::default();
         loop {
             let (reasons, next) = faults.current(Instant::now());
-            self.driver.findings().set_faults(reasons);
+            self.driver.cache().set_faults(reasons);
             tokio::select! {
                 event = events.recv() => {
                     let (gpu, event) = event.context("the listener for the driver's events died")?;
@@ -52,7 +53,7 @@ impl Health<'_> {
                         self.counters.xid(&gpu, xid);
                     }
                     faults.record(self.rules, gpu, event, Instant::now());
-                    self.driver.probe_soon();
+                    self.driver.scan_soon();
                 }
                 () = sleep_until(next.unwrap_or_else(Instant::now)), if next.is_some() => {}
             }
@@ -67,7 +68,7 @@ fn listen(driver: &Driver, heard: &Heard) {
         {
             warn!(error = chain(&error), "will listen again");
         }
-        thread::sleep(PATIENCE);
+        thread::sleep(TIMEOUT);
     }
 }
 
@@ -79,7 +80,7 @@ fn listen_to(nvml: &Arc<Nvml>, driver: &Driver, heard: &Heard) -> Result<(), ali
         .nvml()
         .is_ok_and(|current| Arc::ptr_eq(&current, nvml))
     {
-        let next = listener.next(PATIENCE);
+        let next = listener.next(TIMEOUT);
         let has_failed = next.is_err();
         if let Ok(Some(event)) = next {
             let _ = heard.blocking_send(event);
@@ -92,8 +93,8 @@ fn listen_to(nvml: &Arc<Nvml>, driver: &Driver, heard: &Heard) -> Result<(), ali
             }
         }
         if has_failed {
-            driver.probe_soon();
-            thread::sleep(PATIENCE);
+            driver.scan_soon();
+            thread::sleep(TIMEOUT);
         }
     }
     Ok(())

@@ -10,15 +10,17 @@ use std::collections::BTreeMap;
 use aliquot_api::{ClaimRef, GpuUuid, Inventory};
 use tokio::sync::watch;
 
-pub use self::faults::HealthRules;
 pub use self::health::Health;
 pub use self::sampler::Sampler;
-use crate::checkpoint::Checkpoint;
-use crate::events::{Events, News};
-use crate::store::Store;
+use crate::checkpoint::{Checkpoint, CheckpointStore};
+use crate::cluster::events::{Event, Events};
 
 /// Tells the node, and the pods on a GPU, whenever that GPU's state changes. Never returns.
-pub async fn announce(mut inventory: watch::Receiver<Inventory>, store: &Store, events: &Events) {
+pub async fn record_gpu_events(
+    mut inventory: watch::Receiver<Inventory>,
+    store: &CheckpointStore,
+    events: &Events,
+) {
     let mut last = BTreeMap::new();
     loop {
         let gpus = inventory.borrow_and_update().gpus.clone();
@@ -28,19 +30,19 @@ pub async fn announce(mut inventory: watch::Receiver<Inventory>, store: &Store, 
             let before = last.insert(gpu.uuid.clone(), (is_unhealthy, is_used, refuses));
             let (was_unhealthy, was_used, refused) = before.unwrap_or((false, false, refuses));
             if refuses != refused {
-                events.tell_node(&News::MigOffer(Box::new(gpu.clone())));
+                events.record_on_node(&Event::MigOffer(Box::new(gpu.clone())));
             }
             if is_used && !was_used {
-                events.tell_node(&News::GpuUsedFromOutside(Box::new(gpu.clone())));
+                events.record_on_node(&Event::GpuUsedFromOutside(Box::new(gpu.clone())));
             }
             if is_unhealthy != was_unhealthy {
                 let claims = store.read(|checkpoint| claims_on(checkpoint, &gpu.uuid));
-                let news = match is_unhealthy {
-                    true => News::GpuUnhealthy(Box::new(gpu)),
-                    false => News::GpuHealthy(Box::new(gpu)),
+                let event = match is_unhealthy {
+                    true => Event::GpuUnhealthy(Box::new(gpu)),
+                    false => Event::GpuHealthy(Box::new(gpu)),
                 };
-                events.tell_node(&news);
-                events.tell_pods(&claims, &news);
+                events.record_on_node(&event);
+                events.record_on_pods(&claims, &event);
             }
         }
         inventory

@@ -8,20 +8,18 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
 use super::usage::{Measurement, Sample};
-use crate::checkpoint::Checkpoint;
-use crate::driver::Driver;
+use crate::checkpoint::{Checkpoint, CheckpointStore};
+use crate::cluster::pods::{Pod, Pods};
+use crate::driver::{Driver, Outsiders};
 use crate::error::Error;
-use crate::findings::Outsiders;
-use crate::pods::{Pod, Pods};
-use crate::process::Process;
-use crate::store::Store;
+use crate::system::process::Process;
 
 const INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Sampler {
     driver: Driver,
-    store: Store,
+    store: CheckpointStore,
     pods: Pods,
     measured: watch::Sender<Measurement>,
     users: watch::Sender<Users>,
@@ -33,7 +31,7 @@ pub struct Sampler {
 struct Users(BTreeMap<GrantId, BTreeSet<String>>);
 
 impl Sampler {
-    pub fn new(driver: Driver, store: Store, pods: Pods) -> Self {
+    pub fn new(driver: Driver, store: CheckpointStore, pods: Pods) -> Self {
         Self {
             driver,
             store,
@@ -55,7 +53,7 @@ impl Sampler {
 
     /// Never returns.
     pub async fn watch(&self) {
-        self.driver.findings().until_surveyed().await;
+        self.driver.cache().until_scanned().await;
         let mut inventory = self.driver.inventory();
         loop {
             self.sample_all().await;
@@ -68,7 +66,7 @@ impl Sampler {
         let (_, outsiders) = self.sample(uuid).await?;
         let gpus = self.driver.inventory().borrow().gpus.clone();
         let gpu = gpus.iter().find(|gpu| gpu.uuid == *uuid);
-        Ok(gpu.and_then(|gpu| outsiders.closing(gpu)))
+        Ok(gpu.and_then(|gpu| outsiders.blocking_pid(gpu)))
     }
 
     async fn sample_all(&self) {
@@ -83,7 +81,7 @@ impl Sampler {
                 samples.insert(gpu.uuid, sample);
             }
         }
-        self.driver.findings().set_outsiders(outside);
+        self.driver.cache().set_outsiders(outside);
         let pods = self.pods();
         (self.users).send_modify(|users| users.update(&checkpoint, &pods, &samples));
         self.measured.send_modify(|last| {
@@ -119,7 +117,7 @@ impl Sampler {
         let sample = sample.await?;
         // A list that cannot be had is not an empty one, so those that were seen count while they live.
         if !sample.activity.lists_processes {
-            let last = self.driver.findings().outsiders(gpu);
+            let last = self.driver.cache().outsiders(gpu);
             let mut pids = last.computing.into_iter().chain(last.largest);
             if pids.any(|pid| Process::find(pid).is_some()) {
                 return Ok((sample, last));

@@ -11,8 +11,8 @@ use aliquot_gpu::Activity;
 use tokio::time::Instant;
 
 use crate::checkpoint::Checkpoint;
-use crate::pods::Pod;
-use crate::process::Process;
+use crate::cluster::pods::Pod;
+use crate::system::process::Process;
 
 pub struct Sample {
     pub activity: Activity,
@@ -192,7 +192,7 @@ mod tests {
     use serde_json::{from_value, json};
 
     use super::*;
-    use crate::pods::Container;
+    use crate::cluster::pods::Container;
 
     fn checkpoint() -> Checkpoint {
         let request = json!({"name": "gpu", "gpus": {"GPU-0": {"memory": "1Gi"}},

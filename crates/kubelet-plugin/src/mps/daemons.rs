@@ -12,12 +12,11 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::deployments::{Deployments, Obstacle, deployment_name};
-use super::devices::Devices;
-use super::dir::DaemonDir;
+use super::dir::{DaemonDir, Devices};
 use super::protocol::{Clients, Command, State, ask};
 use super::template::Template;
-use crate::calls::blocking;
 use crate::error::{Error, already_gone};
+use crate::system::calls::blocking;
 
 /// How often to try the socket of a supervisor whose pod is starting.
 const DIAL_INTERVAL: Duration = Duration::from_millis(2);
@@ -113,8 +112,8 @@ impl Daemons {
             loop {
                 sleep(CHECK_INTERVAL).await;
                 match self.deployments.obstacle(id).await {
-                    Ok(Some(Obstacle::Lasting(reason))) => return failure(id, reason),
-                    Ok(Some(Obstacle::Passing(reason))) => delay = reason,
+                    Ok(Some(Obstacle::Permanent(reason))) => return failure(id, reason),
+                    Ok(Some(Obstacle::Transient(reason))) => delay = reason,
                     Ok(None) | Err(_) => {}
                 }
             }

@@ -6,8 +6,8 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DeleteParams, ListParams, PostParams};
 use kube::{Api, Client, ResourceExt};
 
-use crate::calls::call_api;
 use crate::error::Error;
+use crate::system::calls::call_api;
 
 pub fn deployment_name(id: &str) -> String {
     format!("aliquot-mps-{id}")
@@ -20,8 +20,8 @@ pub struct Deployments {
 
 /// Why a daemon's pod is not running.
 pub enum Obstacle {
-    Lasting(String),
-    Passing(String),
+    Permanent(String),
+    Transient(String),
 }
 
 impl Deployments {
@@ -85,7 +85,9 @@ impl Deployments {
         let name = deployment_name(id);
         let get = self.deployments.get_opt(&name);
         let Some(deployment) = call_api("read the MPS daemon's Deployment", get).await? else {
-            return Ok(Some(Obstacle::Lasting("its Deployment was deleted".into())));
+            return Ok(Some(Obstacle::Permanent(
+                "its Deployment was deleted".into(),
+            )));
         };
         let conditions = deployment.status.and_then(|status| status.conditions);
         let refused = conditions
@@ -93,7 +95,7 @@ impl Deployments {
             .flatten()
             .find(|c| c.type_.as_deref() == Some("ReplicaFailure"));
         if let Some(message) = refused.and_then(|condition| condition.message) {
-            return Ok(Some(Obstacle::Lasting(message)));
+            return Ok(Some(Obstacle::Permanent(message)));
         }
 
         let params = ListParams::default()
@@ -108,14 +110,14 @@ fn pod_obstacle(pod: Pod) -> Option<Obstacle> {
     let status = pod.status?;
     // The ReplicaSet replaces a pod that the kubelet rejects at once, and without end.
     if status.phase.as_deref() == Some("Failed") {
-        return Some(Obstacle::Lasting(status.message.or(status.reason)?));
+        return Some(Obstacle::Permanent(status.message.or(status.reason)?));
     }
     let container = status.container_statuses?.into_iter().next()?;
     if let Some(message) = container
         .last_state
         .and_then(|state| state.terminated?.message)
     {
-        return Some(Obstacle::Passing(format!(
+        return Some(Obstacle::Transient(format!(
             "its container exited: {message}"
         )));
     }
@@ -124,5 +126,5 @@ fn pod_obstacle(pod: Pod) -> Option<Obstacle> {
         .into_iter()
         .flatten()
         .collect::<Vec<_>>();
-    Some(Obstacle::Passing(reason.join(": ")))
+    Some(Obstacle::Transient(reason.join(": ")))
 }

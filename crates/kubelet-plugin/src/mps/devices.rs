@@ -13,36 +13,18 @@ use anyhow::Context;
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
 use super::dir::DaemonDir;
-use crate::error::{Error, already_gone};
-use crate::files::write_json;
+use crate::error::already_gone;
 
-pub struct Devices {
-    pub gpus: Vec<DeviceNode>,
-    /// Those that open a MIG instance.
-    pub capabilities: Vec<DeviceNode>,
-}
-
-impl Devices {
-    /// This blocks.
-    pub(super) fn write(&self, dir: &DaemonDir) -> Result<(), Error> {
-        write_json(&dir.gpu_nodes(), &self.gpus)?;
-        if !self.capabilities.is_empty() {
-            write_json(&dir.capability_nodes(), &self.capabilities)?;
+/// Creates the nodes that the directory lists. Their numbers can change when the driver is loaded.
+pub fn create_listed(dir: &DaemonDir) -> anyhow::Result<()> {
+    let lists = [(dir.gpu_nodes(), 0o666), (dir.capability_nodes(), 0o444)];
+    for (list, mode) in lists.iter().filter(|(list, _)| list.exists()) {
+        for node in serde_json::from_slice::<Vec<DeviceNode>>(&fs::read(list)?)? {
+            let path = node.path.display();
+            create(&node, *mode).with_context(|| format!("cannot create {path}"))?;
         }
-        Ok(())
     }
-
-    /// Creates the nodes that the directory lists. Their numbers can change when the driver is loaded.
-    pub(super) fn create_listed(dir: &DaemonDir) -> anyhow::Result<()> {
-        let lists = [(dir.gpu_nodes(), 0o666), (dir.capability_nodes(), 0o444)];
-        for (list, mode) in lists.iter().filter(|(list, _)| list.exists()) {
-            for node in serde_json::from_slice::<Vec<DeviceNode>>(&fs::read(list)?)? {
-                let path = node.path.display();
-                create(&node, *mode).with_context(|| format!("cannot create {path}"))?;
-            }
-        }
-        Ok(())
-    }
+    Ok(())
 }
 
 fn create(node: &DeviceNode, mode: u32) -> io::Result<()> {

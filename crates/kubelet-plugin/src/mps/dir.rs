@@ -17,19 +17,24 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use aliquot_api::Bytes;
-use aliquot_gpu::{ContainerFiles, FileMount, MpsPlan};
+use aliquot_gpu::{ContainerFiles, DeviceNode, FileMount, MpsPlan};
 use aliquot_shim::MPS_PIPE_DIR;
 use nix::sys::sysinfo::sysinfo;
 
-use super::devices::Devices;
 use crate::error::{Error, already_gone};
-use crate::files::write_json;
-use crate::tmpfs;
+use crate::system::files::write_json;
+use crate::system::tmpfs;
 
 const CLIENT_LOG_DIR: &str = "/run/aliquot/mps/log";
 
 /// Room for the daemon's own files, beside what its claims ask for.
 const OVERHEAD: Bytes = Bytes::mib(16);
+
+pub struct Devices {
+    pub gpus: Vec<DeviceNode>,
+    /// The device nodes that open a MIG instance.
+    pub capabilities: Vec<DeviceNode>,
+}
 
 #[derive(Clone, Debug)]
 pub struct DaemonDir(pub PathBuf);
@@ -112,7 +117,10 @@ impl DaemonDir {
             Ok(())
         };
         create().map_err(Error::io("set up", &self.0))?;
-        devices.write(self)?;
+        write_json(&self.gpu_nodes(), &devices.gpus)?;
+        if !devices.capabilities.is_empty() {
+            write_json(&self.capability_nodes(), &devices.capabilities)?;
+        }
         write_json(&self.plan(), plan)
     }
 

@@ -5,31 +5,30 @@ use std::collections::BTreeSet;
 use aliquot_api::{Inventory, Sharing};
 use tokio::sync::watch;
 
-use crate::checkpoint::Checkpoint;
-use crate::events::{Events, News};
-use crate::pods::{Container, Pod, Pods};
-use crate::store::Store;
+use crate::checkpoint::{Checkpoint, CheckpointStore};
+use crate::cluster::events::{Event, Events};
+use crate::cluster::pods::{Container, Pod, Pods};
 
 /// Follows the pods, since the kubelet prepares a shared claim only for its first. Never returns.
 pub async fn warn_of_hidden_volumes(
     pods: &Pods,
-    store: &Store,
+    store: &CheckpointStore,
     inventory: watch::Receiver<Inventory>,
     events: &Events,
 ) {
     let (mut listing, mut checkpoint) = (pods.subscribe(), store.subscribe());
-    let mut told = BTreeSet::<(String, String)>::new();
+    let mut warned = BTreeSet::<(String, String)>::new();
     loop {
         if (inventory.borrow().driver.iter()).any(|driver| driver.version.mps_shares_shm()) {
             let pods = listing.borrow().clone().unwrap_or_default();
-            told.retain(|(uid, _)| pods.contains_key(uid));
+            warned.retain(|(uid, _)| pods.contains_key(uid));
             for pod in pods.values() {
                 for container in pod.containers.iter().filter(|c| c.has_own_shm) {
                     if store.read(|checkpoint| is_client(checkpoint, pod, container))
-                        && told.insert((pod.uid.clone(), container.name.clone()))
+                        && warned.insert((pod.uid.clone(), container.name.clone()))
                     {
                         let container = container.name.clone();
-                        events.tell_pod(pod, &News::MpsHidesVolume { container });
+                        events.record_on_pod(pod, &Event::MpsHidesVolume { container });
                     }
                 }
             }

@@ -2,7 +2,6 @@
 //! through which the plugin instructs it.
 
 mod daemons;
-mod departures;
 mod deployments;
 mod devices;
 mod dir;
@@ -12,10 +11,11 @@ mod protocol;
 mod strays;
 pub mod supervisor;
 mod template;
+mod termination;
 
 pub use daemons::Daemons;
-pub use departures::see_clients_off;
-pub use devices::Devices;
+pub use dir::Devices;
 pub use hidden_volumes::warn_of_hidden_volumes;
 pub use strays::sweep_strays;
 pub use template::Template;
+pub use termination::terminate_clients;

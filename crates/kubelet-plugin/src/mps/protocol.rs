@@ -27,7 +27,8 @@ pub enum Command {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Clients {
     /// Those that have made no arrangement for SIGTERM.
-    Unprepared,
+    #[serde(rename = "Unprepared")]
+    WithoutHandler,
     All,
 }
 

@@ -10,14 +10,14 @@ use std::time::Duration;
 use tracing::warn;
 
 use super::dir::DaemonDir;
+use crate::checkpoint::CheckpointStore;
 use crate::error::chain;
-use crate::store::Store;
 
 /// A node is to be as it was found within 30 s of its last claim.
 const INTERVAL: Duration = Duration::from_secs(5);
 
 /// Never returns. `dirs` is in memory, so looking at it does not block.
-pub async fn sweep_strays(dirs: PathBuf, store: &Store) {
+pub async fn sweep_strays(dirs: PathBuf, store: &CheckpointStore) {
     loop {
         tokio::time::sleep(INTERVAL).await;
         sweep(&dirs, |id| store.read(|c| c.setups.contains_key(id)));

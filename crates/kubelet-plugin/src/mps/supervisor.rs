@@ -17,12 +17,11 @@ use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::UnixListenerStream;
 use tracing::{info, warn};
 
-use super::devices::Devices;
 use super::dir::DaemonDir;
-use super::mounts;
 use super::protocol::{Clients, Command, State, receive, send};
+use super::{devices, mounts};
 use crate::error::{already_gone, chain};
-use crate::process::Process;
+use crate::system::process::Process;
 
 const RESTART_DELAY: Duration = Duration::from_secs(1);
 
@@ -216,7 +215,7 @@ impl Supervisor {
     async fn start(&self) -> anyhow::Result<MpsDaemon> {
         let plan: MpsPlan = serde_json::from_slice(&fs::read(self.dir.plan())?)?;
         let driver = Installation::find(&self.driver_root)?;
-        Devices::create_listed(&self.dir)?;
+        devices::create_listed(&self.dir)?;
         let start = async |plan: &MpsPlan| -> anyhow::Result<MpsDaemon> {
             // A client may have left something in the place of one of the daemon's files.
             empty(&self.dir.pipe())?;

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::deployments::deployment_name;
 use super::dir::DaemonDir;
 use super::mounts::{SUPERVISOR, add_volumes};
-use crate::Args;
+use crate::args::Args;
 use crate::error::Error;
 
 const BUILT_IN: &str = include_str!("../../../../templates/mps-daemon.yaml.hbs");

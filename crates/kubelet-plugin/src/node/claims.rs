@@ -9,9 +9,8 @@ use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use super::{Machine, Node, PATIENCE};
-use crate::checkpoint::{Checkpoint, Claim, Phase};
+use crate::checkpoint::{Checkpoint, Claim, Phase, SetupSpec};
 use crate::error::{Error, chain};
-use crate::need::Need;
 
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 
@@ -136,8 +135,8 @@ impl<M: Machine> Node<M> {
             return Ok(());
         };
         self.forget(uid).await?;
-        for need in claim.grant.requests.iter().flat_map(Need::of).rev() {
-            self.abandon(&need).await?;
+        for spec in claim.grant.requests.iter().flat_map(SetupSpec::of).rev() {
+            self.abandon(&spec).await?;
         }
         Ok(())
     }

@@ -13,10 +13,9 @@ use tracing::warn;
 
 use super::tend::RETRY_DELAY;
 use super::{Machine, Node, PATIENCE};
-use crate::checkpoint::{Checkpoint, Claim};
+use crate::checkpoint::{Checkpoint, Claim, SetupSpec};
+use crate::cluster::events::Event;
 use crate::error::{Error, chain};
-use crate::events::News;
-use crate::need::Need;
 
 impl<M: Machine> Node<M> {
     /// Never returns.
@@ -54,14 +53,17 @@ impl<M: Machine> Node<M> {
             && let Some(request) = requests.first()
         {
             if let Some(reason) = reason.take() {
-                for need in Need::of(request).iter().filter(|n| n.daemon().is_some()) {
-                    self.begin_outage(need, reason.clone());
+                for spec in SetupSpec::of(request)
+                    .iter()
+                    .filter(|n| n.daemon().is_some())
+                {
+                    self.begin_outage(spec, reason.clone());
                 }
-                self.machine.tell(&claims, News::MpsFailed(reason));
+                self.machine.record_event(&claims, Event::MpsFailed(reason));
             }
             match self.restart(&claims[0], request).await {
                 Ok(()) => {
-                    self.machine.tell(&claims, News::MpsRestarted);
+                    self.machine.record_event(&claims, Event::MpsRestarted);
                     break;
                 }
                 Err(error) => warn!(
@@ -90,14 +92,14 @@ impl<M: Machine> Node<M> {
 /// The prepared requests that use the setup's daemon. One still being prepared looks after its own.
 fn clients(checkpoint: &Checkpoint, id: &str) -> Vec<(ClaimRef, GrantedRequest)> {
     let setup = checkpoint.setups.get(id);
-    let Some(setup) = setup.filter(|setup| setup.need.daemon().is_some() && !setup.undoing) else {
+    let Some(setup) = setup.filter(|setup| setup.spec.daemon().is_some() && !setup.undoing) else {
         return Vec::new();
     };
     (checkpoint.prepared())
         .flat_map(|Claim { grant, .. }| {
             grant.requests.iter().map(|request| (&grant.claim, request))
         })
-        .filter(|(_, request)| Need::of(request).contains(&setup.need))
+        .filter(|(_, request)| SetupSpec::of(request).contains(&setup.spec))
         .map(|(claim, request)| (claim.clone(), request.clone()))
         .collect()
 }

@@ -3,11 +3,10 @@ use std::collections::BTreeMap;
 use aliquot_api::{Bytes, ClaimRef, ClaimUid, GpuUuid, Grant, GrantId, Inventory, MigPlacement};
 use tokio::time::Instant;
 
-use crate::checkpoint::{Found, Setup};
+use crate::checkpoint::{OriginalSettings, Setup, SetupSpec};
+use crate::cluster::events::Event;
+use crate::driver::Refusal;
 use crate::error::Error;
-use crate::events::News;
-use crate::findings::Refusal;
-use crate::need::Need;
 
 /// Everything outside the checkpoint that a [`Node`](super::Node) reads or changes.
 ///
@@ -26,11 +25,12 @@ pub trait Machine {
     /// Has the inventory say that these GPUs refuse changes.
     fn set_refusals(&self, refusals: BTreeMap<GpuUuid, Refusal>);
 
-    /// The settings that `need` would change, as they are now.
-    async fn observe(&self, need: &Need) -> Result<BTreeMap<GpuUuid, Found>, Error>;
+    /// The settings that `spec` would change, as they are now.
+    async fn observe(&self, spec: &SetupSpec)
+    -> Result<BTreeMap<GpuUuid, OriginalSettings>, Error>;
 
     /// Changes the settings and sets a daemon going, without waiting for it.
-    async fn apply(&self, id: &str, need: &Need, shm_size: Bytes) -> Result<(), Error>;
+    async fn apply(&self, id: &str, spec: &SetupSpec, shm_size: Bytes) -> Result<(), Error>;
 
     async fn wait_until_ready(&self, id: &str, deadline: Instant) -> Result<(), Error>;
 
@@ -38,7 +38,7 @@ pub trait Machine {
     async fn failure(&self, id: &str) -> String;
 
     /// Tells the pods that use `claims`.
-    fn tell(&self, claims: &[ClaimRef], news: News);
+    fn record_event(&self, claims: &[ClaimRef], event: Event);
 
     /// Has an idle daemon start afresh, with none of its clients' files. Returns whether it did.
     async fn reset(&self, id: &str) -> bool;

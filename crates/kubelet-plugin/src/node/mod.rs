@@ -29,30 +29,29 @@ use self::locks::Locks;
 pub use self::machine::Machine;
 use self::outages::Outage;
 use self::refusals::Refusals;
-use crate::checkpoint::Phase;
+use crate::checkpoint::{CheckpointStore, Phase};
 use crate::error::Error;
-use crate::store::Store;
 
 /// The kubelet gives up on a call after 45 s. This leaves time to roll back and say why.
 const PATIENCE: Duration = Duration::from_secs(38);
 
 /// How far the node is on its way out of service.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Duty {
+pub enum Availability {
     #[default]
-    Serving,
+    Open,
     /// Nothing is kept set up, or set up early, for pods that may come.
-    Emptying,
+    Closed,
     /// Also, the pods that hold GPUs are to be evicted.
     Vacating,
 }
 
 pub struct Node<M> {
     machine: M,
-    store: Store,
+    store: CheckpointStore,
     /// The ledger's grants, as last seen.
     grants: watch::Sender<BTreeMap<GrantId, Grant>>,
-    duty: watch::Sender<Duty>,
+    availability: watch::Sender<Availability>,
     /// Sent when the grants or the duty change, and after each call from the kubelet.
     changes: watch::Sender<()>,
     outages: watch::Sender<Vec<Outage>>,
@@ -64,12 +63,16 @@ pub struct Node<M> {
 
 impl<M: Machine> Node<M> {
     /// Takes over from the last run. A claim that it left half prepared is rolled back.
-    pub async fn recover(machine: M, store: Store, linger: Duration) -> Result<Self, Error> {
+    pub async fn recover(
+        machine: M,
+        store: CheckpointStore,
+        linger: Duration,
+    ) -> Result<Self, Error> {
         let node = Self {
             machine,
             store,
             grants: watch::Sender::default(),
-            duty: watch::Sender::default(),
+            availability: watch::Sender::default(),
             changes: watch::Sender::default(),
             outages: watch::Sender::default(),
             claims: Locks::new(),
@@ -91,16 +94,16 @@ impl<M: Machine> Node<M> {
         self.changes.send_replace(());
     }
 
-    pub fn set_duty(&self, duty: Duty) {
-        if self.duty.send_replace(duty) != duty {
-            info!(?duty, "the node's duty has changed");
+    pub fn set_availability(&self, availability: Availability) {
+        if self.availability.send_replace(availability) != availability {
+            info!(?availability, "the node's duty has changed");
             self.changes.send_replace(());
         }
     }
 
     /// Whether nothing is set up, and no pod that is allowed to start is on its way.
     pub fn is_empty(&self) -> bool {
-        let awaits_pods = *self.duty.borrow() != Duty::Vacating
+        let awaits_pods = *self.availability.borrow() != Availability::Vacating
             && self.grants.borrow().values().any(|grant| !grant.releasing);
         !awaits_pods && (self.store).read(|c| c.claims.is_empty() && c.setups.is_empty())
     }
@@ -114,8 +117,8 @@ impl<M: Machine> Node<M> {
         result
     }
 
-    fn is_serving(&self) -> bool {
-        *self.duty.borrow() == Duty::Serving
+    fn is_open(&self) -> bool {
+        *self.availability.borrow() == Availability::Open
     }
 
     /// Signals that [`status`](Self::status) may have changed.
@@ -126,7 +129,7 @@ impl<M: Machine> Node<M> {
     pub fn status(&self, inventory: Inventory) -> LedgerStatus {
         let mut status = LedgerStatus {
             inventory,
-            vacating: *self.duty.borrow() == Duty::Vacating,
+            vacating: *self.availability.borrow() == Availability::Vacating,
             refused: self.refusals.borrow().grants.keys().cloned().collect(),
             ..LedgerStatus::default()
         };

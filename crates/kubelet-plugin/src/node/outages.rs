@@ -7,36 +7,36 @@ use tokio::time::{Instant, sleep};
 use super::setups::matching;
 use super::tend::RETRY_DELAY;
 use super::{Machine, Node};
+use crate::checkpoint::SetupSpec;
 use crate::error::{Error, chain};
-use crate::need::Need;
 
 /// It goes by the need, since a daemon that fails to start is removed while its claims still wait.
 #[derive(Clone)]
 pub(super) struct Outage {
-    need: Need,
+    spec: SetupSpec,
     reason: String,
 }
 
 impl<M: Machine> Node<M> {
-    pub(super) fn begin_outage(&self, need: &Need, reason: String) {
+    pub(super) fn begin_outage(&self, spec: &SetupSpec, reason: String) {
         // Each try fails with other PIDs, which are not worth a write to the ledger.
         let gist = |reason: &str| reason.replace(char::is_numeric, "");
-        let is_known = |known: &Outage| known.need == *need && gist(&known.reason) == gist(&reason);
+        let is_known = |known: &Outage| known.spec == *spec && gist(&known.reason) == gist(&reason);
         if self.outages.borrow().iter().any(is_known) {
             return;
         }
         self.outages.send_modify(|outages| {
-            outages.retain(|outage| outage.need != *need);
-            let need = need.clone();
-            outages.push(Outage { need, reason });
+            outages.retain(|outage| outage.spec != *spec);
+            let spec = spec.clone();
+            outages.push(Outage { spec, reason });
         });
         self.changes.send_replace(());
     }
 
     /// Other errors are not the daemon's.
-    pub(super) fn note_failure(&self, need: &Need, error: &Error) {
+    pub(super) fn note_failure(&self, spec: &SetupSpec, error: &Error) {
         if let Error::Daemon { .. } = error {
-            self.begin_outage(need, chain(error));
+            self.begin_outage(spec, chain(error));
         }
     }
 
@@ -44,20 +44,20 @@ impl<M: Machine> Node<M> {
     pub(super) async fn await_daemon(
         &self,
         id: &str,
-        need: &Need,
+        spec: &SetupSpec,
         deadline: Instant,
     ) -> Result<(), Error> {
         let ready = self.machine.wait_until_ready(id, deadline).await;
-        ready.inspect_err(|error| self.note_failure(need, error))?;
-        self.end_outage(need);
+        ready.inspect_err(|error| self.note_failure(spec, error))?;
+        self.end_outage(spec);
         Ok(())
     }
 
     pub(super) fn mark_outages(&self, inventory: &mut Inventory) {
         let outages = self.outages.borrow().clone();
-        for Outage { need, reason } in outages.iter().filter(|o| self.is_granted(&o.need)) {
+        for Outage { spec, reason } in outages.iter().filter(|o| self.is_granted(&o.spec)) {
             let gpus = inventory.gpus.iter_mut();
-            for gpu in gpus.filter(|gpu| need.gpus().contains(&gpu.uuid)) {
+            for gpu in gpus.filter(|gpu| spec.gpus().contains(&gpu.uuid)) {
                 gpu.mps_failure = Some(reason.clone());
             }
         }
@@ -70,9 +70,9 @@ impl<M: Machine> Node<M> {
             drop(changes.wait_for(|outages| !outages.is_empty()).await);
             sleep(RETRY_DELAY).await;
             let outages = self.outages.borrow().clone();
-            join_all(outages.iter().map(async |Outage { need, .. }| {
-                let is_over = match self.store.read(|checkpoint| matching(checkpoint, need)) {
-                    _ if !self.is_granted(need) => true,
+            join_all(outages.iter().map(async |Outage { spec, .. }| {
+                let is_over = match self.store.read(|checkpoint| matching(checkpoint, spec)) {
+                    _ if !self.is_granted(spec) => true,
                     Some(id) => {
                         let deadline = Instant::now() + RETRY_DELAY;
                         self.machine.wait_until_ready(&id, deadline).await.is_ok()
@@ -80,24 +80,24 @@ impl<M: Machine> Node<M> {
                     None => false,
                 };
                 if is_over {
-                    self.end_outage(need);
+                    self.end_outage(spec);
                 }
             }))
             .await;
         }
     }
 
-    fn end_outage(&self, need: &Need) {
+    fn end_outage(&self, spec: &SetupSpec) {
         let end =
-            |outages: &mut Vec<Outage>| outages.extract_if(.., |o| o.need == *need).count() > 0;
+            |outages: &mut Vec<Outage>| outages.extract_if(.., |o| o.spec == *spec).count() > 0;
         if self.outages.send_if_modified(end) {
             self.changes.send_replace(());
         }
     }
 
-    fn is_granted(&self, need: &Need) -> bool {
+    fn is_granted(&self, spec: &SetupSpec) -> bool {
         let grants = self.grants.borrow();
         let mut requests = grants.values().flat_map(|grant| &grant.requests);
-        requests.any(|request| Need::of(request).contains(need))
+        requests.any(|request| SetupSpec::of(request).contains(spec))
     }
 }

@@ -10,10 +10,9 @@ use aliquot_api::{ClaimUid, GpuUuid, Grant, GrantId, Interval, Inventory, MigMod
 use tokio::time::{Instant, sleep};
 
 use super::{Machine, Node};
-use crate::checkpoint::Phase;
+use crate::checkpoint::{Phase, SetupSpec};
+use crate::driver::{MigRefusal, Refusal};
 use crate::error::Error;
-use crate::findings::{MigRefusal, Refusal};
-use crate::need::Need;
 
 /// How long a GPU may be busy before that is a refusal. A process that exits lets go within seconds.
 const BUSY_PATIENCE: Duration = Duration::from_secs(15);
@@ -42,7 +41,7 @@ pub struct Refusals {
 /// A change that has failed each time since its first try.
 struct Change {
     gpu: GpuUuid,
-    need: Need,
+    spec: SetupSpec,
     direction: Direction,
     since: Instant,
     /// `None` while the fault may yet pass.
@@ -50,17 +49,17 @@ struct Change {
 }
 
 impl<M: Machine> Node<M> {
-    /// Learns from making or undoing the setup for `need`, and passes the result on.
+    /// Learns from making or undoing the setup for `spec`, and passes the result on.
     pub(super) fn note_change<T>(
         &self,
-        need: &Need,
+        spec: &SetupSpec,
         direction: Direction,
         result: Result<T, Error>,
     ) -> Result<T, Error> {
         let is_it = |change: &Change| {
             change.direction == direction
-                && need.gpus().contains(&change.gpu)
-                && (change.need == *need || change.need == mig_part(need, &change.gpu))
+                && spec.gpus().contains(&change.gpu)
+                && (change.spec == *spec || change.spec == mig_part(spec, &change.gpu))
         };
         match &result {
             Ok(_) if self.refusals.borrow().changes.iter().any(is_it) => {
@@ -75,7 +74,7 @@ impl<M: Machine> Node<M> {
                 let counts = counted || !is_busy || since.elapsed() >= BUSY_PATIENCE;
                 changes.push(Change {
                     gpu: gpu.clone(),
-                    need: mig_part(need, gpu),
+                    spec: mig_part(spec, gpu),
                     direction,
                     since,
                     why: counts.then(|| why.clone()),
@@ -84,12 +83,12 @@ impl<M: Machine> Node<M> {
             // No claim needs the admin's interval back, so a failure to restore it rules none out.
             Err(Error::IntervalRefused { gpu, why }) if direction == Direction::Make => {
                 self.edit_changes(|changes| {
-                    let earlier = changes.iter().find(|it| is_it(it) && it.need == *need);
+                    let earlier = changes.iter().find(|it| is_it(it) && it.spec == *spec);
                     let since = earlier.map_or_else(Instant::now, |it| it.since);
                     changes.retain(|change| !is_it(change));
                     changes.push(Change {
                         gpu: gpu.clone(),
-                        need: need.clone(),
+                        spec: spec.clone(),
                         direction,
                         since,
                         why: (since.elapsed() >= INTERVAL_PATIENCE).then(|| why.clone()),
@@ -111,7 +110,7 @@ impl<M: Machine> Node<M> {
                 .changes
                 .iter()
                 .filter(|it| it.direction == Direction::Make);
-            Vec::from_iter(changes.map(|it| (it.gpu.clone(), it.need.clone())))
+            Vec::from_iter(changes.map(|it| (it.gpu.clone(), it.spec.clone())))
         };
         loop {
             if to_make(&refusals.borrow_and_update()).is_empty() {
@@ -124,38 +123,38 @@ impl<M: Machine> Node<M> {
                 pause = LONGEST_PAUSE.min(pause * 2);
             }
             let changes = to_make(&refusals.borrow());
-            for (gpu, need) in changes {
-                self.retry(&gpu, need).await;
+            for (gpu, spec) in changes {
+                self.retry(&gpu, spec).await;
             }
         }
     }
 
-    async fn retry(&self, gpu: &GpuUuid, need: Need) {
+    async fn retry(&self, gpu: &GpuUuid, spec: SetupSpec) {
         let Ok(inventory) = self.machine.inventory() else {
             return;
         };
-        if is_moot(&inventory, gpu, &need) {
-            return self.edit_changes(|changes| changes.retain(|change| change.need != need));
+        if is_moot(&inventory, gpu, &spec) {
+            return self.edit_changes(|changes| changes.retain(|change| change.spec != spec));
         }
         // A pod that is on its way has the GPU first, unless it needs the same change.
         let is_granted = (self.grants.borrow().values())
             .filter(|grant| !grant.releasing)
-            .flat_map(|grant| grant.requests.iter().flat_map(Need::of))
-            .any(|other| other.overlaps(&need) && other != need && mig_part(&other, gpu) != need);
-        if is_granted || !self.is_serving() {
+            .flat_map(|grant| grant.requests.iter().flat_map(SetupSpec::of))
+            .any(|other| other.overlaps(&spec) && other != spec && mig_part(&other, gpu) != spec);
+        if is_granted || !self.is_open() {
             return;
         }
-        let mode = Need::MigMode { gpu: gpu.clone() };
-        let base = Some(mode).filter(|mode| need.rests_on(mode));
-        let needs = Vec::from_iter(base.into_iter().chain([need]));
-        for need in &needs {
-            if self.enter(need).await.is_err() {
+        let mode = SetupSpec::MigMode { gpu: gpu.clone() };
+        let base = Some(mode).filter(|mode| spec.depends_on(mode));
+        let specs = Vec::from_iter(base.into_iter().chain([spec]));
+        for spec in &specs {
+            if self.enter(spec).await.is_err() {
                 break;
             }
         }
-        for need in needs.iter().rev() {
+        for spec in specs.iter().rev() {
             // What is left is undone with the other unused setups.
-            let _ = self.abandon(need).await;
+            let _ = self.abandon(spec).await;
         }
     }
 
@@ -168,7 +167,7 @@ impl<M: Machine> Node<M> {
             };
             let refusal = refusals.entry(change.gpu.clone()).or_default();
             // Only the change of an interval is more than the MIG part of its need.
-            if change.need != mig_part(&change.need, &change.gpu) {
+            if change.spec != mig_part(&change.spec, &change.gpu) {
                 refusal.interval = Some(why);
                 continue;
             }
@@ -177,7 +176,7 @@ impl<M: Machine> Node<M> {
                 is_enabled: false,
             });
             // Leaving MIG mode is what failed, or destroying an instance.
-            refusal.is_enabled |= change.need.is_mig() == (change.direction == Direction::Undo);
+            refusal.is_enabled |= change.spec.is_mig() == (change.direction == Direction::Undo);
         }
         self.machine.set_refusals(refusals);
     }
@@ -211,7 +210,7 @@ impl<M: Machine> Node<M> {
     /// The controller may be taking such a grant back, so no container may start with it.
     pub(super) fn check_not_given_up(&self, id: &GrantId) -> Result<(), Error> {
         match self.refusals.borrow().grants.get(id).cloned() {
-            Some(why) => Err(Error::GivenUp(why)),
+            Some(why) => Err(Error::GrantRefused(why)),
             None => Ok(()),
         }
     }
@@ -225,16 +224,16 @@ impl<M: Machine> Node<M> {
 }
 
 /// The least need that takes the same MIG change on `gpu`.
-fn mig_part(need: &Need, gpu: &GpuUuid) -> Need {
+fn mig_part(spec: &SetupSpec, gpu: &GpuUuid) -> SetupSpec {
     let gpu = gpu.clone();
-    match need {
-        Need::MigMode { .. } => Need::MigMode { gpu },
-        Need::Instance { at, .. } => Need::Instance {
+    match spec {
+        SetupSpec::MigMode { .. } => SetupSpec::MigMode { gpu },
+        SetupSpec::Instance { at, .. } => SetupSpec::Instance {
             gpu,
             at: at.clone(),
             daemon: None,
         },
-        Need::TimeSlicing { .. } | Need::Mps(_) => Need::TimeSlicing {
+        SetupSpec::TimeSlicing { .. } | SetupSpec::Mps(_) => SetupSpec::TimeSlicing {
             gpu,
             interval: Interval::Default,
         },
@@ -242,18 +241,18 @@ fn mig_part(need: &Need, gpu: &GpuUuid) -> Need {
 }
 
 /// Whether the GPU has left the node, or an admin's instance or reserve rules the change out.
-fn is_moot(inventory: &Inventory, uuid: &GpuUuid, need: &Need) -> bool {
+fn is_moot(inventory: &Inventory, uuid: &GpuUuid, spec: &SetupSpec) -> bool {
     let Some(gpu) = inventory.gpus.iter().find(|gpu| gpu.uuid == *uuid) else {
         return true;
     };
-    if need.is_mig() && gpu.reserved_memory.is_some() {
+    if spec.is_mig() && gpu.reserved_memory.is_some() {
         return true;
     }
     let mut admins =
         (gpu.mig.iter()).flat_map(|mig| mig.instances.iter().chain(&mig.unusable_instances));
-    admins.any(|theirs| match need {
-        Need::Instance { at, .. } => theirs.overlaps(at) && theirs != at,
-        _ => !need.is_mig(),
+    admins.any(|theirs| match spec {
+        SetupSpec::Instance { at, .. } => theirs.overlaps(at) && theirs != at,
+        _ => !spec.is_mig(),
     })
 }
 

@@ -9,9 +9,8 @@ use tracing::info;
 
 use super::refusals::Direction;
 use super::{Machine, Node};
-use crate::checkpoint::{Checkpoint, Found, Setup};
+use crate::checkpoint::{Checkpoint, OriginalSettings, Setup, SetupSpec};
 use crate::error::Error;
-use crate::need::Need;
 
 impl<M: Machine> Node<M> {
     /// Puts the request's GPUs in the state that it needs. Returns the ID of its daemon, if it has
@@ -22,19 +21,19 @@ impl<M: Machine> Node<M> {
         deadline: Instant,
     ) -> Result<Option<String>, Error> {
         let mut daemon = None;
-        for need in Need::of(request) {
-            let id = self.enter(&need).await?;
-            daemon = id.filter(|_| need.daemon().is_some()).zip(Some(need));
+        for spec in SetupSpec::of(request) {
+            let id = self.enter(&spec).await?;
+            daemon = id.filter(|_| spec.daemon().is_some()).zip(Some(spec));
         }
-        if let Some((id, need)) = &daemon {
-            self.await_daemon(id, need, deadline).await?;
+        if let Some((id, spec)) = &daemon {
+            self.await_daemon(id, spec, deadline).await?;
         }
         Ok(daemon.map(|(id, _)| id))
     }
 
-    /// Undoes the setup for `need` now, unless a claim uses it.
-    pub(super) async fn abandon(&self, need: &Need) -> Result<(), Error> {
-        if let Some(id) = self.store.read(|checkpoint| matching(checkpoint, need)) {
+    /// Undoes the setup for `spec` now, unless a claim uses it.
+    pub(super) async fn abandon(&self, spec: &SetupSpec) -> Result<(), Error> {
+        if let Some(id) = self.store.read(|checkpoint| matching(checkpoint, spec)) {
             self.undo(&id).await?;
         }
         Ok(())
@@ -48,10 +47,10 @@ impl<M: Machine> Node<M> {
         else {
             return Ok(true);
         };
-        let _gpus = self.gpus.lock(setup.need.gpus()).await;
+        let _gpus = self.gpus.lock(setup.spec.gpus()).await;
         let key = id.to_owned();
         let begin = self.store.update(move |checkpoint| {
-            let unused = !checkpoint.is_used(&setup.need);
+            let unused = !checkpoint.is_used(&setup.spec);
             Ok(checkpoint.setups.get_mut(&key).map(|setup| {
                 setup.undoing |= unused;
                 setup.clone()
@@ -61,7 +60,7 @@ impl<M: Machine> Node<M> {
             None => return Ok(true),
             Some(setup) if setup.undoing => {
                 let undone = self.machine.undo(id, &setup).await;
-                self.note_change(&setup.need, Direction::Undo, undone)?;
+                self.note_change(&setup.spec, Direction::Undo, undone)?;
             }
             Some(_) => return Ok(false),
         }
@@ -73,16 +72,16 @@ impl<M: Machine> Node<M> {
         Ok(true)
     }
 
-    /// Makes the setup for `need`, clearing unused ones out of its way. Returns its ID, or `None`
+    /// Makes the setup for `spec`, clearing unused ones out of its way. Returns its ID, or `None`
     /// if the GPU is in that state already.
-    pub(super) async fn enter(&self, need: &Need) -> Result<Option<String>, Error> {
+    pub(super) async fn enter(&self, spec: &SetupSpec) -> Result<Option<String>, Error> {
         loop {
-            let lock = self.gpus.lock(need.gpus()).await;
-            self.keep_mig_mode(need).await?;
-            self.freshen(need).await?;
-            let Some(obstacle) = self.store.read(|checkpoint| obstacle(checkpoint, need)) else {
-                let made = self.make(need).await;
-                return self.note_change(need, Direction::Make, made);
+            let lock = self.gpus.lock(spec.gpus()).await;
+            self.keep_mig_mode(spec).await?;
+            self.freshen(spec).await?;
+            let Some(obstacle) = self.store.read(|checkpoint| obstacle(checkpoint, spec)) else {
+                let created = self.make(spec).await;
+                return self.note_change(spec, Direction::Make, created);
             };
             // It may span other GPUs, whose locks cannot be added to these.
             drop(lock);
@@ -93,33 +92,33 @@ impl<M: Machine> Node<M> {
     }
 
     /// A GPU that would not leave MIG mode need not, if that mode is wanted again.
-    async fn keep_mig_mode(&self, need: &Need) -> Result<(), Error> {
-        let Need::MigMode { .. } = need else {
+    async fn keep_mig_mode(&self, spec: &SetupSpec) -> Result<(), Error> {
+        let SetupSpec::MigMode { .. } = spec else {
             return Ok(());
         };
-        let need = need.clone();
+        let spec = spec.clone();
         let keep = self.store.update(move |checkpoint| {
             let equal = checkpoint
                 .setups
                 .values_mut()
-                .filter(|setup| setup.need == need);
+                .filter(|setup| setup.spec == spec);
             equal.for_each(|setup| setup.undoing = false);
             Ok(())
         });
         keep.await
     }
 
-    /// Rids the daemon for `need` of what earlier claims left, or else has it replaced. The caller
+    /// Rids the daemon for `spec` of what earlier claims left, or else has it replaced. The caller
     /// holds the locks of its GPUs.
-    pub(super) async fn freshen(&self, need: &Need) -> Result<(), Error> {
-        let soiled = |c: &Checkpoint| matching(c, need).filter(|id| c.setups[id].soiled);
-        let Some(id) = self.store.read(soiled) else {
+    pub(super) async fn freshen(&self, spec: &SetupSpec) -> Result<(), Error> {
+        let needs_reset = |c: &Checkpoint| matching(c, spec).filter(|id| c.setups[id].needs_reset);
+        let Some(id) = self.store.read(needs_reset) else {
             return Ok(());
         };
         let is_fresh = self.machine.reset(&id).await;
         let record = self.store.update(move |checkpoint| {
             checkpoint.setups.entry(id).and_modify(|setup| {
-                setup.soiled = !is_fresh;
+                setup.needs_reset = !is_fresh;
                 setup.undoing |= !is_fresh;
             });
             Ok(())
@@ -127,46 +126,46 @@ impl<M: Machine> Node<M> {
         record.await
     }
 
-    async fn make(&self, need: &Need) -> Result<Option<String>, Error> {
-        let id = match self.store.read(|checkpoint| matching(checkpoint, need)) {
+    async fn make(&self, spec: &SetupSpec) -> Result<Option<String>, Error> {
+        let id = match self.store.read(|checkpoint| matching(checkpoint, spec)) {
             Some(id) => id,
             None => {
-                let found = self.machine.observe(need).await?;
-                if changes_nothing(need, &found) {
+                let original = self.machine.observe(spec).await?;
+                if changes_nothing(spec, &original) {
                     return Ok(None);
                 }
-                self.record_setup(need.clone(), found).await?
+                self.record_setup(spec.clone(), original).await?
             }
         };
-        let shm_size = self.store.read(|checkpoint| checkpoint.shm_size(need));
-        let applied = self.machine.apply(&id, need, shm_size).await;
-        applied.inspect_err(|error| self.note_failure(need, error))?;
+        let shm_size = self.store.read(|checkpoint| checkpoint.shm_size(spec));
+        let applied = self.machine.apply(&id, spec, shm_size).await;
+        applied.inspect_err(|error| self.note_failure(spec, error))?;
         Ok(Some(id))
     }
 
     async fn record_setup(
         &self,
-        need: Need,
-        found: BTreeMap<GpuUuid, Found>,
+        spec: SetupSpec,
+        original: BTreeMap<GpuUuid, OriginalSettings>,
     ) -> Result<String, Error> {
         // Never reused, so that a Deployment that is going away is not taken for a new one.
         let id = uuid::Uuid::new_v4().simple().to_string()[..12].to_owned();
         let record = self.store.update(move |checkpoint| {
             // A daemon that starts early has no claim yet, and so has not been checked against the
             // claims that needed no setup.
-            if (checkpoint.requests().flat_map(Need::of))
-                .any(|other| other != need && other.overlaps(&need))
+            if (checkpoint.requests().flat_map(SetupSpec::of))
+                .any(|other| other != spec && other.overlaps(&spec))
             {
                 return Err(Error::Occupied);
             }
-            info!(setup = id, ?need, "setting GPUs up");
+            info!(setup = id, ?spec, "setting GPUs up");
             checkpoint.setups.insert(
                 id.clone(),
                 Setup {
-                    need,
-                    found,
+                    spec,
+                    original,
                     undoing: false,
-                    soiled: false,
+                    needs_reset: false,
                 },
             );
             Ok(id)
@@ -175,30 +174,30 @@ impl<M: Machine> Node<M> {
     }
 }
 
-pub(super) fn matching(checkpoint: &Checkpoint, need: &Need) -> Option<String> {
+pub(super) fn matching(checkpoint: &Checkpoint, spec: &SetupSpec) -> Option<String> {
     let mut setups = checkpoint.setups.iter();
     setups
-        .find(|(_, setup)| setup.need == *need && !setup.undoing)
+        .find(|(_, setup)| setup.spec == *spec && !setup.undoing)
         .map(|(id, _)| id.clone())
 }
 
 /// A setup that is in the way. Instances come before the mode that they rest on.
-fn obstacle(checkpoint: &Checkpoint, need: &Need) -> Option<String> {
+fn obstacle(checkpoint: &Checkpoint, spec: &SetupSpec) -> Option<String> {
     let in_the_way = (checkpoint.setups.iter())
-        .filter(|(_, setup)| setup.need.overlaps(need) && (setup.need != *need || setup.undoing));
-    let first = in_the_way.min_by_key(|(_, setup)| matches!(setup.need, Need::MigMode { .. }));
+        .filter(|(_, setup)| setup.spec.overlaps(spec) && (setup.spec != *spec || setup.undoing));
+    let first = in_the_way.min_by_key(|(_, setup)| matches!(setup.spec, SetupSpec::MigMode { .. }));
     first.map(|(id, _)| id.clone())
 }
 
-fn changes_nothing(need: &Need, found: &BTreeMap<GpuUuid, Found>) -> bool {
-    let is_as_needed = |found: &Found| {
-        let compute_mode = found
+fn changes_nothing(spec: &SetupSpec, original: &BTreeMap<GpuUuid, OriginalSettings>) -> bool {
+    let is_as_needed = |original: &OriginalSettings| {
+        let compute_mode = original
             .compute_mode
             .filter(|mode| *mode != ComputeMode::Default);
-        Found {
+        OriginalSettings {
             compute_mode,
-            ..*found
-        } == Found::default()
+            ..*original
+        } == OriginalSettings::default()
     };
-    need.daemon().is_none() && found.values().all(is_as_needed)
+    spec.daemon().is_none() && original.values().all(is_as_needed)
 }

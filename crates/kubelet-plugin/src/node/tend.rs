@@ -12,15 +12,14 @@ use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
 use super::{Machine, Node, PATIENCE};
-use crate::checkpoint::Setup;
+use crate::checkpoint::{Setup, SetupSpec};
 use crate::error::{Error, chain};
-use crate::need::Need;
 
 pub(super) const RETRY_DELAY: Duration = Duration::from_secs(2);
 
 impl<M: Machine> Node<M> {
     /// Never returns.
-    pub async fn tend(&self) {
+    pub async fn run(&self) {
         tokio::join!(
             self.start_daemons_early(),
             self.undo_unused(),
@@ -54,7 +53,7 @@ impl<M: Machine> Node<M> {
                 tried.retain(|id| grants.contains_key(id));
                 for (id, grant) in grants.iter().filter(|(_, grant)| !grant.releasing) {
                     let recorded = self.store.read(|c| c.claims.contains_key(&grant.claim.uid));
-                    if tried.insert(id.clone()) && !recorded && self.is_serving() {
+                    if tried.insert(id.clone()) && !recorded && self.is_open() {
                         let early = mps_requests(grant).filter(|request| !request.is_mig());
                         starting.extend(early.map(|r| self.start_early(r.clone())));
                     }
@@ -70,9 +69,9 @@ impl<M: Machine> Node<M> {
     async fn start_early(&self, request: GrantedRequest) {
         if let Err(error) = self.set_up(&request, Instant::now() + PATIENCE).await {
             warn!(error = chain(&error), "cannot start an MPS daemon early");
-            for need in Need::of(&request).into_iter().rev() {
+            for spec in SetupSpec::of(&request).into_iter().rev() {
                 // What is left is undone with the other unused setups.
-                let _ = self.abandon(&need).await;
+                let _ = self.abandon(&spec).await;
             }
         }
     }
@@ -82,11 +81,11 @@ impl<M: Machine> Node<M> {
         let mut checkpoint = self.store.subscribe();
         loop {
             let setups = checkpoint.borrow_and_update().setups.clone();
-            let soiled = setups.values().filter(|setup| setup.soiled);
-            join_all(soiled.map(async |Setup { need, .. }| {
-                let _gpus = self.gpus.lock(need.gpus()).await;
+            let needs_reset = setups.values().filter(|setup| setup.needs_reset);
+            join_all(needs_reset.map(async |Setup { spec, .. }| {
+                let _gpus = self.gpus.lock(spec.gpus()).await;
                 // That claim tries again, and reports the error.
-                let _ = self.freshen(need).await;
+                let _ = self.freshen(spec).await;
             }))
             .await;
             let _ = checkpoint.changed().await;
@@ -105,7 +104,7 @@ impl<M: Machine> Node<M> {
             let now = Instant::now();
             let unused = setups.iter().filter(|(_, setup)| !self.is_wanted(setup));
             due = (unused.map(|(id, setup)| {
-                let linger = setup.need.is_worth_keeping() && !setup.undoing && self.is_serving();
+                let linger = setup.spec.is_worth_keeping() && !setup.undoing && self.is_open();
                 let fresh = if linger { now + self.linger } else { now };
                 // A cordon cuts short a linger that has begun.
                 let due = due
@@ -142,13 +141,13 @@ impl<M: Machine> Node<M> {
         let grants = self.grants.borrow();
         let mut granted = grants
             .values()
-            .filter(|grant| !grant.releasing && self.is_serving())
+            .filter(|grant| !grant.releasing && self.is_open())
             .flat_map(mps_requests);
         !setup.undoing
             && (self
                 .store
-                .read(|checkpoint| checkpoint.is_used(&setup.need))
-                || granted.any(|request| Need::of(request).contains(&setup.need)))
+                .read(|checkpoint| checkpoint.is_used(&setup.spec))
+                || granted.any(|request| SetupSpec::of(request).contains(&setup.spec)))
     }
 
     async fn shrink_shm(
@@ -160,13 +159,13 @@ impl<M: Machine> Node<M> {
         for (id, setup) in setups {
             let size = || {
                 self.store
-                    .read(|checkpoint| checkpoint.shm_size(&setup.need))
+                    .read(|checkpoint| checkpoint.shm_size(&setup.spec))
             };
             if last
                 .insert(id.clone(), size())
                 .is_some_and(|last| size() < last)
             {
-                let _gpus = self.gpus.lock(setup.need.gpus()).await;
+                let _gpus = self.gpus.lock(setup.spec.gpus()).await;
                 self.machine.shrink(id, size()).await;
             }
         }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use super::rig::{LINGER, Rig, mps, sliced};
-use crate::need::Need;
+use crate::checkpoint::SetupSpec;
 
 /// What happens once the plugin is back.
 #[derive(Clone, Copy, Debug)]
@@ -95,7 +95,7 @@ async fn dies_and_recovers([own, other]: &[Value; 2], steps: usize, sequel: Sequ
         has_ended = true;
         rig.finish(&claim).await;
     };
-    let both = async { tokio::join!(life, rig.node.tend()) };
+    let both = async { tokio::join!(life, rig.node.run()) };
     timeout(LINGER * 3, both).await.unwrap_err();
     rig.fake.notes().steps_left = None;
     if !std::mem::take(&mut rig.fake.notes().is_dead) {
@@ -123,24 +123,26 @@ async fn dies_and_recovers([own, other]: &[Value; 2], steps: usize, sequel: Sequ
     assert_serves(&rig, &[&neighbour]).await;
     assert_eq!((rig.setups(), rig.acknowledged()), (neighbours_setups, 1));
     rig.finish(&neighbour).await;
-    rig.tend_for(LINGER * 3).await;
+    rig.run_for(LINGER * 3).await;
     assert!(rig.holds_nothing());
     true
 }
 
 /// Once it has settled, the machine has what those claims need, and nothing else.
 async fn assert_serves(rig: &Rig, claims: &[&ClaimUid]) {
-    rig.tend_for(LINGER * 3).await;
+    rig.run_for(LINGER * 3).await;
     let notes = rig.fake.notes();
     assert_eq!(Vec::from_iter(&notes.published), claims);
     let grants = claims
         .iter()
         .map(|uid| &notes.ledger[&GrantId::new(uid.as_str())]);
-    let needs = grants.flat_map(|grant| &grant.requests).flat_map(Need::of);
-    let is_default = |need: &Need| matches!(need, Need::TimeSlicing { interval, .. } if *interval == Default::default());
-    let needs = needs
-        .filter(|need| !is_default(need))
-        .map(|need| format!("{need:?}"));
-    let applied = notes.applied.values().map(|(need, _)| format!("{need:?}"));
-    assert_eq!(BTreeSet::from_iter(applied), BTreeSet::from_iter(needs));
+    let specs = grants
+        .flat_map(|grant| &grant.requests)
+        .flat_map(SetupSpec::of);
+    let is_default = |spec: &SetupSpec| matches!(spec, SetupSpec::TimeSlicing { interval, .. } if *interval == Default::default());
+    let specs = specs
+        .filter(|spec| !is_default(spec))
+        .map(|spec| format!("{spec:?}"));
+    let applied = notes.applied.values().map(|(spec, _)| format!("{spec:?}"));
+    assert_eq!(BTreeSet::from_iter(applied), BTreeSet::from_iter(specs));
 }

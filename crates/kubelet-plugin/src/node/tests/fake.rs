@@ -10,11 +10,10 @@ use aliquot_api::{
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use crate::checkpoint::{Found, Setup};
+use crate::checkpoint::{OriginalSettings, Setup, SetupSpec};
+use crate::cluster::events::Event;
+use crate::driver::{InventoryCache, Refusal};
 use crate::error::Error;
-use crate::events::News;
-use crate::findings::{Findings, Refusal};
-use crate::need::Need;
 use crate::node::Machine;
 
 #[derive(Default)]
@@ -24,7 +23,7 @@ pub struct Notes {
     pub daemons_fail: bool,
     pub daemons_hang: bool,
     /// The setups in force, each with the size of its `/dev/shm`.
-    pub applied: BTreeMap<String, (Need, Bytes)>,
+    pub applied: BTreeMap<String, (SetupSpec, Bytes)>,
     /// The daemons that have been told to start afresh.
     pub resets: Vec<String>,
     pub resets_fail: bool,
@@ -32,12 +31,12 @@ pub struct Notes {
     /// The GPUs refuse when MIG or an interval is to be set up, or undone.
     pub refuses_to_make: bool,
     pub refuses_to_undo: bool,
-    pub findings: Findings,
+    pub cache: InventoryCache,
     pub outsider: Option<u32>,
     /// How many more steps the plugin lives for. There is one before and one after each change.
     pub steps_left: Option<usize>,
     pub is_dead: bool,
-    pub told: Vec<(Vec<String>, News)>,
+    pub recorded: Vec<(Vec<String>, Event)>,
 }
 
 #[derive(Clone, Default)]
@@ -68,14 +67,16 @@ impl Fake {
     }
 }
 
-fn refuse(need: &Need, refuses: bool) -> Result<(), Error> {
-    match need {
-        Need::MigMode { gpu } | Need::Instance { gpu, .. } if refuses => Err(Error::MigRefused {
-            gpu: gpu.clone(),
-            why: "it is in use".into(),
-            is_busy: true,
-        }),
-        Need::TimeSlicing { gpu, interval } if refuses && *interval != Interval::Default => {
+fn refuse(spec: &SetupSpec, refuses: bool) -> Result<(), Error> {
+    match spec {
+        SetupSpec::MigMode { gpu } | SetupSpec::Instance { gpu, .. } if refuses => {
+            Err(Error::MigRefused {
+                gpu: gpu.clone(),
+                why: "it is in use".into(),
+                is_busy: true,
+            })
+        }
+        SetupSpec::TimeSlicing { gpu, interval } if refuses && *interval != Interval::Default => {
             Err(Error::IntervalRefused {
                 gpu: gpu.clone(),
                 why: "it is not supported".into(),
@@ -104,14 +105,14 @@ impl Machine for Fake {
         });
         let profile = |name, size, starts: &[u8]| json!({"name": name, "memory": "1Gi", "compute": 14, "size": size, "starts": starts, "most": 2});
         let profiles = json!({"": [profile("1g", 1, &[0, 1]), profile("2g", 2, &[0])]});
-        let survey = json!({"gpus": gpus, "migProfiles": profiles});
-        let findings = self.notes().findings.clone();
-        findings.surveyed(serde_json::from_value(survey).unwrap());
-        Ok(findings.inventory().borrow().clone())
+        let scan = json!({"gpus": gpus, "migProfiles": profiles});
+        let cache = self.notes().cache.clone();
+        cache.set_scan(serde_json::from_value(scan).unwrap());
+        Ok(cache.inventory().borrow().clone())
     }
 
     fn set_refusals(&self, refusals: BTreeMap<GpuUuid, Refusal>) {
-        self.notes().findings.set_refusals(refusals);
+        self.notes().cache.set_refusals(refusals);
     }
 
     async fn check_vacant(&self, mut gpus: Vec<GpuUuid>) -> Result<(), Error> {
@@ -128,52 +129,55 @@ impl Machine for Fake {
         "it is gone".into()
     }
 
-    fn tell(&self, claims: &[ClaimRef], news: News) {
+    fn record_event(&self, claims: &[ClaimRef], event: Event) {
         let names = claims.iter().map(|claim| claim.name.clone());
-        self.notes().told.push((names.collect(), news));
+        self.notes().recorded.push((names.collect(), event));
     }
 
     async fn instances(&self, gpu: &GpuUuid) -> Result<Vec<MigPlacement>, Error> {
         let applied = self.notes().applied.clone().into_values();
-        let instances = applied.filter_map(|(need, _)| match need {
-            Need::Instance { gpu: on, at, .. } if on == *gpu => Some(at),
+        let instances = applied.filter_map(|(spec, _)| match spec {
+            SetupSpec::Instance { gpu: on, at, .. } if on == *gpu => Some(at),
             _ => None,
         });
         Ok(instances.collect())
     }
 
-    async fn observe(&self, need: &Need) -> Result<BTreeMap<GpuUuid, Found>, Error> {
+    async fn observe(
+        &self,
+        spec: &SetupSpec,
+    ) -> Result<BTreeMap<GpuUuid, OriginalSettings>, Error> {
         self.step().await;
         let is_long =
-            matches!(need, Need::TimeSlicing { interval, .. } if *interval == Interval::Long);
-        let is_met = (self.notes().applied.values()).any(|(other, _)| other == need);
+            matches!(spec, SetupSpec::TimeSlicing { interval, .. } if *interval == Interval::Long);
+        let is_met = (self.notes().applied.values()).any(|(other, _)| other == spec);
         assert!(
             !is_met,
             "a setup has lost its record, and would be taken for the admin's"
         );
-        let found = Found {
+        let original = OriginalSettings {
             interval: is_long.then_some(Interval::Default),
-            mig_mode: matches!(need, Need::MigMode { .. }).then_some(false),
-            no_instance: matches!(need, Need::Instance { .. }),
-            ..Found::default()
+            mig_mode: matches!(spec, SetupSpec::MigMode { .. }).then_some(false),
+            no_instance: matches!(spec, SetupSpec::Instance { .. }),
+            ..OriginalSettings::default()
         };
-        Ok(need
+        Ok(spec
             .gpus()
             .into_iter()
-            .map(|gpu| (gpu.clone(), found))
+            .map(|gpu| (gpu.clone(), original))
             .collect())
     }
 
-    async fn apply(&self, id: &str, need: &Need, shm_size: Bytes) -> Result<(), Error> {
-        refuse(need, self.notes().refuses_to_make)?;
+    async fn apply(&self, id: &str, spec: &SetupSpec, shm_size: Bytes) -> Result<(), Error> {
+        refuse(spec, self.notes().refuses_to_make)?;
         self.change(|Notes { applied, .. }| {
-            for (other, (other_need, _)) in applied.iter() {
+            for (other, (other_spec, _)) in applied.iter() {
                 assert!(
-                    other == id || !other_need.overlaps(need),
+                    other == id || !other_spec.overlaps(spec),
                     "two setups on a GPU"
                 );
             }
-            applied.insert(id.into(), (need.clone(), shm_size));
+            applied.insert(id.into(), (spec.clone(), shm_size));
         })
         .await
     }
@@ -207,11 +211,11 @@ impl Machine for Fake {
 
     async fn undo(&self, id: &str, setup: &Setup) -> Result<(), Error> {
         self.inventory()?;
-        refuse(&setup.need, self.notes().refuses_to_undo)?;
+        refuse(&setup.spec, self.notes().refuses_to_undo)?;
         self.change(|Notes { applied, .. }| {
-            if let Some((need, _)) = applied.remove(id) {
+            if let Some((spec, _)) = applied.remove(id) {
                 assert!(
-                    !applied.values().any(|(other, _)| other.rests_on(&need)),
+                    !applied.values().any(|(other, _)| other.depends_on(&spec)),
                     "undone too soon"
                 );
             }

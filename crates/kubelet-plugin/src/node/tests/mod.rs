@@ -4,8 +4,8 @@ mod crashes;
 mod fake;
 mod outages;
 mod refusals;
+mod reuse;
 mod rig;
-mod succession;
 
 use std::time::Duration;
 
@@ -15,8 +15,8 @@ use tokio::time::{sleep, timeout};
 
 use self::fake::Notes;
 use self::rig::{LINGER, Rig, mps, sliced};
+use crate::cluster::events::Event;
 use crate::error::{Error, chain};
-use crate::events::News;
 
 #[tokio::test(start_paused = true)]
 async fn preparing_twice_books_once() {
@@ -43,7 +43,7 @@ async fn a_grant_that_overbooks_a_gpu_is_refused_even_after_a_restart() {
 async fn a_grant_that_is_older_than_a_reservation_is_honoured() {
     let rig = Rig::new().await;
     let claim = rig.grant("a", &[0], "80Gi", sliced());
-    (rig.fake.notes().findings).set_reservations("2Gi".parse().ok());
+    (rig.fake.notes().cache).set_reservations("2Gi".parse().ok());
     rig.node.prepare(&claim).await.unwrap();
 }
 
@@ -104,7 +104,7 @@ async fn concurrent_shares_get_one_daemon_whose_shm_follows_them() {
         sleep(LINGER).await;
         rig.finish(&a).await;
     };
-    tokio::join!(rig.tend_for(LINGER * 3), leave);
+    tokio::join!(rig.run_for(LINGER * 3), leave);
     assert_eq!(rig.shm_sizes(), [Bytes::gib(1)]);
 }
 
@@ -112,15 +112,15 @@ async fn concurrent_shares_get_one_daemon_whose_shm_follows_them() {
 async fn a_daemon_starts_when_it_is_granted_and_lingers_when_it_is_left() {
     let rig = Rig::new().await;
     let claim = rig.grant("a", &[0], "1Gi", mps());
-    rig.tend_for(LINGER * 2).await;
+    rig.run_for(LINGER * 2).await;
     let early = rig.setups();
     assert_eq!(early.len(), 1);
 
     rig.node.prepare(&claim).await.unwrap();
     rig.finish(&claim).await;
-    rig.tend_for(LINGER / 2).await;
+    rig.run_for(LINGER / 2).await;
     assert_eq!(rig.setups(), early);
-    rig.tend_for(LINGER * 2).await;
+    rig.run_for(LINGER * 2).await;
     assert!(rig.holds_nothing());
 }
 
@@ -138,7 +138,7 @@ async fn an_early_start_leaves_a_gpu_that_is_in_use_alone() {
     let rig = Rig::new().await;
     rig.prepared("a", &[0], "1Gi", sliced()).await;
     rig.grant("b", &[0], "1Gi", mps());
-    rig.tend_for(LINGER).await;
+    rig.run_for(LINGER).await;
     assert!(rig.setups().is_empty());
 }
 
@@ -192,7 +192,7 @@ async fn a_prepare_that_was_cut_off_is_undone_after_a_restart() {
     assert_eq!(rig.setups().len(), 1);
 
     let rig = rig.restart().await;
-    rig.tend_for(LINGER * 2).await;
+    rig.run_for(LINGER * 2).await;
     assert!(rig.holds_nothing());
 }
 
@@ -227,11 +227,11 @@ async fn unprepare_needs_no_driver_and_the_gpu_is_put_back_when_it_returns() {
     rig.fake.notes().no_driver = true;
     rig.finish(&claim).await;
     rig.node.unprepare(&claim).await.unwrap();
-    rig.tend_for(LINGER * 2).await;
+    rig.run_for(LINGER * 2).await;
     assert!(!rig.holds_nothing());
 
     rig.fake.notes().no_driver = false;
-    rig.tend_for(LINGER).await;
+    rig.run_for(LINGER).await;
     assert!(rig.holds_nothing());
 }
 
@@ -243,10 +243,10 @@ async fn mig_mode_outlives_its_instances_and_then_goes_too() {
     assert_eq!(rig.setups().len(), 3);
 
     rig.finish(&a).await;
-    rig.tend_for(LINGER * 2).await;
+    rig.run_for(LINGER * 2).await;
     assert_eq!(rig.setups().len(), 2);
     rig.finish(&b).await;
-    rig.tend_for(LINGER * 2).await;
+    rig.run_for(LINGER * 2).await;
     assert!(rig.holds_nothing());
 }
 
@@ -288,12 +288,12 @@ async fn a_daemon_that_vanishes_comes_back_and_only_its_own_claims_are_told() {
     rig.prepared("b", &[1], "1Gi", mps()).await;
     rig.fake.notes().applied.remove(&own[0]);
 
-    rig.tend_for(LINGER).await;
+    rig.run_for(LINGER).await;
     assert_eq!(rig.setups().len(), 2);
-    let news = [News::MpsFailed("it is gone".into()), News::MpsRestarted];
+    let event = [Event::MpsFailed("it is gone".into()), Event::MpsRestarted];
     assert_eq!(
-        rig.fake.notes().told,
-        news.map(|news| (vec!["a".into()], news))
+        rig.fake.notes().recorded,
+        event.map(|event| (vec!["a".into()], event))
     );
 }
 
@@ -307,7 +307,7 @@ async fn a_claim_whose_instance_was_lost_is_withdrawn_before_another_is_made_and
     let b = rig.grant_instance("b", 1, 1);
     rig.node.prepare(&b).await.unwrap();
     assert_eq!(rig.fake.notes().published, [b.clone()].into());
-    rig.tend_for(LINGER).await;
+    rig.run_for(LINGER).await;
     assert_eq!(rig.fake.notes().published, [a, b].into());
     assert_eq!(rig.setups().len(), 3);
 }

@@ -21,11 +21,11 @@ async fn a_daemon_is_reported_from_its_failure_until_it_is_back() {
     rig.prepared("b", &[1], "1Gi", mps()).await;
     rig.fake.notes().applied.remove(&own[0]);
     rig.fake.notes().daemons_hang = true;
-    rig.tend_for(LINGER).await;
+    rig.run_for(LINGER).await;
     assert_eq!(failures(&rig), [true, false]);
 
     rig.fake.notes().daemons_hang = false;
-    rig.tend_for(LINGER).await;
+    rig.run_for(LINGER).await;
     assert_eq!(failures(&rig), [false, false]);
 }
 
@@ -35,7 +35,7 @@ async fn a_daemon_that_cannot_start_is_reported_for_as_long_as_a_claim_is_booked
     rig.fake.notes().daemons_fail = true;
     let claim = rig.grant("a", &[1], "1Gi", mps());
     rig.node.prepare(&claim).await.unwrap_err();
-    rig.tend_for(LINGER).await;
+    rig.run_for(LINGER).await;
     assert_eq!(failures(&rig), [false, true]);
 
     rig.node.set_grants([].into());

@@ -47,16 +47,16 @@ async fn a_gpu_that_refuses_an_instance_serves_other_claims_until_a_try_of_the_p
         rig.release(claim);
     }
     assert_eq!(rig.refused(), ["a", "b"]);
-    rig.tend_for(MINUTES).await;
+    rig.run_for(MINUTES).await;
     assert_eq!(rig.mig_mode(), MigMode::Off);
 
     let share = rig.prepared("c", &[0], "1Gi", sliced()).await;
     rig.fake.notes().refuses_to_make = false;
-    rig.tend_for(MINUTES).await;
+    rig.run_for(MINUTES).await;
     assert_eq!((rig.mig_mode(), rig.setups().len()), (MigMode::Off, 0));
 
     rig.finish(&share).await;
-    rig.tend_for(MINUTES).await;
+    rig.run_for(MINUTES).await;
     assert_eq!(rig.mig_mode(), MigMode::OnDemand);
     assert!(rig.holds_nothing());
 }
@@ -68,12 +68,12 @@ async fn the_tries_end_when_an_admin_reserves_memory_on_the_gpu() {
     let claim = rig.grant_instance("a", 1, 0);
     rig.node.prepare(&claim).await.unwrap_err();
     rig.release(&claim);
-    let findings = rig.fake.notes().findings.clone();
-    findings.set_reservations("1Gi".parse().ok());
-    rig.tend_for(MINUTES).await;
+    let cache = rig.fake.notes().cache.clone();
+    cache.set_reservations("1Gi".parse().ok());
+    rig.run_for(MINUTES).await;
 
     // Another try would have been refused, and remembered.
-    findings.set_reservations("".parse().ok());
+    cache.set_reservations("".parse().ok());
     assert_eq!(rig.mig_mode(), MigMode::OnDemand);
 }
 
@@ -84,7 +84,7 @@ async fn a_grant_that_was_given_up_is_never_prepared() {
     let claim = rig.grant_instance("a", 1, 0);
     rig.node.prepare(&claim).await.unwrap_err();
     rig.fake.notes().refuses_to_make = false;
-    rig.tend_for(MINUTES).await;
+    rig.run_for(MINUTES).await;
     assert_eq!(rig.mig_mode(), MigMode::OnDemand);
     rig.node.prepare(&claim).await.unwrap_err();
 }
@@ -117,7 +117,7 @@ async fn a_gpu_that_keeps_an_instance_serves_nothing_until_it_lets_go() {
     );
 
     rig.fake.notes().refuses_to_undo = false;
-    rig.tend_for(LINGER * 2).await;
+    rig.run_for(LINGER * 2).await;
     assert_eq!(rig.mig_mode(), MigMode::OnDemand);
 }
 
@@ -132,14 +132,14 @@ async fn a_gpu_that_refuses_an_interval_gives_the_grant_back_until_a_try_works()
 
     let plain = rig.prepared("b", &[0], "1Gi", sliced()).await;
     rig.finish(&plain).await;
-    rig.tend_for(MINUTES).await;
+    rig.run_for(MINUTES).await;
     assert_eq!(
         (rig.no_interval().is_some(), rig.mig_mode()),
         (true, MigMode::OnDemand)
     );
 
     rig.fake.notes().refuses_to_make = false;
-    rig.tend_for(MINUTES).await;
+    rig.run_for(MINUTES).await;
     assert_eq!(rig.no_interval(), None);
     assert!(rig.holds_nothing());
 }
@@ -169,6 +169,6 @@ async fn a_refused_interval_is_tried_again_beside_the_claims_that_have_it() {
     assert!(rig.no_interval().is_some());
 
     rig.fake.notes().refuses_to_make = false;
-    rig.tend_for(MINUTES).await;
+    rig.run_for(MINUTES).await;
     assert_eq!((rig.no_interval(), rig.setups()), (None, setups));
 }

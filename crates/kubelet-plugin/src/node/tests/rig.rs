@@ -8,8 +8,8 @@ use tempfile::TempDir;
 use tokio::time::timeout;
 
 use super::fake::Fake;
+use crate::checkpoint::CheckpointStore;
 use crate::node::Node;
-use crate::store::Store;
 
 pub const LINGER: Duration = Duration::from_secs(10);
 
@@ -34,7 +34,7 @@ impl Rig {
     }
 
     pub async fn start(fake: Fake, dir: TempDir) -> Self {
-        let (store, _) = Store::open(dir.path(), dir.path()).unwrap();
+        let (store, _) = CheckpointStore::open(dir.path(), dir.path()).unwrap();
         let node = Node::recover(fake.clone(), store, LINGER).await.unwrap();
         Self { node, fake, dir }
     }
@@ -105,8 +105,8 @@ impl Rig {
         self.release(claim);
     }
 
-    pub async fn tend_for(&self, time: Duration) {
-        timeout(time, self.node.tend()).await.unwrap_err();
+    pub async fn run_for(&self, time: Duration) {
+        timeout(time, self.node.run()).await.unwrap_err();
     }
 
     pub fn setups(&self) -> Vec<String> {

@@ -8,7 +8,7 @@ use aliquot_gpu::{ContainerFiles, FileMount, Hook, Stage};
 use aliquot_shim::{CHECK_PATH, Limits, Managed, Mps, Shim};
 
 use crate::error::Error;
-use crate::{selinux, tmpfs};
+use crate::system::{selinux, tmpfs};
 
 /// Running containers keep their library through an upgrade. This has room for fifty.
 const LIBRARY_DIR_SIZE: Bytes = Bytes::mib(32);

@@ -13,10 +13,10 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use tracing::warn;
 
-use crate::calls::blocking;
-use crate::checkpoint::{Checkpoint, Claim};
+use super::contents::{Checkpoint, Claim};
 use crate::error::{Error, already_gone, chain};
-use crate::files::{sweep, write, write_json};
+use crate::system::calls::blocking;
+use crate::system::files::{sweep, write, write_json};
 
 const VERSION: &str = "v1";
 
@@ -43,7 +43,7 @@ struct Versioned<T> {
     content: T,
 }
 
-/// Why the claims must be [restored](Store::restore) before the store is used.
+/// Why the claims must be [restored](CheckpointStore::restore) before the store is used.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Loss {
     /// As on a new node.
@@ -55,7 +55,7 @@ pub enum Loss {
 }
 
 #[derive(Clone)]
-pub struct Store {
+pub struct CheckpointStore {
     dir: PathBuf,
     run_dir: PathBuf,
     current: watch::Sender<Checkpoint>,
@@ -66,7 +66,7 @@ pub struct Store {
     failure: watch::Sender<Option<String>>,
 }
 
-impl Store {
+impl CheckpointStore {
     /// Opens the checkpoint in `dir`. One that a later release wrote is an error, and is left alone.
     pub fn open(dir: &Path, run_dir: &Path) -> Result<(Self, Option<Loss>), Error> {
         let lock = File::open(dir).map_err(Error::io("open", dir))?;
@@ -246,7 +246,8 @@ mod tests {
     fn open_with(contents: &[u8]) -> Result<Option<Loss>, String> {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join(CHECKPOINT), contents).unwrap();
-        let (_, loss) = Store::open(dir.path(), dir.path()).map_err(|error| chain(&error))?;
+        let (_, loss) =
+            CheckpointStore::open(dir.path(), dir.path()).map_err(|error| chain(&error))?;
         if let Some(Loss::Corrupt { set_aside, .. }) = &loss {
             assert_eq!(fs::read(set_aside).unwrap(), contents);
         }
@@ -284,11 +285,11 @@ mod tests {
         std::mem::forget(AtomicWriteFile::open(dir.path().join(CHECKPOINT)).unwrap());
         let files = || fs::read_dir(dir.path()).unwrap().count();
         assert_eq!(files(), 1);
-        Store::open(dir.path(), dir.path()).unwrap();
+        CheckpointStore::open(dir.path(), dir.path()).unwrap();
         assert_eq!(files(), 0);
     }
 
-    async fn add_claim(store: Store) -> Result<(), Error> {
+    async fn add_claim(store: CheckpointStore) -> Result<(), Error> {
         let claim = r#"{"grantId": "a", "phase": "Preparing", "grant":
             {"claim": {"namespace": "a", "name": "a", "uid": "a"}, "requests": []}}"#;
         let claim = serde_json::from_str(claim).unwrap();
@@ -300,7 +301,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_write_that_hangs_is_noticed_until_it_ends() {
         let dir = tempfile::tempdir().unwrap();
-        let (store, _) = Store::open(dir.path(), dir.path()).unwrap();
+        let (store, _) = CheckpointStore::open(dir.path(), dir.path()).unwrap();
         // A write cannot end while the checkpoint is borrowed.
         let hindrance = store.current.borrow();
         let write = tokio::spawn(add_claim(store.clone()));
@@ -320,7 +321,7 @@ mod tests {
     async fn a_write_that_failed_is_tried_again_until_a_new_claim_could_be_recorded() {
         for name in [CHECKPOINT, RESERVE] {
             let dir = tempfile::tempdir().unwrap();
-            let (store, _) = Store::open(dir.path(), dir.path()).unwrap();
+            let (store, _) = CheckpointStore::open(dir.path(), dir.path()).unwrap();
             // No file can replace a directory.
             let hindrance = dir.path().join(name);
             fs::create_dir(&hindrance).unwrap();
@@ -341,7 +342,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let reserve = dir.path().join(RESERVE);
         fs::write(&reserve, "short").unwrap();
-        let (store, _) = Store::open(dir.path(), dir.path()).unwrap();
+        let (store, _) = CheckpointStore::open(dir.path(), dir.path()).unwrap();
         add_claim(store).await.unwrap();
         assert_eq!(fs::read(reserve).unwrap().len(), RESERVE_BYTES);
     }
@@ -349,7 +350,7 @@ mod tests {
     #[test]
     fn two_plugins_cannot_share_a_checkpoint() {
         let dir = tempfile::tempdir().unwrap();
-        let _first = Store::open(dir.path(), dir.path()).unwrap();
-        assert!(Store::open(dir.path(), dir.path()).is_err());
+        let _first = CheckpointStore::open(dir.path(), dir.path()).unwrap();
+        assert!(CheckpointStore::open(dir.path(), dir.path()).is_err());
     }
 }

@@ -3,14 +3,14 @@
 use aliquot_api::{ClaimRef, Gpu, RESERVED_ANNOTATION, Version};
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::Client;
-use kube::runtime::events::{Event, EventType, Recorder, Reporter};
+use kube::runtime::events::{Event as KubeEvent, EventType, Recorder, Reporter};
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 
-use crate::calls::call_api;
+use crate::cluster::pods::{Pod, Pods};
+use crate::counters::Counters;
 use crate::error::chain;
-use crate::metrics::Counters;
-use crate::pods::{Pod, Pods};
+use crate::system::calls::call_api;
 
 /// Enough for every pod of a node, twice. More are dropped; the log has them all.
 const QUEUE: usize = 512;
@@ -19,7 +19,7 @@ const QUEUE: usize = 512;
 const MAX_NOTE: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum News {
+pub enum Event {
     GpuUnhealthy(Box<Gpu>),
     GpuHealthy(Box<Gpu>),
     GpuUsedFromOutside(Box<Gpu>),
@@ -41,7 +41,7 @@ pub struct Events {
     node: String,
     pods: Pods,
     counters: Counters,
-    queue: mpsc::Sender<(ObjectReference, Event)>,
+    queue: mpsc::Sender<(ObjectReference, KubeEvent)>,
 }
 
 impl Events {
@@ -56,7 +56,7 @@ impl Events {
             controller: "aliquot.dev/kubelet-plugin".into(),
             instance: Some(node.into()),
         };
-        let (queue, mut queued) = mpsc::channel::<(ObjectReference, Event)>(QUEUE);
+        let (queue, mut queued) = mpsc::channel::<(ObjectReference, KubeEvent)>(QUEUE);
         let write = async move {
             while let Some((regarding, event)) = queued.recv().await {
                 // A recorder would fold this into an earlier event with the same reason, and so
@@ -84,29 +84,29 @@ impl Events {
         )
     }
 
-    pub fn tell_node(&self, news: &News) {
+    pub fn record_on_node(&self, event: &Event) {
         // `kubectl describe node` looks for the name in place of the UID, as the kubelet writes it.
-        self.send("Node", None, &self.node, &self.node, news);
+        self.send("Node", None, &self.node, &self.node, event);
     }
 
-    pub fn tell_pods(&self, claims: &[ClaimRef], news: &News) {
-        if let News::MpsFailed(_) = news {
+    pub fn record_on_pods(&self, claims: &[ClaimRef], event: &Event) {
+        if let Event::MpsFailed(_) = event {
             self.counters.mps_restarts.inc();
         }
         self.pods.read(|pods| {
             let pods = pods.iter().flat_map(|pods| pods.values());
             for pod in pods.filter(|pod| claims.iter().any(|claim| pod.uses(claim))) {
-                self.tell_pod(pod, news);
+                self.record_on_pod(pod, event);
             }
         });
     }
 
-    pub fn tell_pod(&self, pod: &Pod, news: &News) {
-        self.send("Pod", Some(&pod.namespace), &pod.name, &pod.uid, news);
+    pub fn record_on_pod(&self, pod: &Pod, event: &Event) {
+        self.send("Pod", Some(&pod.namespace), &pod.name, &pod.uid, event);
     }
 
-    fn send(&self, kind: &str, namespace: Option<&str>, name: &str, uid: &str, news: &News) {
-        let (type_, reason, mut note) = news.wording();
+    fn send(&self, kind: &str, namespace: Option<&str>, name: &str, uid: &str, event: &Event) {
+        let (type_, reason, mut note) = event.describe();
         info!(kind, namespace, name, reason, note, "recording an event");
         note.truncate(note.floor_char_boundary(MAX_NOTE));
         let regarding = ObjectReference {
@@ -117,7 +117,7 @@ impl Events {
             uid: Some(uid.into()),
             ..ObjectReference::default()
         };
-        let event = Event {
+        let event = KubeEvent {
             type_,
             reason: reason.into(),
             note: Some(note),
@@ -128,8 +128,8 @@ impl Events {
     }
 }
 
-impl News {
-    fn wording(&self) -> (EventType, &'static str, String) {
+impl Event {
+    fn describe(&self) -> (EventType, &'static str, String) {
         use EventType::{Normal, Warning};
         let name = |gpu: &Gpu| format!("GPU {} ({})", gpu.index, gpu.uuid);
         match self {

@@ -9,8 +9,9 @@ use aliquot_gpu::Root;
 use atomic_write_file::AtomicWriteFile;
 use nix::sys::statvfs::{FsFlags, statvfs};
 
+use crate::args::Args;
+use crate::container::limits;
 use crate::error::Error;
-use crate::{Args, limits};
 
 const PROGRAM: &str = "aliquot-cdi-hook";
 

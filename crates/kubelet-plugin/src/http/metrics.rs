@@ -2,63 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
-use std::time::Duration;
 
-use aliquot_api::{
-    Bytes, Gpu, GpuUuid, Grant, GrantedRequest, Inventory, Mode, NodeUsage, Percent, ShareUsage,
-};
-use prometheus_client::metrics::counter::Counter;
+use aliquot_api::{Bytes, Gpu, Inventory, NodeUsage, Percent, ShareUsage};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
-use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 use tokio::sync::watch;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, CheckpointStore};
+use crate::counters::{Counters, Labels, mode};
 use crate::monitor::Sampler;
-use crate::store::Store;
 
-type Labels = Vec<(&'static str, String)>;
 type Series = Family<Labels, Gauge<f64, AtomicU64>>;
-
-/// What is counted as it happens.
-#[derive(Clone)]
-pub struct Counters {
-    pub prepare_failures: Counter,
-    pub mps_restarts: Counter,
-    prepares: Family<Labels, Histogram>,
-    xids: Family<Labels, Counter>,
-}
-
-impl Default for Counters {
-    fn default() -> Self {
-        Self {
-            prepare_failures: Counter::default(),
-            mps_restarts: Counter::default(),
-            prepares: Family::new_with_constructor(aliquot_telemetry::durations),
-            xids: Family::default(),
-        }
-    }
-}
-
-impl Counters {
-    pub fn prepared(&self, grant: &Grant, took: Duration) {
-        let labels = vec![("strategy", mode(grant.requests.first()).into())];
-        self.prepares
-            .get_or_create(&labels)
-            .observe(took.as_secs_f64());
-    }
-
-    pub fn xid(&self, gpu: &GpuUuid, xid: u64) {
-        let labels = vec![("uuid", gpu.to_string()), ("xid", xid.to_string())];
-        self.xids.get_or_create(&labels).inc();
-    }
-}
 
 pub struct Metrics {
     pub node: String,
     pub inventory: watch::Receiver<Inventory>,
-    pub store: Store,
+    pub store: CheckpointStore,
     pub sampler: Sampler,
     pub counters: Counters,
 }
@@ -86,28 +46,7 @@ impl Gauges {
 impl Metrics {
     pub fn measure(&self, registry: &mut Registry) {
         let registry = registry.sub_registry_with_label(("node".into(), self.node.clone().into()));
-        let Counters {
-            prepare_failures,
-            mps_restarts,
-            prepares,
-            xids,
-        } = self.counters.clone();
-        registry.register(
-            "prepare_duration_seconds",
-            "How long claims took to prepare",
-            prepares,
-        );
-        registry.register("prepare_failures", "Prepares that failed", prepare_failures);
-        registry.register(
-            "mps_restarts",
-            "MPS daemons that failed under running pods",
-            mps_restarts,
-        );
-        registry.register(
-            "gpu_xids",
-            "XIDs that the driver reported, harmless ones too",
-            xids,
-        );
+        self.counters.register(registry);
 
         let (inventory, usage) = (self.inventory.borrow().clone(), self.sampler.usage());
         let mut gauges = Gauges::default();
@@ -236,16 +175,6 @@ fn measure_share(gauges: &mut Gauges, share: &ShareUsage) {
         let own = [("pod", pod.clone()), ("UUID", share.gpu.to_string())];
         let help = "A pod and its GPU, whose UUID is labelled as in DCGM's metrics";
         gauges.set("gpu_pod_info", help, &[&of_claim[..], &own].concat(), 1.0);
-    }
-}
-
-fn mode(request: Option<&GrantedRequest>) -> &'static str {
-    match request.map(GrantedRequest::mode) {
-        None => "Idle",
-        Some(Mode::Whole) => "Whole",
-        Some(Mode::TimeSliced(_) | Mode::Managed(_)) => "TimeSlicing",
-        Some(Mode::Mps { .. }) => "MPS",
-        Some(Mode::Mig) => "MIG",
     }
 }
 

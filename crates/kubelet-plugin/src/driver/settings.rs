@@ -5,71 +5,75 @@ use std::collections::BTreeMap;
 use aliquot_api::{GpuUuid, Interval};
 use aliquot_gpu::{ComputeMode, Nvml, Programs};
 
-use crate::checkpoint::Found;
+use crate::checkpoint::{OriginalSettings, SetupSpec};
 use crate::driver::Driver;
 use crate::error::{Error, chain};
-use crate::need::Need;
 
-/// The settings that `need` would change, as they are now.
-pub async fn observe(driver: &Driver, need: &Need) -> Result<BTreeMap<GpuUuid, Found>, Error> {
+/// The settings that `spec` would change, as they are now.
+pub async fn observe(
+    driver: &Driver,
+    spec: &SetupSpec,
+) -> Result<BTreeMap<GpuUuid, OriginalSettings>, Error> {
     let mut interval = None;
-    if let Some((gpu, _)) = time_slice(need) {
-        let found = programs(driver).await?.time_slice(gpu).await;
-        interval = Some(found.map_err(interval_refused(gpu))?.unwrap_or_default());
+    if let Some((gpu, _)) = time_slice(spec) {
+        let original = programs(driver).await?.time_slice(gpu).await;
+        interval = Some(original.map_err(interval_refused(gpu))?.unwrap_or_default());
     }
-    let need = need.clone();
-    let found = driver.call(move |_, nvml| {
+    let spec = spec.clone();
+    let original = driver.call(move |_, nvml| {
         let on = |gpu: &GpuUuid| {
-            let mut found = Found {
+            let mut original = OriginalSettings {
                 interval,
-                ..Found::default()
+                ..OriginalSettings::default()
             };
-            if let Need::Instance { at, .. } = &need {
-                found.no_instance = !nvml.instances(gpu)?.contains(at);
-                return Ok((gpu.clone(), found));
+            if let SetupSpec::Instance { at, .. } = &spec {
+                original.no_instance = !nvml.instances(gpu)?.contains(at);
+                return Ok((gpu.clone(), original));
             }
-            found.mig_mode = nvml.mig_mode(gpu)?.filter(|mode| *mode != need.is_mig());
-            if compute_mode(&need).is_some() {
-                found.compute_mode = Some(nvml.compute_mode(gpu)?);
+            original.mig_mode = nvml.mig_mode(gpu)?.filter(|mode| *mode != spec.is_mig());
+            if compute_mode(&spec).is_some() {
+                original.compute_mode = Some(nvml.compute_mode(gpu)?);
             }
-            Ok((gpu.clone(), found))
+            Ok((gpu.clone(), original))
         };
-        need.gpus().into_iter().map(on).collect()
+        spec.gpus().into_iter().map(on).collect()
     });
-    found.await
+    original.await
 }
 
-pub async fn apply(driver: &Driver, need: &Need) -> Result<(), Error> {
-    for gpu in need.gpus() {
-        let own = need.clone();
+pub async fn apply(driver: &Driver, spec: &SetupSpec) -> Result<(), Error> {
+    for gpu in spec.gpus() {
+        let own = spec.clone();
         change_mig(driver, gpu, move |nvml, gpu| match &own {
-            Need::Instance { at, .. } => nvml.create_instance(gpu, at),
+            SetupSpec::Instance { at, .. } => nvml.create_instance(gpu, at),
             _ => nvml.set_mig_mode(gpu, own.is_mig()),
         })
         .await?;
-        set_compute_mode(driver, gpu, compute_mode(need)).await?;
+        set_compute_mode(driver, gpu, compute_mode(spec)).await?;
     }
-    match time_slice(need) {
+    match time_slice(spec) {
         Some((gpu, interval)) => set_time_slice(driver, gpu, interval).await,
         None => Ok(()),
     }
 }
 
-/// Puts one of `need`'s GPUs back as it was `found`, in the reverse order.
+/// Puts one of `spec`'s GPUs back as it was `original`, in the reverse order.
 pub async fn restore(
     driver: &Driver,
-    need: &Need,
+    spec: &SetupSpec,
     gpu: &GpuUuid,
-    found: Found,
+    original: OriginalSettings,
 ) -> Result<(), Error> {
-    if let Some(interval) = found.interval {
+    if let Some(interval) = original.interval {
         set_time_slice(driver, gpu, interval).await?;
     }
-    set_compute_mode(driver, gpu, found.compute_mode).await?;
-    let need = need.clone();
+    set_compute_mode(driver, gpu, original.compute_mode).await?;
+    let spec = spec.clone();
     change_mig(driver, gpu, move |nvml, gpu| {
-        match (&need, found.mig_mode) {
-            (Need::Instance { at, .. }, _) if found.no_instance => nvml.destroy_instance(gpu, at),
+        match (&spec, original.mig_mode) {
+            (SetupSpec::Instance { at, .. }, _) if original.no_instance => {
+                nvml.destroy_instance(gpu, at)
+            }
             // Ours are gone by now, so an admin has made instances since, which need the mode.
             (_, Some(false)) if !nvml.instances(gpu)?.is_empty() => Ok(()),
             (_, Some(mode)) => nvml.set_mig_mode(gpu, mode),
@@ -96,17 +100,17 @@ async fn change_mig(
     }
 }
 
-fn compute_mode(need: &Need) -> Option<ComputeMode> {
-    match need {
-        Need::TimeSlicing { .. } => Some(ComputeMode::Default),
-        Need::Mps(_) => Some(ComputeMode::ExclusiveProcess),
-        Need::MigMode { .. } | Need::Instance { .. } => None,
+fn compute_mode(spec: &SetupSpec) -> Option<ComputeMode> {
+    match spec {
+        SetupSpec::TimeSlicing { .. } => Some(ComputeMode::Default),
+        SetupSpec::Mps(_) => Some(ComputeMode::ExclusiveProcess),
+        SetupSpec::MigMode { .. } | SetupSpec::Instance { .. } => None,
     }
 }
 
-fn time_slice(need: &Need) -> Option<(&GpuUuid, Interval)> {
-    match need {
-        Need::TimeSlicing { gpu, interval } if *interval != Interval::Default => {
+fn time_slice(spec: &SetupSpec) -> Option<(&GpuUuid, Interval)> {
+    match spec {
+        SetupSpec::TimeSlicing { gpu, interval } if *interval != Interval::Default => {
             Some((gpu, *interval))
         }
         _ => None,

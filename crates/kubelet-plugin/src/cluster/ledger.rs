@@ -12,22 +12,16 @@ use kube::runtime::watcher::watch_object;
 use kube::{Api, Client};
 use serde_json::json;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::sleep;
 use tracing::warn;
 
-use crate::calls::{call_api, watch_backoff};
 use crate::error::{Error, chain};
-use crate::findings::Findings;
-use crate::host::Host;
-use crate::node::Node;
-
-/// Nothing waits on the list of prepared grants, so a burst of pods costs one write, after it.
-const PREPARED_DELAY: Duration = Duration::from_secs(1);
+use crate::system::calls::{call_api, watch_backoff};
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
-pub struct Ledger {
+pub struct LedgerClient {
     api: Api<NodeAllocationState>,
     name: String,
     /// `None` until the controller has created it.
@@ -36,7 +30,7 @@ pub struct Ledger {
     in_doubt: watch::Sender<bool>,
 }
 
-impl Ledger {
+impl LedgerClient {
     pub fn new(client: Client, name: String) -> Self {
         Self {
             api: Api::all(client),
@@ -47,7 +41,7 @@ impl Ledger {
     }
 
     /// Read afresh: the watch may still show a grant that has been freed.
-    async fn read(&self) -> Result<NodeAllocationState, Error> {
+    pub async fn read(&self) -> Result<NodeAllocationState, Error> {
         let read = call_api("read the NodeAllocationState", self.api.get(&self.name)).await;
         self.in_doubt.send_replace(read.is_err());
         read
@@ -63,24 +57,6 @@ impl Ledger {
         Ok(())
     }
 
-    /// Returns the grants. The controller fills a new ledger only once it shows the GPUs.
-    pub async fn introduce(&self, findings: &Findings) -> Result<BTreeMap<GrantId, Grant>, Error> {
-        let ledger = self.read().await?;
-        if (ledger.status.as_ref()).is_none_or(|status| status.inventory.gpus.is_empty()) {
-            findings.until_driver_is_known().await;
-            let inventory = findings.inventory().borrow().clone();
-            self.write(
-                &ledger,
-                &LedgerStatus {
-                    inventory,
-                    ..LedgerStatus::default()
-                },
-            )
-            .await;
-        }
-        Ok(ledger.spec.grants)
-    }
-
     pub async fn live_grant(&self, claim: &ClaimUid) -> Result<(GrantId, Grant), Error> {
         let mut grants = self.read().await?.spec.grants.into_iter();
         grants
@@ -88,18 +64,14 @@ impl Ledger {
             .ok_or(Error::NoGrant)
     }
 
-    /// Passes each change of the grants on to `node`. Never returns.
-    pub async fn follow(&self, node: &Node<Host>) {
+    /// Passes each change of the grants to `on_change`. Never returns.
+    pub async fn watch(&self, on_change: impl Fn(BTreeMap<GrantId, Grant>)) {
         let mut changes = pin!(watch_object(self.api.clone(), &self.name).backoff(watch_backoff()));
         while let Some(change) = changes.next().await {
             match change {
                 Ok(ledger) => {
-                    node.set_grants(
-                        ledger
-                            .as_ref()
-                            .map(|l| l.spec.grants.clone())
-                            .unwrap_or_default(),
-                    );
+                    let grants = ledger.as_ref().map(|ledger| ledger.spec.grants.clone());
+                    on_change(grants.unwrap_or_default());
                     self.seen.send_replace(ledger);
                 }
                 Err(error) => {
@@ -110,41 +82,11 @@ impl Ledger {
         }
     }
 
-    /// Keeps the status true, writing only when it is not. Never returns.
-    pub async fn report(&self, node: &Node<Host>, findings: &Findings) {
-        findings.until_complete().await;
-        let mut inventory = findings.inventory();
-        let (mut seen, mut changes) = (self.seen.subscribe(), node.changes());
-        let mut due = None;
-        loop {
-            let ledger = seen.borrow_and_update().clone();
-            let status = node.status(inventory.borrow_and_update().clone());
-            match ledger.filter(|ledger| ledger.status.as_ref() != Some(&status)) {
-                None => due = None,
-                Some(ledger) => {
-                    let deadline = *due.get_or_insert(Instant::now() + PREPARED_DELAY);
-                    let can_wait = ledger.status.as_ref().is_some_and(|old| {
-                        old.inventory == status.inventory
-                            && old.refused.is_superset(&status.refused)
-                            && old.released.is_superset(&status.released)
-                    });
-                    if !can_wait || deadline <= Instant::now() {
-                        due = None;
-                        self.write(&ledger, &status).await;
-                        continue;
-                    }
-                }
-            }
-            tokio::select! {
-                _ = seen.changed() => {}
-                _ = inventory.changed() => {}
-                _ = changes.changed() => {}
-                () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
-            }
-        }
+    pub fn subscribe(&self) -> watch::Receiver<Option<NodeAllocationState>> {
+        self.seen.subscribe()
     }
 
-    async fn write(&self, ledger: &NodeAllocationState, status: &LedgerStatus) {
+    pub async fn write_status(&self, ledger: &NodeAllocationState, status: &LedgerStatus) {
         let patch = json!([
             {"op": "test", "path": "/metadata/uid", "value": ledger.metadata.uid},
             {"op": "add", "path": "/status", "value": status},

@@ -10,47 +10,47 @@ use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
+use crate::checkpoint::CheckpointStore;
+use crate::cluster::ledger::LedgerClient;
 use crate::error::chain;
 use crate::kubelet::{Registration, ping};
-use crate::ledger::Ledger;
-use crate::store::Store;
 
 /// Well below the shortest period of the kubelet's probes.
 const FRESH_FOR: Duration = Duration::from_millis(250);
 
-type Verdict = Result<(), String>;
+type Outcome = Result<(), String>;
 
 #[derive(Clone)]
 pub struct Probes {
     /// The DRA socket and the registration socket.
     sockets: [PathBuf; 2],
     pub registration: Registration,
-    store: Store,
-    ledger: Ledger,
-    last_call: Latest,
-    last_write: Latest,
-    last_read: Latest,
+    store: CheckpointStore,
+    ledger: LedgerClient,
+    last_call: CachedCheck,
+    last_write: CachedCheck,
+    last_read: CachedCheck,
 }
 
 /// The last outcome of a check. Any pod can call the probes, and a flood must not multiply their work.
 #[derive(Clone, Default)]
-struct Latest(Arc<Mutex<Option<(Instant, Verdict)>>>);
+struct CachedCheck(Arc<Mutex<Option<(Instant, Outcome)>>>);
 
 impl Probes {
-    pub fn new(sockets: [PathBuf; 2], store: Store, ledger: Ledger) -> Self {
+    pub fn new(sockets: [PathBuf; 2], store: CheckpointStore, ledger: LedgerClient) -> Self {
         Self {
             sockets,
             registration: Registration::default(),
             store,
             ledger,
-            last_call: Latest::default(),
-            last_write: Latest::default(),
-            last_read: Latest::default(),
+            last_call: CachedCheck::default(),
+            last_write: CachedCheck::default(),
+            last_read: CachedCheck::default(),
         }
     }
 
     /// Fails for what only a restart mends: a socket that was removed, or a service that is stuck.
-    pub async fn check_live(&self) -> Verdict {
+    pub async fn check_live(&self) -> Outcome {
         let [dra, registration] = &self.sockets;
         let call = async {
             let connected = UnixStream::connect(registration).await;
@@ -61,7 +61,7 @@ impl Probes {
     }
 
     /// Fails for whatever would keep every new claim from being prepared.
-    pub async fn check_ready(&self) -> Verdict {
+    pub async fn check_ready(&self) -> Outcome {
         self.registration.check()?;
         self.check_live().await?;
         if self.store.is_stuck() {
@@ -73,15 +73,15 @@ impl Probes {
     }
 }
 
-impl Latest {
-    async fn or(&self, check: impl Future<Output = Verdict>) -> Verdict {
+impl CachedCheck {
+    async fn or(&self, check: impl Future<Output = Outcome>) -> Outcome {
         let mut latest = self.0.lock().await;
         match &*latest {
-            Some((at, verdict)) if at.elapsed() < FRESH_FOR => verdict.clone(),
+            Some((at, outcome)) if at.elapsed() < FRESH_FOR => outcome.clone(),
             _ => {
-                let verdict = check.await;
-                *latest = Some((Instant::now(), verdict.clone()));
-                verdict
+                let outcome = check.await;
+                *latest = Some((Instant::now(), outcome.clone()));
+                outcome
             }
         }
     }
@@ -93,7 +93,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_check_is_made_again_only_once_its_outcome_is_stale() {
-        let latest = Latest::default();
+        let latest = CachedCheck::default();
         let failing = || async { Err("stuck".into()) };
         assert_eq!(latest.or(async { Ok(()) }).await, Ok(()));
         assert_eq!(latest.or(failing()).await, Ok(()));

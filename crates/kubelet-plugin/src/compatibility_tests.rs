@@ -12,9 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::checkpoint::Checkpoint;
-use crate::need::Need;
-use crate::store::Store;
+use crate::checkpoint::{Checkpoint, CheckpointStore, SetupSpec};
 
 /// The objects in the file of that name from each release that has one, each with that file.
 fn objects(name: &str) -> Vec<(PathBuf, Value)> {
@@ -82,7 +80,7 @@ fn a_checkpoint_loses_no_field_and_its_claims_still_need_its_setups() {
         let dir = tempfile::tempdir().unwrap();
         let copy = dir.path().join("checkpoint.json");
         fs::write(&copy, stored.to_string()).unwrap();
-        let (store, loss) = Store::open(dir.path(), dir.path()).unwrap();
+        let (store, loss) = CheckpointStore::open(dir.path(), dir.path()).unwrap();
         assert_eq!(loss, None);
 
         let checkpoint = store.read(Checkpoint::clone);
@@ -90,9 +88,12 @@ fn a_checkpoint_loses_no_field_and_its_claims_still_need_its_setups() {
         assert_whole(&file, &stored, &read(&copy));
 
         // A release that works needs out differently would undo these under running pods.
-        let needs: Vec<_> = checkpoint.requests().flat_map(Need::of).collect();
+        let specs: Vec<_> = checkpoint.requests().flat_map(SetupSpec::of).collect();
         for setup in checkpoint.setups.values() {
-            assert!(setup.soiled || needs.contains(&setup.need), "{setup:?}");
+            assert!(
+                setup.needs_reset || specs.contains(&setup.spec),
+                "{setup:?}"
+            );
         }
     }
 }

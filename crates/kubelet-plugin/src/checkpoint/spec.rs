@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 /// A state to put GPUs in. Requests with equal needs share one setup.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Need {
+pub enum SetupSpec {
     /// The default compute mode. The time slice is touched only if `interval` is not the default.
     TimeSlicing {
         gpu: GpuUuid,
@@ -35,7 +35,7 @@ pub struct Daemon {
     pub plan: MpsPlan,
 }
 
-impl Need {
+impl SetupSpec {
     /// In the order in which they are to be met.
     pub fn of(request: &GrantedRequest) -> Vec<Self> {
         if request.admin {
@@ -86,7 +86,7 @@ impl Need {
     }
 
     /// Whether this must be met after `other`, and undone before it.
-    pub fn rests_on(&self, other: &Self) -> bool {
+    pub fn depends_on(&self, other: &Self) -> bool {
         matches!((self, other), (Self::Instance { gpu, .. }, Self::MigMode { gpu: base }) if gpu == base)
     }
 
@@ -94,7 +94,7 @@ impl Need {
     pub fn overlaps(&self, other: &Self) -> bool {
         let apart = match (self, other) {
             (Self::Instance { at, .. }, Self::Instance { at: theirs, .. }) => !at.overlaps(theirs),
-            _ => self.rests_on(other) || other.rests_on(self),
+            _ => self.depends_on(other) || other.depends_on(self),
         };
         !apart && !self.gpus().is_disjoint(&other.gpus())
     }

@@ -10,11 +10,11 @@ async fn a_daemon_starts_afresh_once_its_last_claim_has_left() {
     let daemon = rig.setups();
 
     rig.finish(&first).await;
-    rig.tend_for(LINGER / 4).await;
+    rig.run_for(LINGER / 4).await;
     assert!(rig.fake.notes().resets.is_empty());
 
     rig.finish(&second).await;
-    rig.tend_for(LINGER / 4).await;
+    rig.run_for(LINGER / 4).await;
     assert_eq!(rig.fake.notes().resets, daemon);
     rig.prepared("c", &[0], "1Gi", mps()).await;
     assert_eq!(rig.setups(), daemon);

@@ -14,22 +14,22 @@ use kube::runtime::watcher::watch_object;
 use kube::{Api, Client, Resource, ResourceExt};
 use tracing::warn;
 
-use crate::calls::watch_backoff;
+use crate::checkpoint::CheckpointStore;
+use crate::cluster::pods::Pods;
 use crate::driver::Driver;
-use crate::host::Host;
+use crate::host::HostMachine;
 use crate::mps::Daemons;
-use crate::node::{Duty, Node};
-use crate::pods::Pods;
-use crate::store::Store;
-use crate::unloading::Unloading;
+use crate::node::{Availability, Node};
+use crate::sync::unloading::Unloading;
+use crate::system::calls::watch_backoff;
 
 /// Never returns.
-pub async fn follow(
+pub async fn watch(
     client: Client,
     name: &str,
-    node: &Node<Host>,
+    node: &Node<HostMachine>,
     driver: &Driver,
-    store: &Store,
+    store: &CheckpointStore,
     daemons: &Daemons,
     pods: &Pods,
 ) {
@@ -42,10 +42,10 @@ pub async fn follow(
     loop {
         let has_driver = inventory.borrow_and_update().driver.is_some();
         let is_due = unloading.is_due(upgrade, has_driver, &pods.borrow_and_update());
-        node.set_duty(match upgrade {
-            _ if is_due => Duty::Vacating,
-            None if !is_cordoned && !is_being_removed => Duty::Serving,
-            _ => Duty::Emptying,
+        node.set_availability(match upgrade {
+            _ if is_due => Availability::Vacating,
+            None if !is_cordoned && !is_being_removed => Availability::Open,
+            _ => Availability::Closed,
         });
         // A driver's pod that ends unloads a driver that nobody holds, and the next has to build it again.
         let may_go = is_due || upgrade == Some(Upgrade::Waiting);
@@ -58,11 +58,11 @@ pub async fn follow(
                     is_cordoned = (object.spec.iter()).any(|spec| spec.unschedulable == Some(true));
                     let taints = object.spec.as_ref().and_then(|spec| spec.taints.as_deref());
                     is_being_removed = taints.and_then(removing_autoscaler).is_some();
-                    (driver.findings()).set_reservations(Reservations::of(object.annotations()).ok());
+                    (driver.cache()).set_reservations(Reservations::of(object.annotations()).ok());
                     let last = replace(&mut upgrade, Upgrade::of(object.labels(), is_cordoned));
                     if last != upgrade {
                         // The driver's files come and go between stages.
-                        driver.probe_soon();
+                        driver.scan_soon();
                     }
                 }
                 Err(error) => warn!(%error, "cannot watch the Node"),

@@ -9,10 +9,10 @@ use aliquot_gpu::Root;
 use axum::routing::get;
 use axum::{Json, Router, extract};
 
-use crate::Args;
-use crate::calls::blocking;
-use crate::probes::Probes;
-use crate::runtime::{Runtime, matching, read_toml};
+use crate::args::Args;
+use crate::http::probes::Probes;
+use crate::http::runtime::{Runtime, matching, read_toml};
+use crate::system::calls::blocking;
 
 const CDI: &str = "CDI";
 const DEFAULT_RUNTIME: &str = "Default runtime";

@@ -3,6 +3,7 @@
 //! Every change is written here before it is made. Later releases must be able to read this file.
 
 use std::collections::BTreeMap;
+use std::ops::Not;
 
 use aliquot_api::{
     Bytes, ClaimUid, GpuUuid, Grant, GrantId, GrantedRequest, Interval, MigPlacement, Sharing,
@@ -10,12 +11,12 @@ use aliquot_api::{
 use aliquot_gpu::ComputeMode;
 use serde::{Deserialize, Serialize};
 
-use crate::need::Need;
+use super::spec::SetupSpec;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub claims: BTreeMap<ClaimUid, Claim>,
-    /// By ID. No two [overlap](Need::overlaps).
+    /// By ID. No two [overlap](SetupSpec::overlaps).
     pub setups: BTreeMap<String, Setup>,
 }
 
@@ -37,19 +38,21 @@ pub enum Phase {
 /// A change to some GPUs, which may be only partly made.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Setup {
-    pub need: Need,
-    pub found: BTreeMap<GpuUuid, Found>,
+    #[serde(rename = "need")]
+    pub spec: SetupSpec,
+    #[serde(rename = "found")]
+    pub original: BTreeMap<GpuUuid, OriginalSettings>,
     /// It may be partly undone, so nothing can use it again.
     pub undoing: bool,
     /// Its daemon still has what its last claims left, so no other can use it yet.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub soiled: bool,
+    #[serde(rename = "soiled", default, skip_serializing_if = "Not::not")]
+    pub needs_reset: bool,
 }
 
 /// A GPU's settings before a setup. One that the setup leaves alone is `None`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Found {
+pub struct OriginalSettings {
     pub compute_mode: Option<ComputeMode>,
     pub interval: Option<Interval>,
     pub mig_mode: Option<bool>,
@@ -75,22 +78,25 @@ impl Checkpoint {
     }
 
     /// Whether a claim has the need, or another setup rests on it.
-    pub fn is_used(&self, need: &Need) -> bool {
-        self.users(need).next().is_some()
-            || self.setups.values().any(|setup| setup.need.rests_on(need))
+    pub fn is_used(&self, spec: &SetupSpec) -> bool {
+        self.users(spec).next().is_some()
+            || self
+                .setups
+                .values()
+                .any(|setup| setup.spec.depends_on(spec))
     }
 
     /// Removes a claim. No later one gets a daemon or an instance just as this one leaves it.
     pub fn remove_claim(&mut self, uid: &ClaimUid) {
         let claim = self.claims.remove(uid);
         let requests = claim.iter().flat_map(|claim| &claim.grant.requests);
-        let needs = requests.flat_map(Need::of);
-        let left: Vec<_> = needs.filter(|need| !self.is_used(need)).collect();
-        for setup in (self.setups.values_mut()).filter(|setup| left.contains(&setup.need)) {
-            match setup.need {
-                Need::Mps(_) if setup.need.is_worth_keeping() => setup.soiled = true,
-                Need::Mps(_) | Need::Instance { .. } => setup.undoing = true,
-                Need::TimeSlicing { .. } | Need::MigMode { .. } => {}
+        let specs = requests.flat_map(SetupSpec::of);
+        let left: Vec<_> = specs.filter(|spec| !self.is_used(spec)).collect();
+        for setup in (self.setups.values_mut()).filter(|setup| left.contains(&setup.spec)) {
+            match setup.spec {
+                SetupSpec::Mps(_) if setup.spec.is_worth_keeping() => setup.needs_reset = true,
+                SetupSpec::Mps(_) | SetupSpec::Instance { .. } => setup.undoing = true,
+                SetupSpec::TimeSlicing { .. } | SetupSpec::MigMode { .. } => {}
             }
         }
     }
@@ -102,28 +108,31 @@ impl Checkpoint {
             || self
                 .setups
                 .values()
-                .any(|setup| setup.found.contains_key(gpu))
+                .any(|setup| setup.original.contains_key(gpu))
     }
 
     /// Whether the instance is Aliquot's own, rather than an admin's.
-    pub fn made(&self, gpu: &GpuUuid, instance: &MigPlacement) -> bool {
+    pub fn created(&self, gpu: &GpuUuid, instance: &MigPlacement) -> bool {
         self.setups.values().any(|setup| {
-            matches!(&setup.need, Need::Instance { at, .. } if at == instance)
-                && setup.found.get(gpu).is_some_and(|found| found.no_instance)
+            matches!(&setup.spec, SetupSpec::Instance { at, .. } if at == instance)
+                && setup
+                    .original
+                    .get(gpu)
+                    .is_some_and(|original| original.no_instance)
         })
     }
 
     /// The size of `/dev/shm` that a daemon's claims ask for together.
-    pub fn shm_size(&self, need: &Need) -> Bytes {
-        let sizes = self.users(need).map(|request| match &request.sharing {
+    pub fn shm_size(&self, spec: &SetupSpec) -> Bytes {
+        let sizes = self.users(spec).map(|request| match &request.sharing {
             Sharing::Mps(client) => client.shm_size,
             Sharing::TimeSlicing { .. } => Bytes::ZERO,
         });
         sizes.sum()
     }
 
-    fn users(&self, need: &Need) -> impl Iterator<Item = &GrantedRequest> {
+    fn users(&self, spec: &SetupSpec) -> impl Iterator<Item = &GrantedRequest> {
         self.requests()
-            .filter(|request| Need::of(request).contains(need))
+            .filter(|request| SetupSpec::of(request).contains(spec))
     }
 }

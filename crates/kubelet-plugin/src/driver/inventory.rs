@@ -10,12 +10,12 @@ use tracing::{info, warn};
 
 /// How long a new plugin waits for the driver before it says that the driver hangs. Until then the
 /// ledger keeps what the last plugin wrote, so that a restart takes no GPU off offer.
-const FIRST_PATIENCE: Duration = Duration::from_secs(20);
+const FIRST_SCAN_TIMEOUT: Duration = Duration::from_secs(20);
 
 const OPENING: &str = "the plugin is still opening the NVIDIA driver";
 
 #[derive(Clone)]
-pub struct Findings {
+pub struct InventoryCache {
     parts: watch::Sender<Parts>,
     inventory: watch::Sender<Inventory>,
 }
@@ -32,7 +32,7 @@ pub struct Outsiders {
 
 impl Outsiders {
     /// The PID of a process for which `gpu` takes no claims.
-    pub fn closing(&self, gpu: &Gpu) -> Option<u32> {
+    pub fn blocking_pid(&self, gpu: &Gpu) -> Option<u32> {
         match gpu.reserved_memory {
             Some(reserved) => self.largest.filter(|_| self.memory > reserved),
             None => self.computing,
@@ -59,7 +59,7 @@ pub struct MigRefusal {
 /// What is `None` has not been looked at yet.
 #[derive(Default)]
 struct Parts {
-    survey: Option<Inventory>,
+    scan: Option<Inventory>,
     /// The next survey is long overdue.
     is_stale: bool,
     faults: BTreeMap<GpuUuid, String>,
@@ -68,40 +68,40 @@ struct Parts {
     refusals: BTreeMap<GpuUuid, Refusal>,
 }
 
-impl Default for Findings {
+impl Default for InventoryCache {
     fn default() -> Self {
         let parts = Parts::default();
         Self {
-            inventory: watch::Sender::new(parts.whole()),
+            inventory: watch::Sender::new(parts.merged()),
             parts: watch::Sender::new(parts),
         }
     }
 }
 
-impl Findings {
+impl InventoryCache {
     pub fn inventory(&self) -> watch::Receiver<Inventory> {
         self.inventory.subscribe()
     }
 
     /// The inventory before anything that has been noticed since is added to it.
-    pub fn last_survey(&self) -> Inventory {
-        self.parts.borrow().survey.clone().unwrap_or_default()
+    pub fn last_scan(&self) -> Inventory {
+        self.parts.borrow().scan.clone().unwrap_or_default()
     }
 
-    pub fn surveyed(&self, survey: Inventory) {
+    pub fn set_scan(&self, scan: Inventory) {
         self.change(|parts| {
-            let last = parts.survey.take().unwrap_or_default();
-            match &survey.problem {
-                _ if (&survey.problem, &survey.driver) == (&last.problem, &last.driver) => {}
+            let last = parts.scan.take().unwrap_or_default();
+            match &scan.problem {
+                _ if (&scan.problem, &scan.driver) == (&last.problem, &last.driver) => {}
                 Some(problem) => warn!(problem, "the node is not fully usable"),
-                None => info!(gpus = survey.gpus.len(), "found the NVIDIA driver"),
+                None => info!(gpus = scan.gpus.len(), "found the NVIDIA driver"),
             }
-            (parts.survey, parts.is_stale) = (Some(survey), false);
+            (parts.scan, parts.is_stale) = (Some(scan), false);
         });
     }
 
     /// Until the next survey, no GPU counts as healthy.
-    pub fn overdue(&self) {
+    pub fn mark_stale(&self) {
         warn!("a call to the NVIDIA driver hangs");
         self.change(|parts| parts.is_stale = true);
     }
@@ -130,15 +130,15 @@ impl Findings {
         self.change(|parts| parts.refusals = refusals);
     }
 
-    pub async fn until_surveyed(&self) {
-        self.until(|parts| parts.survey.is_some()).await;
+    pub async fn until_scanned(&self) {
+        self.until(|parts| parts.scan.is_some()).await;
     }
 
     /// Returns once the inventory has the GPUs and what runs on them, or says that the driver hangs.
     pub async fn until_driver_is_known(&self) {
         let known = self.until(|parts| parts.outsiders.is_some() || parts.is_stale);
-        if timeout(FIRST_PATIENCE, known).await.is_err() && self.parts.borrow().survey.is_none() {
-            self.overdue();
+        if timeout(FIRST_SCAN_TIMEOUT, known).await.is_err() && self.parts.borrow().scan.is_none() {
+            self.mark_stale();
         }
     }
 
@@ -156,28 +156,28 @@ impl Findings {
     fn change(&self, change: impl FnOnce(&mut Parts)) {
         self.parts.send_modify(|parts| {
             change(parts);
-            let whole = parts.whole();
+            let merged = parts.merged();
             self.inventory
-                .send_if_modified(|last| std::mem::replace(last, whole) != *last);
+                .send_if_modified(|last| std::mem::replace(last, merged) != *last);
         });
     }
 }
 
 impl Parts {
-    fn whole(&self) -> Inventory {
-        let mut whole = self.survey.clone().unwrap_or_else(|| Inventory {
+    fn merged(&self) -> Inventory {
+        let mut merged = self.scan.clone().unwrap_or_else(|| Inventory {
             problem: Some(OPENING.into()),
             ..Inventory::default()
         });
-        if self.is_stale && whole.gpus.is_empty() {
-            whole.problem = Some(Inventory::HANGS.into());
+        if self.is_stale && merged.gpus.is_empty() {
+            merged.problem = Some(Inventory::HANGS.into());
         }
-        for gpu in &mut whole.gpus {
-            self.judge_health(gpu);
-            self.judge_outsiders(gpu);
-            self.judge_refusals(gpu);
+        for gpu in &mut merged.gpus {
+            self.add_health(gpu);
+            self.add_outsiders(gpu);
+            self.add_refusals(gpu);
         }
-        whole
+        merged
     }
 
     fn outsiders_on(&self, gpu: &GpuUuid) -> Outsiders {
@@ -185,18 +185,18 @@ impl Parts {
         outsiders.copied().unwrap_or_default()
     }
 
-    fn judge_health(&self, gpu: &mut Gpu) {
+    fn add_health(&self, gpu: &mut Gpu) {
         let fault = self.faults.get(&gpu.uuid).cloned();
         let hang = self.is_stale.then(|| Inventory::HANGS.into());
         gpu.unhealthy = fault.or(gpu.unhealthy.take()).or(hang);
     }
 
-    fn judge_outsiders(&self, gpu: &mut Gpu) {
+    fn add_outsiders(&self, gpu: &mut Gpu) {
         if let Some(reservations) = &self.reservations {
             reservations.apply(gpu);
         }
         let outsiders = self.outsiders_on(&gpu.uuid);
-        gpu.used_from_outside = outsiders.closing(gpu).is_some();
+        gpu.used_from_outside = outsiders.blocking_pid(gpu).is_some();
         if outsiders.computing.is_some() && !gpu.used_from_outside {
             let why =
                 "a process that has no claim holds a CUDA context, and MPS needs the only one";
@@ -204,7 +204,7 @@ impl Parts {
         }
     }
 
-    fn judge_refusals(&self, gpu: &mut Gpu) {
+    fn add_refusals(&self, gpu: &mut Gpu) {
         let refusal = self.refusals.get(&gpu.uuid).cloned().unwrap_or_default();
         gpu.no_interval = refusal.interval;
         let Some(mig) = &mut gpu.mig else { return };
@@ -226,7 +226,7 @@ mod tests {
 
     use super::*;
 
-    fn survey() -> Inventory {
+    fn scan() -> Inventory {
         let gpu = json!({"uuid": "GPU-0", "index": 0, "productName": "", "brand": "",
             "architecture": "", "cudaComputeCapability": "9.0", "pciBusId": "",
             "memory": "25Gi", "bookableMemory": "24Gi", "mig": {"mode": "OnDemand"}});
@@ -234,18 +234,18 @@ mod tests {
     }
 
     fn gpu_with(reserved: &str, computing: Option<u32>, gib: u64) -> Gpu {
-        let findings = Findings::default();
-        findings.surveyed(survey());
-        findings.set_reservations(reserved.parse().ok());
+        let cache = InventoryCache::default();
+        cache.set_scan(scan());
+        cache.set_reservations(reserved.parse().ok());
         // A typo takes nothing away.
-        findings.set_reservations(None);
+        cache.set_reservations(None);
         let outsiders = Outsiders {
             computing,
             largest: Some(7),
             memory: Bytes::gib(gib),
         };
-        findings.set_outsiders([(GpuUuid::new("GPU-0"), outsiders)].into());
-        findings.inventory().borrow().gpus[0].clone()
+        cache.set_outsiders([(GpuUuid::new("GPU-0"), outsiders)].into());
+        cache.inventory().borrow().gpus[0].clone()
     }
 
     #[test]
@@ -267,21 +267,21 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_first_inventory_waits_for_what_runs_and_for_the_reservations() {
-        let steps: [fn(&Findings); 2] = [
-            |findings| findings.set_outsiders(BTreeMap::new()),
-            |findings| findings.set_reservations(None),
+        let steps: [fn(&InventoryCache); 2] = [
+            |cache| cache.set_outsiders(BTreeMap::new()),
+            |cache| cache.set_reservations(None),
         ];
         for (first, second) in [(0, 1), (1, 0)] {
-            let findings = Findings::default();
+            let cache = InventoryCache::default();
             let is_complete = async || {
-                timeout(FIRST_PATIENCE / 2, findings.until_complete())
+                timeout(FIRST_SCAN_TIMEOUT / 2, cache.until_complete())
                     .await
                     .is_ok()
             };
-            findings.surveyed(survey());
-            steps[first](&findings);
+            cache.set_scan(scan());
+            steps[first](&cache);
             assert!(!is_complete().await);
-            steps[second](&findings);
+            steps[second](&cache);
             assert!(is_complete().await);
         }
     }

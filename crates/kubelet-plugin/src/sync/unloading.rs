@@ -9,11 +9,9 @@ use std::mem::replace;
 
 use aliquot_api::Upgrade;
 use aliquot_gpu::Root;
-use k8s_openapi::api::core::v1 as core;
 
-use crate::pods::Listing;
-
-const CONTAINER: &str = "k8s-driver-manager";
+use crate::cluster::driver_manager::DriverManager;
+use crate::cluster::pods::Listing;
 
 /// Where the driver's pod records the digest of the driver that it has loaded.
 const DIGEST_FILE: &str = "run/nvidia/nvidia-driver.state";
@@ -24,41 +22,6 @@ const MODULE_FILE: &str = "sys/module/nvidia/refcnt";
 /// A driver manager that has failed this often is taken to be unloading, whatever its digest. One
 /// from before the operator's release 26.3 ignores the digest, and would fail for ever.
 const FAILURES: u32 = 2;
-
-/// The first container of the driver's pod.
-#[derive(Clone, Debug, PartialEq)]
-pub struct DriverManager {
-    /// That of the one driver which it leaves loaded.
-    digest: Option<String>,
-    has_succeeded: bool,
-}
-
-impl DriverManager {
-    /// Only a privileged container counts. No other can unload a driver, and any tenant can name one so.
-    pub fn of(pod: &core::Pod) -> Option<Self> {
-        let mut containers = pod.spec.as_ref()?.init_containers.iter().flatten();
-        let container = containers.find(|container| container.name == CONTAINER)?;
-        if container.security_context.as_ref()?.privileged != Some(true) {
-            return None;
-        }
-        let variable = |name| {
-            let mut variables = container.env.iter().flatten();
-            variables.rfind(|it| it.name == name)?.value.as_deref()
-        };
-        let is_forced = matches!(
-            variable("FORCE_REINSTALL"),
-            Some("1" | "t" | "T" | "true" | "True" | "TRUE")
-        );
-        let digest = variable("DRIVER_CONFIG_DIGEST").filter(|_| !is_forced);
-        let statuses = pod.status.iter().flat_map(|it| &it.init_container_statuses);
-        let mut ends = (statuses.flatten().filter(|it| it.name == CONTAINER))
-            .filter_map(|status| status.state.as_ref()?.terminated.as_ref());
-        Some(Self {
-            digest: digest.map(String::from),
-            has_succeeded: ends.any(|end| end.exit_code == 0),
-        })
-    }
-}
 
 pub struct Unloading {
     host: Root,
@@ -145,7 +108,7 @@ mod tests {
     use tempfile::TempDir;
 
     use super::*;
-    use crate::pods::Pod;
+    use crate::cluster::pods::Pod;
 
     struct Rig {
         host: TempDir,

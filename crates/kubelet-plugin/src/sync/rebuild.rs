@@ -6,22 +6,26 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use aliquot_api::{ClaimUid, Grant, GrantId};
+use aliquot_api::{ClaimUid, Grant, GrantId, LedgerStatus};
 use tracing::warn;
 
-use crate::cdi;
-use crate::checkpoint::{Claim, Phase};
+use crate::checkpoint::{CheckpointStore, Claim, Loss, Phase};
+use crate::cluster::events::Event;
+use crate::container::cdi;
 use crate::error::{Error, chain};
-use crate::events::News;
-use crate::host::Host;
-use crate::store::{Loss, Store};
+use crate::host::HostMachine;
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 
 /// Long enough for a new leader to put the grants back.
 const REFILL_TRIES: u32 = 30;
 
-pub async fn rebuild(store: &Store, loss: Loss, host: &Host, node: &str) -> Result<(), Error> {
+pub async fn rebuild(
+    store: &CheckpointStore,
+    loss: Loss,
+    host: &HostMachine,
+    node: &str,
+) -> Result<(), Error> {
     let published = cdi::claims_in(&host.cdi_dir).map_err(Error::io("list", &host.cdi_dir))?;
     let mut claims = BTreeMap::new();
     if !published.is_empty() {
@@ -59,7 +63,7 @@ pub async fn rebuild(store: &Store, loss: Loss, host: &Host, node: &str) -> Resu
             set_aside.display()
         ),
     };
-    host.events.tell_node(&News::CheckpointRebuilt {
+    host.events.record_on_node(&Event::CheckpointRebuilt {
         cause,
         claims: count,
     });
@@ -68,10 +72,10 @@ pub async fn rebuild(store: &Store, loss: Loss, host: &Host, node: &str) -> Resu
 
 /// Waits for the API server, and for a ledger that was deleted to be filled again. Without the
 /// grants, every setup would look unused.
-async fn grants(host: &Host, published: &BTreeSet<ClaimUid>) -> BTreeMap<GrantId, Grant> {
+async fn grants(host: &HostMachine, published: &BTreeSet<ClaimUid>) -> BTreeMap<GrantId, Grant> {
     let mut tries = 0..REFILL_TRIES;
     loop {
-        match host.ledger.introduce(host.driver.findings()).await {
+        match read_grants(host).await {
             Ok(grants) => {
                 let granted = grants.values().map(|grant| grant.claim.uid.clone());
                 if published.is_subset(&granted.collect()) || tries.next().is_none() {
@@ -82,4 +86,18 @@ async fn grants(host: &Host, published: &BTreeSet<ClaimUid>) -> BTreeMap<GrantId
         }
         tokio::time::sleep(RETRY_DELAY).await;
     }
+}
+
+/// Also reports the GPUs to a new ledger, because the controller fills one only once it shows them.
+async fn read_grants(host: &HostMachine) -> Result<BTreeMap<GrantId, Grant>, Error> {
+    let ledger = host.ledger.read().await?;
+    if (ledger.status.as_ref()).is_none_or(|status| status.inventory.gpus.is_empty()) {
+        host.driver.cache().until_driver_is_known().await;
+        let status = LedgerStatus {
+            inventory: host.driver.inventory().borrow().clone(),
+            ..LedgerStatus::default()
+        };
+        host.ledger.write_status(&ledger, &status).await;
+    }
+    Ok(ledger.spec.grants)
 }

@@ -11,7 +11,7 @@ use aliquot_shim::Directories;
 use sys_mount::{Mount, MountFlags, UnmountFlags};
 
 use crate::error::already_gone;
-use crate::selinux;
+use crate::system::selinux;
 
 /// Twice what the files of a GPU's shares take, of which there are at most 128. Each has two,
 /// and on arm64 even the smallest can take a page of 64 KiB.

@@ -1,5 +1,8 @@
 //! The NVIDIA driver, which may come and go while the plugin runs.
 
+mod inventory;
+pub mod settings;
+
 use std::path::PathBuf;
 use std::pin::pin;
 use std::slice;
@@ -11,18 +14,17 @@ use aliquot_api::{Gpu, Inventory, MigMode};
 use aliquot_gpu::{ContainerFiles, Installation, Nvml, Root};
 use tokio::sync::{Notify, watch};
 
-use crate::calls::blocking;
-use crate::checkpoint::Checkpoint;
+pub use self::inventory::{InventoryCache, MigRefusal, Outsiders, Refusal};
+use crate::checkpoint::{Checkpoint, CheckpointStore};
 use crate::error::{Error, chain};
-use crate::findings::Findings;
-use crate::store::Store;
+use crate::system::calls::blocking;
 
 /// Nothing announces a driver's arrival or departure, so it is looked for this often.
-const PROBE_WHILE_ABSENT: Duration = Duration::from_secs(1);
-const PROBE_WHILE_PRESENT: Duration = Duration::from_secs(5);
+const SCAN_WHILE_ABSENT: Duration = Duration::from_secs(1);
+const SCAN_WHILE_PRESENT: Duration = Duration::from_secs(5);
 
 /// A probe waits its turn behind MIG work, which takes seconds.
-const PROBE_OVERDUE: Duration = Duration::from_secs(20);
+const SCAN_OVERDUE: Duration = Duration::from_secs(20);
 
 const LOST: &str = "it does not answer, and may have fallen off the bus";
 const RELEASED: &str = "the plugin has let go of the NVIDIA driver, so that it can be replaced";
@@ -34,22 +36,27 @@ pub struct Driver {
     /// Why the plugin cannot start MPS daemons, whatever the driver offers.
     no_mps: Option<String>,
     nvml: watch::Sender<Option<Arc<Nvml>>>,
-    findings: Findings,
-    store: Store,
+    cache: InventoryCache,
+    store: CheckpointStore,
     hurry: Arc<Notify>,
     is_released: Arc<AtomicBool>,
 }
 
 impl Driver {
     /// The driver is looked for first at the host's path `root`, once it is watched.
-    pub fn new(host: Root, root: Option<PathBuf>, no_mps: Option<String>, store: Store) -> Self {
-        let (nvml, findings, hurry, is_released) = Default::default();
+    pub fn new(
+        host: Root,
+        root: Option<PathBuf>,
+        no_mps: Option<String>,
+        store: CheckpointStore,
+    ) -> Self {
+        let (nvml, cache, hurry, is_released) = Default::default();
         Self {
             host,
             root,
             no_mps,
             nvml,
-            findings,
+            cache,
             store,
             hurry,
             is_released,
@@ -59,42 +66,39 @@ impl Driver {
     /// Keeps the inventory current. Never returns.
     pub async fn watch(&self) {
         loop {
-            let mut probe = pin!(self.probe());
-            if tokio::time::timeout(PROBE_OVERDUE, &mut probe)
-                .await
-                .is_err()
-            {
-                self.findings.overdue();
-                probe.await;
+            let mut scan = pin!(self.scan());
+            if tokio::time::timeout(SCAN_OVERDUE, &mut scan).await.is_err() {
+                self.cache.mark_stale();
+                scan.await;
             }
             let present = self.nvml.borrow().is_some();
             let pause = if present {
-                PROBE_WHILE_PRESENT
+                SCAN_WHILE_PRESENT
             } else {
-                PROBE_WHILE_ABSENT
+                SCAN_WHILE_ABSENT
             };
             let _ = tokio::time::timeout(pause, self.hurry.notified()).await;
         }
     }
 
     /// Brings the next probe forward.
-    pub fn probe_soon(&self) {
+    pub fn scan_soon(&self) {
         self.hurry.notify_one();
     }
 
     /// While it is released the driver counts as absent, so that every user of NVML closes it.
     pub fn set_released(&self, is_released: bool) {
         if self.is_released.swap(is_released, Ordering::Relaxed) != is_released {
-            self.probe_soon();
+            self.scan_soon();
         }
     }
 
-    pub fn findings(&self) -> &Findings {
-        &self.findings
+    pub fn cache(&self) -> &InventoryCache {
+        &self.cache
     }
 
     pub fn inventory(&self) -> watch::Receiver<Inventory> {
-        self.findings.inventory()
+        self.cache.inventory()
     }
 
     /// The host's root directory.
@@ -129,12 +133,12 @@ impl Driver {
         Ok(blocking(move || call(&driver, &nvml)).await?)
     }
 
-    async fn probe(&self) {
+    async fn scan(&self) {
         let driver = self.clone();
         blocking(move || {
             let found = match driver.is_released.load(Ordering::Relaxed) {
                 true => Err(RELEASED.into()),
-                false => driver.look().map_err(|error| chain(&error)),
+                false => driver.discover().map_err(|error| chain(&error)),
             };
             let (nvml, inventory) = match found {
                 Ok((nvml, inventory)) => (Some(nvml), inventory),
@@ -147,12 +151,12 @@ impl Driver {
                 ),
             };
             driver.nvml.send_replace(nvml);
-            driver.findings.surveyed(inventory);
+            driver.cache.set_scan(inventory);
         })
         .await;
     }
 
-    fn look(&self) -> Result<(Arc<Nvml>, Inventory), aliquot_gpu::Error> {
+    fn discover(&self) -> Result<(Arc<Nvml>, Inventory), aliquot_gpu::Error> {
         let installation = self.installation()?;
         let nvml = match self.nvml() {
             Ok(nvml) => nvml,
@@ -165,7 +169,7 @@ impl Driver {
             .read(|after| keep_admins_instances(&mut inventory.gpus, [&before, after]));
 
         let answered: Vec<_> = inventory.gpus.iter().map(|gpu| gpu.index).collect();
-        let mut last = self.findings.last_survey();
+        let mut last = self.cache.last_scan();
         last.gpus
             .retain(|gpu| inventory.problem.is_some() && !answered.contains(&gpu.index));
 
@@ -212,7 +216,7 @@ fn keep_admins_instances(gpus: &mut [Gpu], records: [&Checkpoint; 2]) {
     for Gpu { uuid, mig, .. } in gpus {
         let Some(mig) = mig else { continue };
         for instances in [&mut mig.instances, &mut mig.unusable_instances] {
-            instances.retain(|at| !records.iter().any(|record| record.made(uuid, at)));
+            instances.retain(|at| !records.iter().any(|record| record.created(uuid, at)));
             if !instances.is_empty() {
                 mig.mode = MigMode::On;
             }

@@ -1,5 +1,10 @@
 //! What the plugin serves over HTTP: its probes, its metrics, and the usage that the CLI shows.
 
+mod checks;
+mod metrics;
+mod probes;
+mod runtime;
+
 use std::sync::Arc;
 
 use aliquot_api::NodeUsage;
@@ -10,9 +15,9 @@ use axum::routing::get;
 use kube::Client;
 use prometheus_client::registry::Registry;
 
-use crate::Args;
-use crate::metrics::Metrics;
-use crate::probes::Probes;
+pub use self::metrics::Metrics;
+pub use self::probes::Probes;
+use crate::args::Args;
 
 pub struct Plugin {
     pub probes: Probes,
@@ -35,7 +40,7 @@ impl Subject for Plugin {
 
 pub async fn serve(args: &Args, plugin: Plugin, client: Client) -> anyhow::Result<()> {
     let sampler = plugin.metrics.sampler.clone();
-    let own = crate::checks::routes(args, plugin.probes.clone())
+    let own = checks::routes(args, plugin.probes.clone())
         .route(NodeUsage::PATH, get(async move || Json(sampler.usage())));
     let routes = aliquot_telemetry::routes(Arc::new(plugin), own, client);
     let listener = aliquot_telemetry::listen(args.http_port).await;

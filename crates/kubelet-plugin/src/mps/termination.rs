@@ -13,14 +13,12 @@ use futures::stream::FuturesUnordered;
 use k8s_openapi::jiff::Timestamp;
 use tokio::time::timeout;
 
-use super::Daemons;
+use super::daemons::Daemons;
 use super::protocol::Clients;
-use crate::calls::blocking;
-use crate::checkpoint::Checkpoint;
-use crate::need::Need;
-use crate::pods::{Container, Pod, Pods, Role};
-use crate::process::Process;
-use crate::store::Store;
+use crate::checkpoint::{Checkpoint, CheckpointStore, SetupSpec};
+use crate::cluster::pods::{Container, Pod, Pods, Role};
+use crate::system::calls::blocking;
+use crate::system::process::Process;
 
 /// Terminating a client takes milliseconds. The rest is for the node's clock.
 const MARGIN: Duration = Duration::from_secs(2);
@@ -33,7 +31,7 @@ const HOOK_MARGIN: Duration = Duration::from_millis(200);
 const TURN_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Never returns.
-pub async fn see_clients_off(pods: &Pods, store: &Store, daemons: &Daemons) {
+pub async fn terminate_clients(pods: &Pods, store: &CheckpointStore, daemons: &Daemons) {
     let mut listing = pods.subscribe();
     let mut last = BTreeMap::<String, Pod>::new();
     let mut done = BTreeSet::<(String, String, Clients)>::new();
@@ -121,7 +119,7 @@ fn steps(
         let turn = waits.max().unwrap_or_default().min(left);
 
         let id = container.id.as_str();
-        steps.extend(hook(container).map(|hook| (hook.max(turn), id, Clients::Unprepared)));
+        steps.extend(hook(container).map(|hook| (hook.max(turn), id, Clients::WithoutHandler)));
         if has_sidecars(pod) {
             // It leaves 2 s between its signals, however late the first is.
             steps.push((last_moment.max(turn), id, Clients::All));
@@ -141,10 +139,10 @@ fn daemons_of(checkpoint: &Checkpoint, pod: &Pod) -> Vec<String> {
         .grants()
         .filter(|grant| pod.uses(&grant.claim))
         .flat_map(|grant| &grant.requests);
-    let needs: Vec<_> = requests.flat_map(Need::of).collect();
+    let specs: Vec<_> = requests.flat_map(SetupSpec::of).collect();
     let setups = checkpoint.setups.iter();
     setups
-        .filter(|(_, setup)| setup.need.daemon().is_some() && needs.contains(&setup.need))
+        .filter(|(_, setup)| setup.spec.daemon().is_some() && specs.contains(&setup.spec))
         .map(|(id, _)| id.clone())
         .collect()
 }
@@ -177,8 +175,8 @@ mod tests {
         assert_eq!(
             Vec::from_iter(steps),
             [
-                (0, "plain", Clients::Unprepared),
-                (3800, "sleeps", Clients::Unprepared),
+                (0, "plain", Clients::WithoutHandler),
+                (3800, "sleeps", Clients::WithoutHandler),
                 (27_000, "pod", Clients::All)
             ]
         );
@@ -211,7 +209,7 @@ mod tests {
 
     #[test]
     fn sidecars_are_seen_off_from_the_last_to_the_first_as_the_others_exit() {
-        let due = |left, running: &[&str]| due(Clients::Unprepared, left, running);
+        let due = |left, running: &[&str]| due(Clients::WithoutHandler, left, running);
         assert_eq!(due(20, &["first", "second", "main"]), ["main"]);
         assert_eq!(due(20, &["first", "second"]), ["second", "main"]);
         assert_eq!(due(20, &["first"]), ["first", "second", "main"]);

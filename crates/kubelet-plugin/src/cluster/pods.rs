@@ -15,8 +15,8 @@ use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 use tracing::warn;
 
-use crate::calls::watch_backoff;
-use crate::unloading::DriverManager;
+use super::driver_manager::DriverManager;
+use crate::system::calls::watch_backoff;
 
 /// By UID. `None` until they have been listed.
 pub type Listing = Option<BTreeMap<String, Pod>>;
@@ -72,7 +72,7 @@ impl Pods {
     }
 
     /// Never returns.
-    pub async fn follow(&self, client: Client, node: &str) {
+    pub async fn watch(&self, client: Client, node: &str) {
         let config = watcher::Config::default()
             .fields(&format!(
                 "spec.nodeName={node},status.phase!=Succeeded,status.phase!=Failed"
