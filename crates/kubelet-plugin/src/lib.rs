@@ -118,7 +118,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         }
     }
     let linger = Duration::from_secs(args.mps_linger_seconds);
-    let node = Arc::new(Node::recover(host, store.clone(), linger).await?);
+    let node = Arc::new(Node::recover(host, store.clone()).await?);
 
     let probes = Probes::new(args.sockets(), store.clone(), ledger.clone());
     let registration = probes.registration.clone();
@@ -152,7 +152,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         () = send_events => {}
         () = ledger.watch(|grants| node.set_grants(grants)) => {}
         () = status::report(&ledger, &node, driver.cache()) => {}
-        () = node.run() => {}
+        () = node.run(linger) => {}
         _ = terminate.recv() => info!("stopping"),
     }
     leave(&args, &node, &store).await
@@ -167,7 +167,8 @@ async fn leave(
     if store.read(|checkpoint| !checkpoint.claims.is_empty()) {
         return Ok(());
     }
-    let undone = tokio::time::timeout(TIME_TO_LEAVE, node.undo_unwanted()).await;
+    let cleanup = node.cleanup();
+    let undone = tokio::time::timeout(TIME_TO_LEAVE, cleanup.undo_unused_now()).await;
     undone.context("cannot put the GPUs back in time")??;
     if store.remove_if_empty()? {
         limits::uninstall(&args.run_dir)?;

@@ -77,6 +77,20 @@ impl Checkpoint {
             .filter(|claim| claim.phase == Phase::Prepared)
     }
 
+    pub fn prepared_instances(&self) -> Vec<(ClaimUid, GpuUuid, MigPlacement)> {
+        let held = self.prepared().flat_map(|Claim { grant, .. }| {
+            instances(grant).map(|(gpu, at)| (grant.claim.uid.clone(), gpu.clone(), at.clone()))
+        });
+        held.collect()
+    }
+
+    /// The ID of the setup that has this spec, unless that is being undone.
+    pub fn setup_for(&self, spec: &SetupSpec) -> Option<String> {
+        let mut setups = self.setups.iter();
+        let (id, _) = setups.find(|(_, setup)| setup.spec == *spec && !setup.undoing)?;
+        Some(id.clone())
+    }
+
     /// Whether a claim has the need, or another setup rests on it.
     pub fn is_used(&self, spec: &SetupSpec) -> bool {
         self.users(spec).next().is_some()
@@ -132,7 +146,11 @@ impl Checkpoint {
     }
 
     fn users(&self, spec: &SetupSpec) -> impl Iterator<Item = &GrantedRequest> {
-        self.requests()
-            .filter(|request| SetupSpec::of(request).contains(spec))
+        self.requests().filter(|request| spec.serves(request))
     }
+}
+
+pub fn instances(grant: &Grant) -> impl Iterator<Item = (&GpuUuid, &MigPlacement)> {
+    let bookings = grant.requests.iter().flat_map(|request| &request.gpus);
+    bookings.filter_map(|(gpu, booking)| Some((gpu, booking.mig.as_ref()?)))
 }

@@ -5,6 +5,6 @@ mod contents;
 mod spec;
 mod store;
 
-pub use contents::{Checkpoint, Claim, OriginalSettings, Phase, Setup};
+pub use contents::{Checkpoint, Claim, OriginalSettings, Phase, Setup, instances};
 pub use spec::{Daemon, SetupSpec, client_plan};
 pub use store::{CheckpointStore, Loss};

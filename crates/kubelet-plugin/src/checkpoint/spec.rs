@@ -63,6 +63,10 @@ impl SetupSpec {
         gpus.flat_map(on_gpu).collect()
     }
 
+    pub fn serves(&self, request: &GrantedRequest) -> bool {
+        Self::of(request).contains(self)
+    }
+
     pub fn gpus(&self) -> BTreeSet<&GpuUuid> {
         match self {
             Self::Mps(daemon) => daemon.plan.gpus.keys().collect(),

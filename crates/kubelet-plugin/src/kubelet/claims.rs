@@ -47,7 +47,7 @@ impl Dra {
 
     async fn prepare(self, claim: ClaimUid) -> dra::PrepareResult {
         let start = Instant::now();
-        let devices = match self.node.prepare(&claim).await {
+        let devices = match self.node.claims().prepare(&claim).await {
             Ok(devices) => devices,
             Err(error) => {
                 self.counters.prepare_failures.inc();
@@ -59,7 +59,7 @@ impl Dra {
                 };
             }
         };
-        if let Some(grant) = self.node.grant(&claim) {
+        if let Some(grant) = self.node.claims().grant(&claim) {
             self.counters.prepared(&grant, start.elapsed());
         }
         // One CDI device has all of a request's GPUs. The kubelet names a GPU's health after its
@@ -84,6 +84,7 @@ impl Dra {
     async fn unprepare(self, claim: ClaimUid) -> dra::UnprepareResult {
         let error = self
             .node
+            .claims()
             .unprepare(&claim)
             .await
             .err()

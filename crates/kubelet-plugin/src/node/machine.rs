@@ -8,7 +8,7 @@ use crate::cluster::events::Event;
 use crate::driver::Refusal;
 use crate::error::Error;
 
-/// Everything outside the checkpoint that a [`Node`](super::Node) reads or changes.
+/// Everything outside the checkpoint that the node reads or changes.
 ///
 /// Each change looks at the real state first, so it can run twice, or again after a reboot.
 pub trait Machine {

@@ -1,103 +1,62 @@
 //! The MPS daemons that cannot serve. The ledger names them, so that no pod is booked onto one.
 
 use aliquot_api::Inventory;
-use futures::future::join_all;
-use tokio::time::{Instant, sleep};
+use tokio::sync::watch;
 
-use super::setups::matching;
-use super::tend::RETRY_DELAY;
-use super::{Machine, Node};
+use super::desired::Desired;
 use crate::checkpoint::SetupSpec;
 use crate::error::{Error, chain};
 
-/// It goes by the need, since a daemon that fails to start is removed while its claims still wait.
-#[derive(Clone)]
-pub(super) struct Outage {
-    spec: SetupSpec,
-    reason: String,
+pub struct Outages {
+    /// Each daemon's spec, and why it cannot serve. A setup's ID would not do, because a daemon that
+    /// fails to start is removed while its claims still wait.
+    all: watch::Sender<Vec<(SetupSpec, String)>>,
+    changes: watch::Sender<()>,
 }
 
-impl<M: Machine> Node<M> {
-    pub(super) fn begin_outage(&self, spec: &SetupSpec, reason: String) {
+impl Outages {
+    pub fn new(changes: watch::Sender<()>) -> Self {
+        let all = watch::Sender::default();
+        Self { all, changes }
+    }
+
+    pub fn begin(&self, spec: &SetupSpec, reason: String) {
         // Each try fails with other PIDs, which are not worth a write to the ledger.
         let gist = |reason: &str| reason.replace(char::is_numeric, "");
-        let is_known = |known: &Outage| known.spec == *spec && gist(&known.reason) == gist(&reason);
-        if self.outages.borrow().iter().any(is_known) {
+        if (self.all.borrow().iter()).any(|(it, why)| it == spec && gist(why) == gist(&reason)) {
             return;
         }
-        self.outages.send_modify(|outages| {
-            outages.retain(|outage| outage.spec != *spec);
-            let spec = spec.clone();
-            outages.push(Outage { spec, reason });
+        self.all.send_modify(|all| {
+            all.retain(|(other, _)| other != spec);
+            all.push((spec.clone(), reason));
         });
         self.changes.send_replace(());
     }
 
-    /// Other errors are not the daemon's.
-    pub(super) fn note_failure(&self, spec: &SetupSpec, error: &Error) {
+    /// Begins an outage if it is the daemon that has failed.
+    pub fn note_failure(&self, spec: &SetupSpec, error: &Error) {
         if let Error::Daemon { .. } = error {
-            self.begin_outage(spec, chain(error));
+            self.begin(spec, chain(error));
         }
     }
 
-    /// Waits until the daemon is ready, and notes the outcome.
-    pub(super) async fn await_daemon(
-        &self,
-        id: &str,
-        spec: &SetupSpec,
-        deadline: Instant,
-    ) -> Result<(), Error> {
-        let ready = self.machine.wait_until_ready(id, deadline).await;
-        ready.inspect_err(|error| self.note_failure(spec, error))?;
-        self.end_outage(spec);
-        Ok(())
+    pub fn end(&self, spec: &SetupSpec) {
+        if (self.all).send_if_modified(|all| all.extract_if(.., |(it, _)| it == spec).count() > 0) {
+            self.changes.send_replace(());
+        }
     }
 
-    pub(super) fn mark_outages(&self, inventory: &mut Inventory) {
-        let outages = self.outages.borrow().clone();
-        for Outage { spec, reason } in outages.iter().filter(|o| self.is_granted(&o.spec)) {
+    pub fn subscribe(&self) -> watch::Receiver<Vec<(SetupSpec, String)>> {
+        self.all.subscribe()
+    }
+
+    /// Marks the GPUs of each daemon that cannot serve, while some grant is for that daemon.
+    pub fn mark(&self, inventory: &mut Inventory, desired: &Desired) {
+        for (spec, reason) in (self.all.borrow().iter()).filter(|(it, _)| desired.includes(it)) {
             let gpus = inventory.gpus.iter_mut();
             for gpu in gpus.filter(|gpu| spec.gpus().contains(&gpu.uuid)) {
                 gpu.mps_failure = Some(reason.clone());
             }
         }
-    }
-
-    /// Ends the outages that nobody else is waiting to see the end of. Never returns.
-    pub(super) async fn review_outages(&self) {
-        let mut changes = self.outages.subscribe();
-        loop {
-            drop(changes.wait_for(|outages| !outages.is_empty()).await);
-            sleep(RETRY_DELAY).await;
-            let outages = self.outages.borrow().clone();
-            join_all(outages.iter().map(async |Outage { spec, .. }| {
-                let is_over = match self.store.read(|checkpoint| matching(checkpoint, spec)) {
-                    _ if !self.is_granted(spec) => true,
-                    Some(id) => {
-                        let deadline = Instant::now() + RETRY_DELAY;
-                        self.machine.wait_until_ready(&id, deadline).await.is_ok()
-                    }
-                    None => false,
-                };
-                if is_over {
-                    self.end_outage(spec);
-                }
-            }))
-            .await;
-        }
-    }
-
-    fn end_outage(&self, spec: &SetupSpec) {
-        let end =
-            |outages: &mut Vec<Outage>| outages.extract_if(.., |o| o.spec == *spec).count() > 0;
-        if self.outages.send_if_modified(end) {
-            self.changes.send_replace(());
-        }
-    }
-
-    fn is_granted(&self, spec: &SetupSpec) -> bool {
-        let grants = self.grants.borrow();
-        let mut requests = grants.values().flat_map(|grant| &grant.requests);
-        requests.any(|request| SetupSpec::of(request).contains(spec))
     }
 }

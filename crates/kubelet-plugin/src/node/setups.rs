@@ -1,50 +1,104 @@
 //! Making and undoing one setup, under the locks of its GPUs.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 use aliquot_api::{GpuUuid, GrantedRequest};
 use aliquot_gpu::ComputeMode;
+use tokio::sync::watch;
 use tokio::time::Instant;
 use tracing::info;
 
-use super::refusals::Direction;
-use super::{Machine, Node};
-use crate::checkpoint::{Checkpoint, OriginalSettings, Setup, SetupSpec};
+use super::locks::Locks;
+use super::machine::Machine;
+use super::outages::Outages;
+use super::refusals::{Direction, Refusals};
+use crate::checkpoint::{Checkpoint, CheckpointStore, OriginalSettings, Setup, SetupSpec};
 use crate::error::Error;
 
-impl<M: Machine> Node<M> {
+/// The kubelet gives up on a call after 45 s. This leaves time to roll back and say why.
+pub const SETUP_TIMEOUT: Duration = Duration::from_secs(38);
+
+/// The pause of a background loop between tries to make or undo a setup.
+pub const RETRY_DELAY: Duration = Duration::from_secs(2);
+
+pub struct Setups<M> {
+    machine: Arc<M>,
+    store: CheckpointStore,
+    gpus: Locks<GpuUuid>,
+    outages: Outages,
+    refusals: Refusals<M>,
+}
+
+impl<M: Machine> Setups<M> {
+    pub fn new(machine: &Arc<M>, store: &CheckpointStore, changes: &watch::Sender<()>) -> Self {
+        Self {
+            machine: machine.clone(),
+            store: store.clone(),
+            gpus: Locks::new(),
+            outages: Outages::new(changes.clone()),
+            refusals: Refusals::new(machine.clone()),
+        }
+    }
+
+    pub fn outages(&self) -> &Outages {
+        &self.outages
+    }
+
+    pub fn refusals(&self) -> &Refusals<M> {
+        &self.refusals
+    }
+
     /// Puts the request's GPUs in the state that it needs. Returns the ID of its daemon, if it has
     /// one, once that is ready. No GPU is locked during that wait.
-    pub(super) async fn set_up(
+    pub async fn set_up(
         &self,
         request: &GrantedRequest,
         deadline: Instant,
     ) -> Result<Option<String>, Error> {
         let mut daemon = None;
         for spec in SetupSpec::of(request) {
-            let id = self.enter(&spec).await?;
+            let id = self.ensure(&spec).await?;
             daemon = id.filter(|_| spec.daemon().is_some()).zip(Some(spec));
         }
         if let Some((id, spec)) = &daemon {
-            self.await_daemon(id, spec, deadline).await?;
+            let ready = self.machine.wait_until_ready(id, deadline).await;
+            ready.inspect_err(|error| self.outages.note_failure(spec, error))?;
+            self.outages.end(spec);
         }
         Ok(daemon.map(|(id, _)| id))
     }
 
+    pub async fn reset_daemon(&self, spec: &SetupSpec) -> Result<(), Error> {
+        let _gpus = self.gpus.lock(spec.gpus()).await;
+        self.reset_locked(spec).await
+    }
+
+    pub async fn shrink_shm(&self, id: &str, spec: &SetupSpec) {
+        let _gpus = self.gpus.lock(spec.gpus()).await;
+        let size = self.store.read(|checkpoint| checkpoint.shm_size(spec));
+        self.machine.shrink(id, size).await;
+    }
+
     /// Undoes the setup for `spec` now, unless a claim uses it.
-    pub(super) async fn abandon(&self, spec: &SetupSpec) -> Result<(), Error> {
-        if let Some(id) = self.store.read(|checkpoint| matching(checkpoint, spec)) {
+    pub async fn undo_spec(&self, spec: &SetupSpec) -> Result<(), Error> {
+        if let Some(id) = self.store.read(|checkpoint| checkpoint.setup_for(spec)) {
             self.undo(&id).await?;
         }
         Ok(())
     }
 
+    /// Undoes the setups for `specs`, last first. One that fails is left to the clean-up.
+    pub async fn try_undo(&self, specs: &[SetupSpec]) {
+        for spec in specs.iter().rev() {
+            let _ = self.undo_spec(spec).await;
+        }
+    }
+
     /// Undoes a setup, unless a claim uses it. Returns whether it is gone.
-    pub(super) async fn undo(&self, id: &str) -> Result<bool, Error> {
-        let Some(setup) = self
-            .store
-            .read(|checkpoint| checkpoint.setups.get(id).cloned())
-        else {
+    pub async fn undo(&self, id: &str) -> Result<bool, Error> {
+        let Some(setup) = self.store.read(|c| c.setups.get(id).cloned()) else {
             return Ok(true);
         };
         let _gpus = self.gpus.lock(setup.spec.gpus()).await;
@@ -60,7 +114,7 @@ impl<M: Machine> Node<M> {
             None => return Ok(true),
             Some(setup) if setup.undoing => {
                 let undone = self.machine.undo(id, &setup).await;
-                self.note_change(&setup.spec, Direction::Undo, undone)?;
+                self.refusals.note(&setup.spec, Direction::Undo, undone)?;
             }
             Some(_) => return Ok(false),
         }
@@ -74,14 +128,14 @@ impl<M: Machine> Node<M> {
 
     /// Makes the setup for `spec`, clearing unused ones out of its way. Returns its ID, or `None`
     /// if the GPU is in that state already.
-    pub(super) async fn enter(&self, spec: &SetupSpec) -> Result<Option<String>, Error> {
+    pub async fn ensure(&self, spec: &SetupSpec) -> Result<Option<String>, Error> {
         loop {
             let lock = self.gpus.lock(spec.gpus()).await;
             self.keep_mig_mode(spec).await?;
-            self.freshen(spec).await?;
+            self.reset_locked(spec).await?;
             let Some(obstacle) = self.store.read(|checkpoint| obstacle(checkpoint, spec)) else {
-                let created = self.make(spec).await;
-                return self.note_change(spec, Direction::Make, created);
+                let made = self.make(spec).await;
+                return self.refusals.note(spec, Direction::Make, made);
             };
             // It may span other GPUs, whose locks cannot be added to these.
             drop(lock);
@@ -110,16 +164,16 @@ impl<M: Machine> Node<M> {
 
     /// Rids the daemon for `spec` of what earlier claims left, or else has it replaced. The caller
     /// holds the locks of its GPUs.
-    pub(super) async fn freshen(&self, spec: &SetupSpec) -> Result<(), Error> {
-        let needs_reset = |c: &Checkpoint| matching(c, spec).filter(|id| c.setups[id].needs_reset);
+    async fn reset_locked(&self, spec: &SetupSpec) -> Result<(), Error> {
+        let needs_reset = |c: &Checkpoint| c.setup_for(spec).filter(|id| c.setups[id].needs_reset);
         let Some(id) = self.store.read(needs_reset) else {
             return Ok(());
         };
-        let is_fresh = self.machine.reset(&id).await;
+        let is_reset = self.machine.reset(&id).await;
         let record = self.store.update(move |checkpoint| {
             checkpoint.setups.entry(id).and_modify(|setup| {
-                setup.needs_reset = !is_fresh;
-                setup.undoing |= !is_fresh;
+                setup.needs_reset = !is_reset;
+                setup.undoing |= !is_reset;
             });
             Ok(())
         });
@@ -127,7 +181,7 @@ impl<M: Machine> Node<M> {
     }
 
     async fn make(&self, spec: &SetupSpec) -> Result<Option<String>, Error> {
-        let id = match self.store.read(|checkpoint| matching(checkpoint, spec)) {
+        let id = match self.store.read(|checkpoint| checkpoint.setup_for(spec)) {
             Some(id) => id,
             None => {
                 let original = self.machine.observe(spec).await?;
@@ -139,7 +193,7 @@ impl<M: Machine> Node<M> {
         };
         let shm_size = self.store.read(|checkpoint| checkpoint.shm_size(spec));
         let applied = self.machine.apply(&id, spec, shm_size).await;
-        applied.inspect_err(|error| self.note_failure(spec, error))?;
+        applied.inspect_err(|error| self.outages.note_failure(spec, error))?;
         Ok(Some(id))
     }
 
@@ -159,26 +213,17 @@ impl<M: Machine> Node<M> {
                 return Err(Error::Occupied);
             }
             info!(setup = id, ?spec, "setting GPUs up");
-            checkpoint.setups.insert(
-                id.clone(),
-                Setup {
-                    spec,
-                    original,
-                    undoing: false,
-                    needs_reset: false,
-                },
-            );
+            let setup = Setup {
+                spec,
+                original,
+                undoing: false,
+                needs_reset: false,
+            };
+            checkpoint.setups.insert(id.clone(), setup);
             Ok(id)
         });
         record.await
     }
-}
-
-pub(super) fn matching(checkpoint: &Checkpoint, spec: &SetupSpec) -> Option<String> {
-    let mut setups = checkpoint.setups.iter();
-    setups
-        .find(|(_, setup)| setup.spec == *spec && !setup.undoing)
-        .map(|(id, _)| id.clone())
 }
 
 /// A setup that is in the way. Instances come before the mode that they rest on.

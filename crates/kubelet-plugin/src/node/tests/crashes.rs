@@ -82,20 +82,20 @@ async fn dies_and_recovers([own, other]: &[Value; 2], steps: usize, sequel: Sequ
     println!("{own}: dies after {steps} steps, then {sequel:?}");
     let rig = Rig::new().await;
     let neighbour = rig.grant_request("neighbour", other.clone());
-    rig.node.prepare(&neighbour).await.unwrap();
+    rig.prepare(&neighbour).await.unwrap();
     let neighbours_setups = rig.setups();
     let claim = rig.grant_request("claim", own.clone());
 
     rig.fake.notes().steps_left = Some(steps);
     let (mut has_run, mut has_ended) = (false, false);
     let life = async {
-        rig.node.prepare(&claim).await.unwrap();
+        rig.prepare(&claim).await.unwrap();
         has_run = true;
         sleep(Duration::from_secs(1)).await;
         has_ended = true;
         rig.finish(&claim).await;
     };
-    let both = async { tokio::join!(life, rig.node.run()) };
+    let both = async { tokio::join!(life, rig.node.run(LINGER)) };
     timeout(LINGER * 3, both).await.unwrap_err();
     rig.fake.notes().steps_left = None;
     if !std::mem::take(&mut rig.fake.notes().is_dead) {
@@ -110,11 +110,11 @@ async fn dies_and_recovers([own, other]: &[Value; 2], steps: usize, sequel: Sequ
     let rig = rig.restart().await;
     rig.node.set_grants(rig.fake.notes().ledger.clone());
     if has_rebooted {
-        rig.node.prepare(&neighbour).await.unwrap();
+        rig.prepare(&neighbour).await.unwrap();
     }
     if !has_ended && !matches!(sequel, Sequel::PodIsDeleted) {
         if has_rebooted || !has_run {
-            rig.node.prepare(&claim).await.unwrap();
+            rig.prepare(&claim).await.unwrap();
         }
         assert_serves(&rig, &[&claim, &neighbour]).await;
     }

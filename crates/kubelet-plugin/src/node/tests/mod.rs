@@ -22,7 +22,7 @@ use crate::error::{Error, chain};
 async fn preparing_twice_books_once() {
     let rig = Rig::new().await;
     let claim = rig.prepared("a", &[0], "40Gi", sliced()).await;
-    rig.node.prepare(&claim).await.unwrap();
+    rig.prepare(&claim).await.unwrap();
     rig.prepared("b", &[0], "40Gi", sliced()).await;
 }
 
@@ -32,7 +32,6 @@ async fn a_grant_that_overbooks_a_gpu_is_refused_even_after_a_restart() {
     rig.prepared("a", &[0], "60Gi", sliced()).await;
     let rig = rig.restart().await;
     let error = rig
-        .node
         .prepare(&rig.grant("b", &[0], "30Gi", sliced()))
         .await
         .unwrap_err();
@@ -44,7 +43,7 @@ async fn a_grant_that_is_older_than_a_reservation_is_honoured() {
     let rig = Rig::new().await;
     let claim = rig.grant("a", &[0], "80Gi", sliced());
     (rig.fake.notes().cache).set_reservations("2Gi".parse().ok());
-    rig.node.prepare(&claim).await.unwrap();
+    rig.prepare(&claim).await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]
@@ -52,10 +51,7 @@ async fn a_releasing_grant_is_not_prepared() {
     let rig = Rig::new().await;
     let claim = rig.grant("a", &[0], "1Gi", sliced());
     rig.release(&claim);
-    assert!(matches!(
-        rig.node.prepare(&claim).await,
-        Err(Error::NoGrant)
-    ));
+    assert!(matches!(rig.prepare(&claim).await, Err(Error::NoGrant)));
 }
 
 #[tokio::test(start_paused = true)]
@@ -67,7 +63,7 @@ async fn a_prepare_waits_for_a_grant_that_is_being_restored() {
         sleep(Duration::from_secs(1)).await;
         rig.fake.notes().ledger = grants;
     };
-    tokio::join!(rig.node.prepare(&claim), restore).0.unwrap();
+    tokio::join!(rig.prepare(&claim), restore).0.unwrap();
 }
 
 #[tokio::test(start_paused = true)]
@@ -76,7 +72,7 @@ async fn a_release_is_acknowledged_only_once_the_claim_is_unprepared() {
     let claim = rig.prepared("a", &[0], "1Gi", sliced()).await;
     rig.release(&claim);
     assert_eq!(rig.acknowledged(), 0);
-    rig.node.unprepare(&claim).await.unwrap();
+    rig.node.claims().unprepare(&claim).await.unwrap();
     assert_eq!(rig.acknowledged(), 1);
 }
 
@@ -90,7 +86,7 @@ async fn a_release_is_not_acknowledged_during_a_prepare() {
         rig.release(&claim);
         assert_eq!(rig.acknowledged(), 0);
     };
-    assert!(tokio::join!(rig.node.prepare(&claim), release).0.is_err());
+    assert!(tokio::join!(rig.prepare(&claim), release).0.is_err());
     assert_eq!(rig.acknowledged(), 1);
 }
 
@@ -98,7 +94,7 @@ async fn a_release_is_not_acknowledged_during_a_prepare() {
 async fn concurrent_shares_get_one_daemon_whose_shm_follows_them() {
     let rig = Rig::new().await;
     let [a, b] = ["a", "b"].map(|name| rig.grant(name, &[0], "1Gi", mps()));
-    tokio::try_join!(rig.node.prepare(&a), rig.node.prepare(&b)).unwrap();
+    tokio::try_join!(rig.prepare(&a), rig.prepare(&b)).unwrap();
     assert_eq!(rig.shm_sizes(), [Bytes::gib(2)]);
     let leave = async {
         sleep(LINGER).await;
@@ -116,7 +112,7 @@ async fn a_daemon_starts_when_it_is_granted_and_lingers_when_it_is_left() {
     let early = rig.setups();
     assert_eq!(early.len(), 1);
 
-    rig.node.prepare(&claim).await.unwrap();
+    rig.prepare(&claim).await.unwrap();
     rig.finish(&claim).await;
     rig.run_for(LINGER / 2).await;
     assert_eq!(rig.setups(), early);
@@ -152,9 +148,7 @@ async fn a_slow_daemon_does_not_delay_another_gpu() {
         rig.prepared("b", &[1], "1Gi", sliced()).await;
         rig.fake.notes().daemons_hang = false;
     };
-    let both = timeout(LINGER, async {
-        tokio::join!(rig.node.prepare(&slow), other)
-    });
+    let both = timeout(LINGER, async { tokio::join!(rig.prepare(&slow), other) });
     both.await.unwrap().0.unwrap();
 }
 
@@ -163,7 +157,6 @@ async fn a_failed_prepare_leaves_nothing() {
     let rig = Rig::new().await;
     rig.fake.notes().daemons_fail = true;
     let error = rig
-        .node
         .prepare(&rig.grant("a", &[0], "1Gi", mps()))
         .await
         .unwrap_err();
@@ -176,7 +169,7 @@ async fn a_second_prepare_that_fails_leaves_the_running_claim_alone() {
     let rig = Rig::new().await;
     let claim = rig.prepared("a", &[0], "1Gi", mps()).await;
     rig.fake.notes().daemons_fail = true;
-    rig.node.prepare(&claim).await.unwrap_err();
+    rig.prepare(&claim).await.unwrap_err();
     assert_eq!(
         (rig.setups().len(), rig.fake.notes().published.len()),
         (1, 1)
@@ -188,7 +181,7 @@ async fn a_prepare_that_was_cut_off_is_undone_after_a_restart() {
     let rig = Rig::new().await;
     rig.fake.notes().daemons_hang = true;
     let claim = rig.grant("a", &[0], "1Gi", mps());
-    timeout(LINGER, rig.node.prepare(&claim)).await.unwrap_err();
+    timeout(LINGER, rig.prepare(&claim)).await.unwrap_err();
     assert_eq!(rig.setups().len(), 1);
 
     let rig = rig.restart().await;
@@ -202,7 +195,7 @@ async fn a_prepare_after_a_reboot_sets_everything_up_again() {
     let claim = rig.prepared("a", &[0], "1Gi", mps()).await;
     *rig.fake.notes() = Notes::default();
     let rig = rig.restart().await;
-    rig.node.prepare(&claim).await.unwrap();
+    rig.prepare(&claim).await.unwrap();
     assert_eq!(
         (rig.setups().len(), rig.fake.notes().published.len()),
         (1, 1)
@@ -226,7 +219,7 @@ async fn unprepare_needs_no_driver_and_the_gpu_is_put_back_when_it_returns() {
     let claim = rig.prepared("a", &[0], "1Gi", mps()).await;
     rig.fake.notes().no_driver = true;
     rig.finish(&claim).await;
-    rig.node.unprepare(&claim).await.unwrap();
+    rig.node.claims().unprepare(&claim).await.unwrap();
     rig.run_for(LINGER * 2).await;
     assert!(!rig.holds_nothing());
 
@@ -239,7 +232,7 @@ async fn unprepare_needs_no_driver_and_the_gpu_is_put_back_when_it_returns() {
 async fn mig_mode_outlives_its_instances_and_then_goes_too() {
     let rig = Rig::new().await;
     let [a, b] = [("a", 0), ("b", 1)].map(|(name, start)| rig.grant_instance(name, 1, start));
-    tokio::try_join!(rig.node.prepare(&a), rig.node.prepare(&b)).unwrap();
+    tokio::try_join!(rig.prepare(&a), rig.prepare(&b)).unwrap();
     assert_eq!(rig.setups().len(), 3);
 
     rig.finish(&a).await;
@@ -255,7 +248,7 @@ async fn instances_that_are_not_yet_destroyed_give_way() {
     let rig = Rig::new().await;
     for (name, size, start) in [("a", 1, 1), ("b", 2, 0)] {
         let claim = rig.grant_instance(name, size, start);
-        rig.node.prepare(&claim).await.unwrap();
+        rig.prepare(&claim).await.unwrap();
         assert_eq!(rig.setups().len(), 2);
         rig.finish(&claim).await;
     }
@@ -272,7 +265,7 @@ async fn a_whole_gpu_is_not_prepared_while_another_process_is_on_it() {
         json!({"name": "gpu", "whole": true, "sharing": sliced(), "gpus": gpus}),
     );
     rig.fake.notes().outsider = Some(7);
-    let error = rig.node.prepare(&claim).await.unwrap_err();
+    let error = rig.prepare(&claim).await.unwrap_err();
     assert!(
         error
             .to_string()
@@ -301,11 +294,11 @@ async fn a_daemon_that_vanishes_comes_back_and_only_its_own_claims_are_told() {
 async fn a_claim_whose_instance_was_lost_is_withdrawn_before_another_is_made_and_then_mended() {
     let rig = Rig::new().await;
     let a = rig.grant_instance("a", 1, 0);
-    rig.node.prepare(&a).await.unwrap();
+    rig.prepare(&a).await.unwrap();
     rig.fake.notes().applied.clear();
 
     let b = rig.grant_instance("b", 1, 1);
-    rig.node.prepare(&b).await.unwrap();
+    rig.prepare(&b).await.unwrap();
     assert_eq!(rig.fake.notes().published, [b.clone()].into());
     rig.run_for(LINGER).await;
     assert_eq!(rig.fake.notes().published, [a, b].into());

@@ -34,7 +34,7 @@ async fn a_daemon_that_cannot_start_is_reported_for_as_long_as_a_claim_is_booked
     let rig = Rig::new().await;
     rig.fake.notes().daemons_fail = true;
     let claim = rig.grant("a", &[1], "1Gi", mps());
-    rig.node.prepare(&claim).await.unwrap_err();
+    rig.prepare(&claim).await.unwrap_err();
     rig.run_for(LINGER).await;
     assert_eq!(failures(&rig), [false, true]);
 

@@ -43,7 +43,7 @@ async fn a_gpu_that_refuses_an_instance_serves_other_claims_until_a_try_of_the_p
     rig.fake.notes().refuses_to_make = true;
     let [a, b] = [("a", 0), ("b", 1)].map(|(name, start)| rig.grant_instance(name, 1, start));
     for claim in [&a, &b] {
-        rig.node.prepare(claim).await.unwrap_err();
+        rig.prepare(claim).await.unwrap_err();
         rig.release(claim);
     }
     assert_eq!(rig.refused(), ["a", "b"]);
@@ -66,7 +66,7 @@ async fn the_tries_end_when_an_admin_reserves_memory_on_the_gpu() {
     let rig = Rig::new().await;
     rig.fake.notes().refuses_to_make = true;
     let claim = rig.grant_instance("a", 1, 0);
-    rig.node.prepare(&claim).await.unwrap_err();
+    rig.prepare(&claim).await.unwrap_err();
     rig.release(&claim);
     let cache = rig.fake.notes().cache.clone();
     cache.set_reservations("1Gi".parse().ok());
@@ -82,11 +82,11 @@ async fn a_grant_that_was_given_up_is_never_prepared() {
     let rig = Rig::new().await;
     rig.fake.notes().refuses_to_make = true;
     let claim = rig.grant_instance("a", 1, 0);
-    rig.node.prepare(&claim).await.unwrap_err();
+    rig.prepare(&claim).await.unwrap_err();
     rig.fake.notes().refuses_to_make = false;
     rig.run_for(MINUTES).await;
     assert_eq!(rig.mig_mode(), MigMode::OnDemand);
-    rig.node.prepare(&claim).await.unwrap_err();
+    rig.prepare(&claim).await.unwrap_err();
 }
 
 #[tokio::test(start_paused = true)]
@@ -99,18 +99,18 @@ async fn a_gpu_that_is_busy_for_a_moment_has_not_refused() {
         assert_eq!(rig.mig_mode(), MigMode::OnDemand);
         rig.fake.notes().refuses_to_make = false;
     };
-    tokio::join!(rig.node.prepare(&claim), let_go).0.unwrap();
+    tokio::join!(rig.prepare(&claim), let_go).0.unwrap();
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_gpu_that_keeps_an_instance_serves_nothing_until_it_lets_go() {
     let rig = Rig::new().await;
     let claim = rig.grant_instance("a", 1, 0);
-    rig.node.prepare(&claim).await.unwrap();
+    rig.prepare(&claim).await.unwrap();
     rig.fake.notes().refuses_to_undo = true;
     rig.finish(&claim).await;
     let share = rig.grant("b", &[0], "1Gi", sliced());
-    rig.node.prepare(&share).await.unwrap_err();
+    rig.prepare(&share).await.unwrap_err();
     assert_eq!(
         (rig.mig_mode(), rig.refused()),
         (MigMode::On, vec!["b".into()])
@@ -126,7 +126,7 @@ async fn a_gpu_that_refuses_an_interval_gives_the_grant_back_until_a_try_works()
     let rig = Rig::new().await;
     rig.fake.notes().refuses_to_make = true;
     let claim = rig.grant("a", &[0], "1Gi", long());
-    rig.node.prepare(&claim).await.unwrap_err();
+    rig.prepare(&claim).await.unwrap_err();
     assert_eq!(rig.refused(), ["a"]);
     rig.release(&claim);
 
@@ -154,7 +154,7 @@ async fn an_interval_that_fails_for_a_moment_is_not_refused() {
         assert_eq!(rig.no_interval(), None);
         rig.fake.notes().refuses_to_make = false;
     };
-    tokio::join!(rig.node.prepare(&claim), pass).0.unwrap();
+    tokio::join!(rig.prepare(&claim), pass).0.unwrap();
 }
 
 #[tokio::test(start_paused = true)]
@@ -164,7 +164,7 @@ async fn a_refused_interval_is_tried_again_beside_the_claims_that_have_it() {
     let setups = rig.setups();
     rig.fake.notes().refuses_to_make = true;
     let claim = rig.grant("b", &[0], "1Gi", long());
-    rig.node.prepare(&claim).await.unwrap_err();
+    rig.prepare(&claim).await.unwrap_err();
     rig.release(&claim);
     assert!(rig.no_interval().is_some());
 

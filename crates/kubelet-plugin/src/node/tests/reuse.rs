@@ -47,11 +47,11 @@ async fn a_daemon_that_cannot_start_afresh_is_replaced() {
 async fn an_instance_is_made_anew_for_a_claim_that_follows_at_once() {
     let rig = Rig::new().await;
     let first = rig.grant_instance("a", 1, 0);
-    rig.node.prepare(&first).await.unwrap();
+    rig.prepare(&first).await.unwrap();
     let old = rig.setups();
     rig.finish(&first).await;
     let second = rig.grant_instance("b", 1, 0);
-    rig.node.prepare(&second).await.unwrap();
+    rig.prepare(&second).await.unwrap();
     let kept = rig.setups().into_iter().filter(|id| old.contains(id));
     assert_eq!((rig.setups().len(), kept.count()), (2, 1));
 }

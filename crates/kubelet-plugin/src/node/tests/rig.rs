@@ -9,6 +9,7 @@ use tokio::time::timeout;
 
 use super::fake::Fake;
 use crate::checkpoint::CheckpointStore;
+use crate::error::Error;
 use crate::node::Node;
 
 pub const LINGER: Duration = Duration::from_secs(10);
@@ -35,7 +36,7 @@ impl Rig {
 
     pub async fn start(fake: Fake, dir: TempDir) -> Self {
         let (store, _) = CheckpointStore::open(dir.path(), dir.path()).unwrap();
-        let node = Node::recover(fake.clone(), store, LINGER).await.unwrap();
+        let node = Node::recover(fake.clone(), store).await.unwrap();
         Self { node, fake, dir }
     }
 
@@ -88,6 +89,10 @@ impl Rig {
         self.node.set_grants(self.fake.notes().ledger.clone());
     }
 
+    pub async fn prepare(&self, claim: &ClaimUid) -> Result<(), Error> {
+        self.node.claims().prepare(claim).await.map(drop)
+    }
+
     pub async fn prepared(
         &self,
         name: &str,
@@ -96,17 +101,17 @@ impl Rig {
         sharing: Value,
     ) -> ClaimUid {
         let claim = self.grant(name, gpus, memory, sharing);
-        self.node.prepare(&claim).await.unwrap();
+        self.prepare(&claim).await.unwrap();
         claim
     }
 
     pub async fn finish(&self, claim: &ClaimUid) {
-        self.node.unprepare(claim).await.unwrap();
+        self.node.claims().unprepare(claim).await.unwrap();
         self.release(claim);
     }
 
     pub async fn run_for(&self, time: Duration) {
-        timeout(time, self.node.run()).await.unwrap_err();
+        timeout(time, self.node.run(LINGER)).await.unwrap_err();
     }
 
     pub fn setups(&self) -> Vec<String> {
