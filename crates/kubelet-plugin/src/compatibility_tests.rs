@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::checkpoint::{Checkpoint, CheckpointStore, SetupSpec};
 
-/// The objects in the file of that name from each release that has one, each with that file.
+/// The objects in every release's file called `name`, each with the path of its file.
 fn objects(name: &str) -> Vec<(PathBuf, Value)> {
     let releases = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../e2e/stored"));
     let files = releases.unwrap().map(|dir| dir.unwrap().path().join(name));
@@ -87,7 +87,7 @@ fn a_checkpoint_loses_no_field_and_its_claims_still_need_its_setups() {
         store.restore(checkpoint.claims.clone()).unwrap();
         assert_whole(&file, &stored, &read(&copy));
 
-        // A release that works needs out differently would undo these under running pods.
+        // A release that derived other specs from these claims would undo setups under running pods.
         let specs: Vec<_> = checkpoint.requests().flat_map(SetupSpec::of).collect();
         for setup in checkpoint.setups.values() {
             assert!(

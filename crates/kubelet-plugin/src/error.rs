@@ -19,12 +19,12 @@ pub enum Error {
     MigRefused {
         gpu: GpuUuid,
         why: String,
-        /// What holds the GPU may soon let go.
+        /// Whether the GPU is held by something that may soon let go.
         is_busy: bool,
     },
     #[error("{why}")]
     IntervalRefused { gpu: GpuUuid, why: String },
-    /// With the refusal for which the grant is being taken back.
+    /// The grant is being taken back, because a GPU refused a change for this reason.
     #[error("{0}")]
     GrantRefused(String),
     #[error("{0}")]
@@ -62,10 +62,10 @@ impl Error {
         }
     }
 
-    /// Whether trying again in a moment may help. The kubelet itself waits over a minute.
+    /// Whether trying again in a moment may help. The kubelet's own retry takes over a minute.
     pub fn is_transient(&self) -> bool {
         match self {
-            // The driver's pod has taken its files away since the last probe.
+            // The driver's pod has taken its files away since the last scan.
             Self::Gpu(aliquot_gpu::Error::NoDriver(_)) => true,
             Self::Gpu(error) => error.is_busy(),
             Self::MigRefused { is_busy, .. } => *is_busy,

@@ -88,7 +88,7 @@ impl Machine for HostMachine {
             let uuid = (self.driver).call(move |_, nvml| nvml.instance_uuid(&gpu, &at));
             plan.gpus.insert(uuid.await?, limit);
         }
-        // The pod takes longest, so the rest is done while it starts.
+        // The daemon's pod is launched first, so that the rest is done while it starts.
         let installation = self.driver.call(|driver, _| driver.installation()).await?;
         let root = installation.root().host();
         self.daemons.launch(id, &scope, &plan, root).await?;
@@ -150,7 +150,7 @@ impl Machine for HostMachine {
                 && client.any_user
                 && self.daemons.dir(id).multi_user().exists()
             {
-                // The shim then turns no user away.
+                // The daemon serves every user, so the shim must not turn any away.
                 client.audience.user = None;
             }
         }

@@ -62,7 +62,7 @@ use crate::node::Node;
 use crate::sync::{maintenance, rebuild, status};
 use crate::system::files;
 
-/// Within the 30 s that the kubelet gives the pod.
+/// This is within the 30 s that the kubelet gives the pod to stop.
 const TIME_TO_LEAVE: Duration = Duration::from_secs(20);
 
 /// Serves the kubelet until SIGTERM. Whatever is set up stays so, for the pods that use it.
@@ -108,7 +108,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         cdi_dir: args.cdi_dir.clone(),
         cdi_hook: hook::install(&args)?,
     };
-    // Nothing else waits for these two, since the driver may hang.
+    // These two run from the start, and nothing else waits for them, since the driver may hang.
     let mut watch_gpus = pin!(async { tokio::join!(driver.watch(), sampler.watch()) });
     if let Some(loss) = loss {
         tokio::select! {

@@ -1,4 +1,4 @@
-//! The node's own record: the claims that it holds and the changes that it has made.
+//! What the checkpoint holds: the node's claims, and the setups that were made for them.
 //!
 //! Every change is written here before it is made. Later releases must be able to read this file.
 
@@ -16,7 +16,7 @@ use super::spec::SetupSpec;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub claims: BTreeMap<ClaimUid, Claim>,
-    /// By ID. No two [overlap](SetupSpec::overlaps).
+    /// The setups by their IDs. No two [overlap](SetupSpec::overlaps).
     pub setups: BTreeMap<String, Setup>,
 }
 
@@ -42,21 +42,21 @@ pub struct Setup {
     pub spec: SetupSpec,
     #[serde(rename = "found")]
     pub original: BTreeMap<GpuUuid, OriginalSettings>,
-    /// It may be partly undone, so nothing can use it again.
+    /// The setup may be partly undone, so nothing can use it again.
     pub undoing: bool,
-    /// Its daemon still has what its last claims left, so no other can use it yet.
+    /// The daemon still has its last claims' files and state, so no other claim can use it yet.
     #[serde(rename = "soiled", default, skip_serializing_if = "Not::not")]
     pub needs_reset: bool,
 }
 
-/// A GPU's settings before a setup. One that the setup leaves alone is `None`.
+/// A GPU's settings before a setup. A setting that the setup leaves alone is `None`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct OriginalSettings {
     pub compute_mode: Option<ComputeMode>,
     pub interval: Option<Interval>,
     pub mig_mode: Option<bool>,
-    /// The setup's MIG instance was not there, so it is ours to destroy.
+    /// The setup's MIG instance was not there before, so the plugin may destroy it.
     #[serde(default)]
     pub no_instance: bool,
 }
@@ -91,7 +91,7 @@ impl Checkpoint {
         Some(id.clone())
     }
 
-    /// Whether a claim has the need, or another setup rests on it.
+    /// Whether a claim uses the setup for `spec`, or another setup depends on it.
     pub fn is_used(&self, spec: &SetupSpec) -> bool {
         self.users(spec).next().is_some()
             || self
@@ -100,7 +100,7 @@ impl Checkpoint {
                 .any(|setup| setup.spec.depends_on(spec))
     }
 
-    /// Removes a claim. No later one gets a daemon or an instance just as this one leaves it.
+    /// Removes a claim, and marks each daemon or instance that only it used to be reset or undone.
     pub fn remove_claim(&mut self, uid: &ClaimUid) {
         let claim = self.claims.remove(uid);
         let requests = claim.iter().flat_map(|claim| &claim.grant.requests);

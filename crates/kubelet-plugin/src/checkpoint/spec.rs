@@ -1,4 +1,4 @@
-//! What a granted request needs done to its GPUs.
+//! The state that a granted request's GPUs must be put in.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,7 @@ use aliquot_api::{GpuUuid, GrantedRequest, Interval, MigPlacement, MpsClient, Sh
 use aliquot_gpu::MpsPlan;
 use serde::{Deserialize, Serialize};
 
-/// A state to put GPUs in. Requests with equal needs share one setup.
+/// The desired state of some GPUs. Requests with equal specs share one setup.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum SetupSpec {
@@ -36,7 +36,7 @@ pub struct Daemon {
 }
 
 impl SetupSpec {
-    /// In the order in which they are to be met.
+    /// The request's specs, in the order in which they are to be set up.
     pub fn of(request: &GrantedRequest) -> Vec<Self> {
         if request.admin {
             return Vec::new();
@@ -89,12 +89,12 @@ impl SetupSpec {
         matches!(self, Self::MigMode { .. } | Self::Instance { .. })
     }
 
-    /// Whether this must be met after `other`, and undone before it.
+    /// Whether this must be set up after `other`, and undone before it.
     pub fn depends_on(&self, other: &Self) -> bool {
         matches!((self, other), (Self::Instance { gpu, .. }, Self::MigMode { gpu: base }) if gpu == base)
     }
 
-    /// Whether the two are about the same part of some GPU. Only equal ones can then both be met.
+    /// Whether both concern the same part of some GPU. If so, they can coexist only if equal.
     pub fn overlaps(&self, other: &Self) -> bool {
         let apart = match (self, other) {
             (Self::Instance { at, .. }, Self::Instance { at: theirs, .. }) => !at.overlaps(theirs),
@@ -103,7 +103,7 @@ impl SetupSpec {
         !apart && !self.gpus().is_disjoint(&other.gpus())
     }
 
-    /// Whether a later claim could use the same setup, and save much by it.
+    /// Whether a later claim could reuse the setup, and would start much sooner for it.
     pub fn is_worth_keeping(&self) -> bool {
         match self {
             Self::Mps(daemon) => !daemon.scope.starts_with("claim/"),
@@ -116,7 +116,7 @@ impl SetupSpec {
 impl Daemon {
     fn of(request: &GrantedRequest, client: &MpsClient) -> Self {
         let mut plan = client_plan(request, client);
-        // A server has one ceiling, so a share's limits go to its own clients instead.
+        // A server has one set of limits for all, so a share's limits are set on its clients instead.
         if !request.whole && !request.is_mig() {
             plan.thread_percentage = None;
             plan.gpus.values_mut().for_each(|limit| *limit = None);

@@ -23,14 +23,14 @@ const VERSION: &str = "v1";
 const CHECKPOINT: &str = "checkpoint.json";
 const SET_ASIDE: &str = "checkpoint.json.corrupt";
 
-/// In the run directory. The cluster knows the claims, but not what was changed for them. This file
-/// does, and a reboot clears it together with those changes.
+/// This copy of the setups is in the run directory. The cluster knows the claims, but not what was
+/// changed for them. This file does, and a reboot clears it together with those changes.
 const SETUPS: &str = "setups.json";
 
-/// Disk space that is given up when the disk is full, so that pods can still end.
+/// This file reserves disk space, and is deleted when the disk is full so that pods can still end.
 const RESERVE: &str = "reserve";
 
-/// Above the checkpoint of eight GPUs with all the claims that they take.
+/// This is more than the checkpoint of eight GPUs takes, with all the claims that they can hold.
 const RESERVE_BYTES: usize = 1 << 20;
 
 /// A write takes milliseconds. While one takes this long, no claim can be prepared in time.
@@ -46,7 +46,7 @@ struct Versioned<T> {
 /// Why the claims must be [restored](CheckpointStore::restore) before the store is used.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Loss {
-    /// As on a new node.
+    /// There is no checkpoint, as on a new node.
     Missing,
     Corrupt {
         problem: String,
@@ -62,7 +62,7 @@ pub struct CheckpointStore {
     /// The directory, locked against a second plugin. The mutex admits one writer at a time.
     lock: Arc<Mutex<File>>,
     writing_since: watch::Sender<Option<Instant>>,
-    /// Why a write last failed, until one that keeps the reserve has worked.
+    /// Why the last write failed. It is cleared once a write works without using the reserve.
     failure: watch::Sender<Option<String>>,
 }
 
@@ -82,7 +82,7 @@ impl CheckpointStore {
                 let loss = match error.kind() {
                     ErrorKind::NotFound => Loss::Missing,
                     ErrorKind::InvalidData | ErrorKind::UnexpectedEof => {
-                        // A link, so that a crash before the restore finds it corrupt again.
+                        // A link leaves the file in place, so a restart still finds it corrupt.
                         let set_aside = dir.join(SET_ASIDE);
                         (fs::remove_file(&set_aside).or_else(already_gone))
                             .and_then(|()| fs::hard_link(&path, &set_aside))
@@ -146,7 +146,7 @@ impl CheckpointStore {
         (self.writing_since.borrow()).is_some_and(|since| since.elapsed() > LONGEST_WRITE)
     }
 
-    /// After a write has failed, tries one as for a new claim, and fails until that works.
+    /// Fails after a failed write, until a test write shows that a new claim could be recorded.
     pub async fn check_writable(&self) -> Result<(), String> {
         if self.failure.borrow().is_some() {
             let store = self.clone();
@@ -154,7 +154,7 @@ impl CheckpointStore {
                 // Probes must not pile up behind a write that hangs.
                 let writer = store.lock.try_lock();
                 if !matches!(writer, Err(TryLockError::WouldBlock)) {
-                    // Its outcome is in `failure`.
+                    // The result can be dropped, because it is kept in `failure`.
                     let _ = store.write_watched(store.read(Checkpoint::clone), true);
                 }
             });
@@ -193,7 +193,7 @@ impl CheckpointStore {
 
     fn write(&self, next: Checkpoint, keeps_reserve: bool) -> Result<(), Error> {
         let (path, reserve) = (self.dir.join(CHECKPOINT), self.dir.join(RESERVE));
-        // On a disk that stayed full, it may have come back short.
+        // The reserve may be too short, if it was written again while the disk was still full.
         let is_whole = |file: fs::Metadata| file.len() == RESERVE_BYTES as u64;
         if keeps_reserve && !reserve.metadata().is_ok_and(is_whole) {
             write(&reserve, &vec![0; RESERVE_BYTES])?;
@@ -203,7 +203,7 @@ impl CheckpointStore {
                 return Err(error);
             }
             write_json(&path, &versioned(&next))?;
-            // The next pod to end needs it too, and whatever filled the disk would take it.
+            // The reserve is put back at once, before whatever filled the disk takes the space.
             let _ = fs::write(&reserve, vec![0; RESERVE_BYTES]);
             Ok(())
         })?;

@@ -6,13 +6,14 @@ const CONTAINER: &str = "k8s-driver-manager";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct DriverManager {
-    /// That of the one driver which it leaves loaded.
+    /// The digest of the one driver that it would leave loaded, if there is such a driver.
     pub digest: Option<String>,
     pub has_succeeded: bool,
 }
 
 impl DriverManager {
-    /// Only a privileged container counts. No other can unload a driver, and any tenant can name one so.
+    /// Only a privileged container counts: no other can unload a driver, and any tenant can use the
+    /// name.
     pub fn of(pod: &core::Pod) -> Option<Self> {
         let mut containers = pod.spec.as_ref()?.init_containers.iter().flatten();
         let container = containers.find(|container| container.name == CONTAINER)?;

@@ -12,7 +12,7 @@ use crate::counters::Counters;
 use crate::error::chain;
 use crate::system::calls::call_api;
 
-/// Enough for every pod of a node, twice. More are dropped; the log has them all.
+/// The queue holds two events for every pod of a node. More are dropped, but the log has them all.
 const QUEUE: usize = 512;
 
 /// The longest note that an event may have, in bytes.
@@ -45,7 +45,7 @@ pub struct Events {
 }
 
 impl Events {
-    /// The future writes the events, and ends with the last handle.
+    /// The returned future writes the events, and ends when the last `Events` is dropped.
     pub fn new(
         client: Client,
         node: &str,
@@ -59,8 +59,8 @@ impl Events {
         let (queue, mut queued) = mpsc::channel::<(ObjectReference, KubeEvent)>(QUEUE);
         let write = async move {
             while let Some((regarding, event)) = queued.recv().await {
-                // A recorder would fold this into an earlier event with the same reason, and so
-                // lose which GPU it is about.
+                // A shared recorder would fold this into an earlier event with the same reason, and
+                // so lose which GPU it is about.
                 let recorder = Recorder::new(client.clone(), reporter.clone());
                 if let Err(error) =
                     call_api("record an event", recorder.publish(&event, &regarding)).await

@@ -1,4 +1,4 @@
-//! The node's side of its ledger: reading the grants, and writing the status.
+//! The client for the node's ledger in the API server: it reads the grants and writes the status.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -24,9 +24,9 @@ const RETRY_DELAY: Duration = Duration::from_secs(1);
 pub struct LedgerClient {
     api: Api<NodeAllocationState>,
     name: String,
-    /// `None` until the controller has created it.
+    /// The ledger as last seen, or `None` until the controller has created it.
     seen: watch::Sender<Option<NodeAllocationState>>,
-    /// The last read, or the watch since then, has failed.
+    /// Whether the last read, or the watch since then, has failed.
     in_doubt: watch::Sender<bool>,
 }
 
@@ -40,7 +40,7 @@ impl LedgerClient {
         }
     }
 
-    /// Read afresh: the watch may still show a grant that has been freed.
+    /// Asks the API server, because the watch may still show a grant that has been freed.
     pub async fn read(&self) -> Result<NodeAllocationState, Error> {
         let read = call_api("read the NodeAllocationState", self.api.get(&self.name)).await;
         self.in_doubt.send_replace(read.is_err());
@@ -95,7 +95,7 @@ impl LedgerClient {
         let params = PatchParams::default();
         let write = self.api.patch_status(&self.name, &params, &patch);
         match call_api("write the NodeAllocationState's status", write).await {
-            // What was sent, not what came back: a field that the server drops must not loop.
+            // This keeps what was sent, or a field that the server drops would be written for ever.
             Ok(_) => self.seen.send_modify(|seen| {
                 if let Some(seen) = seen
                     .as_mut()

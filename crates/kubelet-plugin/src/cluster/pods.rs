@@ -18,7 +18,7 @@ use tracing::warn;
 use super::driver_manager::DriverManager;
 use crate::system::calls::watch_backoff;
 
-/// By UID. `None` until they have been listed.
+/// The pods by UID, or `None` until they have been listed.
 pub type Listing = Option<BTreeMap<String, Pod>>;
 
 #[derive(Clone, Default)]
@@ -31,7 +31,7 @@ pub struct Pod {
     pub uid: String,
     /// The names of its ResourceClaims.
     pub claims: Vec<String>,
-    /// In the order in which they start.
+    /// Its containers, in the order in which they start.
     pub containers: Vec<Container>,
     /// When its processes will be killed, once it has been deleted.
     pub ends: Option<Timestamp>,
@@ -41,13 +41,13 @@ pub struct Pod {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Container {
-    /// The runtime's. Empty until it has started.
+    /// The runtime's ID for the container, which is empty until it has started.
     pub id: String,
     pub name: String,
     pub role: Role,
     /// Whether it mounts a volume at `/dev/shm`.
     pub has_own_shm: bool,
-    /// How long its preStop hook puts SIGTERM off. `None` where only the hook knows.
+    /// How long its preStop hook delays SIGTERM. This is `None` unless the hook is absent or a sleep.
     pub sigterm_after: Option<Duration>,
     /// Each ResourceClaim that it names, and the request if it names only one.
     pub claims: Vec<(String, Option<String>)>,

@@ -8,7 +8,7 @@ use aliquot_api::{ClaimUid, DRIVER};
 use aliquot_gpu::ContainerFiles;
 use serde_json::{Value, json};
 
-/// The lowest version that has `hostPath`, and so the one that the most runtimes accept.
+/// This is the lowest version that has `hostPath`, and so the one that the most runtimes accept.
 const VERSION: &str = "0.5.0";
 
 /// A hook takes milliseconds, unless the node's disk is overloaded.
@@ -63,7 +63,7 @@ fn edits(files: &ContainerFiles) -> Value {
             "type": "c",
             "major": node.major,
             "minor": node.minor,
-            // For pods that do not run as root. The device cgroup is what keeps others out.
+            // Pods may not run as root, so the mode is open. The device cgroup keeps others out.
             "fileMode": 0o666,
             "permissions": "rw",
         })
@@ -81,7 +81,7 @@ fn edits(files: &ContainerFiles) -> Value {
             "hookName": hook.stage,
             "path": hook.path,
             "args": ([vec![hook.path.display().to_string()], hook.args.clone()].concat()),
-            // With no variable at all, runc would pass the container's, LD_PRELOAD included.
+            // If the hook had no variable, runc would pass it the container's, LD_PRELOAD included.
             "env": ["PATH="],
             "timeout": HOOK_TIMEOUT_SECONDS,
         })

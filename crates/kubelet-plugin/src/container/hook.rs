@@ -15,7 +15,7 @@ use crate::error::Error;
 
 const PROGRAM: &str = "aliquot-cdi-hook";
 
-/// Copies the one beside this program to the host, and returns its path. This blocks.
+/// Copies the hook from beside this program to the host, and returns its path there. This blocks.
 pub fn install(args: &Args) -> Result<PathBuf, Error> {
     // NVIDIA's own driver keeps its hook in the kubelet's directory, so SELinux policies allow that.
     // But Talos and hardened hosts mount it `noexec`.
@@ -29,7 +29,7 @@ pub fn install(args: &Args) -> Result<PathBuf, Error> {
     let install = || {
         let mut source = File::open(env::current_exe()?.with_file_name(PROGRAM))?;
         fs::create_dir_all(&dir)?;
-        // A container may be starting with the last release's.
+        // The file is replaced atomically, because a container may be starting with the old hook.
         let mut file = AtomicWriteFile::open(&path)?;
         io::copy(&mut source, &mut file)?;
         file.set_permissions(Permissions::from_mode(0o500))?;

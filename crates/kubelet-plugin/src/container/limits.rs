@@ -1,4 +1,4 @@
-//! The shim on this node, and what it is to hold a granted request to.
+//! Installs the shim on this node, and gives it the limits of each granted request.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,10 +10,10 @@ use aliquot_shim::{CHECK_PATH, Limits, Managed, Mps, Shim};
 use crate::error::Error;
 use crate::system::{selinux, tmpfs};
 
-/// Running containers keep their library through an upgrade. This has room for fifty.
+/// Running containers keep their library through an upgrade, so there is room for fifty versions.
 const LIBRARY_DIR_SIZE: Bytes = Bytes::mib(32);
 
-/// A tmpfs that allows execution.
+/// The directory of the shim's library, which is a tmpfs that allows execution.
 pub fn library_dir(run_dir: &Path) -> PathBuf {
     run_dir.join("shim")
 }
@@ -73,7 +73,7 @@ pub fn files(
 
 fn is_limited(request: &GrantedRequest, gpus: &[Gpu]) -> bool {
     let is_mps = matches!(request.sharing, Sharing::Mps(_));
-    // A whole GPU is all of it but what an admin has reserved.
+    // A whole GPU needs a limit too if an admin has reserved some of its memory.
     let has_reserve =
         |gpu: &Gpu| gpu.reserved_memory.is_some() && request.gpus.contains_key(&gpu.uuid);
     let is_share = !request.is_mig() && (!request.whole || gpus.iter().any(has_reserve));

@@ -1,4 +1,4 @@
-//! The node's inventory, put together from the driver's last survey and what has been noticed since.
+//! The node's inventory, put together from the driver's last scan and what has been noticed since.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use tracing::{info, warn};
 
 /// How long a new plugin waits for the driver before it says that the driver hangs. Until then the
-/// ledger keeps what the last plugin wrote, so that a restart takes no GPU off offer.
+/// ledger keeps what the last plugin wrote, so that a restart withdraws no GPU.
 const FIRST_SCAN_TIMEOUT: Duration = Duration::from_secs(20);
 
 const OPENING: &str = "the plugin is still opening the NVIDIA driver";
@@ -23,15 +23,15 @@ pub struct InventoryCache {
 /// The processes on one GPU that no claim accounts for.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Outsiders {
-    /// One that has a CUDA context. The others may only draw.
+    /// The PID of one that has a CUDA context. A process without one only draws graphics.
     pub computing: Option<u32>,
-    /// The one that has the most memory.
+    /// The PID of the one that uses the most memory.
     pub largest: Option<u32>,
     pub memory: Bytes,
 }
 
 impl Outsiders {
-    /// The PID of a process for which `gpu` takes no claims.
+    /// The PID of a process that keeps `gpu` from taking claims, if there is one.
     pub fn blocking_pid(&self, gpu: &Gpu) -> Option<u32> {
         match gpu.reserved_memory {
             Some(reserved) => self.largest.filter(|_| self.memory > reserved),
@@ -52,15 +52,15 @@ pub struct Refusal {
 #[derive(Clone, Debug)]
 pub struct MigRefusal {
     pub why: String,
-    /// Whether it is left in MIG mode.
+    /// Whether the GPU is left in MIG mode.
     pub is_enabled: bool,
 }
 
-/// What is `None` has not been looked at yet.
+/// The sources of the inventory. One that is `None` has not reported yet.
 #[derive(Default)]
 struct Parts {
     scan: Option<Inventory>,
-    /// The next survey is long overdue.
+    /// Whether the next scan is long overdue.
     is_stale: bool,
     faults: BTreeMap<GpuUuid, String>,
     outsiders: Option<BTreeMap<GpuUuid, Outsiders>>,
@@ -83,7 +83,7 @@ impl InventoryCache {
         self.inventory.subscribe()
     }
 
-    /// The inventory before anything that has been noticed since is added to it.
+    /// The inventory as it was last scanned, without what has been noticed since.
     pub fn last_scan(&self) -> Inventory {
         self.parts.borrow().scan.clone().unwrap_or_default()
     }
@@ -100,7 +100,7 @@ impl InventoryCache {
         });
     }
 
-    /// Until the next survey, no GPU counts as healthy.
+    /// Makes every GPU count as unhealthy until the next scan.
     pub fn mark_stale(&self) {
         warn!("a call to the NVIDIA driver hangs");
         self.change(|parts| parts.is_stale = true);
@@ -110,7 +110,7 @@ impl InventoryCache {
         self.change(|parts| parts.faults = faults);
     }
 
-    /// Those that were on the GPU when it was last looked at.
+    /// The processes without a claim that were on the GPU when it was last sampled.
     pub fn outsiders(&self, gpu: &GpuUuid) -> Outsiders {
         self.parts.borrow().outsiders_on(gpu)
     }
@@ -119,7 +119,7 @@ impl InventoryCache {
         self.change(|parts| parts.outsiders = Some(outsiders));
     }
 
-    /// `None` stands for an annotation that is not understood, and keeps the last that was.
+    /// `None` means that the annotation is invalid, and keeps the last valid reservations.
     pub fn set_reservations(&self, new: Option<Reservations>) {
         self.change(|Parts { reservations, .. }| {
             *reservations = Some(new.or(reservations.take()).unwrap_or_default());
@@ -142,7 +142,7 @@ impl InventoryCache {
         }
     }
 
-    /// Returns once the inventory offers nothing that a second look would take back.
+    /// Returns once every source has reported that could withdraw a GPU or some of its memory.
     pub async fn until_complete(&self) {
         self.until_driver_is_known().await;
         self.until(|parts| parts.reservations.is_some()).await;
@@ -237,7 +237,7 @@ mod tests {
         let cache = InventoryCache::default();
         cache.set_scan(scan());
         cache.set_reservations(reserved.parse().ok());
-        // A typo takes nothing away.
+        // An invalid annotation leaves the reservation in place.
         cache.set_reservations(None);
         let outsiders = Outsiders {
             computing,

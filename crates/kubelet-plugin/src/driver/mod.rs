@@ -23,7 +23,7 @@ use crate::system::calls::blocking;
 const SCAN_WHILE_ABSENT: Duration = Duration::from_secs(1);
 const SCAN_WHILE_PRESENT: Duration = Duration::from_secs(5);
 
-/// A probe waits its turn behind MIG work, which takes seconds.
+/// A scan is given this long because it may wait behind MIG changes, which take seconds.
 const SCAN_OVERDUE: Duration = Duration::from_secs(20);
 
 const LOST: &str = "it does not answer, and may have fallen off the bus";
@@ -43,7 +43,7 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// The driver is looked for first at the host's path `root`, once it is watched.
+    /// Each scan looks for the driver at the host's path `root` first. `watch` starts the scans.
     pub fn new(
         host: Root,
         root: Option<PathBuf>,
@@ -81,7 +81,7 @@ impl Driver {
         }
     }
 
-    /// Brings the next probe forward.
+    /// Brings the next scan forward.
     pub fn scan_soon(&self) {
         self.hurry.notify_one();
     }
@@ -106,7 +106,8 @@ impl Driver {
         &self.host
     }
 
-    /// The driver's files as they are now. Nothing is cached, so that no gap in them is either.
+    /// The driver's files as they are now. They are not cached, so a missing file is found once it
+    /// is back.
     pub fn installation(&self) -> Result<Installation, aliquot_gpu::Error> {
         Installation::discover(&self.host, self.root.as_deref())
     }
@@ -162,7 +163,7 @@ impl Driver {
             Ok(nvml) => nvml,
             Err(_) => Arc::new(Nvml::open(&installation)?),
         };
-        // An instance may be recorded, or forgotten, while NVML is asked.
+        // The checkpoint is read twice, because an instance may come or go while NVML is asked.
         let before = self.store.read(Checkpoint::clone);
         let mut inventory = nvml.inventory(&installation)?;
         self.store
@@ -211,7 +212,8 @@ impl Driver {
     }
 }
 
-/// Leaves out the MIG instances that were made for claims. An admin's hold their GPU in MIG mode.
+/// Leaves out the MIG instances that were made for claims. Those of an admin keep their GPU in MIG
+/// mode.
 fn keep_admins_instances(gpus: &mut [Gpu], records: [&Checkpoint; 2]) {
     for Gpu { uuid, mig, .. } in gpus {
         let Some(mig) = mig else { continue };

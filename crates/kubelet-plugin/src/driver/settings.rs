@@ -57,7 +57,7 @@ pub async fn apply(driver: &Driver, spec: &SetupSpec) -> Result<(), Error> {
     }
 }
 
-/// Puts one of `spec`'s GPUs back as it was `original`, in the reverse order.
+/// Gives one of `spec`'s GPUs its `original` settings back, in the reverse order of `apply`.
 pub async fn restore(
     driver: &Driver,
     spec: &SetupSpec,
@@ -74,7 +74,7 @@ pub async fn restore(
             (SetupSpec::Instance { at, .. }, _) if original.no_instance => {
                 nvml.destroy_instance(gpu, at)
             }
-            // Ours are gone by now, so an admin has made instances since, which need the mode.
+            // The plugin's instances are gone by now, so these are an admin's, and need MIG mode.
             (_, Some(false)) if !nvml.instances(gpu)?.is_empty() => Ok(()),
             (_, Some(mode)) => nvml.set_mig_mode(gpu, mode),
             (_, None) => Ok(()),
@@ -83,7 +83,7 @@ pub async fn restore(
     .await
 }
 
-/// Tells a GPU that refuses from one that is not there.
+/// Makes a MIG change, and reports a GPU's refusal apart from errors such as a missing GPU.
 async fn change_mig(
     driver: &Driver,
     gpu: &GpuUuid,

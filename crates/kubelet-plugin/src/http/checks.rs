@@ -41,7 +41,7 @@ pub fn routes(args: &Args, probes: Probes) -> Router {
     )
 }
 
-/// The kubelet's event for a probe that fails does not give the reason.
+/// Gives the reason why the plugin is not ready, which the kubelet's event leaves out.
 async fn readiness(probes: &Probes) -> Check {
     const NAME: &str = "Registration";
     if let Err(reason) = probes.registration.check() {
@@ -97,7 +97,7 @@ fn cdi(host: &Root, cdi_dir: &Path, runtime: &Runtime) -> Check {
             fix,
         );
     }
-    // The plugin's directory is a mount, whose path on the host it is not told.
+    // Inodes are compared, because the plugin is not told where its mount is on the host.
     let identity = |dir: &Path| fs::metadata(dir).ok().map(|dir| (dir.dev(), dir.ino()));
     let mut dirs = runtime
         .cdi_dirs
@@ -184,7 +184,7 @@ mod tests {
         )
     }
 
-    /// Of CDI, and of the default runtime.
+    /// The outcomes of the checks of CDI and of the default runtime.
     fn outcomes(runtime: &str, major: u32, files: &[(&str, &str)]) -> Vec<Outcome> {
         checks(runtime, major, files)
             .iter()

@@ -50,7 +50,7 @@ impl Metrics {
 
         let (inventory, usage) = (self.inventory.borrow().clone(), self.sampler.usage());
         let mut gauges = Gauges::default();
-        // The first look at the driver ends with one or the other.
+        // The first scan finds either a driver or a problem.
         let has_looked = inventory.driver.is_some() || inventory.problem.is_some();
         gauges.set(
             "driver_present",

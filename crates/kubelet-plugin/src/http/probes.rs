@@ -15,7 +15,7 @@ use crate::cluster::ledger::LedgerClient;
 use crate::error::chain;
 use crate::kubelet::{Registration, ping};
 
-/// Well below the shortest period of the kubelet's probes.
+/// How long an outcome is reused. This is well below the shortest period of the kubelet's probes.
 const FRESH_FOR: Duration = Duration::from_millis(250);
 
 type Outcome = Result<(), String>;
@@ -32,7 +32,7 @@ pub struct Probes {
     last_read: CachedCheck,
 }
 
-/// The last outcome of a check. Any pod can call the probes, and a flood must not multiply their work.
+/// The last outcome of a check. It is cached because any pod can flood the probes with calls.
 #[derive(Clone, Default)]
 struct CachedCheck(Arc<Mutex<Option<(Instant, Outcome)>>>);
 
@@ -49,7 +49,7 @@ impl Probes {
         }
     }
 
-    /// Fails for what only a restart mends: a socket that was removed, or a service that is stuck.
+    /// Fails for what only a restart fixes: a socket that was removed, or a service that is stuck.
     pub async fn check_live(&self) -> Outcome {
         let [dra, registration] = &self.sockets;
         let call = async {

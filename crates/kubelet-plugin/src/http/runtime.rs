@@ -8,7 +8,7 @@ use aliquot_gpu::Root;
 use anyhow::{Context, anyhow};
 use serde_json::{Value, json};
 
-/// The first that exists is taken: those of k3s, RKE2, k0s, MicroK8s and Talos, then the usual one.
+/// These are the files of k3s, RKE2, k0s, MicroK8s, Talos and plain containerd. The first found counts.
 const CONTAINERD_FILES: [&str; 6] = [
     "/var/lib/rancher/k3s/agent/etc/containerd/config.toml",
     "/var/lib/rancher/rke2/agent/etc/containerd/config.toml",
@@ -121,7 +121,7 @@ pub fn matching(host: &Root, pattern: &Path) -> Vec<PathBuf> {
     found().unwrap_or_default()
 }
 
-/// Where there is no file, nothing is set.
+/// A missing file counts as an empty one.
 pub fn read_toml(host: &Root, path: &Path) -> anyhow::Result<Value> {
     let Some(file) = host.resolve(path).filter(|file| file.local().is_file()) else {
         return Ok(json!({}));

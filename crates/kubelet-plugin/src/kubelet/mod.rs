@@ -39,7 +39,7 @@ pub async fn serve(
     counters: Counters,
     registration: Registration,
 ) -> anyhow::Result<()> {
-    // The kubelet dials the DRA socket as soon as it sees the other, so this one comes first.
+    // The DRA socket comes first, because the kubelet dials it as soon as it sees the other.
     let [dra_path, registration_path] = args.sockets();
     let (dra_socket, dra_calls) = Socket::bind(dra_path)?;
     let (_socket, calls) = Socket::bind(registration_path)?;
@@ -85,7 +85,7 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        // The next start replaces a socket that is left.
+        // A failure is harmless, because the next start replaces a socket that is left.
         let _ = fs::remove_file(&self.0);
     }
 }

@@ -11,13 +11,13 @@ use tokio::net::UnixStream;
 
 use super::proto::dra::dra_plugin_server::SERVICE_NAME;
 
-/// Within the timeouts of the kubelet's probes.
+/// This is shorter than the timeouts of the kubelet's probes.
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// gRPC's frame for a message with no fields: not compressed, and of length 0.
 const NO_CLAIMS: Bytes = Bytes::from_static(&[0; 5]);
 
-/// Has the service at `socket` prepare no claims.
+/// Asks the service at `socket` to prepare an empty list of claims.
 pub async fn ping(socket: &Path) -> anyhow::Result<()> {
     let exchange = async {
         let stream = UnixStream::connect(socket).await?;

@@ -21,8 +21,8 @@ enum State {
     #[default]
     Awaited,
     Refused(String),
-    /// With a file of the kubelet's process, unless the plugin cannot see that. An open file under
-    /// `/proc` stays with its process even if the PID is used again.
+    /// Holds a file of the kubelet's process under `/proc`, if the plugin can see that process.
+    /// Reads of it fail once the kubelet has exited, even if its PID is used again.
     Accepted(Option<File>),
 }
 
@@ -103,7 +103,7 @@ mod tests {
         registration.accept(Some(kubelet.id().cast_signed()));
         assert_eq!(registration.check(), Ok(()));
 
-        // Waiting closes its input.
+        // `wait` closes the child's input, which makes it exit.
         kubelet.wait().unwrap();
         assert!(registration.check().unwrap_err().contains("restarted"));
 

@@ -9,12 +9,12 @@ use tokio::time::Instant;
 
 use crate::args::HealthRules;
 
-/// The longest that events keep a GPU out. One that has been back for this long starts afresh.
+/// The longest that events keep a GPU unhealthy. After this long in health, its backoff is reset.
 const MAX_BACKOFF: Duration = Duration::from_secs(3600);
 
 impl HealthRules {
     fn is_fatal(&self, xid: u64) -> bool {
-        // NVIDIA's catalogue: restart the application, or do nothing.
+        // For these, NVIDIA's catalogue says to restart the application, or to do nothing.
         let is_applications = matches!(xid, 8 | 11 | 13 | 25 | 31 | 32 | 39..=41 | 60 | 68..=72 | 75..=77 | 80 | 82..=86 | 88 | 89 | 94 | 96..=105 | 126..=135 | 139);
         let is_harmless = matches!(
             xid,
@@ -36,7 +36,7 @@ impl HealthRules {
                 | 157
                 | 160..=165 | 174 | 176
         );
-        // 45 is the clean-up after another. 154 announces advice, which the probe then reads.
+        // XID 45 is the clean-up after another. XID 154 announces advice, which the next scan reads.
         let is_sequel = matches!(xid, 45 | 154);
         self.fatal_xids.contains(&xid)
             || !(is_applications || is_harmless || is_sequel || self.ignored_xids.contains(&xid))
@@ -78,7 +78,7 @@ impl Faults {
         );
     }
 
-    /// The GPUs that events keep out, and when that next changes.
+    /// The GPUs that events have made unhealthy, each with the reason, and when the next recovers.
     pub fn current(&self, now: Instant) -> (BTreeMap<GpuUuid, String>, Option<Instant>) {
         let current = self.0.iter().filter(|(_, fault)| now < fault.until);
         let reasons = current

@@ -20,7 +20,7 @@ use crate::error::chain;
 /// How long the listener takes to notice that the driver or its GPUs have changed.
 const TIMEOUT: Duration = Duration::from_millis(500);
 
-/// The driver queues what does not fit.
+/// No event is lost when this is full, because the driver queues the rest.
 const QUEUE: usize = 64;
 
 type Heard = mpsc::Sender<(GpuUuid, GpuEvent)>;
@@ -36,7 +36,7 @@ impl Health<'_> {
     pub async fn watch(&self) -> anyhow::Result<()> {
         let (heard, mut events) = mpsc::channel(QUEUE);
         let driver = self.driver.clone();
-        // NVML's wait blocks, and a runtime would wait for a blocking task as it shuts down.
+        // NVML's wait blocks, so it gets a plain thread. tokio would wait for a task at shutdown.
         thread::Builder::new()
             .name("nvml-events".into())
             .spawn(move || listen(&driver, &heard))?;
@@ -72,7 +72,7 @@ fn listen(driver: &Driver, heard: &Heard) {
     }
 }
 
-/// Returns once `nvml` is no longer the driver's.
+/// Returns once the plugin has closed `nvml`, or opened another.
 fn listen_to(nvml: &Arc<Nvml>, driver: &Driver, heard: &Heard) -> Result<(), aliquot_gpu::Error> {
     let mut inventory = driver.inventory();
     let mut listener = open(nvml, &mut inventory)?;

@@ -15,7 +15,7 @@ pub use self::sampler::Sampler;
 use crate::checkpoint::{Checkpoint, CheckpointStore};
 use crate::cluster::events::{Event, Events};
 
-/// Tells the node, and the pods on a GPU, whenever that GPU's state changes. Never returns.
+/// Records events on the node, and on a GPU's pods, when that GPU's state changes. Never returns.
 pub async fn record_gpu_events(
     mut inventory: watch::Receiver<Inventory>,
     store: &CheckpointStore,

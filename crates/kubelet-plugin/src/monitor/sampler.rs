@@ -26,7 +26,7 @@ pub struct Sampler {
 }
 
 /// The UIDs of the pods that use each prepared grant. A pod that is deleted by force stays here while
-/// its processes run. If they counted as outsiders, nobody would wait for its GPU to come free.
+/// its processes run. If they counted as outsiders, no pod would wait for that GPU to come free.
 #[derive(Default)]
 struct Users(BTreeMap<GrantId, BTreeSet<String>>);
 
@@ -61,7 +61,7 @@ impl Sampler {
         }
     }
 
-    /// The PID of a process for which the GPU takes no claims, if there is one now.
+    /// The PID of a process that keeps the GPU from taking claims right now, if there is one.
     pub async fn outsider(&self, uuid: &GpuUuid) -> Result<Option<u32>, Error> {
         let (_, outsiders) = self.sample(uuid).await?;
         let gpus = self.driver.inventory().borrow().gpus.clone();
@@ -70,12 +70,12 @@ impl Sampler {
     }
 
     async fn sample_all(&self) {
-        // A claim that is prepared after this may be too late for its GPU's sample.
+        // The checkpoint is read first, because a GPU's sample may predate a claim prepared later.
         let checkpoint = self.store.read(Checkpoint::clone);
         let gpus = self.driver.inventory().borrow().gpus.clone();
         let (mut samples, mut outside) = (BTreeMap::new(), BTreeMap::new());
         for gpu in gpus {
-            // The probe reports a GPU that does not answer.
+            // An error can be ignored, because the driver's scan reports a GPU that does not answer.
             if let Ok((sample, outsiders)) = self.sample(&gpu.uuid).await {
                 outside.insert(gpu.uuid.clone(), outsiders);
                 samples.insert(gpu.uuid, sample);
@@ -90,7 +90,7 @@ impl Sampler {
     }
 
     async fn sample(&self, gpu: &GpuUuid) -> Result<(Sample, Outsiders), Error> {
-        // A claim or a pod may come, or go, while the driver is asked.
+        // Claims and pods are read before and after, since they may change while NVML is asked.
         let is_claimed = || self.store.read(|checkpoint| checkpoint.accounts_for(gpu));
         let uids = || {
             let listed =
@@ -115,7 +115,7 @@ impl Sampler {
             })
         });
         let sample = sample.await?;
-        // A list that cannot be had is not an empty one, so those that were seen count while they live.
+        // If the GPU gives no list of processes, the last outsiders count for as long as they live.
         if !sample.activity.lists_processes {
             let last = self.driver.cache().outsiders(gpu);
             let mut pids = last.computing.into_iter().chain(last.largest);

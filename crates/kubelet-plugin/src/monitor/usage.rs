@@ -16,14 +16,14 @@ use crate::system::process::Process;
 
 pub struct Sample {
     pub activity: Activity,
-    /// Those of its processes that are still there.
+    /// The GPU's processes that have not exited since.
     pub processes: Vec<Process>,
 }
 
-/// A figure that is older, as while the driver hangs, says nothing of the present.
+/// An older measurement is not reported. One can get that old while the driver hangs.
 const STALE_AFTER: Duration = Duration::from_secs(30);
 
-/// One round of samples, divided among the claims. What it lacks is not known.
+/// One round of samples, divided among the claims. A GPU or share that it lacks has no known use.
 #[derive(Default)]
 pub struct Measurement {
     taken: Option<Instant>,
@@ -107,7 +107,7 @@ impl Measurement {
         }
     }
 
-    /// Has every share that is prepared now, whether or not it has been measured.
+    /// Lists every share that is prepared now, whether or not it has been measured.
     pub fn report(
         &self,
         checkpoint: &Checkpoint,

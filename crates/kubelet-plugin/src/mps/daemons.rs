@@ -30,7 +30,7 @@ pub struct Daemons {
     deployments: Deployments,
     dirs: PathBuf,
     template: Result<Template, String>,
-    /// The Node, while it exists.
+    /// The Node that owns the daemons' Deployments, while it exists.
     owner: watch::Sender<Option<OwnerReference>>,
 }
 
@@ -49,8 +49,8 @@ impl Daemons {
         }
     }
 
-    /// A daemon goes when its Node does, since no plugin may be left to delete it. So none is made
-    /// without a Node: Kubernetes would collect each as fast as it was made again.
+    /// The Node owns each daemon, since no plugin may be left to delete it once the Node is gone.
+    /// No daemon is made without a Node, because the garbage collector would delete it at once.
     pub fn set_owner(&self, node: Option<OwnerReference>) {
         self.owner.send_replace(node);
     }
@@ -59,8 +59,8 @@ impl Daemons {
         DaemonDir(self.dirs.join(id))
     }
 
-    /// Has the daemon's pod started if it is not running, without waiting for it. A live one is never
-    /// re-rendered.
+    /// Creates the daemon's Deployment, without waiting for its pod. A running daemon is left as it
+    /// is, even if the template has changed.
     pub async fn launch(
         &self,
         id: &str,
@@ -83,7 +83,7 @@ impl Daemons {
         refusal.map_or(Ok(()), |reason| Err(failure(id, reason)))
     }
 
-    /// Tells the supervisor what to run. Until then it waits.
+    /// Tells the supervisor what to run. The supervisor waits until it has been told.
     pub async fn instruct(
         &self,
         id: &str,
@@ -150,7 +150,7 @@ impl Daemons {
         matches!(answer, Ok(Ok(_)))
     }
 
-    /// Gives back what departed claims added to the tmpfs, unless their files still fill it.
+    /// Shrinks the tmpfs after claims have left, unless their files still fill it.
     pub async fn shrink(&self, id: &str, shm_size: Bytes) {
         let dir = self.dir(id);
         let _ = blocking(move || dir.resize(shm_size)).await;
@@ -163,7 +163,7 @@ impl Daemons {
             .await
             .or_else(already_gone);
         removed.map_err(Error::io("remove", dir.plan()))?;
-        // No answer means no supervisor, and so no daemon.
+        // A call that fails is fine: without a supervisor there is no daemon.
         if timeout(STOP_TIMEOUT, ask(&dir.socket(), Command::Stop))
             .await
             .is_err()

@@ -32,7 +32,7 @@ impl Deployments {
         }
     }
 
-    /// Leaves one that exists as it is. Returns the reason for a refusal that no retry would change.
+    /// Leaves an existing Deployment as it is. If the API server refuses for good, returns its reason.
     pub async fn create(&self, deployment: &Deployment) -> Result<Option<String>, Error> {
         let create = async {
             match self
@@ -108,7 +108,7 @@ impl Deployments {
 
 fn pod_obstacle(pod: Pod) -> Option<Obstacle> {
     let status = pod.status?;
-    // The ReplicaSet replaces a pod that the kubelet rejects at once, and without end.
+    // This counts as permanent, because the ReplicaSet replaces a rejected pod without end.
     if status.phase.as_deref() == Some("Failed") {
         return Some(Obstacle::Permanent(status.message.or(status.reason)?));
     }

@@ -1,8 +1,8 @@
 //! The device nodes of a daemon's container.
 //!
-//! It starts with the host's, but the host may have none: the GPU Operator keeps them in its own root,
-//! and some appear only on first use. NVIDIA's libraries make them only for root, and a server may
-//! run as its clients' user.
+//! The container starts with the host's nodes, but the host may have none: the GPU Operator keeps
+//! them in its own root, and some appear only on first use. NVIDIA's libraries make them only for
+//! root, and a server may run as its clients' user.
 
 use std::fs::{self, Permissions};
 use std::io;

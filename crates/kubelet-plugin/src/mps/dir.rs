@@ -101,8 +101,8 @@ impl DaemonDir {
     pub fn create(&self, plan: &MpsPlan, devices: &Devices, shm_size: Bytes) -> Result<(), Error> {
         let create = || {
             fs::create_dir_all(self.shared())?;
-            // The sockets are open to every user, so the host's own are stopped above them. The
-            // container runtime may have made both directories, with a mode of its own.
+            // The sockets are open to every user, so the parent directory keeps the host's users
+            // out. The container runtime may have made both directories, with a mode of its own.
             fs::set_permissions(self.0.join(".."), Permissions::from_mode(0o700))?;
             fs::set_permissions(&self.0, Permissions::from_mode(0o755))?;
             tmpfs::ensure(&self.shared(), capped(shm_size)?)?;
@@ -140,7 +140,7 @@ impl DaemonDir {
     }
 }
 
-/// Files outlive the pod that wrote them, and so its memory limit. They must not sink the node.
+/// Caps the tmpfs at half of the RAM, because files outlive their pod and so its memory limit.
 fn capped(shm_size: Bytes) -> io::Result<Bytes> {
     Ok((shm_size + OVERHEAD).min(Bytes::floor(sysinfo()?.ram_total() / 2)))
 }

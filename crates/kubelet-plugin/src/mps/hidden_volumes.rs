@@ -1,4 +1,4 @@
-//! Warns the pods whose volume at `/dev/shm` is hidden, because the driver needs the daemon's there.
+//! Warns each pod whose volume at `/dev/shm` is hidden by the MPS daemon's, as older drivers require.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +9,7 @@ use crate::checkpoint::{Checkpoint, CheckpointStore};
 use crate::cluster::events::{Event, Events};
 use crate::cluster::pods::{Container, Pod, Pods};
 
-/// Follows the pods, since the kubelet prepares a shared claim only for its first. Never returns.
+/// Watches the pods, since the kubelet prepares a shared claim only for its first pod. Never returns.
 pub async fn warn_of_hidden_volumes(
     pods: &Pods,
     store: &CheckpointStore,

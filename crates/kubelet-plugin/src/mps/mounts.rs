@@ -1,4 +1,4 @@
-//! What a daemon's container has of the host: two volumes, and the supervisor's own mounts in one.
+//! The two host volumes of a daemon's container, and the mounts that the supervisor makes in it.
 
 use std::io;
 use std::path::Path;
@@ -22,8 +22,8 @@ pub fn add_volumes(pod: &mut PodSpec, dir: &DaemonDir, driver_root: &Path) -> Op
         Some((Vec::from_iter(words.take(at + 1).cloned()), container))
     })?;
 
-    // The GPU Operator's root is a mount, which its driver's pod replaces. A volume of the root itself
-    // would keep the old one, but a volume of the directory above follows the change.
+    // The GPU Operator's driver root is a mount, which its pod replaces. A volume of the root
+    // itself would keep the old mount, but a volume of the directory above follows the change.
     let above = driver_root.parent().unwrap_or(driver_root);
     let own_root = Path::new(ABOVE_DRIVER_ROOT).join(driver_root.file_name().unwrap_or_default());
     command.push(format!("--dir={DAEMON_DIR}"));

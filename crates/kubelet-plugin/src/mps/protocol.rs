@@ -26,7 +26,7 @@ pub enum Command {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Clients {
-    /// Those that have made no arrangement for SIGTERM.
+    /// The clients that neither catch, ignore nor block SIGTERM.
     #[serde(rename = "Unprepared")]
     WithoutHandler,
     All,

@@ -1,7 +1,7 @@
 //! Removes the directories of daemons that have gone.
 //!
-//! A container runtime makes the source of a `hostPath` volume if it is missing. So a daemon's pod
-//! that is still starting when the daemon is stopped, brings its directory back.
+//! A container runtime makes the source of a `hostPath` volume if it is missing. So if a daemon is
+//! stopped while its pod is still starting, its directory comes back.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use super::dir::DaemonDir;
 use crate::checkpoint::CheckpointStore;
 use crate::error::chain;
 
-/// A node is to be as it was found within 30 s of its last claim.
+/// This is short because a node must be clean within 30 s of its last claim's end.
 const INTERVAL: Duration = Duration::from_secs(5);
 
 /// Never returns. `dirs` is in memory, so looking at it does not block.

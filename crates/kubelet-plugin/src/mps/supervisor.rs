@@ -168,7 +168,7 @@ impl Supervisor {
                     info!("starting the MPS daemon afresh");
                     self.state.send_replace(State::Starting);
                     let dirs = [self.dir.pipe(), self.dir.log(), self.dir.shm()];
-                    // A plugin that has given up waiting replaces this pod.
+                    // Nobody may be listening: a plugin that gives up waiting replaces this pod.
                     let _ = outcome.send(dirs.iter().try_for_each(|dir| empty(dir)));
                 }
                 Next::Stop => break,
@@ -249,7 +249,7 @@ impl Supervisor {
     }
 }
 
-/// This follows no link, even one that a client swaps in meanwhile.
+/// Empties `dir` without following any link, even one that a client swaps in meanwhile.
 fn empty(dir: &Path) -> io::Result<()> {
     for entry in fs::read_dir(dir)? {
         let path = entry?.path();

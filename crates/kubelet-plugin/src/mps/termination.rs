@@ -20,14 +20,14 @@ use crate::cluster::pods::{Container, Pod, Pods, Role};
 use crate::system::calls::blocking;
 use crate::system::process::Process;
 
-/// Terminating a client takes milliseconds. The rest is for the node's clock.
+/// Terminating a client takes milliseconds. The rest of this margin allows for clock skew.
 const MARGIN: Duration = Duration::from_secs(2);
 
-/// Deletion times are rounded down to the second, which adds to this.
+/// How long before a preStop hook ends to act. Deletion times are rounded down, which adds up to 1 s.
 const HOOK_MARGIN: Duration = Duration::from_millis(200);
 
-/// How often to look whether a sidecar's turn has come. The kubelet takes longer to find out, and
-/// writes no status for a pod while it stops it.
+/// How often to check whether a sidecar is next to be stopped. The kubelet takes longer to find
+/// out, and the pod's status cannot tell, because the kubelet writes none while it stops the pod.
 const TURN_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Never returns.
@@ -44,7 +44,7 @@ pub async fn terminate_clients(pods: &Pods, store: &CheckpointStore, daemons: &D
             listing.borrow_and_update().clone().unwrap_or_default(),
             Timestamp::now(),
         );
-        // One that is gone without notice was deleted by force, and is being killed now.
+        // A pod that vanishes without a deletion time was deleted by force, and is being killed now.
         let gone = last.values().filter(|pod| !current.contains_key(&pod.uid));
         let gone = gone.map(|pod| (pod, Duration::ZERO));
         let leaving = current.values().filter_map(|pod| {
@@ -92,8 +92,9 @@ pub async fn terminate_clients(pods: &Pods, store: &CheckpointStore, daemons: &D
     }
 }
 
-/// How long from now to terminate which clients of which container or pod, with `left` of its grace.
-/// While a sidecar waits for its turn, that is only the time until the next look.
+/// Each step says how long to wait, and then which clients of which container or pod to terminate.
+/// `left` is what remains of the grace period. A sidecar that is not yet due waits only until the
+/// next check.
 fn steps(
     pod: &Pod,
     left: Duration,
@@ -121,7 +122,7 @@ fn steps(
         let id = container.id.as_str();
         steps.extend(hook(container).map(|hook| (hook.max(turn), id, Clients::WithoutHandler)));
         if has_sidecars(pod) {
-            // It leaves 2 s between its signals, however late the first is.
+            // The kubelet leaves 2 s between SIGTERM and SIGKILL, however late the first is.
             steps.push((last_moment.max(turn), id, Clients::All));
         }
     }
@@ -213,7 +214,7 @@ mod tests {
         assert_eq!(due(20, &["first", "second", "main"]), ["main"]);
         assert_eq!(due(20, &["first", "second"]), ["second", "main"]);
         assert_eq!(due(20, &["first"]), ["first", "second", "main"]);
-        // The kubelet sleeps a hook out, even if its container has exited.
+        // The kubelet waits for a sleep hook to end, even if its container has exited.
         assert_eq!(due(28, &["first", "second"]), [""; 0]);
     }
 

@@ -21,8 +21,8 @@ use crate::error::{Error, chain};
 
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 
-/// A ledger that was deleted comes back empty, and gets its grants a moment later. This is short,
-/// because a release is not acknowledged meanwhile.
+/// How long a prepare waits for its grant. A ledger that was deleted comes back empty, and is
+/// filled a moment later. The wait is short because no release is acknowledged meanwhile.
 const GRANT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// One GPU of one request.
@@ -74,13 +74,13 @@ impl<M: Machine> Claims<M> {
         if let Some(grant) = granted
             && let Err(error) = self.unpublish_lost_beside(&grant).await
         {
-            // The same fault fails the steps below, which retry.
+            // A warning is enough, because the same fault fails the steps below, which retry.
             warn!(claim = %uid, error = chain(&error), "cannot look for lost MIG instances");
         }
         self.with_claim(uid, self.prepare_by(uid, deadline)).await
     }
 
-    /// Retries passing faults until the deadline.
+    /// Retries transient errors until the deadline, and rolls back if it fails.
     async fn prepare_by(&self, uid: &ClaimUid, deadline: Instant) -> Result<Vec<Device>, Error> {
         let mut ungranted = None;
         let mut may_pass = |error: &Error| match error {

@@ -1,4 +1,4 @@
-//! One lock for each claim or GPU, so that none spans the node.
+//! One lock for each claim or GPU, so that work on one never holds up the whole node.
 
 use std::collections::BTreeSet;
 

@@ -22,14 +22,14 @@ pub trait Machine {
 
     async fn instances(&self, gpu: &GpuUuid) -> Result<Vec<MigPlacement>, Error>;
 
-    /// Has the inventory say that these GPUs refuse changes.
+    /// Makes the inventory say that these GPUs refuse changes.
     fn set_refusals(&self, refusals: BTreeMap<GpuUuid, Refusal>);
 
     /// The settings that `spec` would change, as they are now.
     async fn observe(&self, spec: &SetupSpec)
     -> Result<BTreeMap<GpuUuid, OriginalSettings>, Error>;
 
-    /// Changes the settings and sets a daemon going, without waiting for it.
+    /// Changes the settings and starts the daemon, if there is one, without waiting for it.
     async fn apply(&self, id: &str, spec: &SetupSpec, shm_size: Bytes) -> Result<(), Error>;
 
     async fn wait_until_ready(&self, id: &str, deadline: Instant) -> Result<(), Error>;
@@ -37,10 +37,10 @@ pub trait Machine {
     /// Returns once a daemon is not serving its clients, with the reason.
     async fn failure(&self, id: &str) -> String;
 
-    /// Tells the pods that use `claims`.
+    /// Records the event on the pods that use `claims`.
     fn record_event(&self, claims: &[ClaimRef], event: Event);
 
-    /// Has an idle daemon start afresh, with none of its clients' files. Returns whether it did.
+    /// Restarts an idle daemon without its clients' files. Returns whether that worked.
     async fn reset(&self, id: &str) -> bool;
 
     /// Makes a daemon's `/dev/shm` smaller, if it can.
@@ -48,7 +48,7 @@ pub trait Machine {
 
     async fn undo(&self, id: &str, setup: &Setup) -> Result<(), Error>;
 
-    /// Offers the grant to the container runtime. `daemons` is in step with its requests.
+    /// Writes the grant's CDI spec and limits. `daemons` has the ID of each request's daemon, if any.
     async fn publish(&self, grant: &Grant, daemons: &[Option<String>]) -> Result<(), Error>;
 
     async fn unpublish(&self, claim: &ClaimUid) -> Result<(), Error>;

@@ -38,7 +38,7 @@ struct Change {
     spec: SetupSpec,
     direction: Direction,
     since: Instant,
-    /// `None` while the fault may yet pass.
+    /// The GPU's reason, or `None` while the fault may still be transient.
     why: Option<String>,
 }
 
@@ -48,7 +48,7 @@ impl<M: Machine> Refusals<M> {
         Self { machine, changes }
     }
 
-    /// Learns from making or undoing the setup for `spec`, and passes the result on.
+    /// Notes whether making or undoing the setup for `spec` was refused, and returns `result`.
     pub fn note<T>(
         &self,
         spec: &SetupSpec,
@@ -79,7 +79,7 @@ impl<M: Machine> Refusals<M> {
                     why: counts.then(|| why.clone()),
                 });
             }),
-            // No claim needs the admin's interval back, so a failure to restore it rules none out.
+            // A failure to restore the admin's interval is ignored, since no claim asks for that.
             Err(Error::IntervalRefused { gpu, why }) if direction == Direction::Make => {
                 self.edit(|changes| {
                     let earlier = changes.iter().find(|it| is_it(it) && it.spec == *spec);
@@ -129,7 +129,7 @@ impl<M: Machine> Refusals<M> {
                 continue;
             };
             let refusal = refusals.entry(change.gpu.clone()).or_default();
-            // Only the change of an interval is more than the MIG part of its need.
+            // Only a refused interval is noted with a spec that differs from its `mig_part`.
             if change.spec != mig_part(&change.spec, &change.gpu) {
                 refusal.interval = Some(why);
                 continue;
@@ -138,14 +138,14 @@ impl<M: Machine> Refusals<M> {
                 why,
                 is_enabled: false,
             });
-            // Leaving MIG mode is what failed, or destroying an instance.
+            // The GPU stays in MIG mode if it failed to leave that mode, or to destroy an instance.
             refusal.is_enabled |= change.spec.is_mig() == (change.direction == Direction::Undo);
         }
         self.machine.set_refusals(refusals);
     }
 }
 
-/// The least need that takes the same MIG change on `gpu`.
+/// Strips `spec` down to the MIG change that it asks of `gpu`.
 pub fn mig_part(spec: &SetupSpec, gpu: &GpuUuid) -> SetupSpec {
     let gpu = gpu.clone();
     match spec {
@@ -162,7 +162,7 @@ pub fn mig_part(spec: &SetupSpec, gpu: &GpuUuid) -> SetupSpec {
     }
 }
 
-/// Why some GPU does not change as it would have to for `grant`.
+/// The reason why one of `grant`'s GPUs refuses a change that the grant depends on, if one does.
 pub fn refusal_of(grant: &Grant, inventory: &Inventory) -> Option<String> {
     let mut requests = grant.requests.iter().filter(|request| !request.admin);
     requests.find_map(|request| {

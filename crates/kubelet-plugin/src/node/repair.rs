@@ -130,7 +130,7 @@ impl<M: Machine> Repair<'_, M> {
     }
 }
 
-/// The prepared requests that use the setup's daemon. One still being prepared looks after its own.
+/// The prepared requests that use the setup's daemon. A prepare in progress handles failures itself.
 fn clients(checkpoint: &Checkpoint, id: &str) -> (Vec<ClaimRef>, Vec<GrantedRequest>) {
     let setup = checkpoint.setups.get(id);
     let Some(setup) = setup.filter(|setup| setup.spec.daemon().is_some() && !setup.undoing) else {

@@ -59,7 +59,7 @@ async fn retry<M: Machine>(desired: &Desired, setups: &Setups<M>, gpu: &GpuUuid,
     setups.try_undo(&specs).await;
 }
 
-/// Whether the GPU has left the node, or an admin's instance or reserve rules the change out.
+/// Whether the GPU has left the node, or an admin's instance or reservation rules the change out.
 fn is_moot(inventory: &Inventory, uuid: &GpuUuid, spec: &SetupSpec) -> bool {
     let Some(gpu) = inventory.gpus.iter().find(|gpu| gpu.uuid == *uuid) else {
         return true;

@@ -1,4 +1,4 @@
-//! Making and undoing one setup, under the locks of its GPUs.
+//! Makes and undoes setups, each under the locks of its GPUs.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -137,7 +137,7 @@ impl<M: Machine> Setups<M> {
                 let made = self.make(spec).await;
                 return self.refusals.note(spec, Direction::Make, made);
             };
-            // It may span other GPUs, whose locks cannot be added to these.
+            // The obstacle may span other GPUs, and taking more locks now could deadlock.
             drop(lock);
             if !self.undo(&obstacle).await? {
                 return Err(Error::Occupied);
@@ -145,7 +145,8 @@ impl<M: Machine> Setups<M> {
         }
     }
 
-    /// A GPU that would not leave MIG mode need not, if that mode is wanted again.
+    /// Stops undoing a GPU's MIG mode if that mode is wanted again, since the GPU may refuse to
+    /// leave it.
     async fn keep_mig_mode(&self, spec: &SetupSpec) -> Result<(), Error> {
         let SetupSpec::MigMode { .. } = spec else {
             return Ok(());
@@ -162,8 +163,8 @@ impl<M: Machine> Setups<M> {
         keep.await
     }
 
-    /// Rids the daemon for `spec` of what earlier claims left, or else has it replaced. The caller
-    /// holds the locks of its GPUs.
+    /// Resets the daemon for `spec` if earlier claims have used it. If that fails, it is marked to
+    /// be replaced. The caller holds the locks of its GPUs.
     async fn reset_locked(&self, spec: &SetupSpec) -> Result<(), Error> {
         let needs_reset = |c: &Checkpoint| c.setup_for(spec).filter(|id| c.setups[id].needs_reset);
         let Some(id) = self.store.read(needs_reset) else {
@@ -202,7 +203,7 @@ impl<M: Machine> Setups<M> {
         spec: SetupSpec,
         original: BTreeMap<GpuUuid, OriginalSettings>,
     ) -> Result<String, Error> {
-        // Never reused, so that a Deployment that is going away is not taken for a new one.
+        // IDs are never reused, so that a Deployment that is going away is not taken for a new one.
         let id = uuid::Uuid::new_v4().simple().to_string()[..12].to_owned();
         let record = self.store.update(move |checkpoint| {
             // A daemon that starts early has no claim yet, and so has not been checked against the
@@ -226,7 +227,7 @@ impl<M: Machine> Setups<M> {
     }
 }
 
-/// A setup that is in the way. Instances come before the mode that they rest on.
+/// A setup that must be undone before `spec` is made. Instances come before their GPU's MIG mode.
 fn obstacle(checkpoint: &Checkpoint, spec: &SetupSpec) -> Option<String> {
     let in_the_way = (checkpoint.setups.iter())
         .filter(|(_, setup)| setup.spec.overlaps(spec) && (setup.spec != *spec || setup.undoing));

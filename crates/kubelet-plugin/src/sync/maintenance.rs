@@ -1,5 +1,5 @@
-//! Follows the plugin's own Node, to get out of the way of a drain or a driver upgrade, and to
-//! learn what memory an admin has reserved, and whom the MPS daemons belong to.
+//! Watches the plugin's own Node, to get out of the way of a drain or a driver upgrade. The Node
+//! also says what memory an admin has reserved, and owns the MPS daemons.
 //!
 //! No drain or upgrade may wait for the controller, which a drain can evict too.
 
@@ -47,7 +47,7 @@ pub async fn watch(
             None if !is_cordoned && !is_being_removed => Availability::Open,
             _ => Availability::Closed,
         });
-        // A driver's pod that ends unloads a driver that nobody holds, and the next has to build it again.
+        // NVML stays open otherwise, or the driver's pod would unload it at exit and force a rebuild.
         let may_go = is_due || upgrade == Some(Upgrade::Waiting);
         driver.set_released(may_go && node.is_empty());
         tokio::select! {

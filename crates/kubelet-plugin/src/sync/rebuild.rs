@@ -17,7 +17,7 @@ use crate::host::HostMachine;
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 
-/// Long enough for a new leader to put the grants back.
+/// These tries last long enough for a new leader to put the grants back.
 const REFILL_TRIES: u32 = 30;
 
 pub async fn rebuild(
@@ -44,7 +44,7 @@ pub async fn rebuild(
         }
     }
 
-    // Their Deployments outlive a reboot, though the record of them does not.
+    // The daemons' Deployments outlive a reboot, though the record of them does not.
     let is_recorded = |id: &str| store.read(|checkpoint| checkpoint.setups.contains_key(id));
     if let Err(error) = host.daemons.stop_all(node, |id| !is_recorded(id)).await {
         warn!(

@@ -9,7 +9,7 @@ use crate::driver::InventoryCache;
 use crate::host::HostMachine;
 use crate::node::Node;
 
-/// Nothing waits on the list of prepared grants, so a burst of pods costs one write, after it.
+/// Nothing waits on the list of prepared grants, so it is delayed, and a burst of pods costs one write.
 const PREPARED_DELAY: Duration = Duration::from_secs(1);
 
 /// Never returns.

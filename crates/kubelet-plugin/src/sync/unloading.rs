@@ -1,8 +1,8 @@
-//! Foresees whether the GPU Operator will unload the driver.
+//! Predicts whether the GPU Operator will unload the driver.
 //!
-//! The driver's pod marks the node in the same way whenever it starts. Its first container, the
-//! driver manager, then leaves a driver loaded whose configuration has the digest that the pod was
-//! given. This makes the same comparison, from the same file.
+//! The driver's pod labels the node in the same way whenever it starts. Its first container, the
+//! driver manager, then keeps the loaded driver if that driver's configuration has the digest that
+//! the pod was given. This module makes the same comparison, from the same file.
 
 use std::fs;
 use std::mem::replace;
@@ -25,14 +25,14 @@ const FAILURES: u32 = 2;
 
 pub struct Unloading {
     host: Root,
-    /// The driver's files can go with its pod, while the driver stays loaded.
+    /// Whether a driver was ever found. Its files can go with its pod, while it stays loaded.
     was_loaded: bool,
     /// The operator has removed the pods that it knows of, and has yet to replace the driver's pod.
     is_announced: bool,
     tries: Tries,
 }
 
-/// How often one pod's driver manager has marked the node. It takes the mark off when it fails too.
+/// How often one pod's driver manager has labelled the node. It removes the label on failure too.
 #[derive(Default)]
 struct Tries {
     pod: Option<String>,
@@ -50,7 +50,7 @@ impl Unloading {
         }
     }
 
-    /// Whether the driver is to be unloaded. To be called whenever an argument changes.
+    /// Whether the driver is to be unloaded. Call this whenever an argument changes.
     pub fn is_due(&mut self, stage: Option<Upgrade>, has_driver: bool, pods: &Listing) -> bool {
         self.was_loaded |= has_driver;
         self.is_announced = match stage {
@@ -75,7 +75,7 @@ impl Unloading {
             || (self.tries.count > 0 && !self.may_keep_driver(manager))
     }
 
-    /// Without a pod to go by, the next one may have the digest of the loaded driver, if that has any.
+    /// If there is no pod yet, the next one may keep the loaded driver, provided that it has a digest.
     fn may_keep_driver(&self, manager: Option<&DriverManager>) -> bool {
         let file = self.host.resolve(DIGEST_FILE);
         let text = file.and_then(|file| fs::read_to_string(file.local()).ok());

@@ -9,7 +9,7 @@ use crate::error::Error;
 
 const API_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The pauses of a watch that fails, of up to 10 s with the jitter. kube's own grow to a minute, and
+/// A failing watch pauses for up to 10 s, jitter included. kube's default grows to a minute, and
 /// would leave the node blind for that long after the API server is back.
 pub fn watch_backoff() -> ExponentialBackoff {
     let pauses = ExponentialBuilder::new().with_max_delay(Duration::from_secs(5));

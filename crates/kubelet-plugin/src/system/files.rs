@@ -16,7 +16,7 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<(), Error> {
     )
 }
 
-/// Removes the drafts that a killed process left of files whose names start with `prefix`.
+/// Removes the temporary files that a killed process left for files whose names start with `prefix`.
 pub fn sweep(dir: &Path, prefix: &str) -> Result<(), Error> {
     let draft = format!(".{prefix}");
     let sweep = || {

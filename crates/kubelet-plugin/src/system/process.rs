@@ -17,7 +17,7 @@ impl Process {
         Some(Self { pid, cgroups })
     }
 
-    /// Those that run in the pod with this UID. This blocks.
+    /// The processes that run in the pod with this UID. This blocks.
     pub fn all_in(pod: &str) -> Vec<Self> {
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         entries

@@ -13,8 +13,8 @@ use sys_mount::{Mount, MountFlags, UnmountFlags};
 use crate::error::already_gone;
 use crate::system::selinux;
 
-/// Twice what the files of a GPU's shares take, of which there are at most 128. Each has two,
-/// and on arm64 even the smallest can take a page of 64 KiB.
+/// This is twice what the files of a GPU's shares take. There are at most 128 shares with two files
+/// each, and on arm64 even the smallest file can take a page of 64 KiB.
 const SHARES_SIZE: Bytes = Bytes::mib(32);
 
 /// Mounts a tmpfs on `dir`, or resizes the one that is there. One that holds more than `size` stays
@@ -44,8 +44,8 @@ fn ensure_with(dir: &Path, size: Bytes, flags: MountFlags, label: Option<&str>) 
             result => result,
         };
     }
-    // A policy may not know the label. Bottlerocket's does not let pods choose one, and lets every
-    // container use a tmpfs as it comes.
+    // A refused label is dropped. A policy may not know it, and Bottlerocket's lets no pod choose
+    // one, but lets every container use a tmpfs with the default label.
     let is_refused = |kind| matches!(kind, ErrorKind::InvalidInput | ErrorKind::PermissionDenied);
     match label.map(|label| mount(flags, &format!(",context={label}"))) {
         Some(Err(error)) if is_refused(error.kind()) => mount(flags, ""),
@@ -57,8 +57,8 @@ fn ensure_with(dir: &Path, size: Bytes, flags: MountFlags, label: Option<&str>) 
 /// Removes `dir` without walking the tmpfs on it, so nothing that a container left there matters.
 pub fn remove(dir: &Path) -> io::Result<()> {
     if is_mounted(dir)? {
-        // A container may hold it for a moment longer. sys-mount's NOFOLLOW has a value that the
-        // kernel refuses, and no container could put a link here anyway.
+        // The unmount is lazy because a container may hold the tmpfs a moment longer. sys-mount's
+        // NOFOLLOW has a value that the kernel refuses, and no container could put a link here anyway.
         sys_mount::unmount(dir, UnmountFlags::DETACH)?;
     }
     fs::remove_dir_all(dir).or_else(already_gone)

@@ -1,4 +1,4 @@
-//! The plugin killed at each step of a claim's life, for every strategy, beside a claim that runs on.
+//! Kills the plugin at each step of a claim's life, for every strategy, beside a claim that runs on.
 //!
 //! A write of the checkpoint is atomic, and lies between two of the machine's steps.
 
@@ -20,7 +20,7 @@ enum Sequel {
     NodeRebootsAndKubeletCallsAgain,
 }
 
-/// A request, and its neighbour's: one that shares its setup where any can.
+/// Pairs of a request and its neighbour's, which shares its setup wherever that is possible.
 fn strategies() -> Vec<[Value; 2]> {
     let long = || json!({"timeSlicing": {"interval": "Long"}});
     let share = |sharing: Value, gpus: &[&str]| {

@@ -24,7 +24,7 @@ pub struct Notes {
     pub daemons_hang: bool,
     /// The setups in force, each with the size of its `/dev/shm`.
     pub applied: BTreeMap<String, (SetupSpec, Bytes)>,
-    /// The daemons that have been told to start afresh.
+    /// The daemons that have been reset.
     pub resets: Vec<String>,
     pub resets_fail: bool,
     pub published: BTreeSet<ClaimUid>,

@@ -1,4 +1,4 @@
-//! What one claim leaves is never the next one's.
+//! A claim never gets a daemon or a MIG instance in the state in which another claim left it.
 
 use super::rig::{LINGER, Rig, mps};
 

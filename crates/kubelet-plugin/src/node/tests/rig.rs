@@ -30,7 +30,7 @@ pub fn mps() -> Value {
 
 impl Rig {
     pub async fn new() -> Self {
-        // In memory, since the checkpoint is synced thousands of times.
+        // The directory is in memory, since the checkpoint is synced thousands of times.
         Self::start(Fake::default(), tempfile::tempdir_in("/dev/shm").unwrap()).await
     }
 
