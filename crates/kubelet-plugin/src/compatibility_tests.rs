@@ -75,7 +75,7 @@ fn an_allocation_gives_its_whole_grant_back() {
 }
 
 #[test]
-fn a_checkpoint_loses_no_field_and_its_claims_still_need_its_setups() {
+fn a_checkpoint_loses_no_field_and_its_claims_still_use_its_setups() {
     for (file, stored) in objects("checkpoint.json") {
         let dir = tempfile::tempdir().unwrap();
         let copy = dir.path().join("checkpoint.json");

@@ -1,7 +1,7 @@
 //! The kubelet plugin: sets a node's GPUs up for the claims that were granted them, and puts them
 //! back as they were.
 //!
-//! Each module uses only those that come after it here.
+//! Each module uses only those that are named after it here.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -14,7 +14,7 @@
 //! | `driver` | Finds NVIDIA's driver, lists the GPUs and changes their settings. |
 //! | `checkpoint` | Records on the node's disk what is prepared and set up. |
 //! | `cluster` | Reads the ledger and the pods, and writes the status and events. |
-//! | `system`, `counters`, `args`, `error` | Serve all of the others. |
+//! | `system`, `counters`, `args`, `error` | Hold what all of the others share. |
 #![forbid(unsafe_code)]
 
 mod args;
@@ -39,7 +39,6 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aliquot_gpu::Root;
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
@@ -56,7 +55,7 @@ use crate::counters::Counters;
 use crate::driver::Driver;
 use crate::host::HostMachine;
 use crate::http::{Metrics, Probes};
-use crate::monitor::{Health, Sampler};
+use crate::monitor::Sampler;
 use crate::mps::{Daemons, Template};
 use crate::node::Node;
 use crate::sync::{maintenance, rebuild, status};
@@ -80,21 +79,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     // Without its template the plugin starts no daemon, but it still lets every pod end.
     let template = Template::new(&args).map_err(|error| error::chain(&error));
     let no_mps = template.as_ref().err().cloned();
-    let driver = Driver::new(
-        Root::new(&args.host_root, "/"),
-        args.driver_root.clone(),
-        no_mps,
-        store.clone(),
-    );
+    let driver = Driver::new(&args, no_mps, store.clone());
     let daemons = Daemons::new(client.clone(), &args.namespace, args.mps_dir(), template);
     let daemons = Arc::new(daemons);
     let (pods, counters) = (Pods::default(), Counters::default());
-    let (events, send_events) = Events::new(
-        client.clone(),
-        &args.node_name,
-        pods.clone(),
-        counters.clone(),
-    );
+    let (events, send_events) = Events::new(client.clone(), &args.node_name, &pods, &counters);
     let sampler = Sampler::new(driver.clone(), store.clone(), pods.clone());
     let ledger = LedgerClient::new(client.clone(), args.node_name.clone());
     let shim = limits::install(&args.run_dir)?;
@@ -132,16 +121,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             counters: counters.clone(),
         },
     };
-    let health = Health {
-        rules: &args.health,
-        driver: &driver,
-        counters: &counters,
-    };
 
     tokio::select! {
         result = kubelet::serve(&args, node.clone(), driver.inventory(), counters.clone(), registration) => result?,
         result = http::serve(&args, plugin, client.clone()) => result?,
-        result = health.watch() => result?,
+        result = monitor::watch_health(&args.health, &driver, &counters) => result?,
         _ = watch_gpus => {}
         () = maintenance::watch(client.clone(), &args.node_name, &node, &driver, &store, &daemons, &pods) => {}
         () = pods.watch(client, &args.node_name) => {}

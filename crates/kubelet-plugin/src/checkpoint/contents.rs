@@ -93,11 +93,8 @@ impl Checkpoint {
 
     /// Whether a claim uses the setup for `spec`, or another setup depends on it.
     pub fn is_used(&self, spec: &SetupSpec) -> bool {
-        self.users(spec).next().is_some()
-            || self
-                .setups
-                .values()
-                .any(|setup| setup.spec.depends_on(spec))
+        let mut setups = self.setups.values();
+        self.users(spec).next().is_some() || setups.any(|setup| setup.spec.depends_on(spec))
     }
 
     /// Removes a claim, and marks each daemon or instance that only it used to be reset or undone.
@@ -117,22 +114,15 @@ impl Checkpoint {
 
     /// Whether any claim or setup is on the GPU.
     pub fn accounts_for(&self, gpu: &GpuUuid) -> bool {
-        self.requests()
-            .any(|request| request.gpus.contains_key(gpu))
-            || self
-                .setups
-                .values()
-                .any(|setup| setup.original.contains_key(gpu))
+        self.requests().any(|it| it.gpus.contains_key(gpu))
+            || self.setups.values().any(|it| it.original.contains_key(gpu))
     }
 
     /// Whether the instance is Aliquot's own, rather than an admin's.
     pub fn created(&self, gpu: &GpuUuid, instance: &MigPlacement) -> bool {
         self.setups.values().any(|setup| {
             matches!(&setup.spec, SetupSpec::Instance { at, .. } if at == instance)
-                && setup
-                    .original
-                    .get(gpu)
-                    .is_some_and(|original| original.no_instance)
+                && setup.original.get(gpu).is_some_and(|it| it.no_instance)
         })
     }
 

@@ -49,8 +49,8 @@ impl Events {
     pub fn new(
         client: Client,
         node: &str,
-        pods: Pods,
-        counters: Counters,
+        pods: &Pods,
+        counters: &Counters,
     ) -> (Self, impl Future<Output = ()> + use<>) {
         let reporter = Reporter {
             controller: "aliquot.dev/kubelet-plugin".into(),
@@ -62,26 +62,19 @@ impl Events {
                 // A shared recorder would fold this into an earlier event with the same reason, and
                 // so lose which GPU it is about.
                 let recorder = Recorder::new(client.clone(), reporter.clone());
-                if let Err(error) =
-                    call_api("record an event", recorder.publish(&event, &regarding)).await
-                {
-                    warn!(
-                        reason = event.reason,
-                        error = chain(&error),
-                        "dropped an event"
-                    );
+                let publish = call_api("record an event", recorder.publish(&event, &regarding));
+                if let Err(error) = publish.await.map_err(|error| chain(&error)) {
+                    warn!(reason = event.reason, error, "dropped an event");
                 }
             }
         };
-        (
-            Self {
-                node: node.into(),
-                pods,
-                counters,
-                queue,
-            },
-            write,
-        )
+        let events = Self {
+            node: node.into(),
+            pods: pods.clone(),
+            counters: counters.clone(),
+            queue,
+        };
+        (events, write)
     }
 
     pub fn record_on_node(&self, event: &Event) {
@@ -135,17 +128,13 @@ impl Event {
         match self {
             Self::GpuUnhealthy(gpu) => {
                 let why = gpu.unhealthy.as_deref().unwrap_or_default();
-                (
-                    Warning,
-                    "GPUUnhealthy",
-                    format!("{} takes no new claims: {why}", name(gpu)),
-                )
+                let note = format!("{} takes no new claims: {why}", name(gpu));
+                (Warning, "GPUUnhealthy", note)
             }
-            Self::GpuHealthy(gpu) => (
-                Normal,
-                "GPUHealthy",
-                format!("{} is healthy again", name(gpu)),
-            ),
+            Self::GpuHealthy(gpu) => {
+                let note = format!("{} is healthy again", name(gpu));
+                (Normal, "GPUHealthy", note)
+            }
             Self::GpuUsedFromOutside(gpu) => (
                 Warning,
                 "GPUUsedFromOutside",

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::pin::pin;
 use std::time::Duration;
 
-use aliquot_api::{ClaimRef, Guarded, MPS_DAEMON_LABEL};
+use aliquot_api::{ClaimRef, GrantedRequest, Guarded, MPS_DAEMON_LABEL};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::jiff::Timestamp;
@@ -102,6 +102,14 @@ impl Pods {
     }
 }
 
+impl Container {
+    /// Whether it names the claim's request, or all of the claim.
+    pub fn uses(&self, claim: &ClaimRef, request: &GrantedRequest) -> bool {
+        let is_it = |only: &String| only == request.request_name();
+        (self.claims.iter()).any(|(name, only)| *name == claim.name && only.iter().all(is_it))
+    }
+}
+
 impl Pod {
     pub fn uses(&self, claim: &ClaimRef) -> bool {
         self.namespace == claim.namespace && self.claims.contains(&claim.name)
@@ -146,11 +154,7 @@ impl Pod {
                 role,
                 has_own_shm: (spec.volume_mounts.iter().flatten())
                     .any(|mount| Path::new(&mount.mount_path) == Path::new("/dev/shm")),
-                sigterm_after: match spec
-                    .lifecycle
-                    .as_ref()
-                    .and_then(|hooks| hooks.pre_stop.as_ref())
-                {
+                sigterm_after: match spec.lifecycle.iter().find_map(|it| it.pre_stop.as_ref()) {
                     None => Some(Duration::ZERO),
                     Some(hook) => hook.sleep.as_ref().map(|sleep| seconds(sleep.seconds)),
                 },

@@ -163,12 +163,16 @@ impl InventoryCache {
     }
 }
 
+pub fn without_driver(problem: String) -> Inventory {
+    Inventory {
+        problem: Some(problem),
+        ..Inventory::default()
+    }
+}
+
 impl Parts {
     fn merged(&self) -> Inventory {
-        let mut merged = self.scan.clone().unwrap_or_else(|| Inventory {
-            problem: Some(OPENING.into()),
-            ..Inventory::default()
-        });
+        let mut merged = (self.scan.clone()).unwrap_or_else(|| without_driver(OPENING.into()));
         if self.is_stale && merged.gpus.is_empty() {
             merged.problem = Some(Inventory::HANGS.into());
         }
@@ -212,10 +216,8 @@ impl Parts {
             mig.refuse(refusal.why, refusal.is_enabled);
         }
         if gpu.reserved_memory.is_some() && mig.mode == MigMode::OnDemand {
-            mig.refuse(
-                "memory is reserved on it, which MIG mode would take away".into(),
-                false,
-            );
+            let why = "memory is reserved on it, which MIG mode would take away";
+            mig.refuse(why.into(), false);
         }
     }
 }

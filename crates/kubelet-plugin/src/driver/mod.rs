@@ -13,8 +13,11 @@ use std::time::Duration;
 use aliquot_api::{Gpu, Inventory, MigMode};
 use aliquot_gpu::{ContainerFiles, Installation, Nvml, Root};
 use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
 
+use self::inventory::without_driver;
 pub use self::inventory::{InventoryCache, MigRefusal, Outsiders, Refusal};
+use crate::args::Args;
 use crate::checkpoint::{Checkpoint, CheckpointStore};
 use crate::error::{Error, chain};
 use crate::system::calls::blocking;
@@ -43,23 +46,17 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// Each scan looks for the driver at the host's path `root` first. `watch` starts the scans.
-    pub fn new(
-        host: Root,
-        root: Option<PathBuf>,
-        no_mps: Option<String>,
-        store: CheckpointStore,
-    ) -> Self {
-        let (nvml, cache, hurry, is_released) = Default::default();
+    /// The driver counts as absent until [`watch`](Self::watch) has scanned for it.
+    pub fn new(args: &Args, no_mps: Option<String>, store: CheckpointStore) -> Self {
         Self {
-            host,
-            root,
+            host: Root::new(&args.host_root, "/"),
+            root: args.driver_root.clone(),
             no_mps,
-            nvml,
-            cache,
+            nvml: watch::Sender::default(),
+            cache: InventoryCache::default(),
             store,
-            hurry,
-            is_released,
+            hurry: Arc::default(),
+            is_released: Arc::default(),
         }
     }
 
@@ -67,17 +64,15 @@ impl Driver {
     pub async fn watch(&self) {
         loop {
             let mut scan = pin!(self.scan());
-            if tokio::time::timeout(SCAN_OVERDUE, &mut scan).await.is_err() {
+            if timeout(SCAN_OVERDUE, &mut scan).await.is_err() {
                 self.cache.mark_stale();
                 scan.await;
             }
-            let present = self.nvml.borrow().is_some();
-            let pause = if present {
-                SCAN_WHILE_PRESENT
-            } else {
-                SCAN_WHILE_ABSENT
+            let pause = match *self.nvml.borrow() {
+                Some(_) => SCAN_WHILE_PRESENT,
+                None => SCAN_WHILE_ABSENT,
             };
-            let _ = tokio::time::timeout(pause, self.hurry.notified()).await;
+            let _ = timeout(pause, self.hurry.notified()).await;
         }
     }
 
@@ -114,15 +109,9 @@ impl Driver {
 
     /// Fails with the reason while the driver is absent.
     pub fn nvml(&self) -> Result<Arc<Nvml>, Error> {
-        let problem = || {
-            self.inventory()
-                .borrow()
-                .problem
-                .clone()
-                .unwrap_or_default()
-        };
+        let problem = || self.inventory().borrow().problem.clone();
         let nvml = self.nvml.borrow().clone();
-        nvml.ok_or_else(|| Error::NoDriver(problem()))
+        nvml.ok_or_else(|| Error::NoDriver(problem().unwrap_or_default()))
     }
 
     /// Runs blocking calls to the driver on a thread of their own.
@@ -143,13 +132,7 @@ impl Driver {
             };
             let (nvml, inventory) = match found {
                 Ok((nvml, inventory)) => (Some(nvml), inventory),
-                Err(problem) => (
-                    None,
-                    Inventory {
-                        problem: Some(problem),
-                        ..Inventory::default()
-                    },
-                ),
+                Err(problem) => (None, without_driver(problem)),
             };
             driver.nvml.send_replace(nvml);
             driver.cache.set_scan(inventory);
@@ -176,12 +159,8 @@ impl Driver {
 
         // A pod stays on the node where its claim fails, so a GPU that would fail is not offered.
         let check = |gpus: &[Gpu]| {
-            ContainerFiles::for_gpus(
-                &self.host,
-                &installation,
-                &nvml,
-                gpus.iter().map(|gpu| &gpu.uuid),
-            )
+            let uuids = gpus.iter().map(|gpu| &gpu.uuid);
+            ContainerFiles::for_gpus(&self.host, &installation, &nvml, uuids)
         };
         if let Err(error) = check(&inventory.gpus) {
             inventory.problem = Some(chain(&error));

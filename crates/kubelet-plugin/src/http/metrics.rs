@@ -87,56 +87,31 @@ fn measure_gpu(gauges: &mut Gauges, gpu: &Gpu, checkpoint: &Checkpoint, usage: &
         ("uuid", gpu.uuid.to_string()),
         ("model", gpu.product_name.clone()),
     ];
-    for (name, help, value) in [
-        (
-            "gpu_healthy",
-            "Whether the GPU is healthy",
-            Some(gpu.unhealthy.is_none().into()),
-        ),
-        (
-            "gpu_used_from_outside",
-            "Whether a process that belongs to no claim runs on the GPU",
-            used.map(|_| gpu.used_from_outside.into()),
-        ),
-        (
-            "gpu_memory_bookable_bytes",
-            "The memory that claims can book",
-            Some(bytes(gpu.bookable_memory)),
-        ),
-        (
-            "gpu_memory_booked_bytes",
-            "The memory that prepared claims hold",
-            Some(bytes(memory)),
-        ),
-        (
-            "gpu_memory_used_bytes",
-            "The memory in use",
-            used.map(|used| used.memory_bytes as f64),
-        ),
-        (
-            "gpu_compute_booked_ratio",
-            "The compute that prepared claims hold",
-            Some(ratio(compute)),
-        ),
-        (
-            "gpu_compute_used_ratio",
-            "The part of the time in which kernels ran",
-            used.and_then(|used| used.compute_percent).map(ratio),
-        ),
-    ] {
-        gauges.set(name, help, &labels, value);
-    }
+    let mut set = |name, help, value: Option<f64>| gauges.set(name, help, &labels, value);
+    let help = "Whether the GPU is healthy";
+    set("gpu_healthy", help, Some(gpu.unhealthy.is_none().into()));
+    let help = "Whether a process that belongs to no claim runs on the GPU";
+    let is_used = used.map(|_| gpu.used_from_outside.into());
+    set("gpu_used_from_outside", help, is_used);
+    let help = "The memory that claims can book";
+    let bookable = bytes(gpu.bookable_memory);
+    set("gpu_memory_bookable_bytes", help, Some(bookable));
+    let help = "The memory that prepared claims hold";
+    set("gpu_memory_booked_bytes", help, Some(bytes(memory)));
+    let help = "The memory in use";
+    let memory = used.map(|used| used.memory_bytes as f64);
+    set("gpu_memory_used_bytes", help, memory);
+    let help = "The compute that prepared claims hold";
+    set("gpu_compute_booked_ratio", help, Some(ratio(compute)));
+    let help = "The part of the time in which kernels ran";
+    let compute = used.and_then(|used| used.compute_percent);
+    set("gpu_compute_used_ratio", help, compute.map(ratio));
     labels.push(("mode", mode(requests.first().copied()).into()));
     gauges.set("gpu_mode", "How the GPU is shared", &labels, 1.0);
 }
 
 fn measure_share(gauges: &mut Gauges, share: &ShareUsage) {
-    let ShareUsage {
-        claim,
-        granted,
-        used,
-        ..
-    } = share;
+    let (claim, granted, used) = (&share.claim, share.granted, share.used);
     let of_claim = [
         ("namespace", claim.namespace.clone()),
         ("claim", claim.name.clone()),
@@ -147,30 +122,19 @@ fn measure_share(gauges: &mut Gauges, share: &ShareUsage) {
         ("uuid", share.gpu.to_string()),
     ];
     let labels = [&of_claim[..], &own].concat();
-    for (name, help, value) in [
-        (
-            "claim_memory_granted_bytes",
-            "The memory that the request holds of the GPU",
-            Some(granted.memory_bytes as f64),
-        ),
-        (
-            "claim_memory_used_bytes",
-            "The memory that its processes use",
-            used.map(|used| used.memory_bytes as f64),
-        ),
-        (
-            "claim_compute_granted_ratio",
-            "The compute that the request holds of the GPU",
-            granted.compute_percent.map(ratio),
-        ),
-        (
-            "claim_compute_used_ratio",
-            "The compute that its processes use",
-            used.and_then(|used| used.compute_percent).map(ratio),
-        ),
-    ] {
-        gauges.set(name, help, &labels, value);
-    }
+    let mut set = |name, help, value: Option<f64>| gauges.set(name, help, &labels, value);
+    let help = "The memory that the request holds of the GPU";
+    let memory = granted.memory_bytes as f64;
+    set("claim_memory_granted_bytes", help, Some(memory));
+    let help = "The memory that its processes use";
+    let memory = used.map(|used| used.memory_bytes as f64);
+    set("claim_memory_used_bytes", help, memory);
+    let help = "The compute that the request holds of the GPU";
+    let compute = granted.compute_percent;
+    set("claim_compute_granted_ratio", help, compute.map(ratio));
+    let help = "The compute that its processes use";
+    let compute = used.and_then(|used| used.compute_percent);
+    set("claim_compute_used_ratio", help, compute.map(ratio));
     for pod in &share.pods {
         let own = [("pod", pod.clone()), ("UUID", share.gpu.to_string())];
         let help = "A pod and its GPU, whose UUID is labelled as in DCGM's metrics";

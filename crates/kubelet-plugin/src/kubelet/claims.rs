@@ -31,12 +31,8 @@ impl Dra {
         claims: Request<dra::Claims>,
         answer: fn(Self, ClaimUid) -> F,
     ) -> Result<HashMap<String, F::Output>, Status> {
-        let uids: Vec<_> = claims
-            .into_inner()
-            .claims
-            .into_iter()
-            .map(|claim| claim.uid)
-            .collect();
+        let claims = claims.into_inner().claims;
+        let uids: Vec<_> = claims.into_iter().map(|claim| claim.uid).collect();
         let tasks = uids
             .iter()
             .map(|uid| tokio::spawn(answer(self.clone(), ClaimUid::new(uid))));
@@ -82,19 +78,12 @@ impl Dra {
     }
 
     async fn unprepare(self, claim: ClaimUid) -> dra::UnprepareResult {
-        let error = self
-            .node
-            .claims()
-            .unprepare(&claim)
-            .await
-            .err()
-            .map(|error| chain(&error));
-        if let Some(error) = &error {
-            warn!(%claim, error, "cannot unprepare claim");
-        }
-        dra::UnprepareResult {
-            error: error.unwrap_or_default(),
-        }
+        let Err(error) = self.node.claims().unprepare(&claim).await else {
+            return dra::UnprepareResult::default();
+        };
+        let error = chain(&error);
+        warn!(%claim, error, "cannot unprepare claim");
+        dra::UnprepareResult { error }
     }
 }
 

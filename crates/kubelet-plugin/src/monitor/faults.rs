@@ -16,26 +16,9 @@ impl HealthRules {
     fn is_fatal(&self, xid: u64) -> bool {
         // For these, NVIDIA's catalogue says to restart the application, or to do nothing.
         let is_applications = matches!(xid, 8 | 11 | 13 | 25 | 31 | 32 | 39..=41 | 60 | 68..=72 | 75..=77 | 80 | 82..=86 | 88 | 89 | 94 | 96..=105 | 126..=135 | 139);
-        let is_harmless = matches!(
-            xid,
-            37 | 38
-                | 43
-                | 44
-                | 63
-                | 66
-                | 67
-                | 92
-                | 93
-                | 106
-                | 107
-                | 121
-                | 137
-                | 141
-                | 152
-                | 153
-                | 157
-                | 160..=165 | 174 | 176
-        );
+        let is_harmless = [37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 121, 137, 141]
+            .contains(&xid)
+            || matches!(xid, 152 | 153 | 157 | 160..=165 | 174 | 176);
         // XID 45 is the clean-up after another. XID 154 announces advice, which the next scan reads.
         let is_sequel = matches!(xid, 45 | 154);
         self.fatal_xids.contains(&xid)
@@ -68,26 +51,20 @@ impl Faults {
             ),
             _ => (reason, Duration::from_secs(rules.recovery_seconds.into())),
         };
-        self.0.insert(
-            gpu,
-            Fault {
-                reason,
-                backoff,
-                until: now + backoff,
-            },
-        );
+        let fault = Fault {
+            reason,
+            backoff,
+            until: now + backoff,
+        };
+        self.0.insert(gpu, fault);
     }
 
     /// The GPUs that events have made unhealthy, each with the reason, and when the next recovers.
     pub fn current(&self, now: Instant) -> (BTreeMap<GpuUuid, String>, Option<Instant>) {
         let current = self.0.iter().filter(|(_, fault)| now < fault.until);
-        let reasons = current
-            .clone()
-            .map(|(gpu, fault)| (gpu.clone(), fault.reason.clone()));
-        (
-            reasons.collect(),
-            current.map(|(_, fault)| fault.until).min(),
-        )
+        let next = current.clone().map(|(_, fault)| fault.until).min();
+        let reasons = current.map(|(gpu, fault)| (gpu.clone(), fault.reason.clone()));
+        (reasons.collect(), next)
     }
 }
 

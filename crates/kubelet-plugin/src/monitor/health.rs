@@ -25,38 +25,34 @@ const QUEUE: usize = 64;
 
 type Heard = mpsc::Sender<(GpuUuid, GpuEvent)>;
 
-pub struct Health<'a> {
-    pub rules: &'a HealthRules,
-    pub driver: &'a Driver,
-    pub counters: &'a Counters,
-}
+/// Returns only if the listener dies.
+pub async fn watch_health(
+    rules: &HealthRules,
+    driver: &Driver,
+    counters: &Counters,
+) -> anyhow::Result<()> {
+    let (heard, mut events) = mpsc::channel(QUEUE);
+    let own = driver.clone();
+    // NVML's wait blocks, so it gets a plain thread. tokio would wait for a task at shutdown.
+    thread::Builder::new()
+        .name("nvml-events".into())
+        .spawn(move || listen(&own, &heard))?;
 
-impl Health<'_> {
-    /// Returns only if the listener dies.
-    pub async fn watch(&self) -> anyhow::Result<()> {
-        let (heard, mut events) = mpsc::channel(QUEUE);
-        let driver = self.driver.clone();
-        // NVML's wait blocks, so it gets a plain thread. tokio would wait for a task at shutdown.
-        thread::Builder::new()
-            .name("nvml-events".into())
-            .spawn(move || listen(&driver, &heard))?;
-
-        let mut faults = Faults::default();
-        loop {
-            let (reasons, next) = faults.current(Instant::now());
-            self.driver.cache().set_faults(reasons);
-            tokio::select! {
-                event = events.recv() => {
-                    let (gpu, event) = event.context("the listener for the driver's events died")?;
-                    warn!(%gpu, ?event, "the driver reported an error");
-                    if let GpuEvent::Xid(xid) = event {
-                        self.counters.xid(&gpu, xid);
-                    }
-                    faults.record(self.rules, gpu, event, Instant::now());
-                    self.driver.scan_soon();
+    let mut faults = Faults::default();
+    loop {
+        let (reasons, next) = faults.current(Instant::now());
+        driver.cache().set_faults(reasons);
+        tokio::select! {
+            event = events.recv() => {
+                let (gpu, event) = event.context("the listener for the driver's events died")?;
+                warn!(%gpu, ?event, "the driver reported an error");
+                if let GpuEvent::Xid(xid) = event {
+                    counters.xid(&gpu, xid);
                 }
-                () = sleep_until(next.unwrap_or_else(Instant::now)), if next.is_some() => {}
+                faults.record(rules, gpu, event, Instant::now());
+                driver.scan_soon();
             }
+            () = sleep_until(next.unwrap_or_else(Instant::now)), if next.is_some() => {}
         }
     }
 }

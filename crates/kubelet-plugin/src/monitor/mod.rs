@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use aliquot_api::{ClaimRef, GpuUuid, Inventory};
 use tokio::sync::watch;
 
-pub use self::health::Health;
+pub use self::health::watch_health;
 pub use self::sampler::Sampler;
 use crate::checkpoint::{Checkpoint, CheckpointStore};
 use crate::cluster::events::{Event, Events};

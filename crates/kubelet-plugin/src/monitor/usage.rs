@@ -87,7 +87,9 @@ impl Measurement {
             let neighbours = checkpoint
                 .requests()
                 .filter(|r| !r.admin && r.gpus.contains_key(share.gpu));
-            let containers = containers(&pods, share.claim, share.request);
+            let containers = pods.iter().flat_map(|pod| &pod.containers);
+            let containers = containers.filter(|it| it.uses(share.claim, share.request));
+            let containers = Vec::from_iter(containers.map(|it| it.id.as_str()));
             let used = used(sample, share.request, &containers, neighbours.count() == 1);
             let last = self.shares.get(&share.id());
             let last = last.filter(|_| used.compute_percent == Some(0));
@@ -153,20 +155,6 @@ fn granted(booking: &Booking) -> Use {
         memory_bytes: booking.memory.as_mib() << 20,
         compute_percent: booking.compute.map(Percent::get),
     }
-}
-
-/// The IDs of the containers that name the request.
-fn containers<'a>(pods: &[&'a Pod], claim: &ClaimRef, request: &GrantedRequest) -> Vec<&'a str> {
-    let names_it = |(name, only): &(String, Option<String>)| {
-        *name == claim.name
-            && only
-                .as_ref()
-                .is_none_or(|only| only == request.request_name())
-    };
-    let all = pods.iter().flat_map(|pod| &pod.containers);
-    all.filter(|container| container.claims.iter().any(names_it))
-        .map(|container| container.id.as_str())
-        .collect()
 }
 
 fn used(sample: &Sample, request: &GrantedRequest, containers: &[&str], is_alone: bool) -> Use {

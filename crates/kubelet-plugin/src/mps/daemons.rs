@@ -137,11 +137,8 @@ impl Daemons {
     /// Ends the GPU work of a pod's or a container's clients. A daemon that does not answer has none.
     pub async fn terminate(&self, id: &str, cgroup: &str, clients: Clients) {
         let (socket, cgroup) = (self.dir(id).socket(), cgroup.to_owned());
-        let _ = timeout(
-            STOP_TIMEOUT,
-            ask(&socket, Command::Terminate { cgroup, clients }),
-        )
-        .await;
+        let terminate = ask(&socket, Command::Terminate { cgroup, clients });
+        let _ = timeout(STOP_TIMEOUT, terminate).await;
     }
 
     /// Restarts an idle daemon in its pod, with nothing of its clients' left. Returns whether it did.
@@ -164,14 +161,11 @@ impl Daemons {
             .or_else(already_gone);
         removed.map_err(Error::io("remove", dir.plan()))?;
         // A call that fails is fine: without a supervisor there is no daemon.
-        if timeout(STOP_TIMEOUT, ask(&dir.socket(), Command::Stop))
-            .await
-            .is_err()
-        {
-            self.deployments.delete(id).await?;
+        let stopped = timeout(STOP_TIMEOUT, ask(&dir.socket(), Command::Stop)).await;
+        self.deployments.delete(id).await?;
+        if stopped.is_err() {
             return Err(failure(id, "it does not stop".into()));
         }
-        self.deployments.delete(id).await?;
         blocking(move || dir.remove()).await
     }
 

@@ -35,11 +35,8 @@ impl Deployments {
     /// Leaves an existing Deployment as it is. If the API server refuses for good, returns its reason.
     pub async fn create(&self, deployment: &Deployment) -> Result<Option<String>, Error> {
         let create = async {
-            match self
-                .deployments
-                .create(&PostParams::default(), deployment)
-                .await
-            {
+            let params = PostParams::default();
+            match self.deployments.create(&params, deployment).await {
                 Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(None),
                 Err(kube::Error::Api(status)) if (400..429).contains(&status.code) => {
                     Ok(Some(status.message))
@@ -56,11 +53,8 @@ impl Deployments {
         let params = ListParams::default()
             .labels(MPS_DAEMON_LABEL)
             .fields(&format!("spec.nodeName={node}"));
-        let pods = call_api(
-            "list the MPS daemons' pods",
-            self.pods.list_metadata(&params),
-        )
-        .await?;
+        let list = self.pods.list_metadata(&params);
+        let pods = call_api("list the MPS daemons' pods", list).await?;
         let ids = pods
             .iter()
             .map(|pod| pod.labels()[MPS_DAEMON_LABEL].clone());
@@ -69,11 +63,8 @@ impl Deployments {
 
     pub async fn delete(&self, id: &str) -> Result<(), Error> {
         let delete = async {
-            match self
-                .deployments
-                .delete(&deployment_name(id), &DeleteParams::background())
-                .await
-            {
+            let (name, params) = (deployment_name(id), DeleteParams::background());
+            match self.deployments.delete(&name, &params).await {
                 Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
                 other => other.map(drop),
             }
@@ -113,13 +104,9 @@ fn pod_obstacle(pod: Pod) -> Option<Obstacle> {
         return Some(Obstacle::Permanent(status.message.or(status.reason)?));
     }
     let container = status.container_statuses?.into_iter().next()?;
-    if let Some(message) = container
-        .last_state
-        .and_then(|state| state.terminated?.message)
-    {
-        return Some(Obstacle::Transient(format!(
-            "its container exited: {message}"
-        )));
+    if let Some(message) = container.last_state.and_then(|it| it.terminated?.message) {
+        let reason = format!("its container exited: {message}");
+        return Some(Obstacle::Transient(reason));
     }
     let waiting = container.state?.waiting?;
     let reason = [waiting.reason, waiting.message]

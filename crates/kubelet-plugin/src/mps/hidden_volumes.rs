@@ -44,14 +44,6 @@ fn is_client(checkpoint: &Checkpoint, pod: &Pod, container: &Container) -> bool 
     let mut grants = checkpoint.grants().filter(|grant| pod.uses(&grant.claim));
     grants.any(|grant| {
         let mut requests = grant.requests.iter();
-        requests.any(|request| {
-            matches!(request.sharing, Sharing::Mps(_))
-                && container.claims.iter().any(|(claim, only)| {
-                    *claim == grant.claim.name
-                        && only
-                            .as_deref()
-                            .is_none_or(|only| only == request.request_name())
-                })
-        })
+        requests.any(|it| matches!(it.sharing, Sharing::Mps(_)) && container.uses(&grant.claim, it))
     })
 }

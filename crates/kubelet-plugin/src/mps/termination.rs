@@ -153,7 +153,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_container_is_seen_off_just_before_its_own_signal() {
+    fn each_container_is_terminated_just_before_its_own_signal() {
         let container = |(id, hook): (&str, Option<u64>)| Container {
             id: id.into(),
             sigterm_after: hook.map(Duration::from_secs),
@@ -209,7 +209,7 @@ mod tests {
     }
 
     #[test]
-    fn sidecars_are_seen_off_from_the_last_to_the_first_as_the_others_exit() {
+    fn sidecars_are_terminated_from_the_last_to_the_first_as_the_others_exit() {
         let due = |left, running: &[&str]| due(Clients::WithoutHandler, left, running);
         assert_eq!(due(20, &["first", "second", "main"]), ["main"]);
         assert_eq!(due(20, &["first", "second"]), ["second", "main"]);

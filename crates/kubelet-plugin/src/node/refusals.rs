@@ -65,9 +65,7 @@ impl<M: Machine> Refusals<M> {
                 self.edit(|changes| changes.retain(|change| !is_it(change)));
             }
             Err(Error::MigRefused { gpu, why, is_busy }) => self.edit(|changes| {
-                let earlier = changes
-                    .extract_if(.., |it| it.gpu == *gpu && is_it(it))
-                    .next();
+                let earlier = (changes.extract_if(.., |it| it.gpu == *gpu && is_it(it))).next();
                 let (since, counted) =
                     earlier.map_or((Instant::now(), false), |it| (it.since, it.why.is_some()));
                 let counts = counted || !is_busy || since.elapsed() >= BUSY_TIMEOUT;

@@ -153,10 +153,7 @@ impl<M: Machine> Setups<M> {
         };
         let spec = spec.clone();
         let keep = self.store.update(move |checkpoint| {
-            let equal = checkpoint
-                .setups
-                .values_mut()
-                .filter(|setup| setup.spec == spec);
+            let equal = checkpoint.setups.values_mut().filter(|it| it.spec == spec);
             equal.for_each(|setup| setup.undoing = false);
             Ok(())
         });

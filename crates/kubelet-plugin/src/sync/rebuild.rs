@@ -31,15 +31,12 @@ pub async fn rebuild(
     if !published.is_empty() {
         for (grant_id, grant) in grants(host, &published).await {
             if published.contains(&grant.claim.uid) {
-                let (uid, phase) = (grant.claim.uid.clone(), Phase::Prepared);
-                claims.insert(
-                    uid,
-                    Claim {
-                        grant_id,
-                        grant,
-                        phase,
-                    },
-                );
+                let claim = Claim {
+                    grant_id,
+                    grant,
+                    phase: Phase::Prepared,
+                };
+                claims.insert(claim.grant.claim.uid.clone(), claim);
             }
         }
     }
@@ -47,10 +44,8 @@ pub async fn rebuild(
     // The daemons' Deployments outlive a reboot, though the record of them does not.
     let is_recorded = |id: &str| store.read(|checkpoint| checkpoint.setups.contains_key(id));
     if let Err(error) = host.daemons.stop_all(node, |id| !is_recorded(id)).await {
-        warn!(
-            error = chain(&error),
-            "cannot look for forgotten MPS daemons"
-        );
+        let error = chain(&error);
+        warn!(error, "cannot look for forgotten MPS daemons");
     }
 
     let count = claims.len();

@@ -291,7 +291,7 @@ async fn a_daemon_that_vanishes_comes_back_and_only_its_own_claims_are_told() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_claim_whose_instance_was_lost_is_withdrawn_before_another_is_made_and_then_mended() {
+async fn a_claim_whose_instance_was_lost_is_unpublished_before_another_is_made_and_then_repaired() {
     let rig = Rig::new().await;
     let a = rig.grant_instance("a", 1, 0);
     rig.prepare(&a).await.unwrap();

@@ -5,11 +5,8 @@ use crate::node::Machine;
 
 /// Whether each GPU is reported with a daemon that cannot serve.
 fn failures(rig: &Rig) -> Vec<bool> {
-    let gpus = rig
-        .node
-        .status(rig.fake.inventory().unwrap())
-        .inventory
-        .gpus;
+    let inventory = rig.fake.inventory().unwrap();
+    let gpus = rig.node.status(inventory).inventory.gpus;
     gpus.iter().map(|gpu| gpu.mps_failure.is_some()).collect()
 }
 

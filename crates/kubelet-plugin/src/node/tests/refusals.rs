@@ -21,14 +21,8 @@ impl Rig {
     }
 
     fn mig_mode(&self) -> MigMode {
-        self.fake
-            .inventory()
-            .unwrap()
-            .gpus
-            .remove(0)
-            .mig
-            .unwrap()
-            .mode
+        let gpu = self.fake.inventory().unwrap().gpus.remove(0);
+        gpu.mig.unwrap().mode
     }
 
     fn refused(&self) -> Vec<String> {
@@ -78,7 +72,7 @@ async fn the_tries_end_when_an_admin_reserves_memory_on_the_gpu() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_grant_that_was_given_up_is_never_prepared() {
+async fn a_grant_that_was_refused_is_never_prepared() {
     let rig = Rig::new().await;
     rig.fake.notes().refuses_to_make = true;
     let claim = rig.grant_instance("a", 1, 0);

@@ -3,7 +3,7 @@
 use super::rig::{LINGER, Rig, mps};
 
 #[tokio::test(start_paused = true)]
-async fn a_daemon_starts_afresh_once_its_last_claim_has_left() {
+async fn a_daemon_is_reset_once_its_last_claim_has_left() {
     let rig = Rig::new().await;
     let first = rig.prepared("a", &[0], "1Gi", mps()).await;
     let second = rig.prepared("b", &[0], "1Gi", mps()).await;
@@ -33,7 +33,7 @@ async fn a_restart_of_the_plugin_does_not_skip_that() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_daemon_that_cannot_start_afresh_is_replaced() {
+async fn a_daemon_that_cannot_be_reset_is_replaced() {
     let rig = Rig::new().await;
     rig.fake.notes().resets_fail = true;
     let first = rig.prepared("a", &[0], "1Gi", mps()).await;

@@ -71,21 +71,15 @@ impl Rig {
             "claim": {"namespace": "a", "name": name, "uid": name},
             "requests": [request],
         });
-        self.fake
-            .notes()
-            .ledger
-            .insert(GrantId::new(name), serde_json::from_value(grant).unwrap());
+        let grant = serde_json::from_value(grant).unwrap();
+        self.fake.notes().ledger.insert(GrantId::new(name), grant);
         self.node.set_grants(self.fake.notes().ledger.clone());
         ClaimUid::new(name)
     }
 
     pub fn release(&self, claim: &ClaimUid) {
-        self.fake
-            .notes()
-            .ledger
-            .get_mut(&GrantId::new(claim.as_str()))
-            .unwrap()
-            .releasing = true;
+        let id = GrantId::new(claim.as_str());
+        self.fake.notes().ledger.get_mut(&id).unwrap().releasing = true;
         self.node.set_grants(self.fake.notes().ledger.clone());
     }
 
@@ -119,12 +113,7 @@ impl Rig {
     }
 
     pub fn shm_sizes(&self) -> Vec<Bytes> {
-        self.fake
-            .notes()
-            .applied
-            .values()
-            .map(|(_, size)| *size)
-            .collect()
+        Vec::from_iter(self.fake.notes().applied.values().map(|(_, size)| *size))
     }
 
     pub fn acknowledged(&self) -> usize {
@@ -133,11 +122,7 @@ impl Rig {
 
     pub fn holds_nothing(&self) -> bool {
         let notes = self.fake.notes();
-        notes.applied.is_empty()
-            && notes.published.is_empty()
-            && self
-                .node
-                .store
-                .read(|checkpoint| *checkpoint == Default::default())
+        let is_blank = self.node.store.read(|it| *it == Default::default());
+        is_blank && notes.applied.is_empty() && notes.published.is_empty()
     }
 }
