@@ -1,4 +1,5 @@
-# The recipes are thin; the work is in e2e/cluster and deploy/release. docs/local-cluster.md lists the variables.
+# The recipes are thin; the work is in e2e/cluster and deploy/release. docs/contributing/local-cluster.md lists
+# the variables.
 
 MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := help

@@ -31,7 +31,8 @@ impl Page {
     }
 
     fn all() -> Vec<Self> {
-        let files = ["", "docs"].into_iter().flat_map(|dir| {
+        let dirs = ["", "docs", "docs/contributing"];
+        let files = dirs.into_iter().flat_map(|dir| {
             let entries = fs::read_dir(Path::new(ROOT).join(dir)).expect("it is a directory");
             entries.map(move |entry| Path::new(dir).join(entry.expect("it is listed").file_name()))
         });
