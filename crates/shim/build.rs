@@ -11,7 +11,8 @@ fn main() {
     let library = [
         "--crate-name=aliquot_shim",
         "--crate-type=cdylib",
-        // Nothing left undefined, and no other library can interpose on the shim's own references.
+        // No symbol may stay undefined, and no other library can interpose on the shim's own
+        // references.
         "-Clink-arg=-Wl,-z,defs,-Bsymbolic,-soname,libaliquot_shim.so",
     ];
     let program = [

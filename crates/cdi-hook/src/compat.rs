@@ -12,11 +12,11 @@ use crate::image;
 
 const DIR: &str = "/usr/local/cuda/compat";
 
-/// NVIDIA's package has about ten files, of up to 100 MiB.
+/// These limits are generous: NVIDIA's package has about ten files, of up to 100 MiB.
 const MOST_FILES: usize = 100;
 const MOST_BYTES: u64 = 512 << 20;
 
-/// What a compat `libcuda` may say of itself.
+/// The ELF note in which a compat `libcuda` may describe itself.
 #[derive(Deserialize)]
 struct Note {
     /// The major versions of the drivers that it runs on.
@@ -40,7 +40,7 @@ pub fn libraries(driver: &Version) -> BTreeMap<String, PathBuf> {
     }
 }
 
-/// That of a file named like `libcuda.so.580.95.05`.
+/// The version in the name of a file such as `libcuda.so.580.95.05`.
 fn version(file: &Path) -> Option<Version> {
     let version = file.file_name()?.to_str()?.strip_prefix("libcuda.so.")?;
     version.contains('.').then(|| Version::new(version))
@@ -59,7 +59,7 @@ fn suits(file: &Path, version: &Version, driver: &Version) -> bool {
     }
 }
 
-/// It is the image's own text, and becomes a file's name.
+/// The library's SONAME. It is checked, because it comes from the image and becomes a file's name.
 fn soname(file: &Path) -> Option<String> {
     let soname = open(file)?.soname().ok()??;
     (soname.starts_with("lib") && !soname.contains('/') && soname.len() <= 255).then_some(soname)

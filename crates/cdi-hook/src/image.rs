@@ -1,7 +1,7 @@
 //! Reading and writing the image's files, once it is this process's root.
 //!
-//! An image may have anything at any path. Where that is not what belongs there, it is left alone,
-//! and the container still finds the driver in the loader's default directories.
+//! An image may have anything at any path. A file of an unexpected kind is left alone, and the
+//! container still finds the driver in the loader's default directories.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -29,7 +29,7 @@ pub fn read(path: impl AsRef<Path>) -> Option<Vec<u8>> {
 
 /// Changes files that the container will see.
 pub struct Editor {
-    /// Removing one of these would undo the container's mount on it.
+    /// These paths are never replaced, because removing one would undo the container's mount on it.
     mount_points: BTreeSet<PathBuf>,
 }
 

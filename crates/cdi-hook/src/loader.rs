@@ -41,7 +41,8 @@ fn choose(request: &HookArgs) -> BTreeMap<String, PathBuf> {
     libraries
 }
 
-/// Keeps every other entry, also one that only a single run of `ldconfig DIR` has added.
+/// Adds `libraries` to the cache. Every other entry is kept, even one that only an earlier run of
+/// `ldconfig DIR` added.
 fn update_cache(editor: &Editor, libraries: &BTreeMap<String, PathBuf>) -> Result<()> {
     let cache = match Path::new(CACHE).exists() {
         true => image::read(CACHE).and_then(|file| LoaderCache::parse(&file)),
@@ -56,7 +57,7 @@ fn update_cache(editor: &Editor, libraries: &BTreeMap<String, PathBuf>) -> Resul
     editor.write(CACHE, cache.to_bytes())
 }
 
-/// So that the choice still stands once the container has run `ldconfig`, as `apt install` does.
+/// Keeps the chosen libraries in use after the container runs `ldconfig`, as `apt install` does.
 fn configure_ldconfig(editor: &Editor) -> Result<()> {
     let first = format!("{LINKS_DIR}\n");
     let config = image::read(CONFIG).unwrap_or_default();

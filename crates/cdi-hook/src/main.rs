@@ -29,7 +29,8 @@ use crate::oci::Container;
 
 const EGL_PROFILE: &str = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf";
 
-/// The hook runs outside the pod's cgroup, and the image's files say how much of them there is to read.
+/// The hook limits its own memory, because it runs outside the pod's cgroup and the image decides
+/// how much there is to read.
 const MOST_MEMORY: Option<u64> = Some(256 << 20);
 
 fn main() -> Result<()> {
@@ -76,7 +77,8 @@ fn enter(root: &Path) -> Result<()> {
     entered.with_context(|| format!("cannot enter {}", root.display()))
 }
 
-/// Without it, EGL and Vulkan also list the GPUs that the container cannot open.
+/// The profile that hides other GPUs. Without it, EGL and Vulkan also list those that the container
+/// cannot open.
 fn egl_profile(minors: &BTreeSet<u64>) -> String {
     let bits = minors.range(..64).map(|minor| 1_u64 << minor);
     let setting = format!(r#"["EGLVisibleDGPUDevices",{:#x}]"#, bits.sum::<u64>());

@@ -14,11 +14,11 @@ pub struct Container {
     pub root: PathBuf,
     /// Whether its cgroup lets it open any device, as a privileged container's does.
     pub has_every_device: bool,
-    /// Where in it something is mounted.
+    /// The container's mount points.
     pub mounts: Vec<PathBuf>,
-    /// The host's path of what it has at `/dev/shm`.
+    /// The host's path of the directory that is mounted at `/dev/shm`.
     pub shm: Option<PathBuf>,
-    /// One for each GPU request that it names.
+    /// The hook's arguments, once for each GPU request that the container names.
     pub requests: Vec<HookArgs>,
 }
 
@@ -67,7 +67,8 @@ impl Container {
     }
 }
 
-/// A rule that names no major is for all. Every container has some that allow only `mknod`.
+/// A rule without a major number covers all devices. Every container has some of those that allow
+/// only `mknod`.
 fn allows_every_device(rule: &Value) -> bool {
     rule["allow"] == true
         && rule["major"].as_i64().is_none_or(|major| major < 0)

@@ -30,7 +30,8 @@ pub fn close_others(gpus: impl Iterator<Item = u64>, capabilities: &[&DeviceNode
             MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_NODEV,
         )?;
     }
-    // Instances come and go, so there is room for no others than its own.
+    // Other instances come and go, so the directory becomes a read-only one with only the
+    // container's own.
     if !capabilities.is_empty() {
         let (dir, tmpfs) = (DeviceNode::CAPABILITIES_DIR, Some("tmpfs"));
         fs::create_dir_all(dir)?;

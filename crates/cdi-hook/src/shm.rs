@@ -14,7 +14,8 @@ use rustix::io::Errno;
 use rustix::mount::{FsPickFlags, fsconfig_reconfigure, fsconfig_set_string, fspick};
 use rustix::system::sysinfo;
 
-/// The parts of the pod's earlier containers, by request. Only the host's root can write this attribute.
+/// This attribute records the sizes that the pod's earlier containers added, by request. Only the
+/// host's root can write it.
 const PARTS: &str = "trusted.aliquot.shm-parts";
 
 /// The most that Linux stores in an attribute.
@@ -42,20 +43,20 @@ pub fn resize(source: &Path, part: &ShmPart) -> Result<()> {
         Err(error) => return Err(error.into()),
     }
 
-    // A pod with no memory limit must not sink the node.
+    // The size is capped, so that a pod with no memory limit cannot exhaust the node's memory.
     let half_the_ram = Bytes::floor(sysinfo().totalram / 2);
     let size = parts.into_values().sum::<Bytes>().min(half_the_ram);
     let tmpfs = fspick(CWD, source, FsPickFlags::FSPICK_CLOEXEC)?;
     fsconfig_set_string(&tmpfs, "size", format!("{}m", size.as_mib()))?;
     match fsconfig_reconfigure(&tmpfs) {
-        // It holds more than that already.
+        // `EINVAL` means that the tmpfs already holds more than the new size.
         Ok(()) | Err(Errno::INVAL) => Ok(()),
         Err(error) => Err(error.into()),
     }
 }
 
-/// containerd's is `<sandbox ID>/shm`, and CRI-O's `<sandbox ID>/userdata/shm`. No name that a pod
-/// chooses is as long as an ID.
+/// Whether the runtime made this directory. containerd's is `<sandbox ID>/shm`, and CRI-O's is
+/// `<sandbox ID>/userdata/shm`. No name that a pod chooses is as long as an ID.
 fn is_the_runtimes(source: &Path) -> bool {
     let is_id = |name: &str| name.len() == 64 && name.bytes().all(|b| b.is_ascii_hexdigit());
     let names = Vec::from_iter(

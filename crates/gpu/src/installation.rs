@@ -17,8 +17,8 @@ pub(crate) const MPS_SERVER: &str = "nvidia-cuda-mps-server";
 
 const EGL_PREFIX: &str = "libnvidia-egl-";
 
-/// The GPU Operator's, GKE's, and the host's own. The host's comes last, because a node that has
-/// one of the others may also have the remains of an earlier installation.
+/// The driver roots of the GPU Operator, GKE and the host. The host's comes last, because a node
+/// that has one of the others may also have the remains of an earlier installation.
 const ROOTS: [&str; 3] = ["/run/nvidia/driver", "/home/kubernetes/bin/nvidia", "/"];
 
 const PROGRAM_DIRS: [&str; 7] = [
@@ -71,7 +71,7 @@ fn cached_dirs(root: &Root) -> Option<Vec<PathBuf>> {
 pub struct Installation {
     pub(crate) root: Root,
     pub(crate) version: Version,
-    /// By SONAME, the name under which programs look for each.
+    /// The libraries by SONAME, the name under which programs look for each.
     pub(crate) libraries: BTreeMap<String, Root>,
 }
 

@@ -21,7 +21,8 @@ pub(crate) struct Kernel<'a> {
 }
 
 impl Kernel<'_> {
-    /// Loads the module first if need be. Until some CUDA program has run, a plain host has not.
+    /// Loads `nvidia-uvm` first if need be, since a plain host loads it only for the first CUDA
+    /// program.
     pub fn uvm_major(&self) -> Result<u64, Error> {
         self.major(UVM).or_else(|_| {
             self.load(UVM)?;
@@ -71,7 +72,7 @@ impl Kernel<'_> {
         })
     }
 
-    /// Only the root's own `modprobe` knows its modules' places, names and options.
+    /// Runs the root's own `modprobe`, because only that knows its modules' places, names and options.
     #[expect(unsafe_code, reason = "Command has no stable way to change the root")]
     fn load(&self, module: &str) -> Result<(), Error> {
         let root = self.root_with(MODPROBE);

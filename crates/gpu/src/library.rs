@@ -1,4 +1,4 @@
-//! What a shared library says of itself.
+//! Reads a shared library's SONAME and notes from its file.
 
 use std::fs::File;
 

@@ -15,7 +15,7 @@ const OLD_MAGIC: &[u8] = b"ld.so-1.7.0";
 const EXTENSION_MAGIC: u32 = 0xeaa4_2174;
 const HWCAPS_SECTION: u32 = 1;
 
-/// What an entry says of a library for this processor.
+/// The flags of an entry for a library that this processor can run.
 const NATIVE: u32 = if cfg!(target_arch = "aarch64") {
     0x0a03
 } else {
@@ -24,7 +24,7 @@ const NATIVE: u32 = if cfg!(target_arch = "aarch64") {
 
 #[derive(Debug, Default)]
 pub struct LoaderCache {
-    /// In the loader's order, which its binary search depends on.
+    /// The entries are in the loader's order, which its binary search depends on.
     entries: Vec<Entry>,
     /// The `glibc-hwcaps` directories, such as `x86-64-v3`, that entries refer to by index.
     hwcaps: Vec<String>,
@@ -40,7 +40,7 @@ struct Entry {
 }
 
 impl LoaderCache {
-    /// The most that a file, or the text in it, may take. A desktop's is under 1 MiB.
+    /// The largest that a cache, or the text in it, may be. A desktop's cache is under 1 MiB.
     pub const MOST_BYTES: usize = 16 << 20;
 
     /// `None` if the file is damaged, or in a format that glibc no longer writes.
@@ -50,7 +50,7 @@ impl LoaderCache {
             false => 0,
         };
         let table = file.get(start..).filter(|table| table.starts_with(MAGIC))?;
-        // Any number of entries could point to one long string.
+        // The text is counted, because any number of entries could point to one long string.
         let mut budget = Self::MOST_BYTES;
         let mut string = |at| {
             let text = CStr::from_bytes_until_nul(table.get(at..)?).ok()?;
@@ -116,7 +116,7 @@ impl LoaderCache {
         let extension_at = narrow(strings_at + strings.len());
         let (count, size) = (narrow(self.entries.len()), narrow(strings.len()));
         let header = [count, size, 0, extension_at, 0, 0, 0];
-        // It has one section, which lies right after these six words.
+        // The extension has one section, which lies right after these six words.
         let (section_at, section_size) = (extension_at + 24, narrow(4 * hwcaps.len()));
         let extension = [
             EXTENSION_MAGIC,

@@ -20,8 +20,8 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 #[derive(Debug)]
 pub struct Programs {
     driver: Installation,
-    /// Links to the driver's files alone. Their own directory may hold the host's libc too, which
-    /// would not match this container's loader.
+    /// A directory of links to the driver's files and no others. Their own directory may hold the
+    /// host's libc too, which would not match this container's loader.
     links: TempDir,
 }
 
@@ -29,7 +29,7 @@ impl Programs {
     pub fn new(driver: Installation) -> Result<Self, Error> {
         let link = || -> io::Result<TempDir> {
             let links = tempfile::tempdir()?;
-            // An MPS server runs as its clients' user.
+            // Every user may read the links, because an MPS server runs as its clients' user.
             fs::set_permissions(&links, fs::Permissions::from_mode(0o755))?;
             for (soname, library) in &driver.libraries {
                 symlink(library.local(), links.path().join(soname))?;
@@ -67,7 +67,7 @@ pub(crate) async fn run(mut command: Command, label: &str, input: &str) -> Resul
     let finish = async {
         let mut child = command.stdin(Stdio::piped()).spawn()?;
         if let Some(mut stdin) = child.stdin.take() {
-            // A program that exits without reading explains itself better than a broken pipe does.
+            // A broken pipe is ignored, because the program's own output explains more.
             let _ = stdin.write_all(input.as_bytes()).await;
         }
         child.wait_with_output().await

@@ -10,8 +10,8 @@ use core::fmt;
 pub const GPUS_DIR: &str = "/run/aliquot/gpus";
 /// An empty file: the container may use the GPU without limits.
 pub const WHOLE: &str = "whole";
-/// Starts the name of an empty file, which ends in the share's ID. Where two requests' files have
-/// the same path the later hides the earlier, so these are how the library learns that there are two.
+/// The prefix of an empty file's name, which ends in the share's ID. Where two requests' files have the
+/// same path the later hides the earlier, so these files are how the library learns that there are two.
 pub const SHARE: &str = "share.";
 /// Read-only [`Limits`].
 pub const LIMITS: &str = "limits";
@@ -23,17 +23,17 @@ pub const NEIGHBOURS: &str = "neighbours";
 /// A new ledger is this many zeros.
 pub const LEDGER_BYTES: usize = 32 << 10;
 
-/// Where a container finds its MPS daemon. Short, because the daemon dies silently on a pipe
-/// directory longer than 87 bytes. Not NVIDIA's default, which other tools mount into every GPU
-/// container.
+/// Where a container finds its MPS daemon. The path is short, because the daemon dies silently on a
+/// pipe directory longer than 87 bytes. It is not NVIDIA's default, which other tools mount into
+/// every GPU container.
 pub const MPS_PIPE_DIR: &str = "/run/aliquot/mps/pipe";
 
 /// What one share may use of one GPU. Sizes are in bytes. As text, it is `key=number` lines.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Limits {
-    /// Tells the share from its neighbours.
+    /// An ID that is unique among the GPU's shares.
     pub id: u64,
-    /// For all of the share's processes together.
+    /// The limit for all of the share's processes together.
     pub memory: u64,
     /// All of the GPU's memory that can be booked, of which a container's limit may be a part.
     pub bookable: Option<u64>,

@@ -74,7 +74,7 @@ impl Mount {
 /// Makes and removes the directory of one GPU's shares. A container can make its ledger grow, so on a
 /// node this is a small file system of its own. Both methods can run twice.
 pub trait Directories: fmt::Debug + Send + Sync {
-    /// The directory exists already, and is empty the first time.
+    /// Limits the size of `dir`, which exists already, and is empty the first time.
     fn bound(&self, dir: &Path) -> io::Result<()>;
     fn remove(&self, dir: &Path) -> io::Result<()>;
 }
@@ -83,7 +83,7 @@ pub trait Directories: fmt::Debug + Send + Sync {
 #[derive(Debug)]
 pub struct Shim {
     library_dir: PathBuf,
-    /// Locked so that a GPU's directory is not removed as empty while a share is being added.
+    /// This is locked so that a GPU's directory is not removed as empty while a share is being added.
     shares_dir: Mutex<PathBuf>,
     directories: Box<dyn Directories>,
 }
@@ -148,7 +148,7 @@ impl Shim {
     ) -> Result<Vec<Mount>, Error> {
         let shares_dir = (self.shares_dir.lock()).unwrap_or_else(PoisonError::into_inner);
         let dir = shares_dir.join(gpu);
-        // Ledgers are open to every user, so the host's own are stopped above them.
+        // Ledgers are open to every user, so the directory above them keeps the host's users out.
         (DirBuilder::new().recursive(true).mode(0o700).create(&dir))
             .and_then(|()| self.directories.bound(&dir))
             .and_then(|()| fs::set_permissions(&dir, Permissions::from_mode(0o755)))
@@ -194,7 +194,7 @@ impl Shim {
                 let dir = gpu?.path();
                 for file in fs::read_dir(&dir)? {
                     let file = file?;
-                    // A write that was cut off leaves its name behind a dot.
+                    // A write that was cut off leaves a temporary file, whose name starts with a dot.
                     let name = file.file_name().to_string_lossy().into_owned();
                     if name.trim_start_matches('.').starts_with(&prefix) {
                         fs::remove_file(file.path())?;
@@ -220,7 +220,7 @@ fn remove_if_empty(dir: &Path) -> io::Result<()> {
     }
 }
 
-/// The file appears whole, as a new inode.
+/// Writes atomically and to a new inode, so that no reader sees half of a file.
 fn write(path: &Path, content: &[u8], mode: u32) -> Result<(), Error> {
     let write = || {
         let mut file = AtomicWriteFile::open(path)?;

@@ -5,8 +5,8 @@
 
 use core::ffi::CStr;
 
-/// Beside the lists that name it. If something is mounted over `/run`, the library still loads, finds
-/// no limits, and refuses.
+/// The library is in `/etc`, like the preload lists that name it. So if something is mounted over
+/// `/run`, it still loads, finds no limits, and refuses.
 pub const LIBRARY_PATH: &CStr = c"/etc/aliquot/libaliquot_shim.so";
 
 /// Unlike `LD_PRELOAD`, these survive a cleared environment, and musl ignores them. Nix builds its

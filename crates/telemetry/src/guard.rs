@@ -101,7 +101,7 @@ impl Guard {
     }
 }
 
-/// A token in Aliquot's own header must be one that is good for nothing else.
+/// A token in Aliquot's own header must have Aliquot as its audience, so it is good for nothing else.
 fn question(request: &Parts) -> Option<Question<'_>> {
     let header = |name: &str| request.headers.get(name)?.to_str().ok();
     let (token, audience) = match header(TOKEN_HEADER) {

@@ -1,7 +1,7 @@
 //! The probes and the metrics endpoint that both programs serve.
 //!
-//! A probe tells of the program's real work: it is live while its main loop turns, and ready while
-//! it could do its job. Anyone may ask a probe. Every other path is behind the [`Guard`].
+//! A probe reflects the program's real work: it is live while its main loop turns, and ready while
+//! it could do its job. Anyone may call a probe. Every other path is behind the [`Guard`].
 #![forbid(unsafe_code)]
 
 mod guard;
@@ -24,13 +24,13 @@ use prometheus_client::registry::Registry;
 pub use self::guard::{Guard, Refusal};
 pub use self::server::{listen, serve};
 
-/// The same as `/metrics`, for a token that is sent to every node. The right to get `/metrics`
-/// would also open the API server's.
+/// This path serves the same as `/metrics`. It is for a token that is sent to every node, since the
+/// right to get `/metrics` would also open the API server's metrics.
 const OWN_METRICS: &str = "/metrics/aliquot";
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// What a program says of itself. An error is the reason, which the kubelet puts in an event.
+/// A program's probes and metrics. A probe's error is the reason, which the kubelet puts in an event.
 pub trait Subject: Send + Sync + 'static {
     fn is_live(&self) -> impl Future<Output = Result<(), String>> + Send;
 
@@ -69,7 +69,7 @@ pub fn routes<S: Subject>(subject: Arc<S>, own: Router, client: Client) -> Route
         )
 }
 
-/// For seconds, from 1 ms to over four minutes.
+/// A histogram of seconds, from 1 ms to over four minutes.
 pub fn durations() -> Histogram {
     Histogram::new(exponential_buckets(0.001, 2.0, 19))
 }

@@ -9,7 +9,7 @@ use ring::digest::{Context, SHA256};
 
 use crate::review::Question;
 
-/// As long as the kubelet trusts a TokenReview.
+/// A pass is trusted for as long as the kubelet trusts a TokenReview.
 const FRESH: Duration = Duration::from_secs(120);
 
 /// While the API server is away, a pass is renewed by `RETRY` at a time, until it is this old.
@@ -42,7 +42,7 @@ impl From<Question<'_>> for Key {
 #[derive(Debug, PartialEq)]
 pub enum Standing {
     Valid,
-    /// It was allowed, but has to be reviewed again.
+    /// The token was allowed, but has to be reviewed again.
     Lapsed,
     Unknown,
 }
@@ -78,7 +78,7 @@ impl Passes {
         self.0.remove(&key);
     }
 
-    /// For when the API server has not answered. Returns whether the key has a valid pass now.
+    /// Call this when the API server has not answered. Returns whether the key has a valid pass now.
     pub fn extend(&mut self, key: Key, now: Instant) -> bool {
         if let Some(pass) = self.0.get_mut(&key) {
             pass.lapses = now + RETRY;

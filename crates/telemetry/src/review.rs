@@ -1,4 +1,4 @@
-//! Asks the API server whose a token is, and whether that user may get a path.
+//! Asks the API server which user a token belongs to, and whether that user may get a path.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use tracing::warn;
 
 use crate::guard::Refusal;
 
-/// Less than the CLI waits for a plugin, so that it gets to show the reason.
+/// This is less than the CLI waits for a plugin, so that the CLI can show the reason.
 const PATIENCE: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy)]

@@ -52,7 +52,8 @@ pub async fn serve(mut listener: TcpListener, routes: Router) -> io::Result<()> 
         let (stream, from) = Listener::accept(&mut listener).await;
         while tasks.try_join_next().is_some() {}
         open.retain(|(_, task)| !task.is_finished());
-        // Refusing the newcomer instead would let anyone shut the kubelet's probes out.
+        // An old connection is dropped, because refusing the new one would let anyone shut the
+        // kubelet's probes out.
         if open.len() >= MOST_CONNECTIONS {
             open.remove(oldest_of_the_busiest(&open)).1.abort();
         }
@@ -63,7 +64,7 @@ pub async fn serve(mut listener: TcpListener, routes: Router) -> io::Result<()> 
     }
 }
 
-/// Kubernetes' own components do the same when they are given no certificate.
+/// Makes a self-signed certificate, as Kubernetes' own components do when they are given none.
 async fn self_signed() -> io::Result<TlsAcceptor> {
     let made = rcgen::generate_simple_self_signed(["aliquot".into()]).map_err(io::Error::other)?;
     let (certificate, key) = (made.cert.der().to_vec(), made.signing_key.serialize_der());
@@ -103,7 +104,7 @@ async fn accept(
     }
 }
 
-/// With this, the programs hold one copy of the HTTP server's code for both kinds of stream.
+/// This trait lets the programs hold one copy of the HTTP server's code for both kinds of stream.
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}

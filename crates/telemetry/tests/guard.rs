@@ -122,7 +122,7 @@ impl Program {
     }
 }
 
-/// The clock runs otherwise, since a paused one would time the calls on real sockets out.
+/// The clock is paused only here, since a paused clock would time the calls on real sockets out.
 async fn let_passes_lapse() {
     tokio::time::pause();
     tokio::time::advance(Duration::from_secs(121)).await;

@@ -8,7 +8,7 @@ use aliquot_gpu::LoaderCache;
 
 use crate::image::{COMPILER, CUDA, HOOK, Image, mounted, tool};
 
-/// Their order in the cache is not the alphabet's.
+/// The cache orders these names differently from the alphabet.
 const NEIGHBOURS: [&str; 8] = [
     "libcuda.so.10",
     "libcuda.so.0",
@@ -77,7 +77,7 @@ fn glibc_2_17_reads_a_cache_made_from_nothing() {
     )));
     let image = image.with_driver();
     image.run_hook("580.95.05");
-    // It does not search Debian's directories by default.
+    // This loader does not search Debian's directories by default.
     fs::create_dir(image.path("/lib64")).unwrap();
     fs::copy(image.path("/libc.so.6"), image.path("/lib64/libc.so.6")).unwrap();
     fs::write(image.path("/etc/ld.so.preload"), CUDA).unwrap();

@@ -15,14 +15,14 @@ fn image_with_compat(note: Option<&str>) -> Image {
     image
 }
 
-/// As vLLM's did.
+/// An image whose loader cache already names the compat library, as vLLM's did.
 fn image_that_caches_compat(note: Option<&str>) -> Image {
     let image = image_with_compat(note);
     image.sh("echo /usr/local/cuda/compat >/etc/ld.so.conf.d/00-compat.conf; /sbin/ldconfig");
     image.with_driver()
 }
 
-/// Whether it is the image's own, by every way that a program has of asking.
+/// Whether a program gets the image's own `libcuda`, by every way that it has of asking.
 #[track_caller]
 fn uses_compat(image: &Image) -> bool {
     let look = || {

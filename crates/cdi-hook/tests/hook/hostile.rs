@@ -65,7 +65,7 @@ fn nothing_in_a_files_place_stops_the_container() {
             let image = Image::debian().with_driver();
             replace(&image, path, command);
             image.run_hook("580.95.05");
-            // The loader itself would wait for a FIFO.
+            // The FIFO is removed now, because the loader itself would block on it.
             if command.starts_with("mkfifo") && path == "/etc/ld.so.cache" {
                 fs::remove_file(image.path(path)).unwrap();
             }

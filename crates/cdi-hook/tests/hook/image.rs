@@ -36,7 +36,7 @@ pub fn mounted(name: &str) -> String {
 pub struct Image(TempDir);
 
 impl Image {
-    /// With glibc, `ldconfig` and a shell.
+    /// An image with glibc, `ldconfig` and a shell.
     pub fn debian() -> Self {
         Self::copy_of(&tool("roots/shell"))
     }

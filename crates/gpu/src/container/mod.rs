@@ -22,17 +22,17 @@ use crate::{Error, Installation, Nvml, Root};
 pub struct ContainerFiles {
     pub devices: Vec<DeviceNode>,
     pub mounts: Vec<FileMount>,
-    /// `NAME=value`.
+    /// Variables, each as `NAME=value`.
     pub env: Vec<String>,
     pub hooks: Vec<Hook>,
-    /// For `aliquot-cdi-hook` to add.
+    /// What `aliquot-cdi-hook` is to add to the size of the pod's `/dev/shm`.
     pub shm: Option<ShmPart>,
 }
 
 /// What one request adds to the size of its pod's `/dev/shm`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ShmPart {
-    /// Tells it from the pod's other requests.
+    /// A name that is unique among the pod's requests.
     pub request: String,
     pub size: Bytes,
 }
@@ -42,16 +42,17 @@ pub struct ShmPart {
 pub struct Hook {
     pub stage: Stage,
     pub path: PathBuf,
-    /// Without the program's name.
+    /// The arguments, without the program's name.
     pub args: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Stage {
-    /// On the host, once the container has its mounts. The path is the host's.
+    /// The hook runs on the host, once the container has its mounts. Its path is the host's.
     CreateRuntime,
-    /// In the container, as its user, just before its program. The path is the container's.
+    /// The hook runs in the container, as its user, just before its program. Its path is the
+    /// container's.
     StartContainer,
 }
 
@@ -67,7 +68,7 @@ pub struct HookArgs {
     pub libraries: Vec<String>,
     /// The device minors of the request's GPUs.
     pub gpus: BTreeSet<u64>,
-    /// Those of all of the node's.
+    /// The device minors of all of the node's GPUs.
     pub node_gpus: BTreeSet<u64>,
     /// The nodes that open the request's MIG instances.
     pub capabilities: Vec<DeviceNode>,
@@ -90,7 +91,7 @@ impl ContainerFiles {
             env: vec![
                 // Triton would otherwise run `ldconfig`, which not every image has.
                 "TRITON_LIBCUDA_PATH=/usr/lib64".into(),
-                // Or NVIDIA's runtime would add the GPUs that the image names, which is usually all.
+                // Without this, NVIDIA's runtime would add the GPUs that the image names, usually all.
                 "NVIDIA_VISIBLE_DEVICES=void".into(),
             ],
             ..Self::default()
@@ -107,7 +108,7 @@ impl ContainerFiles {
         at: &MigPlacement,
     ) -> Result<(), Error> {
         let (minor, ids) = (nvml.minor_number(gpu)?, nvml.instance_ids(gpu, at)?);
-        // Only such a profile can draw.
+        // Only a profile with `gfx` in its name can draw graphics.
         if !at.profile.contains("gfx") {
             self.devices.retain(|node| !node.is_drm());
         }
@@ -115,8 +116,8 @@ impl ContainerFiles {
         Ok(())
     }
 
-    /// Has the runtime run `aliquot-cdi-hook`, which the host has at `program`. This comes after
-    /// the last device.
+    /// Makes the runtime run `aliquot-cdi-hook`, which the host has at `program`. Call this after
+    /// the last device has been added.
     pub fn add_cdi_hook(&mut self, host: &Root, driver: &Installation, program: &Path) {
         let [library_dir, _] = mounts::library_dirs();
         let gpus = self.devices.iter().filter(|node| node.is_gpu());

@@ -17,7 +17,7 @@ const PROGRAMS: [&str; 7] = [
     "nvidia-imex-ctl",
 ];
 
-/// Further names under which programs link or load a library, and its SONAME.
+/// Further names under which programs link or load a library, each with the library's SONAME.
 const ALIASES: [(&str, &str); 6] = [
     ("libcuda.so", CUDA),
     ("libnvidia-ml.so", "libnvidia-ml.so.1"),
@@ -33,8 +33,8 @@ const BACKENDS: [(&str, &str); 2] = [
     ("vdpau/libvdpau_nvidia.so.1", "libvdpau_nvidia.so.1"),
 ];
 
-/// What leads the image's own Vulkan, OpenCL and EGL loaders to the driver, and OptiX's data. Each
-/// is below the first directory in a container, and below one of [`CONFIG_DIRS`] on the host.
+/// The files that lead the image's own Vulkan, OpenCL and EGL loaders to the driver, and OptiX's data.
+/// Each is below the first directory in a container, and below one of [`CONFIG_DIRS`] on the host.
 const CONFIGS: [(&str, &str); 12] = [
     ("/etc", "vulkan/icd.d/nvidia_icd.json"),
     ("/etc", "vulkan/icd.d/nvidia_icd.ARCH.json"),
@@ -65,12 +65,12 @@ const CONFIGS: [(&str, &str); 12] = [
     ("/usr/share", "nvidia/nvoptix.bin"),
 ];
 
-/// The last is GKE's.
+/// Where a driver root may keep the [`CONFIGS`]. The last directory is GKE's.
 const CONFIG_DIRS: [&str; 4] = ["etc", "usr/local/share", "usr/share", "."];
 
 const SOCKETS: [&str; 2] = ["nvidia-persistenced/socket", "nvidia-fabricmanager/socket"];
 
-/// The last is GKE's.
+/// Where a driver root may keep the firmware. The last directory is GKE's.
 const FIRMWARE_DIRS: [&str; 3] = ["lib/firmware/updates", "lib/firmware", "firmware"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -90,7 +90,7 @@ impl FileMount {
     }
 }
 
-/// Between them, these are searched by every distribution's loader.
+/// Every distribution's loader searches at least one of these directories.
 pub(super) fn library_dirs() -> [PathBuf; 2] {
     [Path::new("/").join(multiarch_dir()), "/usr/lib64".into()]
 }

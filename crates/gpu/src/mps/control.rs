@@ -37,7 +37,7 @@ impl MpsControl {
             .filter_map(|pid| pid.parse().ok());
         let mut terminated = Vec::new();
         for client in clients.filter(|client| chosen(*client)) {
-            // Any other reply means that it has left by itself.
+            // Any other reply means that the client has left by itself.
             if self
                 .send(&format!("terminate_client {server} {client}"))
                 .await?
@@ -58,7 +58,7 @@ impl MpsControl {
             .and_then(|pid| pid.trim().parse().ok()))
     }
 
-    /// Driver 535 does not know this command, and says so instead.
+    /// The server's status. Driver 535 does not know this command, and its reply says so instead.
     pub(super) async fn status(&self, server: i32) -> Result<String, Error> {
         self.send(&format!("get_server_status {server}")).await
     }

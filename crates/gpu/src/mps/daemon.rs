@@ -16,7 +16,7 @@ use super::{MpsControl, MpsPlan};
 use crate::installation::MPS_CONTROL;
 use crate::{Error, Programs};
 
-/// The daemon tells nobody when it is up, and is up in about 10 ms.
+/// The daemon is polled because it does not announce that it is up, which takes about 10 ms.
 const POLL: Duration = Duration::from_millis(2);
 
 /// How long the daemon gets to listen, and then to list its server.
@@ -39,11 +39,11 @@ pub struct MpsDaemon {
     control: MpsControl,
     child: Child,
     output: Output,
-    /// `None` until it has started.
+    /// This is `None` until the server has started.
     server: Option<Server>,
 }
 
-/// The daemon's child, held by a descriptor so that no later process is taken for it.
+/// The daemon's child process. It is held by a descriptor, so a reused PID is not mistaken for it.
 #[derive(Debug)]
 struct Server {
     pid: i32,
@@ -106,7 +106,7 @@ impl MpsDaemon {
                 Ok(status) if status.contains("FAULT") => {
                     break "a client caused a fatal GPU fault in the MPS server";
                 }
-                // The driver's pod takes the control program with it, but may leave the driver loaded.
+                // When the driver's pod ends, the control program goes, but the driver may stay loaded.
                 Err(Error::Incomplete { .. }) => {}
                 Err(_) if was_silent => break "the MPS daemon stopped answering",
                 status => was_silent = status.is_err(),
@@ -196,7 +196,7 @@ impl MpsDaemon {
                 Some(pid) => match self.control.status(pid).await? {
                     status if status.contains("INITIALIZING") => INITIALIZE_TIMEOUT,
                     status if status.contains("not found") => Duration::ZERO,
-                    // It is about to exit, and its reason is still to come.
+                    // The server is about to exit, so this waits for it to log its reason.
                     status if status.contains("FAULT") => APPEAR_TIMEOUT,
                     _ => {
                         return Server::open(pid)

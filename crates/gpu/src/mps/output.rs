@@ -1,4 +1,4 @@
-//! A daemon's output, which goes on to this process's, and the complaints in it.
+//! Passes a daemon's output on to this process's, and picks out the lines that report trouble.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -32,7 +32,7 @@ impl Output {
         }
     }
 
-    /// Reads what a daemon that has exited left. Its server may keep the pipes open.
+    /// Reads the last output of a daemon that has exited. Its server may keep the pipes open.
     pub async fn drain(&mut self) {
         let drained = async { while self.relays.join_next().await.is_some() {} };
         let _ = tokio::time::timeout(Duration::from_millis(100), drained).await;

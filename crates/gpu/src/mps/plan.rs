@@ -55,7 +55,7 @@ impl MpsPlan {
         env
     }
 
-    /// Ordinals and MiB.
+    /// Each GPU's ordinal, with its memory limit in MiB.
     pub(super) fn memory_limits(&self) -> impl Iterator<Item = (usize, u64)> {
         let limits = self.gpus.values().enumerate();
         limits.filter_map(|(ordinal, limit)| Some((ordinal, (*limit)?.as_mib())))

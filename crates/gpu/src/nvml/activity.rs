@@ -18,7 +18,7 @@ pub struct Activity {
     pub memory_bytes: u64,
     /// `None` in MIG mode, where the driver does not measure it.
     pub compute_percent: Option<u32>,
-    /// By PID, in this process's PID namespace.
+    /// The processes by their PIDs in this process's PID namespace.
     pub processes: BTreeMap<u32, ProcessActivity>,
     /// False on a GPU that does not say what runs on it.
     pub lists_processes: bool,
@@ -26,11 +26,11 @@ pub struct Activity {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ProcessActivity {
-    /// Without its managed memory.
+    /// This leaves out the process's managed memory.
     pub memory_bytes: u64,
-    /// The driver counts an MPS client's as its server's.
+    /// The driver counts an MPS client's compute as its server's.
     pub compute_percent: Option<u32>,
-    /// It has a graphics context, and none for CUDA.
+    /// Whether the process has a graphics context, and none for CUDA.
     pub only_draws: bool,
 }
 
@@ -83,7 +83,7 @@ impl Nvml {
             )
         });
         let processes: BTreeMap<_, _> = processes.collect();
-        // A GPU that uses the host's memory knows only what each process has.
+        // A GPU that uses the host's memory reports no total, so its processes' figures are added up.
         let of_processes = |_| processes.values().map(|process| process.memory_bytes).sum();
         Ok(Activity {
             memory_bytes: device

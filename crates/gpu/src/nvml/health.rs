@@ -1,4 +1,4 @@
-//! What NVML says is wrong with a GPU: when it is asked, and of its own accord.
+//! What NVML says is wrong with a GPU, both in answer to queries and in events.
 
 use std::time::Duration;
 use std::{mem, thread};
@@ -29,7 +29,7 @@ pub enum GpuEvent {
     DoubleBitEcc,
 }
 
-/// The events of some GPUs, from the moment it was made.
+/// Receives the events of some GPUs, from the moment that it is created.
 pub struct Listener<'a> {
     /// `None` if no GPU has events.
     set: Option<EventSet<'a>>,
@@ -58,7 +58,7 @@ impl Nvml {
             {
                 match device.register_events(supported & wanted, set) {
                     Ok(larger) => set = larger,
-                    // A failure frees the set.
+                    // A failure frees the event set, so this starts over without that GPU.
                     Err(_) => return self.listen(&[&gpus[..at], &gpus[at + 1..]].concat()),
                 }
                 heard.push((handle(&device), gpu.clone()));
@@ -74,7 +74,7 @@ impl Listener<'_> {
         self.gpus.iter().any(|(_, heard)| heard == gpu)
     }
 
-    /// `None` if nothing happened for so long. An error may mean that some GPU is lost.
+    /// Returns `None` if nothing happens in time. An error may mean that some GPU is lost.
     pub fn next(&self, patience: Duration) -> Result<Option<(GpuUuid, GpuEvent)>, Error> {
         let Some(set) = &self.set else {
             thread::sleep(patience);
@@ -110,7 +110,7 @@ fn handle(device: &Device<'_>) -> nvmlDevice_t {
     unsafe { device.handle() }
 }
 
-/// Why the GPU cannot be used, if it says so. Older GPUs and drivers know none of these questions.
+/// Why the GPU cannot be used, if it says so. Older GPUs and drivers support none of these queries.
 pub(super) fn ailment(device: &Device<'_>) -> Option<String> {
     let fault = recovery_action(device).or_else(|| failed_rows(device).ok()?);
     fault.map(str::to_owned).or_else(|| missing_fabric(device))

@@ -17,7 +17,7 @@ use nvml_wrapper_sys::bindings::{
 
 use super::{call, struct_version};
 
-/// Above the number of profiles, placements or instances that any GPU has.
+/// This is more than the number of profiles, placements or instances that any GPU has.
 const MOST: usize = 64;
 
 /// A profile, with what NVML needs to make one.
@@ -218,7 +218,7 @@ pub(super) fn compute_instances(
     Ok(all)
 }
 
-/// Walks a table of profiles to its end, which on a newer driver is past the `known` one.
+/// Walks a table of profiles to its end. A newer driver may have more than the `known` number.
 fn by_index<T>(
     known: c_uint,
     get: impl Fn(c_uint) -> Result<T, NvmlError>,
@@ -247,7 +247,7 @@ fn without_gaps<T>(
 unsafe fn list<T: Copy>(
     fill: impl FnOnce(*mut T, &mut c_uint) -> Result<(), NvmlError>,
 ) -> Result<Vec<T>, NvmlError> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises that all zeroes are a valid `T`.
     let mut items = vec![unsafe { mem::zeroed() }; MOST];
     let mut count = narrow(MOST)?;
     fill(items.as_mut_ptr(), &mut count)?;

@@ -5,8 +5,8 @@ use nix::sys::sysinfo::sysinfo;
 use nvml_wrapper::Device;
 use nvml_wrapper::error::NvmlError;
 
-/// Kept back on every GPU for an MPS server, which takes 74 MiB of an H100, and for what the driver
-/// charges to no process. A share then has the same size under every strategy.
+/// This is kept back on every GPU for an MPS server, which takes 74 MiB of an H100, and for what
+/// the driver charges to no process. A share then has the same size under every strategy.
 const MPS_SERVER_MEMORY: Bytes = Bytes::mib(128);
 
 /// A GPU that uses the host's memory leaves one part in this many to the system and the pods' own

@@ -15,7 +15,7 @@ use super::instances::{compute_instances, compute_profiles, create, find, instan
 use super::{Nvml, call, cannot};
 use crate::Error;
 
-/// Hopper's. Before it, a change of MIG mode takes effect only after a reset.
+/// This is Hopper. On older GPUs, a change of MIG mode takes effect only after a reset.
 const FIRST_COMPUTE_CAPABILITY_WITHOUT_RESET: i32 = 9;
 
 /// The numbers by which the driver knows an instance that CUDA can use.
@@ -47,7 +47,7 @@ impl Nvml {
             }
             let activated = device.set_mig_mode(enabled).and_then(nvml_try);
             if activated.is_err() {
-                // The first failure is the one to report.
+                // An error here is dropped, because the first failure is the one to report.
                 let _ = device.set_mig_mode(!enabled);
             }
             activated
@@ -101,7 +101,7 @@ impl Nvml {
                 // SAFETY: NVML has just returned the handle, which is not used again.
                 unsafe { call!(device, nvmlComputeInstanceDestroy(handle)) }?;
             }
-            // SAFETY: likewise.
+            // SAFETY: this handle too has just come from NVML, and is not used again.
             unsafe { call!(device, nvmlGpuInstanceDestroy(instance.handle)) }
         })
     }
@@ -161,7 +161,7 @@ impl Nvml {
 }
 
 impl Error {
-    /// Whether the driver and the GPU were there, and would not do what was asked.
+    /// Whether the driver and the GPU were present, but declined to do what was asked.
     pub fn is_refusal(&self) -> bool {
         use NvmlError::{DriverNotLoaded, GpuLost, Uninitialized};
         matches!(self, Self::Nvml { source, .. } if !matches!(source, DriverNotLoaded | GpuLost | Uninitialized))
@@ -185,7 +185,7 @@ pub(super) fn describe(device: &Device<'_>) -> Option<(Mig, Vec<MigProfile>)> {
     ) {
         mig.refuse(Mig::VGPU.into(), is_enabled);
     }
-    // Another GPU of this model may give the profiles that this one does not.
+    // MIG is refused here, or the GPU would be offered with the profiles of another of its model.
     if is_enabled && profiles.is_empty() {
         mig.refuse("NVML gives none of its MIG profiles".into(), is_enabled);
     }

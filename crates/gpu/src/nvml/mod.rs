@@ -1,7 +1,7 @@
 //! NVML: the GPUs, and their compute mode. Every call here and in the submodules blocks.
 //!
-//! A GPU is offered if NVML finds it and gives its UUID and its size. Any other question may go
-//! unanswered, as it does on some card or driver, and then costs only what depends on the answer.
+//! A GPU is offered if NVML finds it and gives its UUID and its size. Any other query may fail, as
+//! each does on some card or driver, and then only the feature that depends on it is lost.
 #![expect(unsafe_code, reason = "nvml-wrapper lacks some of NVML's calls")]
 
 mod activity;
@@ -38,7 +38,7 @@ use call;
 /// Stands for a name that NVML does not give, or that is newer than the bindings.
 const UNKNOWN: &str = "Unknown";
 
-/// A container's own shows the host's PCI devices.
+/// The container's own sysfs is enough, because it shows the host's PCI devices.
 const SYSFS: &str = "/sys";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -138,7 +138,7 @@ impl Nvml {
         minor.map_err(cannot(format!("read the minor number of {gpu}")))
     }
 
-    /// Not through the `_v2` call, which fails unless the loader finds `libcuda.so.1`.
+    /// This avoids the `_v2` call, which fails unless the loader finds `libcuda.so.1`.
     fn cuda_version(&self) -> Result<i32, NvmlError> {
         let function = nvml_sym(self.library.lib().nvmlSystemGetCudaDriverVersion.as_ref())?;
         let mut version = 0;

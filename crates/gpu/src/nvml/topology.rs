@@ -28,7 +28,7 @@ pub(super) fn numa_node(gpu: &Device) -> Option<u32> {
     only_bit(&gpu.memory_affinity(NUMA_WORDS, NUMA_SCOPE).ok()?)
 }
 
-/// Asking about the pair covers switches too, where following each link would end at the switch.
+/// This asks about the pair, which also covers switches. Following each link would end at a switch.
 pub(super) fn joined_by_nvlink(gpu: &Device, other: &Device) -> bool {
     let status = gpu.p2p_status(other, P2pCapabilitiesIndex::NvLink);
     matches!(status, Ok(P2pStatus::Ok))

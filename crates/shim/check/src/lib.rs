@@ -42,7 +42,7 @@ fn read(path: &CStr, protection: usize) -> &'static [u8] {
     })
 }
 
-/// The section headers come last in the file.
+/// Whether the file was not cut short. Its section headers come last, so they show that.
 fn is_whole(elf: &[u8]) -> Option<bool> {
     const SECTION_HEADER_BYTES: usize = 64;
     let start = usize::from_le_bytes(*elf.get(40..)?.first_chunk()?);

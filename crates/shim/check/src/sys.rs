@@ -33,7 +33,7 @@ impl Errno {
     pub const ACCES: Self = Self(13);
 }
 
-/// The sixth argument is zero.
+/// Makes a system call, with zero as its sixth argument.
 ///
 /// # Safety
 /// The arguments are right for the call.
@@ -55,7 +55,7 @@ unsafe fn call(number: usize, [a, b, c, d, e]: [usize; 5]) -> Result<usize, Errn
     }
 }
 
-/// Maps a whole file for good.
+/// Maps a whole file, and never unmaps it.
 pub fn map(path: &CStr, protection: usize) -> Result<&'static [u8], Errno> {
     // SAFETY: the path is a C string, and the kernel chooses the address. The plugin replaces these
     // files and never changes them.

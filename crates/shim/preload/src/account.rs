@@ -11,9 +11,10 @@ use crate::ledger::{Ledger, Usage};
 use crate::mutex::Mutex;
 use crate::sys;
 
-/// How often two processes that want the last of the memory may get in each other's way.
+/// How often a charge is tried, since two processes that want the last of the memory can make each
+/// other fail.
 const ATTEMPTS: u64 = 8;
-/// Times the slot's index, so that they do not collide again.
+/// A process waits this long times its slot's index, so that the two do not collide again.
 const BACKOFF_NANOSECONDS: u64 = 2000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -26,7 +27,7 @@ pub enum Kind {
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Balance {
     pub usage: Usage,
-    /// Tells a balance that has stood still from one that has come back to the same figures.
+    /// This count tells a balance that has not changed from one that is back at the same figures.
     changes: u64,
 }
 
@@ -68,7 +69,8 @@ impl Account {
             .min(self.process_limit.saturating_sub(own))
     }
 
-    /// Whether that many more bytes would fit, even if they cannot page. Dead processes count.
+    /// Whether that many more bytes would fit, even if they cannot page. Memory of dead processes
+    /// that have not been reaped counts as used.
     pub fn has_room_for(&self, bytes: u64) -> bool {
         let more = Usage {
             total: bytes,
@@ -106,7 +108,8 @@ impl Account {
         charge.resize(bytes).map(|()| charge)
     }
 
-    /// Publishes first and sums afterwards, so of two processes at least one sees the other.
+    /// Publishes the new usage before it sums all slots, so of two processes at least one sees the
+    /// other.
     fn admit(&self, now: Usage, more: Usage) -> Result {
         let wanted = now.plus(more);
         if wanted.total > self.process_limit {
@@ -153,7 +156,7 @@ impl Charge {
         Ok(())
     }
 
-    /// For memory that the driver has taken already, room or no room.
+    /// Sets the charge even if there is no room, for memory that the driver has taken already.
     pub fn set(&mut self, bytes: u64) {
         self.record(&mut self.account.balance.lock(), bytes);
     }

@@ -1,4 +1,4 @@
-//! A container's own limits, where it has one share in common with others of its pod.
+//! A container's own limits, for when it uses the same share as other containers of its pod.
 //!
 //! The kubelet gives every container that names a request the same files, so these come from a
 //! variable, which the webhook sets. They apply on top of the share's, and so can only lower them.
@@ -16,9 +16,9 @@ const MIB: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Container {
-    /// Marks its processes' slots in the ledger. `None` counts all of the share's processes.
+    /// This marks the container's slots in the ledger. With `None`, all of the share's processes count.
     pub id: Option<u64>,
-    /// In bytes, for all of its processes together.
+    /// The most bytes for all of the container's processes together.
     pub memory: u64,
     /// Under MPS, the percentage of the GPU's threads for each process.
     pub threads: Option<u64>,

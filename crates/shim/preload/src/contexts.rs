@@ -12,7 +12,7 @@ use crate::cuda::{self, Context, Device, DeviceAttribute};
 use crate::ffi::Result;
 use crate::{nvml, sys};
 
-/// Set aside while a context is made, since its size is known only afterwards.
+/// This much is charged while a context is made, since its size is known only afterwards.
 const SMALLEST_CONTEXT: u64 = 64 << 20;
 /// Without NVML, a context is taken to need this for each thread that the GPU can run: twice the
 /// default stack. That comes to 80 MiB on a T4 and 528 MiB on an H100.
@@ -29,10 +29,10 @@ pub struct Contexts {
     device: Device,
     is_mps: bool,
     nvml: Option<nvml::Device>,
-    /// NVML's PIDs, one of which is this process's.
+    /// PIDs as NVML lists them, one of which is this process's.
     candidates: Vec<u32>,
     live: Vec<Live>,
-    /// What NVML shows beyond every other charge.
+    /// The charge for whatever NVML shows beyond every other charge.
     unseen: Charge,
 }
 
@@ -93,7 +93,7 @@ impl Contexts {
         Ok(())
     }
 
-    /// Charges for a context that was made behind the hooks' back, as a green context's parent is.
+    /// Charges for a context that was made without passing a hook, as a green context's parent is.
     pub fn adopt(&mut self, context: Context) {
         let mut charge = self.account.empty_charge(Kind::Resident);
         charge.set(self.estimate());
@@ -108,7 +108,7 @@ impl Contexts {
         for live in self.live.extract_if(.., |live| live.context == context) {
             drop(live.charge);
         }
-        // It may have been this context's. The next audit finds what is left.
+        // The unseen memory may have been this context's. The next audit charges what is left.
         self.unseen.set(0);
     }
 
@@ -127,7 +127,7 @@ impl Contexts {
     }
 
     /// How much more this process holds than it is charged for, leaving `except` aside. Of several
-    /// candidates, it is taken to be the one whose figure is closest.
+    /// candidate PIDs, the one whose figure is closest to the charge is taken for this process.
     fn excess(&self, processes: &[nvml::Process], except: &Charge) -> Option<u64> {
         let usage = self.account.balance().usage;
         let charged = usage.resident.saturating_sub(except.bytes());
@@ -151,7 +151,7 @@ impl Contexts {
     }
 }
 
-/// The PIDs that can be this process's, from NVML's lists on either side of its first context.
+/// The PIDs that can be this process's, from NVML's lists before and after its first context.
 fn candidates(before: &[nvml::Process], after: &[nvml::Process], own: u32) -> Vec<u32> {
     // This process may have been listed already, as an MPS client or for an earlier context.
     let grew = |now: &&nvml::Process| {

@@ -1,4 +1,4 @@
-//! The part of `cuda.h` that the shim uses on its own account.
+//! The part of `cuda.h` that the shim itself calls.
 
 use alloc::format;
 use alloc::string::String;
@@ -18,7 +18,7 @@ pub const NOT_PERMITTED: Error = Error::new(800);
 pub const NOT_SUPPORTED: Error = Error::new(801);
 pub const MPS_CONNECTION_FAILED: Error = Error::new(805);
 
-/// An ordinal.
+/// A device's ordinal.
 pub type Device = c_int;
 pub type DevicePointer = u64;
 /// An argument that fits a register, and that the shim only passes on.
@@ -106,12 +106,12 @@ import! { CUDA:
     pub fn cuDeviceGraphMemTrim(device: Device);
 }
 
-/// In NVML's notation. For a MIG instance, that of its GPU.
+/// The device's UUID in NVML's notation. For a MIG instance, this is the UUID of its GPU.
 pub fn uuid(device: Device) -> Result<String> {
     output(|out| cuDeviceGetUuid(out, device)).map(|bytes| notation("GPU", bytes))
 }
 
-/// In NVML's notation, if the device is a MIG instance.
+/// The MIG instance's UUID in NVML's notation, if the device is one.
 pub fn instance_uuid(device: Device) -> Option<String> {
     let own = output(|out| cuDeviceGetUuid_v2(out, device)).ok()?;
     (output(|out| cuDeviceGetUuid(out, device)) != Ok(own)).then(|| notation("MIG", own))
@@ -134,7 +134,7 @@ pub fn has_primary_context(device: Device) -> Result<bool> {
     Ok(output(|active| cuDevicePrimaryCtxGetState(device, &mut 0, active))? != 0)
 }
 
-/// Makes calls of the shim's own that would otherwise spoil a capture on some other stream.
+/// Runs the shim's own `calls` so that they do not invalidate a graph capture on another stream.
 pub fn despite_capture<T>(calls: impl FnOnce() -> T) -> T {
     const RELAXED: c_int = 2;
     let mut mode = RELAXED;
@@ -145,7 +145,7 @@ pub fn despite_capture<T>(calls: impl FnOnce() -> T) -> T {
 }
 
 impl Stream {
-    /// What the stream means to a `_ptsz` function, in a form that the others understand.
+    /// Translates the stream argument of a `_ptsz` function into one that other functions understand.
     pub fn or_per_thread(self) -> Self {
         const PER_THREAD: Stream = Stream(2);
         if self.0 == 0 { PER_THREAD } else { self }
@@ -157,7 +157,7 @@ impl Stream {
         output(|status| cuStreamIsCapturing(self, status)) != Ok(0)
     }
 
-    /// This need not be the current context's.
+    /// The stream's device, which need not be that of the current context.
     pub fn device(self) -> Result<Device> {
         cuCtxPushCurrent_v2(output(|out| cuStreamGetCtx(self, out))?)?;
         let device = output(cuCtxGetDevice);

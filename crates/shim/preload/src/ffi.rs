@@ -1,4 +1,4 @@
-//! Calling NVIDIA's functions and being called in their place, so that the rest can be safe code.
+//! Calls NVIDIA's functions and stands in for them, so that the rest of the shim can be safe code.
 
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::num::NonZeroU32;
@@ -39,7 +39,7 @@ impl<T: Copy> Pointer<T> {
         self.0.is_none()
     }
 
-    /// For a result, call this only once the driver has written it.
+    /// If the pointer is for a result, call this only once the driver has written it.
     pub fn get(self) -> Option<T> {
         // SAFETY: the program passed this as a pointer to a `T`, and its call has not returned.
         self.0.map(|pointer| unsafe { pointer.read() })
@@ -71,7 +71,8 @@ pub struct Driver {
     soname: &'static CStr,
     /// What calls return if the library is not loaded, or lacks the function.
     missing: Error,
-    /// An address in the copy to use. An image may bring its own, and programs may try several.
+    /// An address inside the copy of the library that calls go to. An image may bring its own copy,
+    /// and programs may try several.
     chosen: AtomicUsize,
     pinned: AtomicBool,
 }
@@ -91,7 +92,8 @@ impl Driver {
         chosen.or_else(|| Library::named(self.soname))
     }
 
-    /// Whether `function` is in a copy of this library. Unless one is pinned, calls then go to it.
+    /// Whether `function` is in a copy of this library. If so, calls go to that copy, unless one is
+    /// pinned.
     pub fn choose(&self, function: Address) -> bool {
         let address = function.addr().get();
         let is_ours = self.holding(address).is_some();
@@ -157,7 +159,8 @@ impl Function {
 
     #[cold]
     fn look_up(&self) -> Result<Address> {
-        // A library's own stub, which would have loaded the driver, loses its name to the hook.
+        // The driver may not be loaded yet, because the hook has replaced a library's own stub that
+        // would have loaded it.
         if self.driver.library().is_none() {
             self.driver.pin();
         }
@@ -185,7 +188,7 @@ macro_rules! forward {
     }};
 }
 
-/// Declares functions of the driver's that the shim calls on its own account.
+/// Declares driver functions that the shim itself calls.
 macro_rules! import {
     ($driver:path: $($visibility:vis fn $name:ident($($argument:ident: $type:ty),* $(,)?);)*) => {$(
         $visibility fn $name($($argument: $type),*) -> $crate::ffi::Result {

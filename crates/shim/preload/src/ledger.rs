@@ -1,4 +1,4 @@
-//! The file in which a share's processes, in whichever containers, keep their figures.
+//! The file in which all of a share's processes, in any container, record their memory use.
 //!
 //! Each process writes only its own slot, and totals are sums, so there is no lock to die holding
 //! and no tally to drift. A process proves that it is alive by a lock on the byte whose offset is
@@ -16,12 +16,13 @@ use crate::sys::File;
 
 pub const SLOTS: usize = 1000;
 
-/// Releases read each other's, so only the spare words can take on a meaning.
+/// The file's layout. Different releases of the shim read each other's files, so only the spare
+/// words can be given a new meaning.
 #[repr(C)]
 pub struct Page {
     /// No slot from this one on has been used.
     high_water: AtomicUsize,
-    /// The share's standing among its neighbours.
+    /// The share's `Standing` in the division of GPU time, as its neighbours read it.
     pub standing: [AtomicU64; 5],
     spare: [AtomicU64; 10],
     slots: [Slot; SLOTS],
@@ -39,7 +40,7 @@ pub struct Slot {
     container: AtomicU64,
 }
 
-/// In bytes.
+/// Memory use, in bytes.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Usage {
     pub total: u64,
@@ -85,8 +86,8 @@ impl Page {
         unsafe { Box::new_zeroed().assume_init() }
     }
 
-    /// Becomes a copy of a neighbour's. It is read rather than mapped, because a mapping would
-    /// crash this process if the neighbour cut its file short.
+    /// Copies a neighbour's page into this one. The file is read rather than mapped, because a
+    /// mapping would crash this process if the neighbour cut its file short.
     pub fn copy_from(&mut self, file: &File) {
         let header = offset_of!(Self, slots);
         let is_whole = self.read(file, header)
@@ -136,7 +137,7 @@ pub struct Ledger {
     index: usize,
     container: Option<u64>,
     path: String,
-    /// Holds the lock. A forked child inherits it, as it does the driver's hold on the memory.
+    /// This keeps the slot's lock. A forked child inherits it, as it inherits the GPU memory.
     _file: File,
 }
 
@@ -177,19 +178,19 @@ impl Ledger {
         &self.page.slots[self.index]
     }
 
-    /// Writes whole figures rather than changes, so that this also mends a damaged file.
+    /// Writes totals rather than differences, so that this also repairs a damaged file.
     pub fn publish(&self, usage: Usage) {
         if self.page.high_water.load(SeqCst) <= self.index {
             self.page.high_water.fetch_max(self.index + 1, SeqCst);
         }
-        // The stores that follow publish this one.
+        // `Relaxed` is enough, because the stores that follow publish this one.
         (self.slot().container).store(self.container.unwrap_or(0), Relaxed);
         self.slot().set_usage(usage);
     }
 
     /// Takes back what dead processes held.
     pub fn reap(&self) {
-        // Opened anew, so that this process's own lock keeps it out too.
+        // The file is opened again, so that this process's own slot counts as locked too.
         if let Some(file) = File::open_writable(&self.path) {
             self.page.reap(&file);
         }

@@ -25,7 +25,7 @@ mod ffi;
 mod hooks;
 mod ledger;
 mod loader;
-// This and `order` would replace the loader's functions for the test harness too.
+// Tests leave this and `order` out, since they would replace the loader's functions for the harness.
 #[cfg_attr(test, expect(dead_code))]
 mod lookup;
 mod mps;

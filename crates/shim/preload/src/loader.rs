@@ -1,4 +1,4 @@
-//! Calling glibc's loader, and being called in its place.
+//! Calls glibc's loader, and stands in for its functions.
 
 use core::ffi::{c_char, c_int, c_void};
 use core::mem;
@@ -47,7 +47,7 @@ macro_rules! trampoline {
 
 pub(crate) use trampoline;
 
-/// Where a trampoline goes to fail.
+/// A trampoline jumps here to make its call return null.
 pub extern "C" fn null() -> Option<Address> {
     None
 }

@@ -20,7 +20,7 @@ use crate::sys::say;
 const RTLD_DEFAULT: usize = 0;
 pub const RTLD_NEXT: usize = usize::MAX;
 
-/// Oldest first.
+/// The suffixes of a function's versions, oldest first.
 const VERSIONS: [&str; 6] = ["", "_v2", "_v3", "_v4", "_v5", "_v6"];
 const STREAM_VARIANTS: [&str; 3] = ["", "_ptsz", "_ptds"];
 
@@ -44,16 +44,16 @@ extern "C" fn route_dlvsym(handle: usize, name: Text) -> *const c_void {
     }
 }
 
-/// The function that answers a lookup of `name`, unless it is glibc's.
+/// The function that is to answer a lookup of `name`, or `None` to leave it to glibc's `dlsym`.
 fn route(handle: usize, name: &CStr) -> Option<*const c_void> {
     extern "C" fn own_dlmopen() -> Option<Address> {
         Library::own()?.function(c"dlmopen")
     }
     match name.to_bytes() {
-        // This is how .NET and ctypes call `libdl`, and from then on they have glibc's own function.
+        // .NET and ctypes look these up, and from then on call glibc's functions directly.
         b"dlopen" | b"dlsym" | b"dlvsym" => order::expect_bypass(),
-        // Nothing would reach into a namespace that glibc's own had made. A wrapper that asks for
-        // the next one is called by ours.
+        // The shim could not enter a namespace that glibc's `dlmopen` made, so callers get the
+        // shim's. A wrapper that asks for the next `dlmopen` is already called by the shim's.
         b"dlmopen" if handle != RTLD_NEXT => return Some(own_dlmopen as _),
         _ => {}
     }
@@ -95,7 +95,8 @@ extern "C" fn substitute_for(handle: usize, name: Text, caller: usize) -> Option
         let is_nvidias = found.is_some_and(|found| CUDA.choose(found) || NVML.choose(found));
         return if is_nvidias { hook } else { found };
     }
-    // The caller must be able to find the rest of the library in the same way, or it would get half.
+    // The hook is returned only if the caller could find the library's unhooked functions in the
+    // same way. Otherwise it would get half of the library.
     let libraries = [(&CUDA, c"cuDeviceGetCount"), (&NVML, c"nvmlShutdown")];
     let is_offered = libraries.into_iter().any(|(driver, unhooked)| {
         driver
@@ -105,7 +106,7 @@ extern "C" fn substitute_for(handle: usize, name: Text, caller: usize) -> Option
                 RTLD_DEFAULT | RTLD_NEXT => {
                     real(RTLD_DEFAULT, unhooked).is_some() || links_to(caller, unhooked)
                 }
-                // A copy whose symbols lead to the hooks is known only by its other functions.
+                // A copy whose symbols lead to the hooks can be identified only by its other functions.
                 _ => real(handle, unhooked)
                     .inspect(|found| _ = driver.choose(*found))
                     .is_some(),
@@ -139,8 +140,8 @@ hook!(CUDA: cuGetProcAddress_v2,
     (name: Text, out: Pointer<Option<Address>>, version: c_int, flags: u64, status: Opaque),
     |real| get_proc_address(name, out, real));
 
-/// The driver chooses the ABI, and its answer is matched against its exports, so a hook is never
-/// called with another's arguments.
+/// Lets the driver choose the function's version, and finds that version's hook by the driver's
+/// exports. So a hook is never called with the arguments of another version.
 fn get_proc_address(
     name: Text,
     out: Pointer<Option<Address>>,
@@ -163,7 +164,7 @@ fn stand_in(base: &CStr, function: Address) -> Option<Address> {
             let is_it = driver.function(&name) == Some(function);
             match own.function(&name) {
                 Some(hook) if is_it => return Some(hook),
-                // It predates the hooked version, and was left out on purpose.
+                // The function is older than the hooked version, and was left unhooked on purpose.
                 Some(_) if is_exported => return Some(function),
                 Some(_) => is_hooked = true,
                 None => is_exported |= is_it,

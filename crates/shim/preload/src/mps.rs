@@ -1,7 +1,7 @@
 //! Makes sure that a process whose claim uses MPS is a client, under its claim's thread limit.
 //!
-//! Left to the driver, one that cannot find the daemon runs unlimited or hears only that the GPU is
-//! busy, and one of the wrong user waits for ever.
+//! Without these checks, a process that cannot find the daemon runs unlimited or hears only that
+//! the GPU is busy, and a process of the wrong user waits for ever.
 
 use alloc::string::ToString;
 use core::ffi::CStr;
@@ -53,7 +53,8 @@ fn is_within(percentage: &str, most: u64) -> bool {
         && rounded_up.is_ok_and(|n| (1..=most).contains(&n))
 }
 
-/// Drivers before r545 cannot tell. There, exclusive-process mode refuses the context instead.
+/// Fails unless the process is an MPS client. Drivers before r545 cannot tell, and there
+/// exclusive-process mode refuses the context instead.
 pub fn verify(device: Device) -> Result {
     if cuda::attribute(device, DeviceAttribute::MpsEnabled) == Ok(0) {
         return Err(MPS_CONNECTION_FAILED.because(format_args!(

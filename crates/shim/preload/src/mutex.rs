@@ -1,4 +1,5 @@
-//! A lock between one process's threads. Before glibc 2.34, pthread's is in another library.
+//! A lock between one process's threads. pthread's is not used, since before glibc 2.34 it is in
+//! another library.
 
 use core::cell::UnsafeCell;
 use core::ops::{Deref, DerefMut};

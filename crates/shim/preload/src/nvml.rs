@@ -1,4 +1,4 @@
-//! The part of `nvml.h` that the shim uses on its own account.
+//! The part of `nvml.h` that the shim itself calls.
 
 use alloc::ffi::CString;
 use alloc::string::String;
@@ -14,7 +14,7 @@ pub const NOT_SUPPORTED: Error = Error::new(3);
 const FUNCTION_NOT_FOUND: Error = Error::new(13);
 pub const UNKNOWN: Error = Error::new(999);
 
-/// Far more than fit on a GPU.
+/// This is far more processes than fit on a GPU.
 const MOST_PROCESSES: c_uint = 1024;
 
 #[derive(Clone, Copy, Default)]
@@ -25,7 +25,7 @@ pub struct Device(usize);
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Process {
-    /// In the caller's PID namespace on driver 580, and in the host's on older ones.
+    /// This is in the caller's PID namespace on driver 580, and in the host's on older drivers.
     pub pid: u32,
     pub bytes: u64,
     pub instances: [u32; 2],
@@ -49,7 +49,7 @@ impl Device {
         output(|out| nvmlDeviceGetHandleByUUID(uuid.as_ptr(), out))
     }
 
-    /// For a MIG instance, that of its GPU.
+    /// The GPU's UUID. For a MIG instance, this is the UUID of its GPU.
     pub fn gpu_uuid(self) -> Result<String> {
         match self.uuid()? {
             uuid if !uuid.starts_with("MIG-") => Ok(uuid),
@@ -74,7 +74,7 @@ impl Device {
         let mut processes = vec![Process::default(); count as usize];
         list(self, &mut count, processes.as_mut_ptr())?;
         processes.truncate(count as usize);
-        // NVML's "not available".
+        // NVML uses this value for "not available".
         processes.retain(|process| process.bytes != u64::MAX);
         Ok(processes)
     }

@@ -1,5 +1,5 @@
-//! Holds the programs in which this library does not come first: those that preload the driver or
-//! another `dlsym`, or that load code with `RTLD_DEEPBIND` or `dlmopen`.
+//! Keeps the limits in programs in which this library does not come first: those that preload the
+//! driver or another `dlsym`, or that load code with `RTLD_DEEPBIND` or `dlmopen`.
 //!
 //! There, the driver's own symbols are made to lead to the hooks, so it does not matter who looks
 //! them up or in which order. In any other program, the driver is left as it is.
@@ -19,15 +19,15 @@ use crate::mutex::Mutex;
 use crate::nvml::NVML;
 use crate::sys::{self, say};
 
-/// The library's own dependencies come before everything else, glibc's `dlsym` among them.
+/// With this flag, a library's own dependencies come first, glibc's `dlsym` among them.
 const RTLD_DEEPBIND: c_int = 8;
 
 /// Whether some code in this namespace can reach the driver without passing this library.
 static IS_BYPASSED: AtomicBool = AtomicBool::new(false);
 
 /// The start-up code of each library calls this if anything defines it, for the sake of `gprof`. By
-/// then, all that is being loaded is bound, and neither that library's constructors have run nor
-/// those of any that needs it. A constructor of our own would run after theirs, and only once.
+/// then, everything that is being loaded is bound, but no constructor has run in that library or in
+/// any that depends on it. A constructor of the shim's would run after theirs, and only once.
 #[cfg_attr(not(test), unsafe(no_mangle))]
 extern "C" fn __gmon_start__() {
     static HAS_LOOKED: AtomicBool = AtomicBool::new(false);
@@ -41,8 +41,8 @@ extern "C" fn __gmon_start__() {
     }
 }
 
-/// Whether a library that was loaded before this one takes its place. In a namespace that `dlmopen`
-/// made, this one is first, but the next is given precedence.
+/// Whether a library that was loaded earlier takes precedence over this one. That is always so in a
+/// namespace that `dlmopen` made, where this one is first but the next is given precedence.
 fn is_outranked() -> bool {
     let takes_over = |library: Library| {
         let names = [c"dlopen", c"dlsym", c"dlvsym"];
@@ -83,7 +83,7 @@ fn redirect(driver: Library, has_callers: bool) {
         (!has_callers || Library::find(fails).is_none()).then_some(())
     };
     let mut has_failed = false;
-    // For the loader's lock.
+    // `find` is called only to hold the loader's lock during the rewrite.
     Library::find(|_| {
         has_failed = !driver.is_redirected() && rewrite().is_none();
         true
@@ -117,8 +117,8 @@ extern "C" fn route_dlmopen(
     arguments: &mut [usize; 3],
 ) -> *const c_void {
     static NEXT: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
-    /// Each thread's latest copy. Once the program's library is bound to a copy, that keeps it
-    /// loaded. Holding on to more would use up the few namespaces that glibc has.
+    /// Each thread's latest copy of the shim. The program's library keeps a copy loaded once it is
+    /// bound to it. Keeping more here would use up the few namespaces that glibc has.
     static COPIES: Mutex<BTreeMap<usize, Handle>> = Mutex::new(BTreeMap::new());
     if flags & RTLD_DEEPBIND != 0 {
         expect_bypass();

@@ -66,7 +66,7 @@ impl Pools {
         let pointer = pointer?;
         if fitted.is_err() {
             cuda::cuMemFreeAsync(pointer, stream)?;
-            // A pool lets go only of memory that the host knows to be free.
+            // A pool releases memory only once the host knows that it is free, which takes a sync.
             cuda::despite_capture(|| cuda::cuStreamSynchronize(stream))?;
             self.trim();
         }

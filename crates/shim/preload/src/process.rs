@@ -19,7 +19,7 @@ use crate::share::{Access, Share};
 use crate::sys::{self, SECOND};
 use crate::{mps, thread, turns};
 
-/// How long memory that no hook sees can go uncharged, or a pool's stay charged after it is freed.
+/// How long memory that no hook sees can go uncharged, or a pool's freed memory stay charged.
 const AUDIT_PERIOD: u64 = 2 * SECOND;
 
 type Handler = Option<extern "C" fn()>;
@@ -35,13 +35,13 @@ unsafe extern "C" {
 }
 
 static PROCESS: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
-/// As with the driver, a start that got this far is not tried again.
+/// The outcome of the first start. As in the driver, a start that got this far is not tried again.
 static STARTED: Mutex<Option<Result>> = Mutex::new(None);
 /// CUDA does not work in the child of a process that has used it, and the slot is the parent's.
 static FORKED: AtomicBool = AtomicBool::new(false);
 
 pub struct Process {
-    /// By ordinal.
+    /// The GPUs by their ordinals.
     gpus: Vec<Access<Share>>,
 }
 
@@ -61,8 +61,8 @@ fn init(real: impl Fn() -> Result) -> Result {
     start()
 }
 
-/// The limits on each GPU. The controller refuses a pod whose claims clash, but it cannot stop one
-/// whose claims were all allocated for other pods before.
+/// The limits on each GPU. This checks for claims that clash, because the controller cannot refuse
+/// a pod whose claims were all allocated for other pods before.
 fn granted() -> Result<Vec<Limits>> {
     let mut all = Vec::new();
     for uuid in sys::list(GPUS_DIR) {
@@ -190,7 +190,7 @@ pub fn current() -> Result<Option<(&'static Share, Context)>> {
     Ok(Some((share, context)))
 }
 
-/// If so, any of the shim's locks may be held by a thread that no longer exists.
+/// Whether this is a forked child, in which a thread that no longer exists may hold any lock.
 pub fn is_forked() -> bool {
     FORKED.load(Relaxed)
 }

@@ -19,14 +19,14 @@ use crate::turns::Gate;
 
 /// How old NVML's figure may be when something depends on it. Asking again takes 0.3 ms.
 const FRESH: u64 = 50 * MILLISECOND;
-/// More than a program loads between two audits. With less than this left, an allocation could
-/// take room that code has taken already.
+/// This is more than a program loads between two audits. With less than this left, an allocation
+/// could take room that loaded code has taken already.
 const NEARLY_FULL: u64 = 1 << 30;
 
 /// What the container's claims allow on a GPU.
 #[derive(Clone, Copy)]
 pub enum Access<T> {
-    /// A privileged container sees such GPUs too.
+    /// No claim covers the GPU. A privileged container can see such GPUs.
     Unclaimed,
     Whole,
     Share(T),
@@ -49,12 +49,12 @@ pub struct Share {
     pub device: Device,
     pub limits: Limits,
     pub account: &'static Account,
-    /// Taken before `pools`.
+    /// This lock is taken before that of `pools`.
     contexts: Mutex<Contexts>,
     pub pools: Mutex<Pools>,
-    /// Under MPS, processes run side by side instead.
+    /// There is no gate under MPS, where processes run side by side.
     pub gate: Option<Gate>,
-    /// Spares allocations the lock on `contexts`.
+    /// This flag spares allocations the lock on `contexts`.
     has_context: AtomicBool,
     /// When [`Self::catch_up`] last asked NVML.
     caught_up: AtomicU64,
@@ -87,7 +87,8 @@ impl Share {
 
     /// Makes sure that a context that is being used has been charged for.
     pub fn notice(&self, context: Context) {
-        // The holder may be this thread, in a tool's callback from the call that makes the context.
+        // This thread may hold the lock already, in a tool's callback from the call that makes the
+        // context.
         if !self.has_context.load(Relaxed)
             && let Some(mut contexts) = self.contexts.try_lock()
         {
@@ -114,7 +115,7 @@ impl Share {
         self.with_room(|| self.account.charge(kind, bytes))
     }
 
-    /// Gets ready to judge an allocation of that size.
+    /// Brings the charges up to date if an allocation of that size would nearly fill the share.
     pub fn expect(&self, bytes: u64) {
         if self.is_stale() && !self.account.has_room_for(bytes.saturating_add(NEARLY_FULL)) {
             self.catch_up();
@@ -123,7 +124,7 @@ impl Share {
 
     /// Charges for code that has been loaded since the last audit.
     pub fn catch_up(&self) {
-        // As in `notice`, the holder may be this thread.
+        // As in `notice`, this thread may hold the lock already.
         if self.is_stale()
             && let Some(mut contexts) = self.contexts.try_lock()
         {

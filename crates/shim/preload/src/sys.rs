@@ -116,7 +116,7 @@ pub fn variable(name: &CStr) -> Option<String> {
     Some(value.to_string_lossy().into())
 }
 
-/// This can race with another thread's `getenv`, so it is for mending, not for routine use.
+/// This can race with another thread's `getenv`, so it is only for restoring a dropped variable.
 pub fn set_variable(name: &CStr, value: &str) {
     if let Ok(value) = CString::new(value) {
         // SAFETY: both are C strings, and `setenv` copies them.
@@ -192,14 +192,14 @@ impl File {
         length.try_into().unwrap_or(0)
     }
 
-    /// The first KiB.
+    /// The file's first KiB, as text.
     pub fn text(&self) -> Option<String> {
         let mut buffer = [0; 1024];
         let length = self.read(&mut buffer);
         str::from_utf8(&buffer[..length]).ok().map(String::from)
     }
 
-    /// Maps the file for good, if it has `size` bytes.
+    /// Maps the file and never unmaps it, if it has `size` bytes.
     pub fn map(&self, size: usize) -> Option<NonNull<u8>> {
         if usize::try_from(lseek(self.0, 0, SEEK_END)).ok()? < size {
             return None;

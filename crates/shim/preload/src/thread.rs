@@ -40,7 +40,7 @@ pub fn spawn(main: Main) -> Result {
     if status != Some(0) {
         return Err(OPERATING_SYSTEM.because(format_args!("cannot start a thread")));
     }
-    // Handlers run last to first, so this one runs before those that the driver has registered.
+    // Exit handlers run last to first, so this one runs before those that the driver has registered.
     atexit(stop);
     Ok(())
 }
@@ -61,7 +61,7 @@ pub fn is_exiting() -> bool {
     EXITING.load(SeqCst)
 }
 
-/// A child has no threads to wait for.
+/// A forked child has none of these threads, and so must not wait for them at exit.
 pub fn forget_after_fork() {
     AT_WORK.store(0, SeqCst);
 }

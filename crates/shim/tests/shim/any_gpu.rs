@@ -172,7 +172,7 @@ impl Daemon {
 }
 
 impl Drop for Daemon {
-    /// Killing it would leave its server on the GPU.
+    /// The daemon is told to quit, because killing it would leave its server on the GPU.
     fn drop(&mut self) {
         let mut front_end = self.control.start("nvidia-cuda-mps-control");
         front_end.finish("quit");

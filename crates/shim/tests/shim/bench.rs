@@ -56,7 +56,7 @@ fn launches_and_allocations() {
             compute: Some(30),
             ..memory(if is_real() { 16_384 } else { 1 << 20 })
         });
-        // Each has a slot that an allocation has to add up.
+        // Each sibling has a slot in the ledger, which an allocation has to add up.
         let siblings = (1..processes).map(|_| container.start("memory hold 0"));
         let mut siblings: Vec<_> = siblings.collect();
         siblings.iter_mut().for_each(|sibling| drop(sibling.line()));

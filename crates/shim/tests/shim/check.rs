@@ -75,7 +75,8 @@ fn a_library_that_was_cut_short_stops_it() {
     let gpu = Gpu::null(Glibc::Host);
     let mounts = gpu.shim.preload();
     let whole = fs::read(&mounts[0].host_path).unwrap();
-    // It goes in last, because the programs that set the container up would crash on half of it.
+    // The library goes in last, because the programs that set the container up would crash on half
+    // of it.
     let script = gpu.path("script");
     let cut = gpu.path("cut");
     let bind = format!(

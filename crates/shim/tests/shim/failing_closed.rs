@@ -45,7 +45,7 @@ fn limits_that_cannot_be_read_are_not_taken_for_none() {
     assert_refused(&gpu.bare().mount(gpu.shim.preload()), "has no limits", 800);
 }
 
-/// As systemd does, in a container that may.
+/// systemd mounts over `/run`, in a container that is allowed to.
 #[test]
 fn mounting_over_run_does_not_hide_the_library() {
     let gpu = Gpu::null(Glibc::Host);

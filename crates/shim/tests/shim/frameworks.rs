@@ -12,7 +12,7 @@ const SHARE: u64 = 4096;
 #[track_caller]
 fn fill(container: &Container, framework: &str) -> (u64, u64) {
     let line = python(&format!("fill.py {framework}"));
-    // Some complain of running out of memory, even when that is caught.
+    // Some frameworks complain of running out of memory, even when the error is caught.
     let output = container.command(&line).output().unwrap();
     let errors = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "{errors}");

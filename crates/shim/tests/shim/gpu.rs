@@ -48,7 +48,7 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// The real one, if that was asked for.
+    /// The real GPU if the tests were asked to use it, or else a simulated one.
     pub fn any() -> Self {
         if !is_real() {
             return Self::simulated("H100:1");
@@ -59,7 +59,7 @@ impl Gpu {
         Self::new(TempDir::new().unwrap(), uuid, String::new(), None)
     }
 
-    /// The first of these.
+    /// The first GPU of a simulated node that has `gpus`.
     pub fn simulated(gpus: &str) -> Self {
         let dir = TempDir::new().unwrap();
         let root = dir.path().join("root");
@@ -73,7 +73,7 @@ impl Gpu {
         Self::new(dir, uuid, libraries, Some(simulator))
     }
 
-    /// One whose driver does nothing.
+    /// A GPU whose driver does nothing.
     pub fn null(glibc: Glibc) -> Self {
         let uuid = "GPU-00000000-0000-0000-0000-000000000000".into();
         Self::new(TempDir::new().unwrap(), uuid, glibc.null_driver(), None)

@@ -127,7 +127,7 @@ fn the_cap_holds_with_the_images_own_libcuda() {
     let first_on_path = format!("{compat}:{}", gpu.libraries);
     let linked = container.clone().env("LD_LIBRARY_PATH", &first_on_path);
     assert_eq!(linked.hold(0).1, [1024, 768]);
-    // Opened by its path, with the node's copy loaded already.
+    // The image's copy is opened by its path, while the node's copy is loaded already.
     let beside = container.env("LD_PRELOAD", "libcuda.so.1");
     assert_eq!(
         beside.numbers(&format!("lookup fill address-v2 {compat}/libcuda.so.1")),
@@ -152,7 +152,7 @@ fn every_hook_stands_in_for_an_export_of_nvidias_libraries() {
     let (mut hooks, _) = interface(&container);
     hooks.retain(|name| name.starts_with("cu") || name.starts_with("nvml"));
     hooks.sort();
-    // These came after r550.
+    // These functions came after r550.
     let newer = "cuCtxCreate_v4\ncuGraphAddNode_v3\ncuMemGetDefaultMemPool\ncuMemGetMemPool";
     assert_eq!(
         container.run(&format!("lookup unhooked {}", hooks.join(" "))),
@@ -196,7 +196,7 @@ fn nvidias_runtime_gets_the_hooks_from_nvidias_driver() {
         tool("pypi/nvidia/cuda_runtime/lib/libcudart.so.12")
     );
     let container = with_nvidias_driver(&gpu);
-    // It gets as far as it does without the shim: there is no device.
+    // The program gets as far as it does without the shim: there is no device.
     assert_eq!(container.run(&line), "100");
 
     let profiler = Glibc::Host.library("profiler");
@@ -213,7 +213,7 @@ fn nvidias_runtime_gets_the_hooks_from_nvidias_driver() {
         assert!(!has(name, "driver"), "{name}");
     }
 
-    // With nothing else in between, its first call reaches the shim.
+    // The limits are made invalid, so the error shows that the program's first call reaches the shim.
     fs::write(container.file("limits"), "").unwrap();
     assert_eq!(container.command(&line).output().unwrap().stdout, b"800\n");
 }

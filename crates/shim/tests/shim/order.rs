@@ -13,7 +13,7 @@ use crate::programs::{Glibc, old_sysroot, tool};
 
 const LAZY: &str = "-Wl,-z,lazy";
 const NOW: &str = "-Wl,-z,now,-z,relro";
-/// Each has the loader keep the driver's addresses in another kind of place.
+/// Each of these flags makes the loader keep the driver's addresses in a different kind of place.
 const PROGRAMS: [&str; 5] = [LAZY, NOW, "-fno-plt", "-DTABLE", "-fno-PIC -no-pie -DTABLE"];
 const LIBRARIES: [&str; 6] = [
     "-shared",
@@ -302,7 +302,7 @@ fn nvidias_libraries_lead_to_the_hooks_however_they_are_loaded() {
         (&container, runs("deep")),
         (&container, runs("namespace")),
     ];
-    // It gets as far as it does without the shim: there is no device.
+    // Each program gets as far as it does without the shim: there is no device.
     for (container, line) in &cases {
         assert_eq!(container.run(line), "100", "{line}");
     }

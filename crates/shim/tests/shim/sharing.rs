@@ -98,7 +98,7 @@ fn a_pool_may_not_grow_past_the_share_by_rounding() {
 #[test]
 fn without_nvml_a_context_is_charged_by_the_size_of_the_gpu() {
     let gpu = Gpu::simulated("H100:1");
-    // Emptied rather than removed, or the loader would go on to a real one on this machine.
+    // The file is emptied rather than removed, or the loader would go on to a real one on the machine.
     fs::write(format!("{}/libnvidia-ml.so.1", gpu.libraries), "").unwrap();
     assert_eq!(gpu.share(memory(4096)).hold(0).1[1], 4096 - 528);
 }

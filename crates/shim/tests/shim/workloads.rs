@@ -57,7 +57,8 @@ fn a_claim_that_is_alone_is_less_than_one_percent_slower() {
         let (bare, shimmed) = overhead(&gpu, kind);
         assert!(shimmed * 100 < bare * 101);
     }
-    // It waits for the CPU, so two processes without the shim differ by more than that.
+    // This load is only printed: it waits for the CPU, so even two processes without the shim
+    // differ by more than 1%.
     overhead(&gpu, "light");
 }
 
@@ -65,7 +66,7 @@ fn a_claim_that_is_alone_is_less_than_one_percent_slower() {
 #[ignore = "a benchmark that needs a GPU"]
 fn launches_beside_an_active_neighbour() {
     let gpu = Gpu::any();
-    // It has just allocated, so it counts as active for 10 s.
+    // The neighbour has just allocated, so it counts as active for 10 s.
     let _neighbour = compute(&gpu, 70).hold(64);
     let [(bare, shimmed)] = compare(&gpu, &compute(&gpu, 30), "work launches");
     println!("\nlaunch beside a neighbour: {bare} ns without the shim, {shimmed} ns with it");

@@ -71,8 +71,8 @@ pub struct Library {
     path: *const c_char,
     /// Pairs of a tag and a value, up to a tag of zero.
     dynamic: *const [usize; 2],
-    /// What to add to an address in `dynamic`. The loader has done so, unless that is read-only,
-    /// as the vDSO's is.
+    /// What to add to an address in `dynamic`. The loader has usually added it already, but cannot
+    /// where the section is read-only, as the vDSO's is.
     dynamic_base: usize,
     segments: *const [Segment],
 }
@@ -121,7 +121,7 @@ impl Library {
         found
     }
 
-    /// As a C string.
+    /// The library's path, as a C string.
     pub fn path(self) -> *const c_char {
         self.path
     }
@@ -183,7 +183,8 @@ impl Library {
     /// The symbol table that the library came with, even if it has been given another since.
     fn own_symbols(self) -> Option<*const Symbol> {
         let current = self.table::<Symbol>(DT_SYMTAB)?;
-        // SAFETY: every table starts with a null symbol. In a copy, its size leads to the original.
+        // SAFETY: every table starts with a null symbol. In a copy, its size field holds the
+        // original's address.
         Some(match unsafe { (*current).size } {
             0 => current,
             original => ptr::with_exposed_provenance(original),
@@ -199,7 +200,7 @@ impl Library {
     }
 
     fn entry(self, tag: usize) -> Option<usize> {
-        // SAFETY: that is in the dynamic section.
+        // SAFETY: `place` returns a pointer into the dynamic section.
         self.place(tag).map(|value| unsafe { *value })
     }
 
@@ -242,7 +243,7 @@ fn search_gnu_hash(
     }
 }
 
-/// NVML has only this kind of table.
+/// Searches the older kind of hash table, which is the only one that NVML has.
 fn search_sysv_hash(
     word: impl Fn(u32) -> u32,
     name: &CStr,

@@ -1,5 +1,5 @@
-//! Changes where a loaded library's names lead. Only data is written, never code, which SELinux
-//! would forbid.
+//! Changes which functions a loaded library's symbols resolve to. Only data is written, never code,
+//! which SELinux would forbid.
 
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Release;
@@ -83,7 +83,7 @@ impl Library {
         Some(())
     }
 
-    /// Only the hash tables tell.
+    /// The number of symbols, which only the hash tables reveal.
     fn symbol_count(self) -> Option<usize> {
         if let Some(table) = self.table(DT_HASH) {
             return Some(words(table)(1) as usize);
@@ -104,7 +104,7 @@ impl Library {
         }
         let page_of = |address: usize| address & !(sys::getpagesize() as usize - 1);
         let page = page_of(address);
-        // The loader rounds both ends down.
+        // The loader rounds both ends of the protected segment down to a page.
         let is_protected = self.segments().iter().any(|segment| {
             let start = self.base.wrapping_add(segment.address);
             segment.kind == PT_GNU_RELRO

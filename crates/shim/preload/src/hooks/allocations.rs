@@ -49,12 +49,12 @@ pub fn insert(key: Key, (share, context): (&Share, Context), charge: Charge) {
     ALLOCATIONS.lock().insert(key, allocation);
 }
 
-/// Refunds the allocation if `real` frees it. One that was never charged is the driver's business.
+/// Refunds the allocation if `real` frees it. One that was never charged is just passed to the driver.
 pub fn free(key: Key, real: impl Fn() -> Result) -> Result {
     if crate::process::is_forked() {
         return real();
     }
-    // Taken out first, because another thread may be given the same address at once.
+    // The entry is removed first, because another thread may be given the same address at once.
     let allocation = ALLOCATIONS.lock().remove(&key);
     let freed = real();
     if let (Err(_), Some(allocation)) = (freed, allocation) {
@@ -63,7 +63,7 @@ pub fn free(key: Key, real: impl Fn() -> Result) -> Result {
     freed
 }
 
-/// Refunds a context's allocations, or with `None` those of all of the device's.
+/// Refunds a context's allocations, or with `None` those of all of the device's contexts.
 pub fn forget(device: Device, context: Option<Context>) {
     ALLOCATIONS.lock().retain(|_, allocation| {
         allocation.device != device || context.is_some_and(|c| c != allocation.context)

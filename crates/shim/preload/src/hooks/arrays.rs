@@ -96,7 +96,7 @@ impl Volume {
         match self.format {
             0x03 | 0x0a | 0x20 => 4 * channels,
             0x02 | 0x09 | 0x10 | 0xc3..=0xc5 | 0xc9..=0xcb => 2 * channels,
-            // Compressed in blocks.
+            // These formats are compressed in blocks.
             0x91..=0x9e => 1,
             _ => channels,
         }

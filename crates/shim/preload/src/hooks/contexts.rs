@@ -84,7 +84,7 @@ fn destroy(context: Context, real: impl Fn() -> Result) -> Result {
 
 fn refund(share: &Share, contexts: &mut Contexts, context: Context) {
     contexts.remove(context);
-    // With the last one go those of green contexts, which have handles of their own.
+    // The last context takes the allocations of green contexts with it, which have other handles.
     allocations::forget(share.device, (!contexts.is_empty()).then_some(context));
     share.pools.lock().audit();
 }

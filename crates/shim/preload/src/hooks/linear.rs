@@ -1,4 +1,5 @@
-//! Linear, pitched and managed memory. A share with managed memory gets that for all three.
+//! Linear, pitched and managed memory. In a share with managed memory, all three are allocated as
+//! managed.
 
 use core::ffi::c_uint;
 

@@ -60,7 +60,8 @@ fn allocate(
     share.with_room(|| share.pools.lock().allocate(pool, bytes, stream, allocate))
 }
 
-/// `None` for a pool of host memory, an imported one, or one on a GPU that is held whole.
+/// The share that pays for the pool. There is none for a pool of host memory, an imported pool, or
+/// one on a GPU that is held whole.
 fn owner(pool: Pool) -> Option<&'static Share> {
     let is_default = |share: &&Share| {
         output(|out| cuda::cuDeviceGetDefaultMemPool(out, share.device)) == Ok(pool)
@@ -79,7 +80,7 @@ fn register(
         return real();
     };
     let (device, kind) = match (location.device(), kind) {
-        // Its pages go to whichever GPU touches them.
+        // A managed pool's pages go to whichever GPU touches them, so the current one pays.
         (None, MANAGED) => (output(cuda::cuCtxGetDevice).unwrap_or(0), Kind::Pageable),
         (None, _) => return real(),
         (Some(device), MANAGED) => (device, Kind::Pageable),

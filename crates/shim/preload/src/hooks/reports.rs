@@ -1,4 +1,4 @@
-//! CUDA and NVML report the share as the card's memory, and its neighbours' use as nobody's.
+//! Makes CUDA and NVML report the share as the card's memory, and leave its neighbours' use out.
 
 use alloc::format;
 use core::ffi::c_uint;
@@ -67,7 +67,7 @@ fn report_to_nvml(device: nvml::Device, answer: Result, report: impl FnOnce(Memo
     if answer.is_err_and(|error| error != nvml::NOT_SUPPORTED) {
         return answer;
     }
-    // The cap does not depend on this figure, so the driver's will do for a GPU that has no name.
+    // The cap does not depend on this figure, so a GPU whose UUID is unknown keeps the driver's.
     let Ok(uuid) = device.gpu_uuid() else {
         return answer;
     };

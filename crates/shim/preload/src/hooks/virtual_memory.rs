@@ -14,9 +14,9 @@ use crate::process;
 type Handle = u64;
 
 struct References {
-    /// One for each time that the handle has to be released.
+    /// Each handle holds its charge once for each time that it has to be released.
     handles: BTreeMap<Handle, Vec<Arc<Charge>>>,
-    /// By where they start, with their lengths.
+    /// The mappings by their start addresses, each with its length.
     mappings: BTreeMap<DevicePointer, (u64, Arc<Charge>)>,
 }
 
@@ -55,7 +55,7 @@ fn create(
     follow(real, |references| references.hold(out.get(), charge))
 }
 
-/// Holds the lock across the driver's call, since it reuses handles and addresses at once.
+/// Holds the lock across the call, since the driver reuses handles and addresses at once.
 fn follow(real: impl Fn() -> Result, change: impl FnOnce(&mut References)) -> Result {
     if process::is_forked() {
         return real();

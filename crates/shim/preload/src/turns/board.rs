@@ -1,7 +1,7 @@
 //! What the shares of one GPU tell each other, through their ledgers.
 //!
-//! A share's weight and size come from its limits, which only the plugin writes. Its ledger counts
-//! only while a process keeps its pulse fresh, so one that is killed or stopped soon drops out.
+//! A share's weight and size come from its limits, which only the plugin writes. Its ledger counts only
+//! while a process keeps writing a [`Pulse`], so a share that is killed or stopped soon drops out.
 
 use alloc::boxed::Box;
 use alloc::format;
@@ -15,17 +15,17 @@ use crate::contract::{LEDGER, LIMITS, Limits};
 use crate::ledger::{Ledger, Page};
 use crate::sys::{self, File, MILLISECOND};
 
-/// Several times as long as a CPU limit can pause a container.
+/// How long a pulse counts. This is several times as long as a CPU limit can pause a container.
 const PULSE_LIFE: u64 = 500 * MILLISECOND;
-/// Less than a new neighbour's container takes to start.
+/// How often to look for neighbours. This is less than a new container takes to start.
 const RESCAN_PERIOD: u64 = 250 * MILLISECOND;
 
-/// What a process is doing. It travels in the low bits of the time at which it was true.
+/// A heartbeat that says what a process is doing. The flags are stored in the low bits of its time.
 #[derive(Clone, Copy)]
 pub struct Pulse {
     pub busy: bool,
     pub waiting: bool,
-    /// It has used the GPU lately, and so is likely to again.
+    /// The process has used the GPU lately, and so is likely to again.
     pub active: bool,
 }
 
@@ -47,7 +47,7 @@ impl Pulse {
 struct Sighting {
     contender: Contender,
     is_active: bool,
-    /// The bytes that it needs on the GPU. An idle process's managed memory can make way.
+    /// The bytes that the share needs on the GPU. An idle process's managed memory can be paged out.
     working_set: u64,
 }
 
@@ -148,13 +148,13 @@ impl Board {
             self.neighbours = self.scan();
         }
         let me = Sighting::of(self.ledger.page, &self.limits, now);
-        // Counted as if it were active, since that is what a launch would make it.
+        // This share is counted as if it were active, since a launch would make it so.
         let mut bytes = match me.is_active {
             true => me.working_set,
             false => self.ledger.page.usage().total.min(self.limits.memory),
         };
         let mut others = Vec::new();
-        // Shares that were granted under different settings have to agree on one.
+        // Shares may have been granted different quanta, so all of them use the longest.
         let mut quantum_ms = self.limits.managed.map(|managed| managed.quantum_ms);
         for (limits, file) in &self.neighbours {
             self.copy.copy_from(file);

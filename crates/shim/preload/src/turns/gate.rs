@@ -1,4 +1,4 @@
-//! Where one process's work for one GPU waits.
+//! Holds one process's launches on one GPU back while it is not the share's turn.
 
 use alloc::string::String;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -15,13 +15,13 @@ use crate::mutex::Mutex;
 use crate::sys::{self, MILLISECOND, SECOND};
 use crate::thread;
 
-/// How long after its last launch or allocation a process still counts as using the GPU. Launches
-/// are followed only beside such a neighbour, so this has to outlast the longest that they queue
-/// unseen.
+/// How long after its last launch or allocation a process still counts as using the GPU. Launches are
+/// tracked only beside an active neighbour, so this must outlast any work that was queued untracked.
 const ACTIVE_TIME: u64 = 10 * SECOND;
 /// How often a launch looks for room in the queue.
 const QUEUE_POLL: u64 = MILLISECOND / 5;
-/// A process whose running kernel waits for its next launch would otherwise never leave debt.
+/// The longest that a launch is held back. Without this limit, a process whose running kernel waits
+/// for its next launch would never get out of debt.
 const LONGEST_PAUSE: u64 = 10 * SECOND;
 
 /// The state is a `bool`, widened so that threads can sleep on it.
@@ -48,7 +48,7 @@ pub struct Tick {
 }
 
 impl Gate {
-    /// It is closed until its first tick.
+    /// The gate is closed until its first tick.
     pub fn new(ledger: &'static Ledger, limits: Limits, card_memory: u64, dir: String) -> Self {
         Self {
             state: AtomicU32::new(CLOSED),
@@ -95,12 +95,12 @@ impl Gate {
 
     fn pass(&self) {
         if self.state.load(Relaxed) == CLOSED {
-            // Either the next tick sees this, or `hurry` sees that it has begun. Only x86 would
-            // keep that order unasked.
+            // `SeqCst` ensures that either the next tick sees this waiter, or `hurry` sees that the
+            // tick has begun. Only x86 keeps that order by default.
             self.waiters.fetch_add(1, SeqCst);
             super::hurry();
             let began = sys::now();
-            // Between turns, the policy sets a deadline of its own.
+            // When shares take turns, the policy sets a deadline of its own.
             let may_wait = || self.takes_turns.load(Relaxed) || sys::now() - began < LONGEST_PAUSE;
             while self.state.load(Relaxed) == CLOSED && may_wait() && !thread::is_exiting() {
                 sys::wait(&self.state, CLOSED, SECOND);
@@ -111,14 +111,14 @@ impl Gate {
         super::hurry();
     }
 
-    /// Tells the neighbours what this process is doing, and opens or closes by what they are.
+    /// Tells the neighbours what this process is doing, and opens or closes the gate by what they do.
     pub(super) fn tick(&self, launched_unseen: bool) -> Tick {
         let mut markers = self.markers.lock();
         markers.poll(sys::now());
         let is_queued = !markers.is_empty();
         drop(markers);
         let was_used = self.was_used.swap(false, Relaxed) || launched_unseen;
-        // Between shares, only what is queued at this instant counts, or a process that launches
+        // Under compute shares, only what is queued at this instant counts, or a process that launches
         // many short kernels would pay for the idle time between them. Copies leave no markers.
         let is_sampled = self.is_contended.load(Relaxed) && !self.takes_turns.load(Relaxed);
         let busy = is_queued || (was_used && !is_sampled);
@@ -126,7 +126,7 @@ impl Gate {
         let now = sys::now();
         let waiting = self.waiters.load(SeqCst) > 0;
         let mut board = self.board.lock();
-        // Programs allocate before they launch, which gives the neighbours time to get ready.
+        // An allocation counts as activity, because it warns the neighbours that launches will follow.
         let is_working = was_used || busy || waiting;
         if board.has_allocated() || is_working {
             self.last_active.store(now, Relaxed);
@@ -141,7 +141,7 @@ impl Gate {
         };
         board.publish_pulse(pulse, now);
         let (regime, me, others) = board.read(now);
-        // Read afresh, so that it is later than anything that another process has just written.
+        // The clock is read again, so that it is later than any time that another process just wrote.
         let (standing, is_open) = policy::decide(regime, me, &others, sys::now());
         board.publish_standing(standing);
 

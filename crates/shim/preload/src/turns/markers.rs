@@ -1,4 +1,4 @@
-//! Follows a process's launches to their end, by an event recorded after each.
+//! Tracks when a process's launches end, by recording a CUDA event after each.
 //!
 //! Synchronising would be simpler, but it spoils any capture in progress, and spins on a core.
 
@@ -15,14 +15,14 @@ const DISABLE_TIMING: c_uint = 2;
 /// About how much work a process may queue. Queued work cannot be held back, and a shallow queue
 /// would leave the GPU idle whenever the process is late.
 const QUEUE_TIME: u64 = 20 * MILLISECOND;
-/// One running and one ready.
+/// The queue always has room for one launch that runs and one that is ready.
 const LEAST_QUEUE: usize = 2;
 /// A kernel this old may be waiting for a later one, so it no longer counts against the queue.
 const STALE: u64 = 2 * SECOND;
 
 #[derive(Default)]
 pub struct Markers {
-    /// Oldest first, with when each was recorded.
+    /// Each stream's events, oldest first, with the time at which each was recorded.
     pending: BTreeMap<(Context, Stream), VecDeque<(Event, u64)>>,
     spare: BTreeMap<Context, Vec<Event>>,
     /// How many launches ended in this `QUEUE_TIME`, and in the one before.
@@ -84,7 +84,7 @@ impl Markers {
     pub fn clear(&mut self) {
         let pending = self.pending.values().flatten().map(|(event, _)| event);
         for event in pending.chain(self.spare.values().flatten()) {
-            // It goes with its context in any case.
+            // A failure is harmless, because the event is destroyed with its context.
             let _ = cuda::cuEventDestroy_v2(*event);
         }
         *self = Self::default();

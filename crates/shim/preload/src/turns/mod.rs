@@ -23,18 +23,19 @@ use crate::ffi::Result;
 use crate::sys::{self, MILLISECOND};
 use crate::{process, thread};
 
-/// For a process that is idle or alone. It bounds how long a newcomer goes unnoticed.
+/// The time between ticks for a process that is idle or alone. It bounds how long a new neighbour
+/// goes unnoticed.
 const SLOW_TICK: u64 = 50 * MILLISECOND;
 
-/// Whether any of the process's gates has neighbours to mind.
+/// Whether any of the process's GPUs has a neighbour that it must make way for.
 static CONTENDED: AtomicBool = AtomicBool::new(false);
-/// A launch went straight through since the last tick, to whichever GPU.
+/// Whether a launch on any GPU has skipped its gate since the last tick.
 static LAUNCHED: AtomicBool = AtomicBool::new(false);
 /// Nonzero while the thread is in a slow tick.
 static DOZING: AtomicU32 = AtomicU32::new(0);
 
 pub fn start() -> Result {
-    // Until the first tick has looked.
+    // Launches go through their gates until the first tick has looked for neighbours.
     CONTENDED.store(true, Relaxed);
     thread::spawn(run)
 }
@@ -48,7 +49,7 @@ pub fn launch(stream: Stream, real: impl Fn() -> Result) -> Result {
     if CONTENDED.load(Relaxed) {
         return launch_contended(stream, &real);
     }
-    // Read first, so that threads do not fight over the cache line.
+    // The flag is read first, so that threads do not fight over the cache line.
     if !LAUNCHED.load(Relaxed) {
         LAUNCHED.store(true, Relaxed);
     }
@@ -107,7 +108,7 @@ extern "C" fn run(_: *mut c_void) -> ! {
 
 /// Returns whether the next tick should come soon.
 fn tick() -> bool {
-    // Before looking, so that work that arrives meanwhile is not slept through.
+    // This is set before the gates are checked, so that work that arrives meanwhile ends the sleep.
     DOZING.store(1, SeqCst);
     let launched = LAUNCHED.swap(false, Relaxed);
     let ticks = process::shares()

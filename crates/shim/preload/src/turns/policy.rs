@@ -1,28 +1,29 @@
-//! Whether a share may launch work now, given what its neighbours are doing. No I/O, and no clock.
+//! Decides whether a share may launch work now, given what its neighbours are doing. It does no I/O
+//! and reads no clock.
 //!
-//! Nothing is handed from one share to another. Each decides for itself from what the others
-//! publish, so the most that a broken one can do is look busy, and so take its own part.
+//! Shares pass no token between them. Each decides for itself from what the others publish, so the
+//! worst that a broken share can do is to look busy, which gets it no more than its own part.
 
 use crate::sys::{MILLISECOND, SECOND};
 
-/// The time between the looks of a process that has work. It is about one of the driver's slices.
+/// The time between ticks for a process that has work. It is about one of the driver's time slices.
 pub const TICK: u64 = 2 * MILLISECOND;
-/// How long a share that has paid its debt goes on waiting. Work is seen only at each look, so
+/// How long a share that has paid its debt goes on waiting. Work is seen only at each tick, so
 /// shorter runs would be measured badly.
 const PAUSE: u64 = 60 * MILLISECOND;
-/// A share that has had no work for less than this is taken to be between two steps. Work that a
-/// debtor queued in such a gap would run on long after it.
+/// A share that has had no work for less than this is taken to be between two steps. A share in
+/// debt may not use such a gap, because its work would run on long after it.
 const LONGEST_GAP: u64 = 10 * MILLISECOND;
-/// GPU time that a share can save up by using less than its part.
+/// The most GPU time that a share can save up by using less than its part.
 const MOST_CREDIT: i64 = PAUSE.cast_signed();
-/// GPU time that a share has to make up for, after kernels that could not be interrupted.
+/// The most GPU time that a share can owe, after kernels that could not be interrupted.
 const MOST_DEBT: i64 = (10 * SECOND).cast_signed();
-/// A longer gap between two looks says nothing of what happened in it.
+/// At most this much time counts between two ticks, since nothing is known of a longer gap.
 const LONGEST_STEP: u64 = SECOND;
 /// A turn ends once its holder has been idle for this part of a quantum.
 const IDLE_DIVISOR: u64 = 10;
 
-/// What a share carries from one look to the next. An instant of zero is none.
+/// What a share carries from one tick to the next. A time of zero means never.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Standing {
     pub updated: u64,
@@ -38,9 +39,9 @@ pub struct Standing {
 pub struct Contender {
     pub id: u64,
     pub compute: Option<u64>,
-    /// How many of its processes have work on the GPU, which gives each of them equal time.
+    /// How many of its processes have work on the GPU. The driver gives each process equal time.
     pub busy: u64,
-    /// Whether any has work that is being held back.
+    /// Whether any of its processes has work that is being held back.
     pub waiting: bool,
     pub standing: Standing,
 }
@@ -58,11 +59,11 @@ impl Contender {
 /// How the contenders divide the GPU's time.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Regime {
-    /// As the driver sees fit, because nobody was promised anything.
+    /// The driver divides the time, because no share was promised any.
     Free,
-    /// Side by side, with each pausing when it is ahead of its part.
+    /// The shares run side by side, and each pauses when it is ahead of its part.
     Shares,
-    /// One at a time, because their memory does not fit on the GPU together.
+    /// The shares run one at a time, because their memory does not fit on the GPU together.
     Turns { quantum: u64 },
 }
 
@@ -108,7 +109,7 @@ fn part(me: &Contender, others: &[Contender], is_rival: impl Fn(&Contender) -> b
     (weight(me), all().map(weight).sum())
 }
 
-/// Adds the time that the share was due since the last look, less the time that it got.
+/// Adds the time that the share was due since the last tick, less the time that it got.
 fn credit(me: &Contender, others: &[Contender], now: u64) -> i64 {
     let step = now.saturating_sub(me.standing.updated).min(LONGEST_STEP);
     // A share that is held back does not earn the gaps between a neighbour's steps.
@@ -116,10 +117,10 @@ fn credit(me: &Contender, others: &[Contender], now: u64) -> i64 {
     let is_rival = |other: &Contender| other.wants() || (is_held && !other.leaves_gpu_idle(now));
     let (weight, total) = part(me, others, is_rival);
     let all_busy = me.busy + others.iter().map(|other| other.busy).sum::<u64>();
-    // When everyone is in debt, nobody is owed. Unless it is written off, such debt never clears.
+    // If every share is in debt, the debt is owed to nobody, and would never clear unless written off.
     let rivals = || others.iter().filter(|other| other.wants());
     let is_forgiven = rivals().next().is_some() && rivals().chain([me]).all(is_in_debt);
-    // An idle share looks seldom, but at once when it launches, so its work has only just begun.
+    // An idle share ticks rarely, but at once when it launches, so its work has only just begun.
     let was_busy = me.standing.last_busy == me.standing.updated;
     let busy_time = if was_busy { step } else { step.min(TICK) };
     let got = match is_forgiven {
@@ -134,7 +135,8 @@ fn is_in_debt(share: &Contender) -> bool {
     share.standing.credit < 0
 }
 
-/// First come, first served, for a time in proportion to the share's part.
+/// Shares get the GPU in the order in which they began to wait, each for a time in proportion to
+/// its part.
 fn take_turns(me: &Contender, others: &[Contender], quantum: u64, fresh: Standing) -> Standing {
     let now = fresh.updated;
     let since = |instant: u64| now.saturating_sub(instant);

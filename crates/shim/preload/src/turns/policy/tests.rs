@@ -13,7 +13,7 @@ struct Tenant {
     kernel: u64,
     /// Whether it has anything to run at that many milliseconds.
     has_work: fn(u64) -> bool,
-    /// It takes no notice of the policy.
+    /// Whether the share ignores the policy.
     is_stuck: bool,
     queued: u64,
     ran: u64,
@@ -35,7 +35,7 @@ fn tenant(compute: Option<u64>) -> Tenant {
 }
 
 struct Outcome {
-    /// Of the time that passed, for each tenant.
+    /// The percentage of the time that each tenant got.
     percent: Vec<u64>,
     /// Milliseconds in which more than one ran.
     overlap: u64,
@@ -65,7 +65,7 @@ fn run(regime: Regime, tenants: &mut [Tenant]) -> Outcome {
             tenant.share.busy = tenant.processes * u64::from(tenant.queued > 0);
         }
         overlap += u64::from(tenants.iter().filter(|t| t.share.busy > 0).count() > 1);
-        // What one leaves of its part goes to the others.
+        // The time that one tenant leaves unused goes to the others.
         let mut left = MILLISECOND;
         for _ in 0..tenants.len() {
             let busy = tenants.iter().filter(|tenant| tenant.queued > 0);
@@ -194,7 +194,7 @@ fn an_idle_holder_gives_up_its_turn_early() {
         has_work: |millisecond| millisecond % 1000 < 10,
         ..tenant(None)
     };
-    // Holding on for whole quanta would leave its neighbour half.
+    // If the brief tenant kept its turn for whole quanta, its neighbour would get only half.
     assert!(run(TURNS, &mut [tenant(None), brief]).percent[0] > 85);
 }
 
