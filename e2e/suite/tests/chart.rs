@@ -113,7 +113,10 @@ fn each_webhook_that_fails_closed_has_a_condition_on_what_it_is_sent() {
     let objects = render(&json!({})).unwrap();
     let webhooks = (objects.iter()).flat_map(|it| it["webhooks"].as_array().into_iter().flatten());
     for webhook in webhooks.filter(|it| it["failurePolicy"] != "Ignore") {
-        let conditions = webhook["matchConditions"].to_string();
+        // This one names the controller's account, and narrows next to nothing.
+        let conditions = webhook["matchConditions"].as_array().into_iter().flatten();
+        let conditions = conditions.filter(|it| it["name"] != "not-generated");
+        let conditions = Value::from_iter(conditions.cloned()).to_string();
         let selectors = format!(
             "{}{}",
             webhook["namespaceSelector"], webhook["objectSelector"]

@@ -97,7 +97,7 @@ impl Engine {
                 delta
                     .objects(|| budgets.keys().cloned())
                     .each(|key, budget| {
-                        self.daemon_budget.observe_budget(&key, budget.is_some());
+                        self.daemon_budget.observe_budget(&key, budget.as_ref());
                         budgets.remove(&key);
                         budgets.extend(budget.map(|budget| (key, budget)));
                     })

@@ -8,6 +8,7 @@ pub struct DisruptionBudget {
     pub pods: Option<Selector>,
     /// How many of them may be evicted now.
     pub allowed: usize,
+    pub is_managed_by_helm: bool,
 }
 
 impl From<PodDisruptionBudget> for DisruptionBudget {
@@ -16,8 +17,11 @@ impl From<PodDisruptionBudget> for DisruptionBudget {
         let current = |seen: Option<i64>| seen >= budget.metadata.generation;
         let status = (budget.status).filter(|status| current(status.observed_generation));
         let allowed = status.and_then(|status| status.disruptions_allowed?.try_into().ok());
+        let manager =
+            (budget.metadata.labels.as_ref()).and_then(|it| it.get("app.kubernetes.io/managed-by"));
         Self {
             pods: (budget.spec.and_then(|spec| spec.selector)).map(Selector::from),
+            is_managed_by_helm: manager.is_some_and(|it| it == "Helm"),
             allowed: allowed.unwrap_or(0),
         }
     }

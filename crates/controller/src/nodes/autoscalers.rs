@@ -161,12 +161,13 @@ fn group(node: &Node) -> Option<&String> {
 }
 
 /// Admin access does not count, or a monitor's DaemonSet would keep every node. Nor do the grants of
-/// a dead node whose pods have been deleted, since only its removal ends those.
+/// a dead node whose pods have been deleted, since only its removal ends those. A DaemonSet's pod
+/// is never deleted from a dead node.
 fn is_busy(node: &Node, ledger: &NodeLedger, cache: &Cache) -> bool {
     let mut requests = ledger.grants().flat_map(|grant| &grant.requests);
     let has_live_pod = || {
         let mut pods = cache.pods_by_node.on(&node.name).map(|(_, pod)| &pod.info);
-        pods.any(|pod| pod.has_claims && !pod.is_terminating())
+        pods.any(|pod| pod.has_claims && !pod.is_terminating() && !pod.outlasts_drain)
     };
     requests.any(|request| !request.admin) && (node.is_ready || has_live_pod())
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use aliquot_api::MPS_DAEMON_LABEL;
 
-use crate::model::{DAEMON_BUDGET, Key, Pod, Write};
+use crate::model::{DAEMON_BUDGET, DisruptionBudget, Key, Pod, Write};
 
 /// A write that the watch has not shown by then is made again.
 const RETRY_AFTER: Duration = Duration::from_secs(2);
@@ -16,6 +16,8 @@ pub struct DaemonBudget {
     key: Key,
     daemons: HashSet<Key>,
     exists: bool,
+    /// A rollback makes an earlier chart's budget before it stops this controller.
+    is_managed_by_helm: bool,
     /// When a write was asked for that the watch has yet to show.
     asked: Option<Instant>,
 }
@@ -39,15 +41,16 @@ impl DaemonBudget {
         }
     }
 
-    pub fn observe_budget(&mut self, key: &Key, exists: bool) {
+    pub fn observe_budget(&mut self, key: &Key, budget: Option<&DisruptionBudget>) {
         if *key == self.key {
-            (self.exists, self.asked) = (exists, None);
+            (self.exists, self.asked) = (budget.is_some(), None);
+            self.is_managed_by_helm = budget.is_some_and(|it| it.is_managed_by_helm);
         }
     }
 
     /// The caller must have seen all pods and all budgets.
     pub fn write(&mut self, now: Instant) -> Option<Write> {
-        let is_wanted = !self.daemons.is_empty();
+        let is_wanted = !self.daemons.is_empty() || self.is_managed_by_helm;
         let is_awaited = self.asked.is_some_and(|at| now < at + RETRY_AFTER);
         (is_wanted != self.exists && !is_awaited).then(|| {
             self.asked = Some(now);

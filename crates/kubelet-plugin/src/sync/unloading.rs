@@ -19,25 +19,17 @@ const DIGEST_FILE: &str = "run/nvidia/nvidia-driver.state";
 /// Exists while the kernel module is loaded.
 const MODULE_FILE: &str = "sys/module/nvidia/refcnt";
 
-/// A driver manager that has failed this often is taken to be unloading, whatever its digest. One
-/// from before the operator's release 26.3 ignores the digest, and would fail for ever.
-const FAILURES: u32 = 2;
-
 pub struct Unloading {
     host: Root,
     /// Whether a driver was ever found. Its files can go with its pod, while it stays loaded.
     was_loaded: bool,
     /// The operator has removed the pods that it knows of, and has yet to replace the driver's pod.
     is_announced: bool,
-    tries: Tries,
-}
-
-/// How often one pod's driver manager has labelled the node. It removes the label on failure too.
-#[derive(Default)]
-struct Tries {
+    /// The UID of the driver's pod.
     pod: Option<String>,
-    count: u32,
-    is_under_way: bool,
+    /// That pod's driver manager has marked the node, and has yet to succeed. It takes the mark off
+    /// between its tries.
+    has_tried: bool,
 }
 
 impl Unloading {
@@ -46,7 +38,8 @@ impl Unloading {
             host,
             was_loaded: false,
             is_announced: false,
-            tries: Tries::default(),
+            pod: None,
+            has_tried: false,
         }
     }
 
@@ -69,10 +62,9 @@ impl Unloading {
         let is_trying = stage == Some(Upgrade::Starting)
             && (self.was_loaded || self.host.resolve(MODULE_FILE).is_some());
         let will_retry = manager.is_some_and(|manager| !manager.has_succeeded);
-        self.tries.note(pod, is_trying, will_retry);
-        self.is_announced
-            || self.tries.count > FAILURES
-            || (self.tries.count > 0 && !self.may_keep_driver(manager))
+        let is_same_pod = replace(&mut self.pod, pod.cloned()).as_ref() == pod;
+        self.has_tried = is_trying || (self.has_tried && is_same_pod && will_retry);
+        self.is_announced || (self.has_tried && !self.may_keep_driver(manager))
     }
 
     /// If there is no pod yet, the next one may keep the loaded driver, provided that it has a digest.
@@ -81,20 +73,6 @@ impl Unloading {
         let text = file.and_then(|file| fs::read_to_string(file.local()).ok());
         let loaded = text.as_deref().map(str::trim).filter(|it| !it.is_empty());
         loaded.is_some() && manager.is_none_or(|manager| manager.digest.as_deref() == loaded)
-    }
-}
-
-impl Tries {
-    fn note(&mut self, pod: Option<&String>, is_trying: bool, will_retry: bool) {
-        if self.pod.as_ref() != pod || !(is_trying || will_retry) {
-            *self = Self {
-                pod: pod.cloned(),
-                ..Self::default()
-            };
-        }
-        if !replace(&mut self.is_under_way, is_trying) && is_trying {
-            self.count += 1;
-        }
     }
 }
 
@@ -221,12 +199,12 @@ mod tests {
     }
 
     #[test]
-    fn a_manager_that_ignores_the_digest_gets_its_way_at_its_third_try() {
+    fn a_manager_with_the_loaded_drivers_digest_unloads_nothing_however_often_it_fails() {
         let mut rig = Rig::loaded("1");
         rig.put("a", pod("1"));
-        for expected in [false, false, true] {
+        for _ in 0..4 {
             let stages = [Some(Starting), Some(Starting), None];
-            assert_eq!(rig.at(stages), [expected; 3]);
+            assert_eq!(rig.at(stages), [false; 3]);
         }
     }
 

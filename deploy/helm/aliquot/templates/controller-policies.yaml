@@ -44,7 +44,9 @@ spec:
       variables.changed.all(key,
         key in ["cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt"])
     message: Aliquot's controller may change only the annotations that keep autoscalers from a node
-  - expression: variables.changed.all(key, !(key in variables.before) || key in variables.managed)
+  - expression: >-
+      (variables.changed + variables.after[?"aliquot.dev/managed-annotations"].orValue("").split(","))
+      .all(key, !(key in variables.before) || key in variables.managed)
     message: Aliquot's controller may change no annotation that another has set
 ---
 apiVersion: admissionregistration.k8s.io/v1

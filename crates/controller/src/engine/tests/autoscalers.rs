@@ -128,6 +128,11 @@ fn admin_access_keeps_no_node() {
 fn a_dead_node_may_be_removed_once_its_pods_have_been_deleted() {
     let mut world = World::new(&[1]);
     run(&mut world, "pod", 0, WHOLE, 0);
+    let owner = json!([{"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "d", "controller": true}]);
+    world.pod("monitor", &["another-drivers"], json!({"nodeName": "n0"}));
+    world.edit("pod", "monitor", |pod| {
+        pod["metadata"]["ownerReferences"] = owner
+    });
     world.edit("node", "n0", |node| {
         node["status"]["conditions"] = json!([{"type": "Ready", "status": "Unknown"}]);
     });

@@ -45,6 +45,16 @@ fn the_daemons_have_a_disruption_budget_only_while_there_is_one_of_them() {
 }
 
 #[test]
+fn the_disruption_budget_that_a_rollback_makes_is_left_alone() {
+    const BUDGET: &str = "aliquot-system/aliquot-mps-daemon";
+    let mut world = World::new(&[1]);
+    let labels = json!({"app.kubernetes.io/managed-by": "Helm"});
+    world.put("pdb", BUDGET, json!({"metadata": {"labels": labels}}));
+    world.wait(3);
+    assert!(world.has("pdb", BUDGET));
+}
+
+#[test]
 fn a_daemon_may_be_evicted_only_while_a_cordoned_node_has_no_clients_that_a_drain_would_evict() {
     let mut world = World::new(&[1]);
     for name in ["ordinary", "agent"] {
