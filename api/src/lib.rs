@@ -15,7 +15,6 @@ mod check;
 #[cfg(feature = "crd")]
 mod cluster_config;
 mod config;
-mod demand;
 mod grant;
 #[cfg(feature = "crd")]
 mod guarded;
@@ -25,8 +24,9 @@ mod inventory;
 mod ledger;
 mod managed;
 mod mig;
-mod mig_demand;
+mod mig_settings;
 mod quantity;
+mod resolved_config;
 mod restrictions;
 mod taint;
 mod units;
@@ -53,7 +53,6 @@ pub use check::{Check, Outcome};
 #[cfg(feature = "crd")]
 pub use cluster_config::{AliquotConfig, ClusterDefaults};
 pub use config::{GpuConfig, Interval, InvalidConfig, Policies, Policy, Scope};
-pub use demand::{Demand, MpsSettings, Share, Strategy};
 pub use grant::{
     Audience, Booking, ClaimRef, Grant, GrantedRequest, ManagedBooking, Mode, MpsClient, Sharing,
     names_request, request_of,
@@ -66,8 +65,9 @@ pub use inventory::{Driver, Gpu, Inventory, Version};
 pub use ledger::{ClosedFor, Closure, LedgerSpec, LedgerStatus, NodeAllocationState};
 pub use managed::{ManagedMemory, Paging, Ratio};
 pub use mig::{Mig, MigMode, MigPlacement, MigProfile};
-pub use mig_demand::{MigDemand, ProfileName};
+pub use mig_settings::{MigSettings, ProfileName};
 pub use quantity::{InvalidQuantity, Quantity};
+pub use resolved_config::{MpsSettings, ResolvedConfig, Share, Strategy};
 pub use restrictions::{
     CORDONED_ANNOTATION, Cordon, GpuName, InvalidRestriction, RESERVED_ANNOTATION, Reservations,
     Restrictions, STRATEGIES_ANNOTATION, Strategies,

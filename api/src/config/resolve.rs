@@ -1,15 +1,19 @@
-//! From a combined [`GpuConfig`] to the [`Demand`] that it makes: defaults filled in, and the rules
+//! From a combined [`GpuConfig`] to the [`ResolvedConfig`] that it makes: defaults filled in, and the rules
 //! that span several fields checked.
 
 use super::{GpuConfig, Interval, InvalidConfig, MpsConfig, StrategyName};
 use crate::{
-    Bytes, Demand, GpuUuid, ManagedMemory, Memory, MigDemand, MpsSettings, Paging, Ratio, Share,
-    Strategy,
+    Bytes, GpuUuid, ManagedMemory, Memory, MigSettings, MpsSettings, Paging, Ratio, ResolvedConfig,
+    Share, Strategy,
 };
 
 impl GpuConfig {
     /// What this config demands of each GPU, in a request for `count` of them.
-    pub fn resolve(&self, count: usize, managed: ManagedMemory) -> Result<Demand, InvalidConfig> {
+    pub fn resolve(
+        &self,
+        count: usize,
+        managed: ManagedMemory,
+    ) -> Result<ResolvedConfig, InvalidConfig> {
         let mig = self.resolve_mig(count)?;
         let memory = (self.memory.or(self.compute.map(Memory::from))).filter(|_| mig.is_none());
         let sharing = self.sharing.clone().unwrap_or_default();
@@ -48,7 +52,7 @@ impl GpuConfig {
             }
         };
         let placement = self.placement.unwrap_or_default();
-        Ok(Demand {
+        Ok(ResolvedConfig {
             share,
             mig,
             strategy,
@@ -59,7 +63,7 @@ impl GpuConfig {
     }
 
     /// For a request of `count` GPUs. It refuses the fields that cannot go with `mig`.
-    fn resolve_mig(&self, count: usize) -> Result<Option<MigDemand>, InvalidConfig> {
+    fn resolve_mig(&self, count: usize) -> Result<Option<MigSettings>, InvalidConfig> {
         let Some(mig) = &self.mig else {
             return Ok(None);
         };
@@ -81,7 +85,7 @@ impl GpuConfig {
                 "MPS with mig needs a count of 1, since its daemon serves one MIG instance",
             ));
         }
-        Ok(Some(MigDemand {
+        Ok(Some(MigSettings {
             profile: mig.profile.clone(),
             memory: self.memory,
             compute: self.compute,
@@ -158,7 +162,7 @@ mod tests {
     use crate::Policies;
     use crate::config::tests::config;
 
-    fn resolve(config: &GpuConfig, count: usize) -> Result<Demand, InvalidConfig> {
+    fn resolve(config: &GpuConfig, count: usize) -> Result<ResolvedConfig, InvalidConfig> {
         config.resolve(count, ManagedMemory::default())
     }
 
@@ -169,7 +173,7 @@ mod tests {
 
     #[test]
     fn an_empty_config_is_a_whole_gpu_left_as_it_is() {
-        let whole = Demand {
+        let whole = ResolvedConfig {
             share: None,
             mig: None,
             strategy: Strategy::TimeSlicing(Interval::Default),

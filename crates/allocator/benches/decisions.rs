@@ -15,7 +15,9 @@ use aliquot_api::{Attribute, Bytes, GpuUuid, GrantedRequest, Inventory, Measure,
 use fastrand::Rng;
 use serde_json::json;
 
-use crate::cluster::{book, constraint, mig, named, pod, selecting, server, want, wants, with_mig};
+use crate::cluster::{
+    book, constraint, mig, n_gpus, named, one_gpu, pod, selecting, server, with_mig,
+};
 
 const NODES: [usize; 2] = [500, 5000];
 /// For the p99 of an ordinary decision.
@@ -128,7 +130,7 @@ fn measure(nodes: usize, fill: Fill) -> bool {
         None,
         (0..20).map(|_| timed(|| cluster.place(&hostile, |_| true).is_some())),
     );
-    let mut waiting = pod(&[wants(
+    let mut waiting = pod(&[n_gpus(
         8,
         json!({"memory": "90Gi", "sharing": {"strategy": "MPS"}}),
     )]);
@@ -142,7 +144,7 @@ fn measure(nodes: usize, fill: Fill) -> bool {
         timed(|| cluster.explain(&waiting, |_| true).to_string().is_empty())
     });
     report(&row("explain"), None, explained);
-    let large = pod(&[wants(8, json!({}))]);
+    let large = pod(&[n_gpus(8, json!({}))]);
     report(
         &row("nearest"),
         None,
@@ -199,8 +201,8 @@ impl Bench {
         let mut before = None;
         let result = timed(|| {
             self.cluster.learn(&pod);
-            let suits = |id: NodeId| !matches!(pods, Pods::Picky) || id.index() % 101 == 100;
-            let placement = self.cluster.place(&pod, suits);
+            let is_feasible = |id: NodeId| !matches!(pods, Pods::Picky) || id.index() % 101 == 100;
+            let placement = self.cluster.place(&pod, is_feasible);
             placement.is_some_and(|placement| {
                 let id = placement.node;
                 before = Some((id, self.cluster.gpus(id).clone(), self.free[id.index()]));
@@ -230,29 +232,29 @@ impl Bench {
             Pods::FourMig => 4,
             _ => 1,
         };
-        let wants = (0..requests).map(|at| {
+        let subrequests = (0..requests).map(|at| {
             let memory = match pods {
                 Pods::Unseen => format!("{}Mi", rng.u32(1000..20_000)),
                 _ => ["10%", "25%", "50%", "4Gi", "10Gi", "20Gi"][rng.usize(..6)].to_owned(),
             };
             let compute = [None, Some(10), Some(25)][rng.usize(..3)];
             let strategy = if rng.u8(..4) == 0 { "MPS" } else { "TimeSlicing" };
-            let want = match rng.u8(..20) {
-                0 => wants(1 << rng.u8(1..=3), json!({})),
-                1..5 => want(json!({})),
-                _ => want(json!({"memory": memory, "compute": compute, "sharing": {"strategy": strategy}})),
+            let subrequest = match rng.u8(..20) {
+                0 => n_gpus(1 << rng.u8(1..=3), json!({})),
+                1..5 => one_gpu(json!({})),
+                _ => one_gpu(json!({"memory": memory, "compute": compute, "sharing": {"strategy": strategy}})),
             };
             let size = SIZES[rng.usize(..SIZES.len())];
             match pods {
-                Pods::Plain | Pods::Picky | Pods::ThreeRequests | Pods::Budgeted => want,
+                Pods::Plain | Pods::Picky | Pods::ThreeRequests | Pods::Budgeted => subrequest,
                 Pods::Mig => mig(PROFILES[rng.usize(..PROFILES.len())]),
                 Pods::FourMig => mig(PROFILES[at]),
-                Pods::Selectors => selecting(&format!("productName == 'Card {size}GB'"), want),
-                Pods::Unseen => selecting(&format!("productName in ['Card {size}GB', '{}']", rng.u64(..)), want),
-                Pods::UnseenUuid => selecting(&format!("uuid != 'GPU-{}-0'", rng.usize(..nodes)), want),
+                Pods::Selectors => selecting(&format!("productName == 'Card {size}GB'"), subrequest),
+                Pods::Unseen => selecting(&format!("productName in ['Card {size}GB', '{}']", rng.u64(..)), subrequest),
+                Pods::UnseenUuid => selecting(&format!("uuid != 'GPU-{}-0'", rng.usize(..nodes)), subrequest),
             }
         });
-        let mut pod = pod(&wants.collect::<Vec<_>>());
+        let mut pod = pod(&subrequests.collect::<Vec<_>>());
         match pods {
             Pods::FourMig => {
                 pod.claims[0].constraints = vec![constraint(Relation::Match, Attribute::Uuid, &[])];
@@ -274,11 +276,12 @@ impl Bench {
     }
 
     fn scattering_pod(&mut self) -> Pod {
-        let mut want = want(json!({"memory": format!("{}Mi", self.rng.u32(2000..12_000))}));
-        want.policy = Policy::Spread;
+        let mut subrequest =
+            one_gpu(json!({"memory": format!("{}Mi", self.rng.u32(2000..12_000))}));
+        subrequest.policy = Policy::Spread;
         Pod {
             owner: Some(format!("owner-{}", self.rng.u8(..))),
-            ..pod(&[want])
+            ..pod(&[subrequest])
         }
     }
 }
@@ -306,7 +309,7 @@ fn hostile() -> Pod {
     let share = |at| {
         named(
             &format!("r{at}"),
-            want(json!({"memory": format!("{}Mi", 100 + at)})),
+            one_gpu(json!({"memory": format!("{}Mi", 100 + at)})),
         )
     };
     let mut pod = pod(&(0..32).map(share).collect::<Vec<_>>());

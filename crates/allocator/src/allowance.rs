@@ -2,12 +2,12 @@
 
 use aliquot_api::Measure;
 
-use crate::Want;
-use crate::ask::{Ask, Asks, Offer};
+use crate::Subrequest;
+use crate::assignment::Assignment;
 use crate::gpu_set::GpuSet;
-use crate::pick::Pick;
-use crate::site::Site;
-use crate::slot::Slot;
+use crate::gpu_state::GpuState;
+use crate::node_info::NodeInfo;
+use crate::query::{Offer, Query, RequestData};
 
 /// From [`aliquot_api::Booking::cost`].
 type Costs = [(Measure, u64)];
@@ -20,8 +20,9 @@ pub(crate) struct Limit {
 }
 
 impl Limit {
-    pub fn counts(&self, want: &Want) -> bool {
-        !want.admin && !matches!(&self.measure, Measure::Class(class) if *class != want.class)
+    pub fn counts(&self, subrequest: &Subrequest) -> bool {
+        !subrequest.admin
+            && !matches!(&self.measure, Measure::Class(class) if *class != subrequest.class)
     }
 
     /// Whether a request that counts could have a booking with these `costs` as one of its `count`.
@@ -38,34 +39,45 @@ impl Limit {
         self.cost(costs) * count as u64 <= self.most
     }
 
-    pub fn spent(&self, asks: &Asks<'_>, picks: &[Pick], slots: &[Slot]) -> u64 {
-        let picks = picks.iter().map(|pick| (pick, &asks.all[pick.ask]));
-        let counted = picks.filter(|(_, ask)| self.counts(ask.want));
-        let bookings = counted.flat_map(|(pick, ask)| {
-            (pick.gpus.iter()).map(move |at| pick.booking(&ask.fitting, at, &slots[at]))
+    pub fn spent(&self, query: &Query<'_>, assignments: &[Assignment], states: &[GpuState]) -> u64 {
+        let assignments = assignments
+            .iter()
+            .map(|assignment| (assignment, &query.all[assignment.request]));
+        let counted = assignments.filter(|(_, request)| self.counts(request.spec));
+        let bookings = counted.flat_map(|(assignment, request)| {
+            (assignment.gpus.iter())
+                .map(move |at| assignment.booking(&request.filter, at, &states[at]))
         });
         bookings.map(|booking| self.cost(&booking.cost())).sum()
     }
 
-    /// Whether it holds with `picks`, and with the least that the other requests could cost.
+    /// Whether it holds with `assignments`, and with the least that the other requests could cost.
     pub fn may_hold(
         &self,
-        asks: &Asks<'_>,
-        picks: &[Pick],
+        query: &Query<'_>,
+        assignments: &[Assignment],
         offers: &[Offer],
-        slots: &[Slot],
+        states: &[GpuState],
     ) -> bool {
-        let rest = asks.requests[picks.len()..].iter().filter_map(|all| {
-            let possible = all.clone().filter(|ask| offers[*ask].is_enough());
-            let least = possible.map(|ask| self.least(&asks.all[ask], offers[ask], slots));
-            least.min()
-        });
-        self.spent(asks, picks, slots) + rest.sum::<u64>() <= self.most
+        let rest = query.requests[assignments.len()..]
+            .iter()
+            .filter_map(|all| {
+                let possible = all.clone().filter(|request| offers[*request].is_enough());
+                let least = possible
+                    .map(|request| self.least(&query.all[request], offers[request], states));
+                least.min()
+            });
+        self.spent(query, assignments, states) + rest.sum::<u64>() <= self.most
     }
 
-    fn least(&self, ask: &Ask<'_>, Offer { gpus, count }: Offer, slots: &[Slot]) -> u64 {
-        let on = |at: usize| self.cost(&ask.fitting.least(&slots[at]).cost());
-        let costs = gpus.iter().filter(|_| self.counts(ask.want)).map(on);
+    fn least(
+        &self,
+        request: &RequestData<'_>,
+        Offer { gpus, count }: Offer,
+        states: &[GpuState],
+    ) -> u64 {
+        let on = |at: usize| self.cost(&request.filter.least(&states[at]).cost());
+        let costs = gpus.iter().filter(|_| self.counts(request.spec)).map(on);
         costs.min().unwrap_or(0) * count as u64
     }
 
@@ -77,37 +89,37 @@ impl Limit {
     }
 }
 
-impl Ask<'_> {
-    /// Whether the allowance could cover `slot` as one of its `count` GPUs.
+impl RequestData<'_> {
+    /// Whether the allowance could cover `state` as one of its `count` GPUs.
     #[inline]
-    pub fn affords(&self, slot: &Slot, count: usize) -> bool {
+    pub fn affords(&self, state: &GpuState, count: usize) -> bool {
         self.limits.is_empty() || {
-            let least = self.fitting.least(slot).cost();
+            let least = self.filter.least(state).cost();
             self.limits.iter().all(|limit| limit.admits(&least, count))
         }
     }
 
     /// Those of `room` that it [`Self::affords`], which depends on their hardware alone.
     #[inline]
-    pub fn affordable(&self, room: GpuSet, site: &Site, count: usize) -> GpuSet {
+    pub fn affordable(&self, room: GpuSet, info: &NodeInfo, count: usize) -> GpuSet {
         if self.limits.is_empty() || !room.has(count) {
             return room;
         }
-        let kinds = (site.open).chunk_by(|(a, _), (b, _)| a.has_hardware_of(b));
-        let dear = kinds.filter(|alike| !self.affords(&alike[0].0, count));
-        room - dear.flatten().map(|(_, gpus)| *gpus).collect()
+        let kinds = (info.open).chunk_by(|(a, _), (b, _)| a.has_hardware_of(b));
+        let too_costly = kinds.filter(|alike| !self.affords(&alike[0].0, count));
+        room - too_costly.flatten().map(|(_, gpus)| *gpus).collect()
     }
 
     /// Whether the allowance could cover all that it needs of an offer of open GPUs, if each cost
     /// as little as the cheapest.
     #[inline]
-    pub fn affords_all(&self, Offer { gpus, count }: Offer, site: &Site) -> bool {
+    pub fn affords_all(&self, Offer { gpus, count }: Offer, info: &NodeInfo) -> bool {
         let covers = |limit: &Limit| {
-            let mut offered = site
+            let mut offered = info
                 .open
                 .iter()
                 .filter(|(_, alike)| !(*alike & gpus).is_empty());
-            offered.any(|(slot, _)| limit.covers(&self.fitting.least(slot).cost(), count))
+            offered.any(|(state, _)| limit.covers(&self.filter.least(state).cost(), count))
         };
         count < 2 || self.limits.iter().all(covers)
     }

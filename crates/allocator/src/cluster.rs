@@ -5,15 +5,15 @@ use std::mem::take;
 
 use aliquot_api::{ClaimRef, ClaimUid, GpuUuid, GrantedRequest};
 
-use crate::ask::{Asks, When};
-use crate::decision::{Knowledge, decide};
+use crate::decision::{Caches, decide};
 use crate::explain::Explanations;
 use crate::gpu_set::GpuSet;
 use crate::interned::Interned;
 use crate::mig::Geometry;
-use crate::site::Site;
+use crate::node_info::NodeInfo;
+use crate::query::{Query, When};
 use crate::topology::Topology;
-use crate::{Claim, Effort, NoFit, Node, Pod, Resources, Units, Want};
+use crate::{Claim, Effort, NoFit, Node, Pod, Resources, Subrequest, Units};
 
 /// A node of a [`Cluster`]. A removed node's ID is given to a later one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -36,7 +36,7 @@ pub struct Placement {
 
 /// A state that a node is not in.
 #[derive(Clone, Debug)]
-pub struct Supposed {
+pub struct NodeOverride {
     /// From [`Node::with_only`], since its hardware must be the node's own.
     pub gpus: Node,
     pub free: Resources,
@@ -46,16 +46,16 @@ pub struct Supposed {
 /// The nodes that pods can be placed on, and what has been learned of the pods that arrive.
 ///
 /// A question changes nothing but caches. The caller books an answer with [`Self::set_gpus`] and
-/// [`Self::set_resources`]. Each question takes a filter, `suits`, which may be costly.
+/// [`Self::set_resources`]. Each question takes a filter, `is_feasible`, which may be costly.
 #[derive(Debug, Default)]
 pub struct Cluster {
-    sites: Vec<Site>,
+    infos: Vec<NodeInfo>,
     /// The nodes as they really are, while they are supposed to be otherwise.
-    real_sites: BTreeMap<NodeId, Site>,
+    real_infos: BTreeMap<NodeId, NodeInfo>,
     removed: BTreeSet<NodeId>,
     topologies: Interned<Topology>,
     geometries: Interned<Geometry>,
-    knowledge: Knowledge,
+    caches: Caches,
     explanations: Explanations,
 }
 
@@ -63,66 +63,70 @@ impl Cluster {
     /// Adds a node with no GPUs, and no limit on its other resources.
     pub fn add_node(&mut self) -> NodeId {
         self.removed.pop_first().unwrap_or_else(|| {
-            self.sites.push(Site::default());
-            NodeId(self.sites.len() - 1)
+            self.infos.push(NodeInfo::default());
+            NodeId(self.infos.len() - 1)
         })
     }
 
     pub fn remove_node(&mut self, id: NodeId) {
         self.set_gpus(id, Node::default());
-        self.sites[id.0] = Site::default();
+        self.infos[id.0] = NodeInfo::default();
         self.removed.insert(id);
     }
 
     pub fn set_gpus(&mut self, id: NodeId, mut node: Node) {
-        for geometry in node.slots.iter_mut().flat_map(|slot| &mut slot.geometry) {
+        for geometry in node.states.iter_mut().flat_map(|state| &mut state.geometry) {
             *geometry = self.geometries.share(geometry);
         }
-        let site = &mut self.sites[id.0];
-        if !site.has_hardware_of(&node) {
-            site.set_hardware(&node, &mut self.topologies);
-            self.knowledge.selections.forget(id);
-        } else if site.node.is_booked_like(&node) {
+        let info = &mut self.infos[id.0];
+        if !info.has_hardware_of(&node) {
+            info.set_hardware(&node, &mut self.topologies);
+            self.caches.selections.forget(id);
+        } else if info.node.is_booked_like(&node) {
             return;
         }
-        let supplies = &mut self.knowledge.outlook.supplies;
-        supplies.remove(site);
-        site.set_node(node);
-        supplies.add(site);
+        let supplies = &mut self.caches.forecast.supplies;
+        supplies.remove(info);
+        info.set_node(node);
+        supplies.add(info);
         self.explanations.clear();
     }
 
     pub fn gpus(&self, id: NodeId) -> &Node {
-        &self.sites[id.0].node
+        &self.infos[id.0].node
     }
 
     /// `total` is what would be free once every pod with GPUs had left. `free` must already leave
     /// out the pod slots of the MPS daemons that the node's grants need.
     pub fn set_resources(&mut self, id: NodeId, total: Resources, free: Resources) {
-        let site = &mut self.sites[id.0];
-        if (site.total, site.free) != (total, free) {
-            (site.total, site.free) = (total, free);
+        let info = &mut self.infos[id.0];
+        if (info.total, info.free) != (total, free) {
+            (info.total, info.free) = (total, free);
             self.explanations.clear();
         }
     }
 
     /// A GPU that is held at some priority takes no pod of a lower one.
     pub fn set_holds(&mut self, id: NodeId, holds: Vec<(GpuUuid, i32)>) {
-        let site = &mut self.sites[id.0];
-        if site.holds != holds {
-            site.holds = holds;
+        let info = &mut self.infos[id.0];
+        if info.holds != holds {
+            info.holds = holds;
             self.explanations.clear();
         }
     }
 
     /// Adds a pod to the mix that `LeastFragmented` keeps room for. Call it once as each arrives.
     pub fn learn(&mut self, pod: &Pod) {
-        self.knowledge.outlook.learn(pod);
+        self.caches.forecast.learn(pod);
     }
 
-    /// The best place for `pod`. `suits` is asked of the best node first, and of no more than needed.
-    pub fn place(&mut self, pod: &Pod, suits: impl FnMut(NodeId) -> bool) -> Option<Placement> {
-        self.place_on(pod, self.ids(), suits)
+    /// The best place for `pod`. `is_feasible` is asked of the best node first, and of no more than needed.
+    pub fn place(
+        &mut self,
+        pod: &Pod,
+        is_feasible: impl FnMut(NodeId) -> bool,
+    ) -> Option<Placement> {
+        self.place_on(pod, self.ids(), is_feasible)
     }
 
     /// [`Self::place`] among a few nodes, in time proportional to their number.
@@ -130,67 +134,72 @@ impl Cluster {
         &mut self,
         pod: &Pod,
         nodes: &[NodeId],
-        suits: impl FnMut(NodeId) -> bool,
+        is_feasible: impl FnMut(NodeId) -> bool,
     ) -> Option<Placement> {
-        self.place_on(pod, nodes.iter().copied(), suits)
+        self.place_on(pod, nodes.iter().copied(), is_feasible)
     }
 
-    /// Has [`Self::place`] and [`Self::place_among`] take the node to be as `supposed`. Nothing else
-    /// may be asked or changed until [`Self::stop_supposing`].
-    pub fn suppose(&mut self, id: NodeId, supposed: Supposed) {
-        let site = &mut self.sites[id.0];
-        let real = self.real_sites.entry(id).or_insert_with(|| take(site));
-        (site.topology, site.make) = (real.topology.clone(), real.make);
-        site.uuids = real.uuids.clone();
-        (site.total, site.free, site.holds) = (real.total, supposed.free, supposed.holds);
-        site.set_node(supposed.gpus);
+    /// Has [`Self::place`] and [`Self::place_among`] take the node to be as `with`. Nothing else
+    /// may be asked or changed until [`Self::clear_overrides`].
+    pub fn override_node(&mut self, id: NodeId, with: NodeOverride) {
+        let info = &mut self.infos[id.0];
+        let real = self.real_infos.entry(id).or_insert_with(|| take(info));
+        (info.topology, info.signature) = (real.topology.clone(), real.signature);
+        info.uuids = real.uuids.clone();
+        (info.total, info.free, info.holds) = (real.total, with.free, with.holds);
+        info.set_node(with.gpus);
     }
 
-    pub fn stop_supposing(&mut self) {
-        for (id, real) in take(&mut self.real_sites) {
-            self.sites[id.0] = real;
+    pub fn clear_overrides(&mut self) {
+        for (id, real) in take(&mut self.real_infos) {
+            self.infos[id.0] = real;
         }
     }
 
-    /// Why [`Self::place`] finds nothing, and what would fit. `suits` is asked of every node with GPUs.
-    pub fn explain(&mut self, pod: &Pod, mut suits: impl FnMut(NodeId) -> bool) -> NoFit {
+    /// Why [`Self::place`] finds nothing, and what would fit. `is_feasible` is asked of every node with GPUs.
+    pub fn explain(&mut self, pod: &Pod, mut is_feasible: impl FnMut(NodeId) -> bool) -> NoFit {
         let with_gpus = self.ids().filter(|id| !self.gpus(*id).gpus.is_empty());
-        let nodes = with_gpus.filter(|id| suits(*id)).collect();
-        self.knowledge.selections.meter.refill();
-        (self.explanations).explain(pod, &mut self.sites, nodes, &mut self.knowledge)
+        let nodes = with_gpus.filter(|id| is_feasible(*id)).collect();
+        self.caches.selections.meter.refill();
+        (self.explanations).explain(pod, &mut self.infos, nodes, &mut self.caches)
     }
 
-    /// How many more pods of `namespace` could each have `want`. Admin access has no units.
+    /// How many more pods of `namespace` could each have `subrequest`. Admin access has no units.
     pub fn free_units(
         &mut self,
         namespace: &str,
-        want: &Want,
-        mut suits: impl FnMut(NodeId) -> bool,
+        subrequest: &Subrequest,
+        mut is_feasible: impl FnMut(NodeId) -> bool,
     ) -> Units {
         let nodes = self.ids().filter(|id| !self.gpus(*id).gpus.is_empty());
-        let nodes = Vec::from_iter(nodes.filter(|id| suits(*id)));
-        self.free_units_on(namespace, want, &nodes)
+        let nodes = Vec::from_iter(nodes.filter(|id| is_feasible(*id)));
+        self.free_units_on(namespace, subrequest, &nodes)
     }
 
     /// The same, in a time that does not depend on how many other nodes there are.
-    pub fn free_units_on(&mut self, namespace: &str, want: &Want, nodes: &[NodeId]) -> Units {
+    pub fn free_units_on(
+        &mut self,
+        namespace: &str,
+        subrequest: &Subrequest,
+        nodes: &[NodeId],
+    ) -> Units {
         let claim = Claim {
             claim: ClaimRef {
                 namespace: namespace.into(),
                 name: String::new(),
                 uid: ClaimUid::new(""),
             },
-            requests: vec![vec![want.clone()]],
+            requests: vec![vec![subrequest.clone()]],
             constraints: Vec::new(),
         };
         let pod = Pod {
             claims: vec![claim],
             ..Pod::default()
         };
-        let sites = nodes.iter().map(|id| (*id, &self.sites[id.0]));
-        let sites = sites.filter(|_| !want.admin);
-        self.knowledge.selections.meter.refill();
-        Units::count(&pod, sites, &mut self.knowledge.selections)
+        let infos = nodes.iter().map(|id| (*id, &self.infos[id.0]));
+        let infos = infos.filter(|_| !subrequest.admin);
+        self.caches.selections.meter.refill();
+        Units::count(&pod, infos, &mut self.caches.selections)
     }
 
     /// The GPUs that `pod` would fit on once they were vacated, with the least to vacate.
@@ -201,18 +210,26 @@ impl Cluster {
     pub fn nearest(
         &mut self,
         pod: &Pod,
-        suits: impl FnMut(NodeId) -> bool,
+        is_feasible: impl FnMut(NodeId) -> bool,
     ) -> Option<(NodeId, Vec<GpuUuid>)> {
-        self.knowledge.selections.meter.refill();
-        let asks = Asks::new(pod, When::Vacated, &mut self.knowledge.selections);
-        let (id, picks) =
-            decide(&asks, &self.sites, self.ids(), &mut self.knowledge, suits).ok()?;
-        let booked = picks.iter().filter(|pick| !asks.all[pick.ask].want.admin);
-        let site = &self.sites[id.0];
-        let gpus: GpuSet = if site.free.covers(pod.resources) {
-            booked.map(|pick| pick.gpus).collect()
+        self.caches.selections.meter.refill();
+        let query = Query::new(pod, When::Vacated, &mut self.caches.selections);
+        let (id, assignments) = decide(
+            &query,
+            &self.infos,
+            self.ids(),
+            &mut self.caches,
+            is_feasible,
+        )
+        .ok()?;
+        let booked = assignments
+            .iter()
+            .filter(|assignment| !query.all[assignment.request].spec.admin);
+        let info = &self.infos[id.0];
+        let gpus: GpuSet = if info.free.covers(pod.resources) {
+            booked.map(|assignment| assignment.gpus).collect()
         } else {
-            site.node.all()
+            info.node.all()
         };
         let uuids = gpus.iter().map(|at| self.gpus(id).gpus[at].uuid.clone());
         Some((id, uuids.collect()))
@@ -220,35 +237,36 @@ impl Cluster {
 
     /// What the questions since the last call have taken. Each is bounded, but their number is not.
     pub fn take_effort(&mut self) -> Effort {
-        take(&mut self.knowledge.selections.meter.effort)
+        take(&mut self.caches.selections.meter.effort)
     }
 
     /// The steps that [`Self::take_effort`] would report.
     pub fn steps(&self) -> usize {
-        self.knowledge.selections.meter.effort.steps
+        self.caches.selections.meter.effort.steps
     }
 
     fn place_on(
         &mut self,
         pod: &Pod,
         nodes: impl ExactSizeIterator<Item = NodeId>,
-        mut suits: impl FnMut(NodeId) -> bool,
+        mut is_feasible: impl FnMut(NodeId) -> bool,
     ) -> Option<Placement> {
-        self.knowledge.selections.meter.refill();
-        let asks = Asks::new(pod, When::Now, &mut self.knowledge.selections);
-        let suits = |id| !self.removed.contains(&id) && suits(id);
-        let (node, picks) = decide(&asks, &self.sites, nodes, &mut self.knowledge, suits).ok()?;
+        self.caches.selections.meter.refill();
+        let query = Query::new(pod, When::Now, &mut self.caches.selections);
+        let is_feasible = |id| !self.removed.contains(&id) && is_feasible(id);
+        let (node, assignments) =
+            decide(&query, &self.infos, nodes, &mut self.caches, is_feasible).ok()?;
         let mut claims = vec![Vec::new(); pod.claims.len()];
-        for pick in picks {
-            let ask = &asks.all[pick.ask];
-            let request = pick.grant(&ask.fitting, self.gpus(node), pod.owner.as_deref());
-            claims[ask.claim].push(request?);
+        for assignment in assignments {
+            let request = &query.all[assignment.request];
+            let granted = assignment.grant(&request.filter, self.gpus(node), pod.owner.as_deref());
+            claims[request.claim].push(granted?);
         }
         Some(Placement { node, claims })
     }
 
     /// With those of removed nodes, which have no GPUs.
     fn ids(&self) -> impl ExactSizeIterator<Item = NodeId> + use<> {
-        (0..self.sites.len()).map(NodeId)
+        (0..self.infos.len()).map(NodeId)
     }
 }

@@ -1,13 +1,13 @@
 //! One decision: rank the nodes by the best that each could offer, then search them in that order.
 
 use crate::NodeId;
-use crate::ask::Asks;
-use crate::pick::Pick;
-use crate::policy::{Judge, Outlook};
+use crate::assignment::Assignment;
+use crate::node_info::NodeInfo;
+use crate::policy::{Forecast, Scorer};
+use crate::query::Query;
 use crate::rank::{Rank, estimate, exact};
 use crate::search::Searcher;
 use crate::selection::Selections;
-use crate::site::Site;
 
 /// Nearly every decision ends among this many nodes.
 const FIRST_BATCH: usize = 64;
@@ -25,32 +25,32 @@ pub(crate) enum Miss {
 
 /// What decisions keep from one to the next.
 #[derive(Debug, Default)]
-pub(crate) struct Knowledge {
+pub(crate) struct Caches {
     pub selections: Selections,
-    pub outlook: Outlook,
+    pub forecast: Forecast,
 }
 
-/// The best of `among` that `suits`, with a pick for each request.
+/// The best of `among` that `is_feasible`, with a pick for each request.
 pub(crate) fn decide(
-    asks: &Asks<'_>,
-    sites: &[Site],
+    query: &Query<'_>,
+    infos: &[NodeInfo],
     among: impl ExactSizeIterator<Item = NodeId>,
-    Knowledge {
+    Caches {
         selections,
-        outlook,
-    }: &mut Knowledge,
-    mut suits: impl FnMut(NodeId) -> bool,
-) -> Result<(NodeId, Vec<Pick>), Miss> {
-    let judge = &mut Judge { asks, outlook };
-    selections.meter.effort.steps += among.len() * asks.all.len();
+        forecast,
+    }: &mut Caches,
+    mut is_feasible: impl FnMut(NodeId) -> bool,
+) -> Result<(NodeId, Vec<Assignment>), Miss> {
+    let scorer = &mut Scorer { query, forecast };
+    selections.meter.effort.steps += among.len() * query.all.len();
     let mut ranks = Vec::with_capacity(among.len());
-    ranks.extend(among.filter_map(|id| estimate(judge, (id, &sites[id.index()]), selections)));
+    ranks.extend(among.filter_map(|id| estimate(scorer, (id, &infos[id.index()]), selections)));
     if ranks.is_empty() {
         return Err(Miss::Impossible);
     }
 
-    let mut searcher = Searcher::new(asks);
-    let mut best: Option<(Rank, Vec<Pick>)> = None;
+    let mut searcher = Searcher::new(query);
+    let mut best: Option<(Rank, Vec<Assignment>)> = None;
     let mut found = 0;
     for next in ascending(ranks) {
         // A node that may satisfy an earlier alternative is always worth a search.
@@ -62,23 +62,23 @@ pub(crate) fn decide(
         if is_settled || searcher.is_spent() {
             break;
         }
-        let (id, site) = (next.id, &sites[next.id.index()]);
-        if !suits(id) {
+        let (id, info) = (next.id, &infos[next.id.index()]);
+        if !is_feasible(id) {
             continue;
         }
-        let offers = asks
+        let offers = query
             .all
             .iter()
-            .map(|ask| asks.offer(ask, (id, site), selections));
-        if let Some(picks) = searcher.search(judge, site, offers.collect()) {
+            .map(|request| query.offer(request, (id, info), selections));
+        if let Some(assignments) = searcher.search(scorer, info, offers.collect()) {
             found += 1;
-            let here = (exact(judge, (id, site), &picks), picks);
+            let here = (exact(scorer, (id, info), &assignments), assignments);
             best = best.into_iter().chain([here]).min();
         }
     }
     selections.meter.effort.steps += searcher.spent();
     match best {
-        Some((rank, picks)) => Ok((rank.id, picks)),
+        Some((rank, assignments)) => Ok((rank.id, assignments)),
         None if searcher.gave_up => Err(Miss::GaveUp),
         None => Err(Miss::Impossible),
     }

@@ -7,35 +7,35 @@
 #![forbid(unsafe_code)]
 
 mod allowance;
-mod ask;
+mod assignment;
 mod cluster;
 mod decision;
 mod effort;
 mod explain;
+mod filter;
+mod filter_reason;
 mod fingerprint;
-mod fit;
 mod gpu_set;
+mod gpu_state;
 mod interned;
 mod mig;
-mod misfit;
 mod node;
-mod pick;
+mod node_info;
+mod pod;
 mod policy;
+mod query;
 mod rank;
 mod search;
 mod selection;
-mod site;
-mod slot;
 mod taint;
 mod topology;
 mod units;
-mod want;
 
-pub use cluster::{Cluster, NodeId, Placement, Supposed};
+pub use cluster::{Cluster, NodeId, NodeOverride, Placement};
 pub use effort::Effort;
 pub use explain::{Largest, NoFit, Size};
 pub use interned::Interned;
 pub use node::{Conflict, Node};
+pub use pod::{Claim, ConfigSources, Constraint, Count, Pod, Relation, Resources, Subrequest};
 pub use taint::CompiledRule;
 pub use units::{UnitKind, Units};
-pub use want::{Claim, Constraint, Count, Pod, Relation, Resources, Want, Written};

@@ -9,11 +9,11 @@ use aliquot_api::{
 };
 
 use crate::CompiledRule;
+use crate::filter_reason::FilterReason;
 use crate::fingerprint::fingerprint;
 use crate::gpu_set::GpuSet;
+use crate::gpu_state::{Amount, GpuKind, GpuState, Mode};
 use crate::mig::{Geometry, Layout};
-use crate::misfit::Misfit;
-use crate::slot::{Card, Mode, Room, Slot};
 
 /// A node's GPUs, and what is booked on each.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -22,7 +22,7 @@ pub struct Node {
     /// Shared, so that a copy of the node costs only what is booked.
     pub(crate) gpus: Arc<[Gpu]>,
     /// In step with `gpus`.
-    pub(crate) slots: Vec<Slot>,
+    pub(crate) states: Vec<GpuState>,
     /// What closes all of them, if its annotations are not understood.
     pub(crate) misannotation: Option<Arc<InvalidRestriction>>,
     /// Each taint that some of its GPUs have, with those GPUs.
@@ -73,55 +73,56 @@ pub enum Conflict {
 }
 
 impl Node {
-    /// A node on which `held` is booked. What is held counts even if it breaks the rules.
+    /// A node on which `granted` is booked. What is held counts even if it breaks the rules.
     ///
     /// Only the inventory's first 64 GPUs are used.
     pub fn new<'a>(
         inventory: &Inventory,
-        held: impl IntoIterator<Item = &'a GrantedRequest>,
+        granted: impl IntoIterator<Item = &'a GrantedRequest>,
     ) -> Self {
-        Self::with_profiles(inventory, &inventory.mig_profiles, held)
+        Self::with_profiles(inventory, &inventory.mig_profiles, granted)
     }
 
     /// [`Self::new`], for a caller that keeps the MIG profiles apart from its inventories.
     pub fn with_profiles<'a>(
         inventory: &Inventory,
         profiles: &BTreeMap<String, Vec<MigProfile>>,
-        held: impl IntoIterator<Item = &'a GrantedRequest>,
+        granted: impl IntoIterator<Item = &'a GrantedRequest>,
     ) -> Self {
         let driver = inventory.driver.as_ref();
         let gpus: Arc<[Gpu]> = (inventory.gpus.iter().take(GpuSet::CAPACITY).cloned()).collect();
         let alike = gpus.chunk_by(|a, b| (&a.product_name, &a.mig) == (&b.product_name, &b.mig));
-        let slots = alike.flat_map(|gpus| {
+        let states = alike.flat_map(|gpus| {
             let table = profiles.get(&gpus[0].product_name);
             let both = table.zip(gpus[0].mig.as_ref());
             let geometry = both.map(|(table, mig)| Arc::new(Geometry::new(table, mig)));
-            (gpus.iter()).map(move |gpu| Slot::idle(Card::new(driver, gpu), geometry.clone()))
+            (gpus.iter())
+                .map(move |gpu| GpuState::idle(GpuKind::new(driver, gpu), geometry.clone()))
         });
         let idle = Self {
             driver: driver.cloned(),
-            slots: slots.collect(),
+            states: states.collect(),
             gpus,
             misannotation: None,
             taints: Box::default(),
             replicas: Vec::new(),
             owners: 0,
         };
-        idle.holding(held)
+        idle.with_granted(granted)
     }
 
     /// The node under its annotations. They bear on new placements, and never on [`Self::book`].
     #[must_use]
     pub fn restricted(mut self, restrictions: &Result<Restrictions, InvalidRestriction>) -> Self {
         self.misannotation = restrictions.as_ref().err().cloned().map(Arc::new);
-        for (gpu, Slot { card, .. }) in self.gpus.iter().zip(&mut self.slots) {
+        for (gpu, GpuState { kind, .. }) in self.gpus.iter().zip(&mut self.states) {
             let Ok(Restrictions { cordon, strategies }) = restrictions else {
-                card.closed = Some(Misfit::Misannotated);
+                kind.closed = Some(FilterReason::Misannotated);
                 continue;
             };
-            card.strategies = *strategies;
+            kind.strategies = *strategies;
             if cordon.covers(gpu) {
-                card.closed = Some(Misfit::Cordoned);
+                kind.closed = Some(FilterReason::Cordoned);
             }
         }
         self
@@ -141,26 +142,26 @@ impl Node {
     /// The node as it would be if none of its GPUs were cordoned.
     pub(crate) fn uncordoned(&self) -> Self {
         let mut node = self.clone();
-        for (gpu, Slot { card, .. }) in self.gpus.iter().zip(&mut node.slots) {
-            if card.closed == Some(Misfit::Cordoned) {
-                card.closed = Card::new(self.driver.as_ref(), gpu).closed;
+        for (gpu, GpuState { kind, .. }) in self.gpus.iter().zip(&mut node.states) {
+            if kind.closed == Some(FilterReason::Cordoned) {
+                kind.closed = GpuKind::new(self.driver.as_ref(), gpu).closed;
             }
         }
         node
     }
 
-    /// The same GPUs, under the same restrictions, with nothing booked but `held`.
+    /// The same GPUs, under the same restrictions, with nothing booked but `granted`.
     #[must_use]
-    pub fn with_only<'a>(&self, held: impl IntoIterator<Item = &'a GrantedRequest>) -> Self {
+    pub fn with_only<'a>(&self, granted: impl IntoIterator<Item = &'a GrantedRequest>) -> Self {
         let idle = Self {
             driver: self.driver.clone(),
             gpus: self.gpus.clone(),
-            slots: self.slots.iter().map(Slot::vacated).collect(),
+            states: self.states.iter().map(GpuState::vacated).collect(),
             misannotation: self.misannotation.clone(),
             taints: self.taints.clone(),
             ..Self::default()
         };
-        idle.holding(held)
+        idle.with_granted(granted)
     }
 
     /// Books all of `requests`, or none if that would overbook a GPU or mix its modes.
@@ -181,12 +182,12 @@ impl Node {
 
     pub(crate) fn is_booked_like(&self, other: &Self) -> bool {
         (
-            &self.slots,
+            &self.states,
             &self.replicas,
             &self.misannotation,
             &self.taints,
         ) == (
-            &other.slots,
+            &other.states,
             &other.replicas,
             &other.misannotation,
             &other.taints,
@@ -210,16 +211,16 @@ impl Node {
             return 0;
         }
         let first = self.replicas.partition_point(|(other, _)| *other < owner);
-        let held = self.replicas[first..]
+        let own = self.replicas[first..]
             .iter()
             .take_while(|(other, _)| *other == owner);
 
-        let on = |at| held.clone().filter(|(_, gpus)| gpus.contains(at)).count();
+        let on = |at| own.clone().filter(|(_, gpus)| gpus.contains(at)).count();
         gpus.iter().map(on).min().unwrap_or(0)
     }
 
-    fn holding<'a>(mut self, held: impl IntoIterator<Item = &'a GrantedRequest>) -> Self {
-        for request in held.into_iter().filter(|request| !request.admin) {
+    fn with_granted<'a>(mut self, granted: impl IntoIterator<Item = &'a GrantedRequest>) -> Self {
+        for request in granted.into_iter().filter(|request| !request.admin) {
             self.add(request);
         }
         self
@@ -250,20 +251,20 @@ impl Node {
             let Some(at) = self.position(uuid) else {
                 return Err(Conflict::NoSuchGpu(gpu));
             };
-            let (slot, booked) = (&self.slots[at], Room::from(booking));
+            let (state, booked) = (&self.states[at], Amount::from(booking));
             if let Some(placement) = &booking.mig {
-                check_instance(gpu, slot, placement)?;
+                check_instance(gpu, state, placement)?;
                 continue;
             }
-            let is_other = |held: &Mode| *held != mode || mode == Mode::Whole;
-            if slot.card.mig_only || slot.mode.as_ref().is_some_and(is_other) {
+            let is_other = |current: &Mode| *current != mode || mode == Mode::Whole;
+            if state.kind.mig_only || state.mode.as_ref().is_some_and(is_other) {
                 return Err(Conflict::Mode(gpu));
             }
-            let (free, wanted) = (slot.free.memory, booked.memory);
+            let (free, wanted) = (state.free.memory, booked.memory);
             if wanted > free {
                 return Err(Conflict::Memory { gpu, free, wanted });
             }
-            let (free, wanted) = (slot.free.compute, booked.compute);
+            let (free, wanted) = (state.free.compute, booked.compute);
             if wanted > free {
                 return Err(Conflict::Compute { gpu, free, wanted });
             }
@@ -276,9 +277,9 @@ impl Node {
         for (uuid, booking) in &request.gpus {
             if let Some(at) = self.position(uuid) {
                 if let Some(placement) = &booking.mig {
-                    self.slots[at].cut(placement);
+                    self.states[at].cut(placement);
                 }
-                self.slots[at].add(&mode, booking.into());
+                self.states[at].add(&mode, booking.into());
             }
         }
         if let Some(owner) = request.owner.as_deref().filter(|_| !request.whole) {
@@ -291,9 +292,13 @@ impl Node {
 }
 
 /// Slices alone decide: the largest profile has more memory than a GPU without MIG can book.
-fn check_instance(gpu: GpuUuid, slot: &Slot, placement: &MigPlacement) -> Result<(), Conflict> {
-    let spot = (slot.geometry.as_ref()).and_then(|geometry| geometry.spot(placement));
-    match (spot, slot.layout()) {
+fn check_instance(
+    gpu: GpuUuid,
+    state: &GpuState,
+    placement: &MigPlacement,
+) -> Result<(), Conflict> {
+    let spot = (state.geometry.as_ref()).and_then(|geometry| geometry.spot(placement));
+    match (spot, state.layout()) {
         (None, _) => Err(Conflict::ImpossibleInstance(gpu, placement.clone())),
         (_, None) => Err(Conflict::Mode(gpu)),
         (Some(spot), Some(layout)) if layout.open.contains(spot) => Ok(()),

@@ -1,12 +1,12 @@
 //! How good each node is for a pod: estimated for all, and exactly for those that are searched.
 
 use crate::NodeId;
-use crate::ask::{Ask, Offer, When};
+use crate::assignment::Assignment;
 use crate::gpu_set::GpuSet;
-use crate::pick::Pick;
-use crate::policy::{GpuCost, Judge, NodeCost, Tally};
+use crate::node_info::NodeInfo;
+use crate::policy::{GpuCost, NodeCost, Scorer, Tally};
+use crate::query::{Offer, RequestData, When};
 use crate::selection::Selections;
-use crate::site::Site;
 
 /// An estimate weighs only this many of a pod's requests. It only checks that the others could fit.
 const WEIGHED: usize = 4;
@@ -35,44 +35,44 @@ impl Rank {
 }
 
 impl Compromise {
-    fn add(&mut self, ask: &Ask<'_>, site: &Site, Offer { gpus, count }: Offer) {
-        self.alternatives_skipped += ask.rank;
-        self.hops += site.topology.hops(gpus, count);
+    fn add(&mut self, request: &RequestData<'_>, info: &NodeInfo, Offer { gpus, count }: Offer) {
+        self.alternatives_skipped += request.rank;
+        self.hops += info.topology.hops(gpus, count);
     }
 }
 
 /// The node's rank if each request got its favourite GPUs. `None` only if the pod cannot fit.
 #[inline]
 pub(crate) fn estimate(
-    judge: &mut Judge<'_>,
-    (id, site): (NodeId, &Site),
+    scorer: &mut Scorer<'_>,
+    (id, info): (NodeId, &NodeInfo),
     selections: &mut Selections,
 ) -> Option<Rank> {
-    let asks = judge.asks;
-    let is_full = asks.needs_room && site.open.is_empty();
-    if is_full || !asks.resources(site).covers(asks.pod.resources) {
+    let query = scorer.query;
+    let is_full = query.needs_room && info.open.is_empty();
+    if is_full || !query.resources(info).covers(query.pod.resources) {
         return None;
     }
     let (mut compromise, mut tally) = (Compromise::default(), Tally::default());
     let (mut taken, mut contended) = (GpuSet::EMPTY, false);
     let mut least = LeastGpus::default();
-    for (position, alternatives) in asks.requests.iter().enumerate() {
-        let (ask, mut offer) = (asks.all[alternatives.clone()].iter())
-            .map(|ask| (ask, asks.offer(ask, (id, site), selections)))
+    for (position, alternatives) in query.requests.iter().enumerate() {
+        let (request, mut offer) = (query.all[alternatives.clone()].iter())
+            .map(|request| (request, query.offer(request, (id, info), selections)))
             .find(|(_, offer)| offer.is_enough())?;
-        compromise.add(ask, site, offer);
-        if ask.want.admin {
+        compromise.add(request, info, offer);
+        if request.spec.admin {
             continue;
         }
-        let is_too_dear = || asks.when == When::Now && !ask.affords_all(offer, site);
-        if alternatives.len() == 1 && (!least.allow(ask, offer) || is_too_dear()) {
+        let is_too_costly = || query.when == When::Now && !request.affords_all(offer, info);
+        if alternatives.len() == 1 && (!least.allow(request, offer) || is_too_costly()) {
             return None;
         }
         if position < WEIGHED {
             offer.gpus = offer.gpus - taken;
             contended |= !offer.is_enough();
-            let gpus = favourites(judge, ask, site, offer, &mut tally);
-            if ask.fitting.is_whole() {
+            let gpus = best_gpus(scorer, request, info, offer, &mut tally);
+            if request.filter.is_whole() {
                 taken = taken | gpus;
             }
         }
@@ -80,7 +80,7 @@ pub(crate) fn estimate(
     Some(Rank {
         compromise,
         contended,
-        cost: judge.node(site, tally),
+        cost: scorer.node(info, tally),
         id,
     })
 }
@@ -96,9 +96,9 @@ struct LeastGpus {
 impl LeastGpus {
     /// Adds a request, and says whether they are offered that many between them.
     #[inline]
-    fn allow(&mut self, ask: &Ask<'_>, offer: Offer) -> bool {
+    fn allow(&mut self, request: &RequestData<'_>, offer: Offer) -> bool {
         self.offered = self.offered | offer.gpus;
-        if ask.fitting.is_whole() {
+        if request.filter.is_whole() {
             self.whole += offer.count;
         } else {
             self.shared = self.shared.max(offer.count);
@@ -109,10 +109,10 @@ impl LeastGpus {
 
 /// The GPUs of `offer` that the policy likes best, which are added to `tally`.
 #[inline]
-fn favourites(
-    judge: &mut Judge<'_>,
-    ask: &Ask<'_>,
-    site: &Site,
+fn best_gpus(
+    scorer: &mut Scorer<'_>,
+    request: &RequestData<'_>,
+    info: &NodeInfo,
     Offer {
         gpus: mut open,
         count: mut missing,
@@ -121,10 +121,10 @@ fn favourites(
 ) -> GpuSet {
     let offered = open;
     while missing > 0 {
-        let Some((cost, alike)) = favourite(judge, ask, site, open) else {
+        let Some((cost, alike)) = best_gpu(scorer, request, info, open) else {
             break;
         };
-        let replicas = judge.replicas(ask, site, alike);
+        let replicas = scorer.replicas(request, info, alike);
         for at in alike.iter().take(missing) {
             tally.add(cost, replicas);
             open = open - GpuSet::of(at);
@@ -136,26 +136,26 @@ fn favourites(
 
 /// The best of `open`, with others that are no different.
 #[inline]
-fn favourite(
-    judge: &mut Judge<'_>,
-    ask: &Ask<'_>,
-    site: &Site,
+fn best_gpu(
+    scorer: &mut Scorer<'_>,
+    request: &RequestData<'_>,
+    info: &NodeInfo,
     open: GpuSet,
 ) -> Option<(GpuCost, GpuSet)> {
-    if judge.asks.when == When::Vacated {
-        let slots = &site.node.slots;
-        let at = open.iter().min_by_key(|at| slots[*at].booked())?;
-        let cost = judge.gpu(ask, site, at, &slots[at].vacated());
+    if scorer.query.when == When::Vacated {
+        let states = &info.node.states;
+        let at = open.iter().min_by_key(|at| states[*at].booked())?;
+        let cost = scorer.gpu(request, info, at, &states[at].vacated());
         return Some((
             cost,
-            open.filter(|other| slots[other].booked() == slots[at].booked()),
+            open.filter(|other| states[other].booked() == states[at].booked()),
         ));
     }
     let mut best: Option<(GpuCost, GpuSet)> = None;
-    for alike in site.open.chunk_by(|(a, _), (b, _)| a.card == b.card) {
-        let terms = judge.terms(ask, alike[0].0.card);
-        for (slot, gpus) in alike.iter().filter(|(_, gpus)| !(*gpus & open).is_empty()) {
-            let cost = terms.cost(slot);
+    for alike in info.open.chunk_by(|(a, _), (b, _)| a.kind == b.kind) {
+        let gpu_scorer = scorer.gpu_scorer(request, alike[0].0.kind);
+        for (state, gpus) in alike.iter().filter(|(_, gpus)| !(*gpus & open).is_empty()) {
+            let cost = gpu_scorer.cost(state);
             if best.is_none_or(|(best, _)| cost < best) {
                 best = Some((cost, *gpus & open));
             }
@@ -165,22 +165,30 @@ fn favourite(
 }
 
 /// The node's rank with the GPUs that the search found.
-pub(crate) fn exact(judge: &mut Judge<'_>, (id, site): (NodeId, &Site), picks: &[Pick]) -> Rank {
+pub(crate) fn exact(
+    scorer: &mut Scorer<'_>,
+    (id, info): (NodeId, &NodeInfo),
+    assignments: &[Assignment],
+) -> Rank {
     let (mut compromise, mut tally) = (Compromise::default(), Tally::default());
-    let mut slots = judge.asks.slots(site);
-    for pick in picks {
-        let (ask, gpus, count) = (&judge.asks.all[pick.ask], pick.gpus, pick.gpus.len());
-        compromise.add(ask, site, Offer { gpus, count });
+    let mut states = scorer.query.states(info);
+    for assignment in assignments {
+        let (request, gpus, count) = (
+            &scorer.query.all[assignment.request],
+            assignment.gpus,
+            assignment.gpus.len(),
+        );
+        compromise.add(request, info, Offer { gpus, count });
         for at in gpus.iter() {
-            let replicas = judge.replicas(ask, site, GpuSet::of(at));
-            tally.add(judge.gpu(ask, site, at, &slots[at]), replicas);
+            let replicas = scorer.replicas(request, info, GpuSet::of(at));
+            tally.add(scorer.gpu(request, info, at, &states[at]), replicas);
         }
-        pick.occupy(&ask.fitting, &mut slots);
+        assignment.occupy(&request.filter, &mut states);
     }
     Rank {
         compromise,
         contended: false,
-        cost: judge.node(site, tally),
+        cost: scorer.node(info, tally),
         id,
     }
 }

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use crate::effort::Meter;
 use crate::fingerprint::fingerprint;
 use crate::gpu_set::GpuSet;
-use crate::site::Site;
+use crate::node_info::NodeInfo;
 use crate::{Node, NodeId};
 
 /// How many lists are remembered. Each takes 120 KB at 5,000 nodes.
@@ -30,8 +30,8 @@ struct List {
     selectors: Vec<Selector>,
     /// By node.
     verdicts: Vec<Option<Verdict>>,
-    /// By [`Site::make`], so that a new list is evaluated once for each make of node.
-    by_make: HashMap<u64, Verdict>,
+    /// By [`NodeInfo::signature`], so that a new list is evaluated once for each make of node.
+    by_signature: HashMap<u64, Verdict>,
     /// The [`fingerprint`] of each UUID that the selectors name. A node that has one is unlike the
     /// others of its make. A collision costs only an evaluation.
     named: BTreeSet<u64>,
@@ -53,7 +53,7 @@ impl Selections {
         self.lists.push(List {
             selectors: selectors.to_vec(),
             verdicts: Vec::new(),
-            by_make: HashMap::default(),
+            by_signature: HashMap::default(),
             named: selectors
                 .iter()
                 .flat_map(Selector::named_uuids)
@@ -65,13 +65,13 @@ impl Selections {
 
     /// Once the question's steps are spent, the selectors fail on any node that they have not seen.
     #[inline]
-    pub fn verdict(&mut self, list: SelectionId, id: NodeId, site: &Site) -> Verdict {
+    pub fn verdict(&mut self, list: SelectionId, id: NodeId, info: &NodeInfo) -> Verdict {
         let list = &mut self.lists[list.0];
         match list.verdicts.get(id.index()) {
             Some(Some(verdict)) => *verdict,
-            _ => (list.evaluate(id, site, &mut self.meter)).unwrap_or(Verdict {
+            _ => (list.evaluate(id, info, &mut self.meter)).unwrap_or(Verdict {
                 matched: GpuSet::EMPTY,
-                failed: site.node.all(),
+                failed: info.node.all(),
             }),
         }
     }
@@ -94,16 +94,16 @@ impl Selections {
 }
 
 impl List {
-    fn evaluate(&mut self, id: NodeId, site: &Site, meter: &mut Meter) -> Option<Verdict> {
+    fn evaluate(&mut self, id: NodeId, info: &NodeInfo, meter: &mut Meter) -> Option<Verdict> {
         let is_named =
-            !self.named.is_empty() && site.uuids.iter().any(|uuid| self.named.contains(uuid));
-        let verdict = match self.by_make.get(&site.make) {
-            _ if is_named => self.run(&site.node, meter)?,
+            !self.named.is_empty() && info.uuids.iter().any(|uuid| self.named.contains(uuid));
+        let verdict = match self.by_signature.get(&info.signature) {
+            _ if is_named => self.run(&info.node, meter)?,
             Some(verdict) => *verdict,
             None => {
-                let verdict = self.run(&site.node, meter)?;
+                let verdict = self.run(&info.node, meter)?;
                 if !self.selectors.iter().any(Selector::has_taken_uuid_apart) {
-                    self.by_make.insert(site.make, verdict);
+                    self.by_signature.insert(info.signature, verdict);
                 }
                 verdict
             }

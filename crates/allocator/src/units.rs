@@ -2,12 +2,12 @@
 
 use aliquot_api::Booking;
 
-use crate::ask::{Ask, Asks, Offer, When};
+use crate::assignment::Assignment;
 use crate::gpu_set::GpuSet;
-use crate::pick::Pick;
+use crate::gpu_state::{GpuState, Mode};
+use crate::node_info::NodeInfo;
+use crate::query::{Offer, Query, RequestData, When};
 use crate::selection::Selections;
-use crate::site::Site;
-use crate::slot::{Mode, Slot};
 use crate::{NodeId, Pod};
 
 /// How many more pods could each get one request, as far as the GPUs go.
@@ -31,29 +31,29 @@ impl Units {
     /// Of the only request of `pod`.
     pub(crate) fn count<'a>(
         pod: &Pod,
-        sites: impl Iterator<Item = (NodeId, &'a Site)>,
+        infos: impl Iterator<Item = (NodeId, &'a NodeInfo)>,
         selections: &mut Selections,
     ) -> Self {
-        let asks = Asks::new(pod, When::Now, selections);
-        let (ask, mut units) = (&asks.all[0], Self::default());
-        for (id, site) in sites {
-            let offer = asks.offer(ask, (id, site), selections);
+        let query = Query::new(pod, When::Now, selections);
+        let (request, mut units) = (&query.all[0], Self::default());
+        for (id, info) in infos {
+            let offer = query.offer(request, (id, info), selections);
             if offer.is_enough() {
-                let here = on_a_node(ask, offer, &site.open) as u64;
+                let here = on_a_node(request, offer, &info.open) as u64;
                 units.total += here;
                 units.most_on_a_node = units.most_on_a_node.max(here);
             }
-            let matched = selections.verdict(ask.selection, id, site).matched;
-            let slots = &site.node.slots;
+            let matched = selections.verdict(request.selection, id, info).matched;
+            let states = &info.node.states;
             for at in matched
                 .iter()
-                .filter(|at| ask.fitting.suits(&slots[*at]).is_ok())
+                .filter(|at| request.filter.fits_when_idle(&states[*at]).is_ok())
             {
-                let model = &site.node.gpus[at].product_name;
-                let booking = ask.fitting.least(&slots[at]);
+                let model = &info.node.gpus[at].product_name;
+                let booking = request.filter.least(&states[at]);
                 if !(units.kinds.iter()).any(|kind| kind.booking == booking && kind.model == *model)
                 {
-                    let profile = ask.fitting.smallest_profile(&slots[at]);
+                    let profile = request.filter.smallest_profile(&states[at]);
                     units.kinds.push(UnitKind {
                         model: model.clone(),
                         booking,
@@ -68,19 +68,19 @@ impl Units {
 }
 
 /// On the GPUs that are on `offer` among a node's `open` ones.
-fn on_a_node(ask: &Ask<'_>, offer: Offer, open: &[(Slot, GpuSet)]) -> usize {
+fn on_a_node(request: &RequestData<'_>, offer: Offer, open: &[(GpuState, GpuSet)]) -> usize {
     let Offer { gpus, count } = offer;
     // Each GPU's daemon, if it has one, and the times that the request fits on it.
     let mut times: Vec<(Option<GpuSet>, usize)> = Vec::new();
-    for (slot, alike) in open.iter().filter(|(_, alike)| !(*alike & gpus).is_empty()) {
-        let daemon = match slot.mode {
+    for (state, alike) in open.iter().filter(|(_, alike)| !(*alike & gpus).is_empty()) {
+        let daemon = match state.mode {
             Some(Mode::Mps { gpus, .. }) => Some(gpus),
             _ => None,
         };
-        let each = (daemon, on_a_gpu(ask, slot.clone(), count));
+        let each = (daemon, on_a_gpu(request, state.clone(), count));
         times.extend(std::iter::repeat_n(each, (*alike & gpus).len()));
     }
-    if ask.want.mps().is_some() {
+    if request.spec.mps().is_some() {
         // A daemon's GPUs fill up together.
         times.sort_unstable_by(|a, b| b.cmp(a));
         let daemons = times.chunk_by(|a, b| a.0 == b.0);
@@ -95,32 +95,35 @@ fn on_a_node(ask: &Ask<'_>, offer: Offer, open: &[(Slot, GpuSet)]) -> usize {
     units.unwrap_or(0)
 }
 
-fn on_a_gpu(ask: &Ask<'_>, slot: Slot, count: usize) -> usize {
-    let (fitting, mut slots) = (&ask.fitting, [slot]);
+fn on_a_gpu(request: &RequestData<'_>, state: GpuState, count: usize) -> usize {
+    let (filter, mut states) = (&request.filter, [state]);
     let mut times = 0;
-    while fitting.fits(&slots[0], count).is_ok() {
+    while filter.fits(&states[0], count).is_ok() {
         times += 1;
-        let instance = fitting.instances(&slots[0]).next().map(|(_, spots)| spots);
-        let pick = Pick {
-            ask: 0,
+        let instance = filter.instances(&states[0]).next().map(|(_, spots)| spots);
+        let assignment = Assignment {
+            request: 0,
             gpus: GpuSet::of(0),
             spots: Vec::from_iter(instance),
         };
-        pick.occupy(fitting, &mut slots);
-        match &mut slots[0] {
-            Slot {
+        assignment.occupy(filter, &mut states);
+        match &mut states[0] {
+            GpuState {
                 mode: Some(Mode::Mig(layout)),
                 geometry: Some(geometry),
                 ..
             } => {
-                let best = geometry.best(*layout, &pick.spots).into_iter().flatten();
+                let best = geometry
+                    .best(*layout, &assignment.spots)
+                    .into_iter()
+                    .flatten();
                 *layout = best.fold(*layout, |layout, spot| geometry.take(layout, spot));
             }
-            Slot {
+            GpuState {
                 mode: Some(Mode::Mps { count: size, .. }),
                 ..
-            } if fitting.want.shares_its_daemon() => *size = count,
-            Slot {
+            } if filter.spec.shares_its_daemon() => *size = count,
+            GpuState {
                 mode: Some(Mode::Mps { .. }),
                 ..
             } => break,

@@ -13,7 +13,7 @@ const MAX_EXPRESSION_BYTES: usize = 10 * 1024;
 /// More than there are on the market, and few enough for a selector's budget.
 const MAX_MODELS: usize = 32;
 
-pub struct Wishes {
+pub struct PodConfig {
     pub selectors: Vec<Value>,
     pub same_numa_node: bool,
     /// Fields of a GpuConfig.
@@ -57,11 +57,11 @@ impl<'a> List<'a> {
 
 impl Dialect {
     /// Adds what it cannot keep to `losses`.
-    pub(crate) fn wishes(
+    pub(crate) fn pod_config(
         &self,
         annotations: &Value,
         losses: &mut Vec<String>,
-    ) -> Result<Wishes, Refusal> {
+    ) -> Result<PodConfig, Refusal> {
         let mut config = json!({});
         for (annotation, meanings) in &self.settings {
             let list = List::find(annotations, Some(annotation));
@@ -76,7 +76,7 @@ impl Dialect {
             }
             json_patch::merge(&mut config, &chosen.cloned().unwrap_or_default().into());
         }
-        Ok(Wishes {
+        Ok(PodConfig {
             selectors: self.selectors(annotations)?,
             same_numa_node: is_true(List::find(annotations, self.same_numa_node.as_ref()))?,
             config: config.as_object().cloned().unwrap_or_default(),

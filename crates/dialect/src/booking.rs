@@ -10,13 +10,13 @@ use aliquot_api::{Bytes, Memory, Percent};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::ask::Ask;
+use crate::gpu_request::GpuRequest;
 use crate::pod::{Role, peak, text};
 
 /// What the bookings depend on of one container.
 pub struct Container<'a> {
     pub role: Role,
-    pub asks: &'a [Ask],
+    pub gpu_requests: &'a [GpuRequest],
     pub user: u64,
     /// A limit of its own would also lower the shares that it has through those.
     pub has_other_claims: bool,
@@ -49,7 +49,7 @@ pub struct Holder<'a> {
     /// The container's place in the pod, init containers first.
     pub at: usize,
     pub container: &'a Container<'a>,
-    pub ask: &'a Ask,
+    pub gpu_request: &'a GpuRequest,
 }
 
 /// The same part of some different GPUs.
@@ -63,21 +63,21 @@ pub struct Booking<'a> {
 
 /// What a booking needs of each of its GPUs. With neither memory, that is all of the GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Need {
+pub struct Capacity {
     pub size: Option<Bytes>,
     /// In hundredths of a percent. The larger of this and `size` depends on the GPU.
     pub part: Option<u16>,
     pub compute: Option<Percent>,
 }
 
-impl Need {
-    pub fn of(ask: &Ask) -> Self {
-        let (size, part) = match ask.memory {
+impl Capacity {
+    pub fn of(gpu_request: &GpuRequest) -> Self {
+        let (size, part) = match gpu_request.memory {
             Some(Memory::Size(size)) => (Some(size), None),
             Some(Memory::Part(part)) => (None, Some(part)),
             None => (None, None),
         };
-        let compute = ask.compute;
+        let compute = gpu_request.compute;
         Self {
             size,
             part,
@@ -93,19 +93,33 @@ impl Need {
 /// Gives each GPU that a container asks for, largest first, the booking that it changes least.
 pub fn book<'a>(containers: &'a [Container<'a>], strategy: Strategy) -> Vec<Booking<'a>> {
     let holders = containers.iter().enumerate().flat_map(|(at, container)| {
-        let asks = container.asks.iter();
-        asks.map(move |ask| Holder { at, container, ask })
+        let gpu_requests = container.gpu_requests.iter();
+        gpu_requests.map(move |gpu_request| Holder {
+            at,
+            container,
+            gpu_request,
+        })
     });
     let mut holders = Vec::from_iter(holders);
-    holders.sort_by_key(|one| (one.is_share(), Reverse(one.ask.memory), one.container.role));
+    holders.sort_by_key(|one| {
+        (
+            one.is_share(),
+            Reverse(one.gpu_request.memory),
+            one.container.role,
+        )
+    });
 
     let mut gpus: Vec<Booking<'_>> = Vec::new();
     for holder in holders {
-        for _ in 0..holder.ask.count {
+        for _ in 0..holder.gpu_request.count {
             let joined = gpus.iter().enumerate().filter_map(|(index, gpu)| {
                 let joined = gpu.with(holder).filter(Booking::works)?;
-                let need = joined.need();
-                let cost = (need != gpu.need(), need.is_all(), joined.is_concurrent());
+                let capacity = joined.capacity();
+                let cost = (
+                    capacity != gpu.capacity(),
+                    capacity.is_all(),
+                    joined.is_concurrent(),
+                );
                 Some((cost, index, joined))
             });
             match joined.min_by_key(|(cost, ..)| *cost) {
@@ -127,21 +141,25 @@ pub fn book<'a>(containers: &'a [Container<'a>], strategy: Strategy) -> Vec<Book
         }
     }
     bookings.sort_by_key(|booking| {
-        let Holder { at, container, ask } = booking.longest();
-        (ask.is_whole(), container.role, at)
+        let Holder {
+            at,
+            container,
+            gpu_request,
+        } = booking.longest();
+        (gpu_request.is_whole(), container.role, at)
     });
     bookings
 }
 
 impl Holder<'_> {
     pub fn is_share(&self) -> bool {
-        self.ask.memory.is_some()
+        self.gpu_request.memory.is_some()
     }
 
     /// An instance that is asked for by its profile's name follows the pod's strategy.
     pub fn strategy(&self, of_pod: Strategy) -> Strategy {
-        let own = self.ask.strategy();
-        own.filter(|own| *own == Strategy::Mps || self.ask.class.is_some())
+        let own = self.gpu_request.strategy();
+        own.filter(|own| *own == Strategy::Mps || self.gpu_request.class.is_some())
             .unwrap_or(of_pod)
     }
 
@@ -156,7 +174,7 @@ impl Holder<'_> {
 
     /// All of a GPU is 100% of it.
     fn memory(&self) -> Memory {
-        self.ask.memory.unwrap_or(Percent::ALL.into())
+        self.gpu_request.memory.unwrap_or(Percent::ALL.into())
     }
 }
 
@@ -169,23 +187,25 @@ impl<'a> Booking<'a> {
 
     /// A whole GPU stays whole for a container that lasts. An init container's becomes a share of
     /// 100% if others use less of it, because only a share can hold those to their limits.
-    pub fn need(&self) -> Need {
+    pub fn capacity(&self) -> Capacity {
         let (shares, wholes): (Vec<Holder<'_>>, Vec<_>) =
             self.holders.iter().partition(|one| one.is_share());
         if shares.is_empty() || wholes.iter().any(Holder::lasts) {
-            return Need::default();
+            return Capacity::default();
         }
-        let all = Ask {
+        let all = GpuRequest {
             memory: Some(Percent::ALL.into()),
             compute: Some(Percent::ALL),
-            ..Ask::default()
+            ..GpuRequest::default()
         };
-        let asks = shares.iter().map(|one| one.ask);
-        let needs = asks.chain(wholes.first().map(|_| &all)).map(Need::of);
-        let mut most = needs.fold(Need::default(), |most, need| Need {
-            size: most.size.max(need.size),
-            part: most.part.max(need.part),
-            compute: most.compute.max(need.compute),
+        let gpu_requests = shares.iter().map(|one| one.gpu_request);
+        let capacities = gpu_requests
+            .chain(wholes.first().map(|_| &all))
+            .map(Capacity::of);
+        let mut most = capacities.fold(Capacity::default(), |most, capacity| Capacity {
+            size: most.size.max(capacity.size),
+            part: most.part.max(capacity.part),
+            compute: most.compute.max(capacity.compute),
         });
         // Under time-slicing every holder runs with the booking's compute, so an init container's
         // would throttle one that sets none. Without it, they use only time that nobody has booked.
@@ -198,31 +218,36 @@ impl<'a> Booking<'a> {
     /// Whether a holder that lasts sets no compute, or any holder if none lasts.
     fn is_kept_without_compute(&self) -> bool {
         let lasts = self.longest().lasts();
-        (self.holders.iter()).any(|one| one.lasts() == lasts && one.ask.compute.is_none())
+        (self.holders.iter()).any(|one| one.lasts() == lasts && one.gpu_request.compute.is_none())
     }
 
     /// Whether the booking alone would let `holder` take more than it asked for.
     pub fn exceeds(&self, holder: &Holder<'_>) -> bool {
-        let need = self.need();
+        let capacity = self.capacity();
         let has_company = self.holders.iter().any(|other| other.runs_with(holder));
-        holder.is_share() && !need.is_all() && (need != Need::of(holder.ask) || has_company)
+        holder.is_share()
+            && !capacity.is_all()
+            && (capacity != Capacity::of(holder.gpu_request) || has_company)
     }
 
     /// `None` if the container has this GPU already, or asks for another kind of thing.
     fn with(&self, holder: Holder<'a>) -> Option<Self> {
         let place = self.holders.binary_search_by_key(&holder.at, |one| one.at);
         let place = place.err()?;
-        self.longest().ask.is_same_kind(holder.ask).then(|| {
-            let mut joined = self.clone();
-            joined.holders.insert(place, holder);
-            joined
-        })
+        self.longest()
+            .gpu_request
+            .is_same_kind(holder.gpu_request)
+            .then(|| {
+                let mut joined = self.clone();
+                joined.holders.insert(place, holder);
+                joined
+            })
     }
 
     fn is_like(&self, other: &Self) -> bool {
         let holders = |booking: &Self| {
             let holders = booking.holders.iter();
-            Vec::from_iter(holders.map(|one| (one.at, one.ask)))
+            Vec::from_iter(holders.map(|one| (one.at, one.gpu_request)))
         };
         holders(self) == holders(other)
     }
@@ -245,7 +270,7 @@ impl<'a> Booking<'a> {
             Strategy::TimeSlicing => true,
             Strategy::Mps if shares == 0 && !self.is_always_mps() => true,
             Strategy::Mps => self.suits_one_daemon(is_mixed),
-            Strategy::Mig => !is_mixed || self.need().is_all(),
+            Strategy::Mig => !is_mixed || self.capacity().is_all(),
         }
     }
 
@@ -261,26 +286,28 @@ impl<'a> Booking<'a> {
         let has_company = |one| holders().any(|other| other.runs_with(one));
         let at_once = peak(holders().map(|one| (one.container.role, amount(one))));
         holders().all(|one| is_size(one) == is_size(&self.holders[0]))
-            && holders().all(|one| one.ask.compute.is_none() || !has_company(one))
+            && holders().all(|one| one.gpu_request.compute.is_none() || !has_company(one))
             && holders().any(|one| amount(one) >= at_once)
     }
 
     /// Whether it has a daemon even if it is all of a GPU.
     fn is_always_mps(&self) -> bool {
-        self.longest().ask.strategy() == Some(Strategy::Mps)
+        self.longest().gpu_request.strategy() == Some(Strategy::Mps)
     }
 
     /// An MPS client has one request, whose daemon serves one user and caps every process's threads.
     fn suits_one_daemon(&self, is_mixed: bool) -> bool {
-        let (longest, need) = (self.longest(), self.need());
-        let has_daemon = !need.is_all() || self.is_always_mps();
+        let (longest, capacity) = (self.longest(), self.capacity());
+        let has_daemon = !capacity.is_all() || self.is_always_mps();
         let is_alike = |one: &Holder<'_>| {
-            one.ask.count == longest.ask.count
+            one.gpu_request.count == longest.gpu_request.count
                 && (!has_daemon || one.container.user == longest.container.user)
         };
-        let is_capped = need.compute.is_some_and(|compute| compute < Percent::ALL);
+        let is_capped = capacity
+            .compute
+            .is_some_and(|compute| compute < Percent::ALL);
         self.holders.iter().all(is_alike)
-            && (!is_mixed || longest.ask.count == 1)
-            && !(is_capped && longest.lasts() && longest.ask.compute.is_none())
+            && (!is_mixed || longest.gpu_request.count == 1)
+            && !(is_capped && longest.lasts() && longest.gpu_request.compute.is_none())
     }
 }

@@ -6,11 +6,11 @@
 
 mod admitted;
 mod annotations;
-mod ask;
 mod booking;
 mod cel;
 mod classes;
 mod data;
+mod gpu_request;
 mod kueue;
 mod pod;
 mod quotas;

@@ -2,7 +2,7 @@
 
 use aliquot_api::{Bytes, Measure, Memory};
 
-use crate::ask::{Ask, profile_named};
+use crate::gpu_request::{GpuRequest, profile_named};
 use crate::{Dialect, Dialects};
 
 /// What a resource name counts, over all of a container's GPUs.
@@ -43,17 +43,17 @@ impl Counts {
         matches!(self, Self::Memory(_) | Self::Percentage)
     }
 
-    /// The limit that a container with these `asks` would have written for the resource, rounded up.
+    /// The limit that a container with these `gpu_requests` would have written for the resource, rounded up.
     /// Memory and compute are those on each GPU. `None` if it depends on the GPU.
-    pub(crate) fn in_limits(&self, asks: &[Ask]) -> Option<u64> {
-        let each = asks.iter().map(|ask| {
-            let profile = ask
+    pub(crate) fn in_limits(&self, gpu_requests: &[GpuRequest]) -> Option<u64> {
+        let each = gpu_requests.iter().map(|gpu_request| {
+            let profile = gpu_request
                 .config
                 .get("mig")
                 .and_then(|mig| mig["profile"].as_str());
-            Some(match (self, profile, ask.memory) {
-                (Self::Devices, None, _) => ask.count,
-                (Self::Instances(own), Some(profile), _) if own == profile => ask.count,
+            Some(match (self, profile, gpu_request.memory) {
+                (Self::Devices, None, _) => gpu_request.count,
+                (Self::Instances(own), Some(profile), _) if own == profile => gpu_request.count,
                 (Self::Devices | Self::Instances(_), ..) => 0,
                 (Self::Memory(None), _, Some(Memory::Size(size))) => size.as_mib() << 20,
                 (Self::Memory(Some(unit)), _, Some(Memory::Size(size))) => {
@@ -61,7 +61,9 @@ impl Counts {
                 }
                 (Self::Percentage, _, Some(Memory::Part(part))) => part.div_ceil(100).into(),
                 (Self::Percentage | Self::Compute, None, None) => 100,
-                (Self::Compute, None, Some(_)) => ask.compute.map_or(0, |part| part.get().into()),
+                (Self::Compute, None, Some(_)) => {
+                    gpu_request.compute.map_or(0, |part| part.get().into())
+                }
                 _ => return None,
             })
         });

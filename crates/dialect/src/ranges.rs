@@ -186,13 +186,14 @@ impl LimitRanges {
             let amount = amount.and_then(quantity);
             return Ok(amount.and_then(Quantity::units));
         };
-        let asks = own.read(&taken.limits).map_err(|_| Incomparable)?;
-        if let Some(amount) = counts.in_limits(&asks) {
+        let gpu_requests = own.read(&taken.limits).map_err(|_| Incomparable)?;
+        if let Some(amount) = counts.in_limits(&gpu_requests) {
             return Ok(Some(amount));
         }
         // A max on the size and one on the percentage each judge those who ask in its terms.
         let mut others = capped().filter_map(|name| dialects.counts(name));
-        let is_judged = |other: Counts| other.is_memory() && other.in_limits(&asks).is_some();
+        let is_judged =
+            |other: Counts| other.is_memory() && other.in_limits(&gpu_requests).is_some();
         if counts.is_memory() && others.any(is_judged) {
             return Ok(Some(0));
         }

@@ -8,9 +8,9 @@ use aliquot_api::{
 use serde_json::{Value, json};
 
 use crate::Refusal;
-use crate::annotations::Wishes;
-use crate::ask::Ask;
-use crate::booking::{Booking, Container, Holder, Need, Strategy, book};
+use crate::annotations::PodConfig;
+use crate::booking::{Booking, Capacity, Container, Holder, Strategy, book};
+use crate::gpu_request::GpuRequest;
 
 /// The variable by which the shim holds a container to less than its request has.
 pub const CONTAINER_LIMITS: &str = "ALIQUOT_CONTAINER_LIMITS";
@@ -27,11 +27,17 @@ impl<'a> Plan<'a> {
     pub fn new(containers: &'a [Container<'a>], strategy: Strategy) -> Result<Self, Refusal> {
         // The least that any plan needs is checked first, which bounds the search.
         let counts = containers.iter().map(|container| {
-            let counts = container.asks.iter().map(|ask| ask.count);
+            let counts = container
+                .gpu_requests
+                .iter()
+                .map(|gpu_request| gpu_request.count);
             (container.role, counts.fold(0, u64::saturating_add))
         });
         within_limit(crate::pod::peak(counts))?;
-        let asking = containers.iter().filter(|one| !one.asks.is_empty()).count();
+        let asking = containers
+            .iter()
+            .filter(|one| !one.gpu_requests.is_empty())
+            .count();
         if asking > MAX_CONTAINERS {
             return Err(Refusal::TooManyContainers(asking, MAX_CONTAINERS));
         }
@@ -49,10 +55,19 @@ impl<'a> Plan<'a> {
     ) -> Option<Self> {
         let mut unmet = Vec::new();
         for (at, container) in containers.iter().enumerate() {
-            let asks = container.asks.iter();
-            unmet.extend(asks.map(|ask| (Holder { at, container, ask }, ask.count)));
+            let gpu_requests = container.gpu_requests.iter();
+            unmet.extend(gpu_requests.map(|gpu_request| {
+                (
+                    Holder {
+                        at,
+                        container,
+                        gpu_request,
+                    },
+                    gpu_request.count,
+                )
+            }));
         }
-        unmet.sort_by_key(|(one, _)| (one.container.role, one.ask.is_whole()));
+        unmet.sort_by_key(|(one, _)| (one.container.role, one.gpu_request.is_whole()));
         let mut requests = Vec::new();
         while !unmet.is_empty() {
             let request = name(requests.len());
@@ -60,7 +75,9 @@ impl<'a> Plan<'a> {
                 .filter(|(one, _)| names[one.at].contains(&request))
                 .peekable();
             let first = named.peek()?.0;
-            let named = Vec::from_iter(named.filter(|(one, _)| one.ask.is_same_kind(first.ask)));
+            let named = Vec::from_iter(
+                named.filter(|(one, _)| one.gpu_request.is_same_kind(first.gpu_request)),
+            );
             let count = named.iter().map(|(_, left)| *left).min()?;
             let mut holders = Vec::new();
             for (holder, left) in named {
@@ -91,15 +108,17 @@ impl<'a> Plan<'a> {
 
     /// The entry of `env` that holds a container to what it asked for, if its requests do not.
     pub fn container_limits(&self, container: usize) -> Option<Value> {
-        let Holder { ask, .. } = self.requests.iter().find_map(|request| {
+        let Holder { gpu_request, .. } = self.requests.iter().find_map(|request| {
             let mut holders = request.holders.iter();
             holders.find(|one| one.at == container && request.exceeds(one))
         })?;
-        let memory = match ask.memory? {
+        let memory = match gpu_request.memory? {
             Memory::Size(size) => format!("memory-mib={}", size.as_mib()),
             Memory::Part(part) => format!("memory-basis-points={part}"),
         };
-        let compute = ask.compute.map(|part| format!(",compute={}", part.get()));
+        let compute = gpu_request
+            .compute
+            .map(|part| format!(",compute={}", part.get()));
         let (id, compute) = (container + 1, compute.unwrap_or_default());
         Some(
             json!({"name": CONTAINER_LIMITS, "value": format!("container={id},{memory}{compute}")}),
@@ -111,29 +130,30 @@ impl<'a> Plan<'a> {
     pub fn claim(
         &self,
         class: &str,
-        wishes: &Wishes,
+        pod_config: &PodConfig,
         on_one_gpu: Vec<String>,
     ) -> Result<Value, Refusal> {
         let (mut requests, mut configs) = (Vec::new(), Vec::new());
         for (at, booking) in self.requests.iter().enumerate() {
             let mut ways = Vec::new();
-            for (alternative, ask, selector) in alternatives(booking) {
+            for (alternative, gpu_request, selector) in alternatives(booking) {
                 let (mut way, mut full_name) = (json!({}), name(at));
                 if let Some(alternative) = alternative {
                     way["name"] = alternative.into();
                     full_name = format!("{full_name}/{alternative}");
                 }
-                let named = ask.class.as_ref().map(|class| &*class.name);
+                let named = gpu_request.class.as_ref().map(|class| &*class.name);
                 way["deviceClassName"] = named.unwrap_or(class).into();
-                if ask.count > 1 {
-                    way["count"] = ask.count.into();
+                if gpu_request.count > 1 {
+                    way["count"] = gpu_request.count.into();
                 }
-                let selectors = Vec::from_iter(wishes.selectors.iter().cloned().chain(selector));
+                let selectors =
+                    Vec::from_iter(pod_config.selectors.iter().cloned().chain(selector));
                 if !selectors.is_empty() {
                     way["selectors"] = selectors.into();
                 }
                 ways.push(way);
-                if let Some(parameters) = config(&ask, wishes)? {
+                if let Some(parameters) = config(&gpu_request, pod_config)? {
                     let opaque = json!({"driver": DRIVER, "parameters": parameters});
                     configs.push(json!({"requests": [full_name], "opaque": opaque}));
                 }
@@ -149,8 +169,13 @@ impl<'a> Plan<'a> {
             matches.insert((Attribute::Uuid, on_one_gpu));
         }
         for holder in self.requests.iter().flat_map(|request| &request.holders) {
-            let gpus: u64 = holder.container.asks.iter().map(|ask| ask.count).sum();
-            if wishes.same_numa_node && gpus > 1 {
+            let gpus: u64 = holder
+                .container
+                .gpu_requests
+                .iter()
+                .map(|gpu_request| gpu_request.count)
+                .sum();
+            if pod_config.same_numa_node && gpus > 1 {
                 matches.insert((Attribute::NumaNode, self.names(&[holder.at])));
             }
         }
@@ -175,23 +200,23 @@ fn name(request: usize) -> String {
 
 /// The ways to meet a booking, each with its name if there are several, and a selector of its own.
 /// Whether a size or a percentage is the larger depends on the GPU, so one with both has two.
-fn alternatives(booking: &Booking<'_>) -> Vec<(Option<&'static str>, Ask, Option<Value>)> {
-    let need @ Need { size, part, .. } = booking.need();
-    let mut config = booking.longest().ask.config.clone();
-    let stands_for_whole = booking.holders.iter().any(|one| one.ask.is_whole());
-    if stands_for_whole && !need.is_all() {
+fn alternatives(booking: &Booking<'_>) -> Vec<(Option<&'static str>, GpuRequest, Option<Value>)> {
+    let capacity @ Capacity { size, part, .. } = booking.capacity();
+    let mut config = booking.longest().gpu_request.config.clone();
+    let stands_for_whole = booking.holders.iter().any(|one| one.gpu_request.is_whole());
+    if stands_for_whole && !capacity.is_all() {
         config.insert("managedMemory".into(), false.into());
     }
-    let ask = |memory| Ask {
+    let gpu_request = |memory| GpuRequest {
         count: booking.count,
         memory,
-        compute: need.compute,
+        compute: capacity.compute,
         config: config.clone(),
-        class: booking.longest().ask.class.clone(),
+        class: booking.longest().gpu_request.class.clone(),
     };
     let Some((size, part)) = size.zip(part) else {
         let memory = size.map(Memory::Size).or(part.map(Memory::Part));
-        return vec![(None, ask(memory), None)];
+        return vec![(None, gpu_request(memory), None)];
     };
     // A percentage is one of the bookable memory, or under MIG of the whole card's slices.
     let is_mig = booking.strategy == Strategy::Mig;
@@ -201,7 +226,8 @@ fn alternatives(booking: &Booking<'_>) -> Vec<(Option<&'static str>, Ask, Option
         let test = format!("{memory}.compareTo(quantity(\"{size}\")) {operator} 0");
         Some(json!({"cel": {"expression": test}}))
     };
-    let [as_size, as_part] = [Memory::Size(size), Memory::Part(part)].map(|one| ask(Some(one)));
+    let [as_size, as_part] =
+        [Memory::Size(size), Memory::Part(part)].map(|one| gpu_request(Some(one)));
     if as_part.memory == Some(Percent::ALL.into()) {
         return vec![(None, as_part, card(">=", size))];
     }
@@ -222,23 +248,30 @@ fn within_limit(asked: u64) -> Result<(), Refusal> {
 }
 
 /// `None` if the request needs no config.
-fn config(ask: &Ask, wishes: &Wishes) -> Result<Option<Value>, Refusal> {
-    let mut fields = ask.config.clone();
-    fields.extend(ask.memory.map(|memory| ("memory".into(), json!(memory))));
+fn config(gpu_request: &GpuRequest, pod_config: &PodConfig) -> Result<Option<Value>, Refusal> {
+    let mut fields = gpu_request.config.clone();
     fields.extend(
-        ask.compute
+        gpu_request
+            .memory
+            .map(|memory| ("memory".into(), json!(memory))),
+    );
+    fields.extend(
+        gpu_request
+            .compute
             .map(|compute| ("compute".into(), json!(compute))),
     );
     // A whole GPU is neither cut up nor shared, whatever way of doing so the pod prefers.
-    let wished = wishes.config.clone().into_iter();
-    for (field, value) in wished.filter(|(field, _)| !ask.is_whole() || field == "placement") {
+    let of_pod = pod_config.config.clone().into_iter();
+    for (field, value) in
+        of_pod.filter(|(field, _)| !gpu_request.is_whole() || field == "placement")
+    {
         fields.entry(field).or_insert(value);
     }
     if fields.is_empty() {
         return Ok(None);
     }
     let parameters = GpuConfig::parameters(fields);
-    let count = usize::try_from(ask.count).expect("it is within the limit");
+    let count = usize::try_from(gpu_request.count).expect("it is within the limit");
     GpuConfig::parse(&parameters)?.resolve(count, ManagedMemory::default())?;
     Ok(Some(parameters))
 }

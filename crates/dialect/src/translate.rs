@@ -3,10 +3,10 @@
 use aliquot_api::{Bytes, DRIVER, Memory};
 use serde_json::{Map, Value, json};
 
-use crate::annotations::Wishes;
-use crate::ask::Ask;
+use crate::annotations::PodConfig;
 use crate::booking::{Container, Strategy};
 use crate::classes::Classes;
+use crate::gpu_request::GpuRequest;
 use crate::pod::{self, Role, text};
 use crate::requests::Plan;
 use crate::{Dialect, Dialects, Refusal};
@@ -46,7 +46,7 @@ impl Translation {
 struct Reading<'a> {
     role: Role,
     spoken: Option<(&'a Dialect, Taken)>,
-    asks: Vec<Ask>,
+    gpu_requests: Vec<GpuRequest>,
 }
 
 impl<'a> Reading<'a> {
@@ -80,7 +80,7 @@ impl<'a> Reading<'a> {
             spoken.partition(|(_, taken)| !taken.limits.values().all(pod::is_zero));
         let speaks_both = asking.len() > 1;
         let spoken = asking.into_iter().chain(silent).next();
-        let mut asks = Vec::new();
+        let mut gpu_requests = Vec::new();
         if let Some((dialect, taken)) = &spoken {
             if speaks_both {
                 let problem = format!("use {}'s resource names or ours, not both", taken.dialect);
@@ -93,9 +93,13 @@ impl<'a> Reading<'a> {
                 ));
             }
             dialect.check_class_requests(container).map_err(refuse)?;
-            asks = dialect.read(&taken.limits).map_err(refuse)?;
+            gpu_requests = dialect.read(&taken.limits).map_err(refuse)?;
         }
-        Ok(Self { role, spoken, asks })
+        Ok(Self {
+            role,
+            spoken,
+            gpu_requests,
+        })
     }
 
     fn dialect(&self) -> Option<&'a Dialect> {
@@ -106,7 +110,9 @@ impl<'a> Reading<'a> {
         if let Some(dialect) = self.dialect()
             && let Some(strategy) = dialect.named_strategy(annotations)?
         {
-            self.asks.iter_mut().for_each(|ask| ask.share_by(strategy));
+            self.gpu_requests
+                .iter_mut()
+                .for_each(|gpu_request| gpu_request.share_by(strategy));
         }
         Ok(())
     }
@@ -115,7 +121,7 @@ impl<'a> Reading<'a> {
         let user = |of: &Value| of["securityContext"]["runAsUser"].as_u64();
         Container {
             role: self.role,
-            asks: &self.asks,
+            gpu_requests: &self.gpu_requests,
             user: user(written).or(user(&pod["spec"])).unwrap_or(0),
             has_other_claims: pod::items(&written["resources"]["claims"]).count() > 0,
         }
@@ -123,7 +129,11 @@ impl<'a> Reading<'a> {
 
     /// The memory that it asks for by size, on one GPU.
     fn size(&self) -> Bytes {
-        match self.asks.first().and_then(|ask| ask.memory) {
+        match self
+            .gpu_requests
+            .first()
+            .and_then(|gpu_request| gpu_request.memory)
+        {
             Some(Memory::Size(size)) => size,
             _ => Bytes::ZERO,
         }
@@ -140,7 +150,7 @@ impl<'a> Reading<'a> {
             return Ok(());
         };
         pod::remove_amounts(container, |resource, _| dialect.has_name(resource));
-        if self.asks.is_empty() {
+        if self.gpu_requests.is_empty() {
             return Ok(());
         }
         pod::list(&mut container["resources"], "claims")?.extend(claims);
@@ -182,7 +192,10 @@ impl Dialects {
         let mut readings = pod::containers(pod)
             .map(|(role, container)| Reading::new(role, container, &dialects, &mut losses))
             .collect::<Result<Vec<_>, _>>()?;
-        if readings.iter().all(|reading| reading.asks.is_empty()) {
+        if readings
+            .iter()
+            .all(|reading| reading.gpu_requests.is_empty())
+        {
             return Ok(None);
         }
         for reading in &mut readings {
@@ -199,11 +212,11 @@ impl Dialects {
         let is_spoken = |name: &str| taken.iter().flatten().any(|taken| taken.dialect == name);
         let leading = dialects.iter().find(|(name, _)| is_spoken(name));
         let (_, leading) = leading.expect("some container asks for a GPU");
-        let wishes = leading.wishes(&pod["metadata"]["annotations"], &mut losses)?;
+        let pod_config = leading.pod_config(&pod["metadata"]["annotations"], &mut losses)?;
         let containers = readings.iter().zip(pod::containers(pod));
         let containers =
             Vec::from_iter(containers.map(|(reading, (_, one))| reading.container(one, pod)));
-        let strategy = leading.strategy(&wishes);
+        let strategy = leading.strategy(&pod_config);
         let mut plan = Plan::new(&containers, strategy)?;
         if let Some(names) = names
             && (names.iter().enumerate()).any(|(at, names)| *names != plan.names(&[at]))
@@ -213,7 +226,7 @@ impl Dialects {
         let together = (0..readings.len())
             .filter(|at| readings[*at].dialect().is_some_and(|spoken| spoken.one_gpu));
         let class = leading.device_class.as_deref().unwrap_or(DRIVER);
-        let claim = plan.claim(class, &wishes, plan.names(&Vec::from_iter(together)))?;
+        let claim = plan.claim(class, &pod_config, plan.names(&Vec::from_iter(together)))?;
 
         let mut pod = pod.clone();
         let lasting = readings.iter().filter(|reading| reading.role != Role::Init);
@@ -266,8 +279,8 @@ fn check_spelling(container: &Value, dialects: &[(&str, &Dialect)]) -> Result<()
 
 impl Dialect {
     /// A class of its own may choose MPS, whose rules for sharing a booking suit the others too.
-    fn strategy(&self, wishes: &Wishes) -> Strategy {
-        let field = |name| self.config.get(name).or(wishes.config.get(name));
+    fn strategy(&self, pod_config: &PodConfig) -> Strategy {
+        let field = |name| self.config.get(name).or(pod_config.config.get(name));
         let of_class = self.device_class.as_ref().map(|_| Strategy::Mps);
         (Strategy::of(field).or(of_class)).unwrap_or(Strategy::TimeSlicing)
     }

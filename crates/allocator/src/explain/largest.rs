@@ -6,10 +6,10 @@
 use std::cmp::Reverse;
 use std::fmt;
 
-use aliquot_api::{Bytes, MAX_DEVICES, Memory, MigDemand, Percent, ProfileName, Share};
+use aliquot_api::{Bytes, MAX_DEVICES, Memory, MigSettings, Percent, ProfileName, Share};
 
-use crate::slot::Slot;
-use crate::{Count, Want};
+use crate::gpu_state::GpuState;
+use crate::{Count, Subrequest};
 
 /// A request that would fit now in place of another.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,34 +35,38 @@ pub enum Size {
 pub(super) type Trial<'a> = dyn FnMut(&Largest) -> bool + 'a;
 
 impl Largest {
-    fn new(want: &Want, count: usize, size: Size) -> Self {
-        let asked = want.count;
+    fn new(subrequest: &Subrequest, count: usize, size: Size) -> Self {
+        let asked = subrequest.count;
         Self { count, size, asked }
     }
 
     /// The same request, on as many as it can have of a node's `most` GPUs.
-    pub(super) fn fewer(want: &Want, most: usize, fits: &mut Trial<'_>) -> Option<Self> {
+    pub(super) fn fewer(
+        subrequest: &Subrequest,
+        most: usize,
+        fits: &mut Trial<'_>,
+    ) -> Option<Self> {
         let counts = (1..=most).rev();
-        let mut all = counts.map(|count| Self::new(want, count, Size::Unchanged));
+        let mut all = counts.map(|count| Self::new(subrequest, count, Size::Unchanged));
         all.find(|one| fits(one))
     }
 
-    /// The largest share or profile on each of `count` of one node's `slots`. `least` is from
-    /// [`Want::least`].
+    /// The largest share or profile on each of `count` of one node's `states`. `least` is from
+    /// [`Subrequest::least`].
     pub(super) fn smaller(
-        want: &Want,
-        least: &Want,
-        (slots, count): (&[&Slot], usize),
+        subrequest: &Subrequest,
+        least: &Subrequest,
+        (states, count): (&[&GpuState], usize),
         fits: &mut Trial<'_>,
     ) -> Option<Self> {
-        let sized = |size| Self::new(want, count, size);
-        match least.demand.share {
+        let sized = |size| Self::new(subrequest, count, size);
+        match least.config.share {
             Some(share) => {
                 let fits = |memory, compute| fits(&sized(Size::Share { memory, compute }));
-                largest_share(least, share, slots, count, fits).map(sized)
+                largest_share(least, share, states, count, fits).map(sized)
             }
             None => {
-                let profiles = free_profiles(slots, count).into_iter();
+                let profiles = free_profiles(states, count).into_iter();
                 let mut all = profiles.filter_map(|(_, name)| name.parse().ok());
                 all.find(|name: &ProfileName| fits(&sized(Size::Profile(name.clone()))))
                     .map(|name| sized(Size::Profile(name)))
@@ -71,39 +75,39 @@ impl Largest {
     }
 }
 
-/// The most memory that `count` of `slots` each have for a request like `least`. It ranks nodes.
-pub(super) fn most_memory(least: &Want, slots: &[&Slot], count: usize) -> Option<Bytes> {
-    match least.demand.share {
-        Some(_) => Some(roomiest(slots, count)?.last()?.free.memory),
-        None => free_profiles(slots, count).first().map(|(size, _)| *size),
+/// The most memory that `count` of `states` each have for a request like `least`. It ranks nodes.
+pub(super) fn most_memory(least: &Subrequest, states: &[&GpuState], count: usize) -> Option<Bytes> {
+    match least.config.share {
+        Some(_) => Some(roomiest(states, count)?.last()?.free.memory),
+        None => free_profiles(states, count).first().map(|(size, _)| *size),
     }
 }
 
-fn roomiest<'a>(slots: &[&'a Slot], count: usize) -> Option<Vec<&'a Slot>> {
-    let mut slots = slots.to_vec();
-    slots.sort_unstable_by_key(|slot| Reverse(slot.free));
-    slots.get(..count).map(<[_]>::to_vec)
+fn roomiest<'a>(states: &[&'a GpuState], count: usize) -> Option<Vec<&'a GpuState>> {
+    let mut states = states.to_vec();
+    states.sort_unstable_by_key(|state| Reverse(state.free));
+    states.get(..count).map(<[_]>::to_vec)
 }
 
 /// Memory comes first, and then the compute that can go with it.
 fn largest_share(
-    least: &Want,
+    least: &Subrequest,
     share: Share,
-    slots: &[&Slot],
+    states: &[&GpuState],
     count: usize,
     mut fits: impl FnMut(Bytes, Option<Percent>) -> bool,
 ) -> Option<Size> {
-    let slots = roomiest(slots, count)?;
-    let most = share.ratio.times(slots.last()?.free.memory);
+    let states = roomiest(states, count)?;
+    let most = share.ratio.times(states.last()?.free.memory);
     let memory = greatest(share.memory.on(most).as_mib(), most.as_mib(), |mib| {
         fits(Bytes::mib(mib), None)
     });
     let memory = Bytes::mib(memory?);
 
     // All of the compute is for a request that has the GPU to itself.
-    let free = slots.iter().map(|slot| match slot.is_idle() {
-        true => slot.free.compute,
-        false => slot.free.compute.min(Percent::ALL.get() - 1),
+    let free = states.iter().map(|state| match state.is_idle() {
+        true => state.free.compute,
+        false => state.free.compute.min(Percent::ALL.get() - 1),
     });
     let threads = least.mps().and_then(|mps| mps.thread_percentage);
     let percent = |number: u64| Percent::new(number.try_into().ok()?);
@@ -116,13 +120,13 @@ fn largest_share(
     Some(Size::Share { memory, compute })
 }
 
-/// The profiles that are free on `count` of `slots`, largest first, each after its memory.
-fn free_profiles<'a>(slots: &[&'a Slot], count: usize) -> Vec<(Bytes, &'a str)> {
-    let free = slots.iter().flat_map(|slot| {
-        let open = slot.layout().unwrap_or_default().open;
-        let profiles = slot.geometry.iter().flat_map(|all| &all.profiles);
+/// The profiles that are free on `count` of `states`, largest first, each after its memory.
+fn free_profiles<'a>(states: &[&'a GpuState], count: usize) -> Vec<(Bytes, &'a str)> {
+    let free = states.iter().flat_map(|state| {
+        let open = state.layout().unwrap_or_default().open;
+        let profiles = state.geometry.iter().flat_map(|all| &all.profiles);
         profiles.filter(move |profile| {
-            MigDemand::default().admits(&profile.about) && !(profile.spots() & open).is_empty()
+            MigSettings::default().admits(&profile.about) && !(profile.spots() & open).is_empty()
         })
     });
     let mut free: Vec<_> = free.map(|p| (p.room(), p.about.name.as_str())).collect();
@@ -150,16 +154,16 @@ fn greatest(mut low: u64, mut high: u64, mut holds: impl FnMut(u64) -> bool) -> 
     Some(low)
 }
 
-impl Want {
+impl Subrequest {
     /// The least that it could be cut down to, while it shares in the same way. `None` if its class
     /// fixes its size.
     pub(super) fn least(&self) -> Option<Self> {
         if self.admin {
             return None;
         }
-        if self.demand.mig.is_some() {
+        if self.config.mig.is_some() {
             let mut least = self.clone();
-            least.demand.mig = Some(MigDemand::default());
+            least.config.mig = Some(MigSettings::default());
             return Some(least);
         }
         let limits = self.mps().into_iter().flat_map(|mps| {
@@ -177,17 +181,17 @@ impl Want {
 
     /// As it would be read with this count and size in its claim. `None` if it would be refused.
     pub(super) fn resized(&self, count: usize, size: &Size) -> Option<Self> {
-        let mut written = self.written.as_deref()?.clone();
-        written.config = match size {
+        let mut sources = self.sources.as_deref()?.clone();
+        sources.config = match size {
             Size::Share { memory, compute } => {
-                (written.config).with_share(Memory::Size(*memory), *compute)
+                (sources.config).with_share(Memory::Size(*memory), *compute)
             }
-            Size::Profile(name) => written.config.with_profile(name.clone()),
-            Size::Unchanged => written.config,
+            Size::Profile(name) => sources.config.with_profile(name.clone()),
+            Size::Unchanged => sources.config,
         };
         Some(Self {
             count: Count::Exactly(count),
-            demand: written.resolve(count).ok()?,
+            config: sources.resolve(count).ok()?,
             ..self.clone()
         })
     }

@@ -1,17 +1,17 @@
 //! Why a pod fits nowhere, and what would fit.
 
-mod inquiry;
+mod diagnosis;
+mod explainer;
 mod largest;
 mod remedy;
-mod survey;
 
 use aliquot_api::{ClaimRef, ClaimUid, MAX_DEVICES, Measure};
 
-use self::inquiry::Inquiry;
+use self::diagnosis::Diagnosis;
+use self::explainer::Explainer;
 pub use self::largest::{Largest, Size};
-use self::survey::Survey;
-use crate::decision::Knowledge;
-use crate::site::Site;
+use crate::decision::Caches;
+use crate::node_info::NodeInfo;
 use crate::{NodeId, Pod, Relation};
 
 /// How many causes are kept. Thousands of waiting pods are replicas of a few.
@@ -22,10 +22,16 @@ const MAX_KEPT: usize = 32;
 pub enum NoFit {
     #[error("no node that the pod may run on offers a GPU")]
     NoGpus,
-    #[error("{want}, which {}{survey}", survey.shortage())]
-    Request { want: String, survey: Box<Survey> },
-    #[error("no alternative of the request fits: {want}, which {}{survey}", survey.shortage())]
-    Alternatives { want: String, survey: Box<Survey> },
+    #[error("{subrequest}, which {}{diagnosis}", diagnosis.shortage())]
+    Request {
+        subrequest: String,
+        diagnosis: Box<Diagnosis>,
+    },
+    #[error("no alternative of the request fits: {subrequest}, which {}{diagnosis}", diagnosis.shortage())]
+    Alternatives {
+        subrequest: String,
+        diagnosis: Box<Diagnosis>,
+    },
     #[error("claim {0} needs more than the {MAX_DEVICES} devices that a claim may hold")]
     TooManyDevices(String),
     #[error("claim {claim} has {constraint}, but GPUs have no such attribute")]
@@ -63,8 +69,8 @@ impl NoFit {
     /// What would fit now in place of the request that does not.
     pub fn largest(&self) -> Option<Largest> {
         match self {
-            Self::Request { survey, .. } | Self::Alternatives { survey, .. } => {
-                survey.largest.clone()
+            Self::Request { diagnosis, .. } | Self::Alternatives { diagnosis, .. } => {
+                diagnosis.largest.clone()
             }
             _ => None,
         }
@@ -73,8 +79,8 @@ impl NoFit {
     /// For a caller that has kept nodes from the question for the time being. The message then
     /// does not say what the pod has to wait for, since one of those could end its wait too.
     pub fn leave_the_wait_open(&mut self) {
-        if let Self::Request { survey, .. } | Self::Alternatives { survey, .. } = self {
-            survey.is_partial = true;
+        if let Self::Request { diagnosis, .. } | Self::Alternatives { diagnosis, .. } = self {
+            diagnosis.is_partial = true;
         }
     }
 }
@@ -84,8 +90,8 @@ impl NoFit {
 enum Cause {
     Plain(NoFit),
     Request {
-        ask: usize,
-        survey: Box<Survey>,
+        request: usize,
+        diagnosis: Box<Diagnosis>,
         alone: bool,
     },
     TooManyDevices {
@@ -113,23 +119,23 @@ impl Explanations {
     pub fn explain(
         &mut self,
         pod: &Pod,
-        sites: &mut [Site],
+        infos: &mut [NodeInfo],
         nodes: Vec<NodeId>,
-        knowledge: &mut Knowledge,
+        caches: &mut Caches,
     ) -> NoFit {
         let shape = anonymous(pod);
         let mut kept = self.0.iter();
         if let Some((.., cause)) = kept.find(|kept| kept.0 == shape && kept.1 == nodes) {
             return cause.named(pod);
         }
-        let mut inquiry = Inquiry {
-            sites,
+        let mut explainer = Explainer {
+            infos,
             nodes: &nodes,
-            knowledge,
+            caches,
         };
-        let cause = inquiry.cause(pod);
-        if knowledge.selections.meter.is_spent() {
-            knowledge.selections.meter.effort.unfinished = true;
+        let cause = explainer.cause(pod);
+        if caches.selections.meter.is_spent() {
+            caches.selections.meter.effort.unfinished = true;
             return NoFit::CostlySelectors;
         }
         let no_fit = cause.named(pod);
@@ -154,16 +160,18 @@ fn anonymous(pod: &Pod) -> Pod {
 impl Cause {
     fn named(&self, pod: &Pod) -> NoFit {
         let name = |claim: usize| pod.claims[claim].claim.name.clone();
-        let describe = |ask: usize| {
-            let mut wants = (pod.claims.iter()).flat_map(|claim| {
+        let describe = |request: usize| {
+            let mut subrequests = (pod.claims.iter()).flat_map(|claim| {
                 claim
                     .requests
                     .iter()
                     .flatten()
-                    .map(|want| (want, &claim.claim))
+                    .map(|subrequest| (subrequest, &claim.claim))
             });
-            let want = wants.nth(ask).map(|(want, claim)| want.describe(claim));
-            want.unwrap_or_default()
+            let subrequest = subrequests
+                .nth(request)
+                .map(|(subrequest, claim)| subrequest.describe(claim));
+            subrequest.unwrap_or_default()
         };
         let spell = |claim: usize, constraint: usize| {
             let constraint = &pod.claims[claim].constraints[constraint];
@@ -175,14 +183,20 @@ impl Cause {
         match *self {
             Self::Plain(ref no_fit) => no_fit.clone(),
             Self::Request {
-                ask,
-                ref survey,
+                request,
+                ref diagnosis,
                 alone,
             } => {
-                let (want, survey) = (describe(ask), survey.clone());
+                let (subrequest, diagnosis) = (describe(request), diagnosis.clone());
                 match alone {
-                    true => NoFit::Request { want, survey },
-                    false => NoFit::Alternatives { want, survey },
+                    true => NoFit::Request {
+                        subrequest,
+                        diagnosis,
+                    },
+                    false => NoFit::Alternatives {
+                        subrequest,
+                        diagnosis,
+                    },
                 }
             }
             Self::TooManyDevices { claim } => NoFit::TooManyDevices(name(claim)),

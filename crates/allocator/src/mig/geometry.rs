@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
 
-use aliquot_api::{Mig, MigDemand, MigMode, MigPlacement, MigProfile};
+use aliquot_api::{Mig, MigMode, MigPlacement, MigProfile, MigSettings};
 
+use crate::filter_reason::{FilterReason, ensure};
 use crate::gpu_set::Positions;
-use crate::misfit::{Misfit, ensure};
-use crate::slot::Room;
+use crate::gpu_state::Amount;
 
 /// Some of a geometry's spots. An H100 has 25.
 pub(crate) type SpotSet = Positions;
@@ -55,8 +55,8 @@ impl Hash for Geometry {
 }
 
 impl Profile {
-    pub fn room(&self) -> Room {
-        Room {
+    pub fn room(&self) -> Amount {
+        Amount {
             memory: self.about.memory,
             compute: self.about.compute.get(),
         }
@@ -126,10 +126,10 @@ impl Geometry {
         }
     }
 
-    /// What could serve `demand`, best first: the smallest profile that covers it, and then the
+    /// What could serve `settings`, best first: the smallest profile that covers it, and then the
     /// larger instances that an admin made. Only the first can be without spots.
     #[inline]
-    pub fn candidates(&self, demand: &MigDemand) -> impl Iterator<Item = (&Profile, SpotSet)> {
+    pub fn candidates(&self, settings: &MigSettings) -> impl Iterator<Item = (&Profile, SpotSet)> {
         let mut is_first = true;
         self.profiles.iter().filter_map(move |profile| {
             let about = &profile.about;
@@ -139,28 +139,28 @@ impl Geometry {
                 profile.ready
             };
             let serves = (is_first || !spots.is_empty())
-                && demand.is_covered_by(about, self.slices)
-                && demand.admits(about);
+                && settings.is_covered_by(about, self.slices)
+                && settings.admits(about);
             is_first &= !serves;
             serves.then_some((profile, spots))
         })
     }
 
-    /// The least that `demand` would get of an idle GPU.
-    pub fn smallest(&self, demand: &MigDemand) -> Result<&Profile, Misfit> {
-        let mut candidates = self.candidates(demand);
+    /// The least that `settings` would get of an idle GPU.
+    pub fn smallest(&self, settings: &MigSettings) -> Result<&Profile, FilterReason> {
+        let mut candidates = self.candidates(settings);
         if let Some((profile, _)) = candidates.find(|(_, spots)| !spots.is_empty()) {
             return Ok(profile);
         }
-        if self.candidates(demand).next().is_none() {
-            ensure(demand.profile.is_some(), Misfit::TooSmall)?;
-            let exists = self.profiles.iter().any(|p| demand.admits(&p.about));
-            ensure(exists, Misfit::NoProfile)?;
-            return Err(Misfit::ProfileTooSmall);
+        if self.candidates(settings).next().is_none() {
+            ensure(settings.profile.is_some(), FilterReason::TooSmall)?;
+            let exists = self.profiles.iter().any(|p| settings.admits(&p.about));
+            ensure(exists, FilterReason::NoProfile)?;
+            return Err(FilterReason::ProfileTooSmall);
         }
-        ensure(!self.refuses, Misfit::MigRefused)?;
-        ensure(self.mode != MigMode::Off, Misfit::MigOff)?;
-        Err(Misfit::AdminsInstances)
+        ensure(!self.refuses, FilterReason::MigRefused)?;
+        ensure(self.mode != MigMode::Off, FilterReason::MigOff)?;
+        Err(FilterReason::AdminsInstances)
     }
 
     pub fn profile(&self, spot: usize) -> &Profile {

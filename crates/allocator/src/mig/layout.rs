@@ -30,7 +30,7 @@ impl Geometry {
     }
 
     /// [`Self::take`] for an instance that is held, which counts even if it breaks the rules.
-    pub fn hold(&self, layout: Layout, placement: &MigPlacement) -> Layout {
+    pub fn take_granted(&self, layout: Layout, placement: &MigPlacement) -> Layout {
         match self.spot(placement) {
             Some(spot) => self.take(layout, spot),
             None => Layout {

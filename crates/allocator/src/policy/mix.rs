@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use aliquot_api::{MAX_DEVICES, Memory, MigDemand, Percent, Ratio, Share};
+use aliquot_api::{MAX_DEVICES, Memory, MigSettings, Percent, Ratio, Share};
 use aliquot_selector::Selector;
 use foldhash::HashMap;
 
-use crate::fit::{Company, Fitting};
-use crate::slot::{Card, WHOLE};
+use crate::filter::{Company, GpuFilter};
+use crate::gpu_state::{GpuKind, WHOLE};
 use crate::{Count, Pod, Resources};
 
 /// Enough to notice a shape that is one pod in five hundred.
@@ -18,18 +18,18 @@ const WINDOW: usize = 2048;
 pub(super) struct Mix {
     pub pods: VecDeque<Sample>,
     /// How often each occurs in `pods`. Only sums are taken over it, so its order does not matter.
-    pub needs: HashMap<Arc<Need>, i64>,
+    pub shapes: HashMap<Arc<Shape>, i64>,
 }
 
 #[derive(Debug)]
 pub(super) struct Sample {
-    pub needs: Vec<Arc<Need>>,
+    pub shapes: Vec<Arc<Shape>>,
     pub resources: Resources,
 }
 
 /// A request's first choice, without its names.
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub(super) struct Need {
+pub(super) struct Shape {
     pub share: Option<Share>,
     pub count: usize,
     pub company: Company,
@@ -39,26 +39,35 @@ pub(super) struct Need {
 impl Sample {
     /// `None` if the pod books no GPU.
     pub fn new(pod: &Pod) -> Option<Self> {
-        let needs = pod.claims.iter().flat_map(|claim| {
-            let first_choices = claim.requests.iter().filter_map(|wants| wants.first());
-            first_choices.filter(|want| !want.admin).map(|want| Need {
-                share: (want.demand.share).or(want.demand.mig.as_ref().map(roughly)),
-                count: match want.count {
-                    Count::Exactly(count) => count.clamp(1, MAX_DEVICES),
-                    Count::All => 1,
-                },
-                company: Fitting::new(&claim.claim, want).company,
-                selectors: want.selectors.clone(),
-            })
+        let shapes = pod.claims.iter().flat_map(|claim| {
+            let first_choices = claim
+                .requests
+                .iter()
+                .filter_map(|subrequests| subrequests.first());
+            first_choices
+                .filter(|subrequest| !subrequest.admin)
+                .map(|subrequest| Shape {
+                    share: (subrequest.config.share).or(subrequest
+                        .config
+                        .mig
+                        .as_ref()
+                        .map(roughly)),
+                    count: match subrequest.count {
+                        Count::Exactly(count) => count.clamp(1, MAX_DEVICES),
+                        Count::All => 1,
+                    },
+                    company: GpuFilter::new(&claim.claim, subrequest).company,
+                    selectors: subrequest.selectors.clone(),
+                })
         });
-        let needs: Vec<_> = needs.map(Arc::new).collect();
+        let shapes: Vec<_> = shapes.map(Arc::new).collect();
         let resources = pod.resources;
-        (!needs.is_empty()).then_some(Self { needs, resources })
+        (!shapes.is_empty()).then_some(Self { shapes, resources })
     }
 }
 
 /// The share that an instance comes to, on a GPU with the usual seven compute slices.
-fn roughly(mig: &MigDemand) -> Share {
+fn roughly(mig: &MigSettings) -> Share {
     let slices = mig.profile.as_ref().and_then(|name| name.compute_slices());
     let named = Percent::new(slices.unwrap_or(1).clamp(1, 7) * (100 / 7));
     Share {
@@ -70,9 +79,9 @@ fn roughly(mig: &MigDemand) -> Share {
 
 impl Mix {
     pub fn add(&mut self, mut pod: Sample) {
-        for need in &mut pod.needs {
-            let entry = self.needs.entry(need.clone());
-            *need = entry.key().clone();
+        for shape in &mut pod.shapes {
+            let entry = self.shapes.entry(shape.clone());
+            *shape = entry.key().clone();
             *entry.or_default() += 1;
         }
         self.pods.push_back(pod);
@@ -82,19 +91,19 @@ impl Mix {
     }
 
     fn forget_oldest(&mut self) {
-        for need in self.pods.pop_front().into_iter().flat_map(|pod| pod.needs) {
-            match self.needs.get_mut(&need) {
+        for shape in self.pods.pop_front().into_iter().flat_map(|pod| pod.shapes) {
+            match self.shapes.get_mut(&shape) {
                 Some(count) if *count > 1 => *count -= 1,
-                _ => drop(self.needs.remove(&need)),
+                _ => drop(self.shapes.remove(&shape)),
             }
         }
     }
 }
 
-impl Need {
+impl Shape {
     /// The capacity that it takes in all, on such cards.
-    pub fn size(&self, card: Card) -> i64 {
-        let each = card.greatest_part(card.books(self.share)).clamp(1, WHOLE);
+    pub fn size(&self, kind: GpuKind) -> i64 {
+        let each = kind.greatest_part(kind.books(self.share)).clamp(1, WHOLE);
         each * self.count as i64
     }
 }

@@ -1,27 +1,27 @@
 //! How good a GPU and a node are for a pod, under each policy. Lower is better.
 //!
 //! `LeastFragmented` minimises the GPU capacity that a placement strands, judged by the recent
-//! pods (`mix`): in holes that their shares would not fill (`holes`), behind too little CPU or
+//! pods (`mix`): in holes that their shares would not fill (`fragments`), behind too little CPU or
 //! memory or too few idle neighbours (`stranding`), and on cards that others need more (`scarcity`).
 //! Under MIG, the holes are the runs of slices that could no longer be cut out (`partitions`).
 
-mod holes;
+mod forecast;
+mod fragments;
 mod mix;
-mod outlook;
 mod partitions;
 mod scarcity;
 mod stranding;
 
 use aliquot_api::Policy;
 
-use self::holes::Holes;
-pub(crate) use self::outlook::Outlook;
+pub(crate) use self::forecast::Forecast;
+use self::fragments::Fragments;
 pub(crate) use self::partitions::Partition;
-use crate::ask::{Ask, Asks, When};
-use crate::fit::Company;
+use crate::filter::Company;
 use crate::gpu_set::GpuSet;
-use crate::site::Site;
-use crate::slot::{Card, Room, Slot, WHOLE};
+use crate::gpu_state::{Amount, GpuKind, GpuState, WHOLE};
+use crate::node_info::NodeInfo;
+use crate::query::{Query, RequestData, When};
 
 /// How good one GPU is for one request, and what taking it would change.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,9 +66,9 @@ impl Tally {
 }
 
 /// What one request is judged by on one kind of card.
-pub(crate) struct Terms<'a> {
+pub(crate) struct GpuScorer<'a> {
     policy: Policy,
-    books: Room,
+    books: Amount,
     price: i64,
     leaves: Leaves<'a>,
 }
@@ -76,71 +76,77 @@ pub(crate) struct Terms<'a> {
 /// What a request leaves of a GPU.
 enum Leaves<'a> {
     Nothing,
-    Holes(&'a Holes),
-    Slices(&'a Ask<'a>),
+    Fragments(&'a Fragments),
+    Slices(&'a RequestData<'a>),
 }
 
-impl Terms<'_> {
+impl GpuScorer<'_> {
     #[inline]
-    pub fn cost(&self, slot: &Slot) -> GpuCost {
-        let (books, in_holes, excess) = match self.leaves {
+    pub fn cost(&self, state: &GpuState) -> GpuCost {
+        let (books, in_fragments, excess) = match self.leaves {
             Leaves::Nothing => (self.books, 0, 0),
-            Leaves::Holes(holes) => (self.books, holes.waste(slot, self.books), 0),
-            Leaves::Slices(ask) => ask
-                .partition(slot)
+            Leaves::Fragments(fragments) => (self.books, fragments.waste(state, self.books), 0),
+            Leaves::Slices(request) => request
+                .partition(state)
                 .map_or((self.books, 0, 0), |cut| (cut.books, cut.waste, cut.excess)),
         };
-        let left = slot.free.less(books);
-        let (before, after) = (slot.spare(), slot.card.least_part(left));
-        let waste = in_holes + excess + self.price * (before - after) / WHOLE;
+        let left = state.free.less(books);
+        let (before, after) = (state.spare(), state.kind.least_part(left));
+        let waste = in_fragments + excess + self.price * (before - after) / WHOLE;
         GpuCost {
             cost: match self.policy {
                 Policy::LeastFragmented => waste,
-                Policy::Binpack => excess + after + i64::from(slot.is_idle()) * WHOLE,
+                Policy::Binpack => excess + after + i64::from(state.is_idle()) * WHOLE,
                 Policy::Spread => excess - before,
             },
             left: left.memory.as_mib(),
             waste,
             taken: before - after,
-            idle_taken: slot.is_idle().into(),
+            idle_taken: state.is_idle().into(),
         }
     }
 }
 
-pub(crate) struct Judge<'a> {
-    pub asks: &'a Asks<'a>,
-    pub outlook: &'a mut Outlook,
+pub(crate) struct Scorer<'a> {
+    pub query: &'a Query<'a>,
+    pub forecast: &'a mut Forecast,
 }
 
-impl Judge<'_> {
+impl Scorer<'_> {
     /// The order in which a request tries a node's GPUs.
     pub fn preference(
         &mut self,
-        ask: &Ask<'_>,
-        site: &Site,
+        request: &RequestData<'_>,
+        info: &NodeInfo,
         at: usize,
-        slot: &Slot,
+        state: &GpuState,
     ) -> (i64, usize, GpuCost) {
-        let gpu = self.gpu(ask, site, at, slot);
-        (gpu.cost, self.replicas(ask, site, GpuSet::of(at)), gpu)
+        let gpu = self.gpu(request, info, at, state);
+        (gpu.cost, self.replicas(request, info, GpuSet::of(at)), gpu)
     }
 
     /// The fewest shares that the pod's owner has on any of `gpus`.
     #[inline]
-    pub fn replicas(&self, ask: &Ask<'_>, site: &Site, gpus: GpuSet) -> usize {
-        let owner = self.asks.owner.filter(|_| !ask.fitting.is_whole());
-        owner.map_or(0, |owner| site.node.fewest_replicas(gpus, owner))
+    pub fn replicas(&self, request: &RequestData<'_>, info: &NodeInfo, gpus: GpuSet) -> usize {
+        let owner = self.query.owner.filter(|_| !request.filter.is_whole());
+        owner.map_or(0, |owner| info.node.fewest_replicas(gpus, owner))
     }
 
-    /// The cost of the GPU at `at`, in the state of `slot`.
+    /// The cost of the GPU at `at`, in the state of `state`.
     #[inline]
-    pub fn gpu(&mut self, ask: &Ask<'_>, site: &Site, at: usize, slot: &Slot) -> GpuCost {
-        match self.asks.when {
-            _ if ask.want.admin => GpuCost::default(),
-            When::Now => self.terms(ask, slot.card).cost(slot),
+    pub fn gpu(
+        &mut self,
+        request: &RequestData<'_>,
+        info: &NodeInfo,
+        at: usize,
+        state: &GpuState,
+    ) -> GpuCost {
+        match self.query.when {
+            _ if request.spec.admin => GpuCost::default(),
+            When::Now => self.gpu_scorer(request, state.kind).cost(state),
             When::Vacated => {
                 // A GPU that an earlier request of the pod has is vacated for both.
-                let cost = site.node.slots[at].booked() * i64::from(slot.is_idle());
+                let cost = info.node.states[at].booked() * i64::from(state.is_idle());
                 GpuCost {
                     cost,
                     waste: cost,
@@ -151,31 +157,35 @@ impl Judge<'_> {
     }
 
     #[inline]
-    pub fn terms<'t>(&'t mut self, ask: &'t Ask<'_>, card: Card) -> Terms<'t> {
-        Terms {
-            policy: ask.want.policy,
-            books: ask.fitting.books(card),
-            price: self.outlook.price(card),
-            leaves: match ask.fitting.company {
+    pub fn gpu_scorer<'t>(
+        &'t mut self,
+        request: &'t RequestData<'_>,
+        kind: GpuKind,
+    ) -> GpuScorer<'t> {
+        GpuScorer {
+            policy: request.spec.policy,
+            books: request.filter.books(kind),
+            price: self.forecast.price(kind),
+            leaves: match request.filter.company {
                 Company::Alone => Leaves::Nothing,
-                Company::Mig => Leaves::Slices(ask),
-                company => Leaves::Holes(self.outlook.holes(company, card)),
+                Company::Mig => Leaves::Slices(request),
+                company => Leaves::Fragments(self.forecast.fragments(company, kind)),
             },
         }
     }
 
     #[inline]
-    pub fn node(&self, site: &Site, Tally { gpus, replicas }: Tally) -> NodeCost {
-        let pod = self.asks.pod;
-        let spare = (site.spare - gpus.taken).max(0);
-        let part_spare = || spare / site.node.slots.len().max(1) as i64;
+    pub fn node(&self, info: &NodeInfo, Tally { gpus, replicas }: Tally) -> NodeCost {
+        let pod = self.query.pod;
+        let spare = (info.spare - gpus.taken).max(0);
+        let part_spare = || spare / info.node.states.len().max(1) as i64;
         let cost = match pod.policy {
-            _ if self.asks.when == When::Vacated => gpus.waste,
+            _ if self.query.when == When::Vacated => gpus.waste,
             Policy::LeastFragmented => {
-                let stranding = self.outlook.stranding();
-                let idle = site.idle.saturating_sub(gpus.idle_taken);
-                let after = stranding.on(spare, idle, site.free.saturating_sub(pod.resources));
-                gpus.waste + after - stranding.on(site.spare, site.idle, site.free)
+                let stranding = self.forecast.stranding();
+                let idle = info.idle.saturating_sub(gpus.idle_taken);
+                let after = stranding.on(spare, idle, info.free.saturating_sub(pod.resources));
+                gpus.waste + after - stranding.on(info.spare, info.idle, info.free)
             }
             Policy::Binpack => part_spare(),
             Policy::Spread => -part_spare(),

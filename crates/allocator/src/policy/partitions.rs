@@ -2,8 +2,8 @@
 
 use aliquot_api::MigMode;
 
-use crate::fit::Fitting;
-use crate::slot::{Room, Slot, WHOLE};
+use crate::filter::GpuFilter;
+use crate::gpu_state::{Amount, GpuState, WHOLE};
 
 /// An H100 is worth 31 slices: eight in each of four sizes, less one that no `1g` can use.
 const PER_SLICE: i64 = WHOLE / 32;
@@ -11,7 +11,7 @@ const PER_SLICE: i64 = WHOLE / 32;
 /// The instance that a request would get of one GPU.
 #[derive(Clone, Copy)]
 pub(crate) struct Partition {
-    pub books: Room,
+    pub books: Amount,
     /// What could no longer be cut out of the GPU, or no longer be done with it.
     pub waste: i64,
     /// For an admin's instance that is larger than needed. It is the last resort of every policy.
@@ -20,15 +20,15 @@ pub(crate) struct Partition {
 
 impl Partition {
     /// `None` if the request does not fit.
-    pub fn new(fitting: &Fitting<'_>, slot: &Slot) -> Option<Self> {
-        let (geometry, layout) = (slot.geometry.as_deref()?, slot.layout()?);
-        let (smallest, _) = geometry.candidates(fitting.mig?).next()?;
-        let (profile, spots) = fitting.instances(slot).next()?;
+    pub fn new(filter: &GpuFilter<'_>, state: &GpuState) -> Option<Self> {
+        let (geometry, layout) = (state.geometry.as_deref()?, state.layout()?);
+        let (smallest, _) = geometry.candidates(filter.mig?).next()?;
+        let (profile, spots) = filter.instances(state).next()?;
 
         let after = (spots.iter()).map(|spot| geometry.worth(geometry.take(layout, spot)));
         let lost = geometry.worth(layout) - after.max()?;
         let opening = match geometry.mode {
-            _ if lost == 0 || !slot.is_idle() => 0,
+            _ if lost == 0 || !state.is_idle() => 0,
             MigMode::OnDemand => WHOLE,
             MigMode::On | MigMode::Off => WHOLE / 2,
         };
@@ -37,7 +37,7 @@ impl Partition {
         Some(Self {
             books,
             waste: opening + lost * PER_SLICE,
-            excess: i64::from(is_oversized) * (4 * WHOLE + slot.card.greatest_part(books)),
+            excess: i64::from(is_oversized) * (4 * WHOLE + state.kind.greatest_part(books)),
         })
     }
 }

@@ -6,9 +6,9 @@ use super::mix::Mix;
 use super::stranding::ratio;
 use crate::Node;
 use crate::effort::Meter;
-use crate::fit::Company;
-use crate::site::Site;
-use crate::slot::{Card, WHOLE};
+use crate::filter::Company;
+use crate::gpu_state::{GpuKind, WHOLE};
+use crate::node_info::NodeInfo;
 
 /// What a card costs when the requests that depend on it would just use it up as the cluster fills:
 /// this fraction of the capacity taken. It decides between similar places, not against a good one.
@@ -19,7 +19,7 @@ const SELECTOR_STEPS: usize = 300_000;
 
 /// The spare capacity of each kind of card that has any.
 #[derive(Debug, Default)]
-pub(crate) struct Supplies(HashMap<Card, Supply>);
+pub(crate) struct Supplies(HashMap<GpuKind, Supply>);
 
 #[derive(Debug)]
 struct Supply {
@@ -29,33 +29,33 @@ struct Supply {
 }
 
 impl Supplies {
-    pub fn add(&mut self, site: &Site) {
-        self.count(site, 1);
+    pub fn add(&mut self, info: &NodeInfo) {
+        self.count(info, 1);
     }
 
-    pub fn remove(&mut self, site: &Site) {
-        self.count(site, -1);
+    pub fn remove(&mut self, info: &NodeInfo) {
+        self.count(info, -1);
     }
 
-    fn count(&mut self, site: &Site, sign: i64) {
-        for (slot, gpus) in &site.open {
-            let supply = self.0.entry(slot.card).or_insert_with(|| Supply {
+    fn count(&mut self, info: &NodeInfo, sign: i64) {
+        for (state, gpus) in &info.open {
+            let supply = self.0.entry(state.kind).or_insert_with(|| Supply {
                 spare: 0,
-                example: (site.node.clone(), gpus.first().unwrap_or(0)),
+                example: (info.node.clone(), gpus.first().unwrap_or(0)),
             });
-            supply.spare += sign * slot.spare() * gpus.len() as i64;
+            supply.spare += sign * state.spare() * gpus.len() as i64;
             if supply.spare == 0 {
-                self.0.remove(&slot.card);
+                self.0.remove(&state.kind);
             }
         }
     }
 
-    pub(super) fn commonest(&self) -> Option<Card> {
+    pub(super) fn commonest(&self) -> Option<GpuKind> {
         let commonest = self
             .0
             .iter()
-            .max_by_key(|(card, supply)| (supply.spare, **card));
-        commonest.map(|(card, _)| *card)
+            .max_by_key(|(kind, supply)| (supply.spare, **kind));
+        commonest.map(|(kind, _)| *kind)
     }
 }
 
@@ -63,27 +63,27 @@ impl Supplies {
 pub(super) fn prices(
     mix: &Mix,
     Supplies(supplies): &Supplies,
-    typical: Card,
-) -> HashMap<Card, i64> {
-    let demand = mix
-        .needs
+    typical: GpuKind,
+) -> HashMap<GpuKind, i64> {
+    let requested = mix
+        .shapes
         .iter()
-        .map(|(need, count)| need.size(typical) * count)
+        .map(|(shape, count)| shape.size(typical) * count)
         .sum();
     let spare = supplies.values().map(|supply| supply.spare).sum();
-    let mut pressures: HashMap<Card, i64> = HashMap::default();
+    let mut pressures: HashMap<GpuKind, i64> = HashMap::default();
     let mut meter = Meter::with(SELECTOR_STEPS);
     // A request that came once is no trend, and there may be thousands, each with its own selector.
-    for (need, count) in mix.needs.iter().filter(|(_, count)| **count > 1) {
-        let suitable = supplies.iter().filter(|(card, supply)| {
+    for (shape, count) in mix.shapes.iter().filter(|(_, count)| **count > 1) {
+        let suitable = supplies.iter().filter(|(kind, supply)| {
             let (node, at) = &supply.example;
-            let has_mode = match need.company {
-                Company::Mig => card.can_mig,
-                _ => !card.mig_only,
+            let has_mode = match shape.company {
+                Company::Mig => kind.can_mig,
+                _ => !kind.mig_only,
             };
             has_mode
-                && card.books(need.share).memory <= card.bookable
-                && meter.matches(&need.selectors, node, *at) == Some(Ok(true))
+                && kind.books(shape.share).memory <= kind.bookable
+                && meter.matches(&shape.selectors, node, *at) == Some(Ok(true))
         });
         let suitable: Vec<_> = suitable.collect();
         if suitable.len() == supplies.len() {
@@ -91,17 +91,17 @@ pub(super) fn prices(
         }
         let supply = suitable.iter().map(|(_, supply)| supply.spare).sum();
         let pressure = ratio(
-            ratio(need.size(typical) * count, demand),
+            ratio(shape.size(typical) * count, requested),
             ratio(supply, spare),
         );
-        for (card, _) in suitable {
-            *pressures.entry(*card).or_default() += pressure;
+        for (kind, _) in suitable {
+            *pressures.entry(*kind).or_default() += pressure;
         }
     }
     // Beyond twice what there is, no price will make the cards last.
     let price = |pressure: i64| pressure.min(2 * WHOLE) / PRICE_DIVISOR;
     pressures
         .into_iter()
-        .map(|(card, pressure)| (card, price(pressure)))
+        .map(|(kind, pressure)| (kind, price(pressure)))
         .collect()
 }

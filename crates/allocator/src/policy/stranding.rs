@@ -3,7 +3,7 @@
 use super::mix::{Mix, Sample};
 use crate::Resources;
 use crate::gpu_set::GpuSet;
-use crate::slot::{Card, WHOLE};
+use crate::gpu_state::{GpuKind, WHOLE};
 
 /// Idle GPUs that are too few for a multi-GPU pod still serve the others, so they count for a tenth.
 const SPLIT_DISCOUNT: i64 = 10;
@@ -28,15 +28,15 @@ pub(super) struct Stranding {
 
 impl Stranding {
     /// Each pod counts by the GPU capacity that it takes of `typical` cards.
-    pub fn new(mix: &Mix, typical: Card) -> Self {
-        let size = |pod: &Sample| pod.needs.iter().map(|need| need.size(typical)).sum();
+    pub fn new(mix: &Mix, typical: GpuKind) -> Self {
+        let size = |pod: &Sample| pod.shapes.iter().map(|shape| shape.size(typical)).sum();
         let pods: Vec<(&Sample, i64)> = mix.pods.iter().map(|pod| (pod, size(pod))).collect();
         let total = pods.iter().map(|(_, size)| size).sum::<i64>().max(1);
 
         let mut by_count = [0; GpuSet::CAPACITY + 1];
         for (pod, size) in &pods {
-            let whole = pod.needs.iter().filter(|need| need.share.is_none());
-            if let Some(sum) = by_count.get_mut(whole.map(|need| need.count).sum::<usize>()) {
+            let whole = pod.shapes.iter().filter(|shape| shape.share.is_none());
+            if let Some(sum) = by_count.get_mut(whole.map(|shape| shape.count).sum::<usize>()) {
                 *sum += size;
             }
         }

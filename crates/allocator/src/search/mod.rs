@@ -9,13 +9,13 @@ use aliquot_api::Attribute;
 use foldhash::HashSet;
 
 use self::tree::Search;
-use crate::ask::{Asks, Offer};
+use crate::assignment::Assignment;
 use crate::gpu_set::GpuSet;
+use crate::gpu_state::GpuState;
 use crate::mig::SpotSet;
-use crate::pick::Pick;
-use crate::policy::Judge;
-use crate::site::Site;
-use crate::slot::Slot;
+use crate::node_info::NodeInfo;
+use crate::policy::Scorer;
+use crate::query::{Offer, Query};
 
 /// The work that one decision may do, in steps of some nanoseconds, so that no claim stalls others.
 const STEPS: usize = 1_500_000;
@@ -25,7 +25,7 @@ const STEPS_ON_A_NODE: usize = STEPS / 10;
 
 /// Searches node after node for one pod, within one bound.
 pub(crate) struct Searcher<'a> {
-    asks: &'a Asks<'a>,
+    query: &'a Query<'a>,
     /// The attributes that the pod's constraints name.
     attributes: Vec<Attribute>,
     /// Whether the pod tells GPUs apart by UUID, so that no two are interchangeable.
@@ -40,21 +40,24 @@ pub(crate) struct Searcher<'a> {
 #[derive(PartialEq, Eq, Hash)]
 struct Problem {
     offers: Vec<Offer>,
-    slots: Vec<Slot>,
+    states: Vec<GpuState>,
     alike: Vec<GpuSet>,
     daemons: u64,
 }
 
 impl<'a> Searcher<'a> {
-    pub fn new(asks: &'a Asks<'a>) -> Self {
-        let constraints = asks.pod.claims.iter().flat_map(|claim| &claim.constraints);
+    pub fn new(query: &'a Query<'a>) -> Self {
+        let constraints = query.pod.claims.iter().flat_map(|claim| &claim.constraints);
         let mut attributes: Vec<_> = constraints.filter_map(|c| c.attribute).collect();
         attributes.sort();
         attributes.dedup();
         Self {
-            asks,
+            query,
             attributes,
-            names_gpus: asks.all.iter().any(|ask| ask.fitting.has_own_limits()),
+            names_gpus: query
+                .all
+                .iter()
+                .any(|request| request.filter.has_own_limits()),
             dead_ends: HashSet::default(),
             steps: STEPS,
             gave_up: false,
@@ -69,22 +72,22 @@ impl<'a> Searcher<'a> {
         self.steps == 0
     }
 
-    /// A pick for each request. `offers` is in step with [`Asks::all`].
+    /// A pick for each request. `offers` is in step with [`Query::all`].
     pub fn search(
         &mut self,
-        judge: &mut Judge<'_>,
-        site: &Site,
+        scorer: &mut Scorer<'_>,
+        info: &NodeInfo,
         offers: Vec<Offer>,
-    ) -> Option<Vec<Pick>> {
+    ) -> Option<Vec<Assignment>> {
         let spare = self
-            .asks
-            .resources(site)
-            .saturating_sub(self.asks.pod.resources);
-        let alike = self.attributes.iter().flat_map(|a| site.topology.alike(*a));
+            .query
+            .resources(info)
+            .saturating_sub(self.query.pod.resources);
+        let alike = self.attributes.iter().flat_map(|a| info.topology.alike(*a));
         let problem = Problem {
-            slots: self.asks.slots(site),
+            states: self.query.states(info),
             alike: alike.copied().collect(),
-            daemons: spare.pods.min(self.asks.requests.len() as u64),
+            daemons: spare.pods.min(self.query.requests.len() as u64),
             offers,
         };
         if self.dead_ends.contains(&problem) {
@@ -94,17 +97,19 @@ impl<'a> Searcher<'a> {
         let allowed = self.steps.min(STEPS_ON_A_NODE);
         let mut search = Search {
             searcher: self,
-            judge,
-            site,
-            picks: Vec::new(),
+            scorer,
+            info,
+            assignments: Vec::new(),
             steps: allowed,
         };
-        let found = search.place_rest(&problem.offers, &problem.slots, problem.daemons);
-        let Search { picks, steps, .. } = search;
+        let found = search.place_rest(&problem.offers, &problem.states, problem.daemons);
+        let Search {
+            assignments, steps, ..
+        } = search;
         self.steps -= allowed - steps;
         self.gave_up |= !found && steps == 0;
         if found {
-            return Some(arranged(picks, &problem.slots));
+            return Some(arranged(assignments, &problem.states));
         }
         if !self.names_gpus {
             self.dead_ends.insert(problem);
@@ -113,22 +118,28 @@ impl<'a> Searcher<'a> {
     }
 }
 
-/// `picks`, with each MIG instance at the one spot that is best beside the others on its GPU.
-fn arranged(mut picks: Vec<Pick>, slots: &[Slot]) -> Vec<Pick> {
-    let instances = picks.iter().filter(|pick| !pick.spots.is_empty());
-    for at in instances.map(|pick| pick.gpus).collect::<GpuSet>().iter() {
-        let here = picks.iter_mut().filter_map(|pick| {
-            let nth = pick.gpus.iter().position(|gpu| gpu == at)?;
-            pick.spots.get_mut(nth)
+/// `assignments`, with each MIG instance at the one spot that is best beside the others on its GPU.
+fn arranged(mut assignments: Vec<Assignment>, states: &[GpuState]) -> Vec<Assignment> {
+    let instances = assignments
+        .iter()
+        .filter(|assignment| !assignment.spots.is_empty());
+    for at in instances
+        .map(|assignment| assignment.gpus)
+        .collect::<GpuSet>()
+        .iter()
+    {
+        let here = assignments.iter_mut().filter_map(|assignment| {
+            let nth = assignment.gpus.iter().position(|gpu| gpu == at)?;
+            assignment.spots.get_mut(nth)
         });
         let here: Vec<_> = here.collect();
         let wanted: Vec<_> = here.iter().map(|spots| **spots).collect();
-        let both = slots[at].geometry.as_ref().zip(slots[at].layout());
+        let both = states[at].geometry.as_ref().zip(states[at].layout());
         let best = both.and_then(|(geometry, layout)| geometry.best(layout, &wanted));
         let best = best.expect("the search has seen that they fit together");
         for (spots, spot) in here.into_iter().zip(best) {
             *spots = SpotSet::of(spot);
         }
     }
-    picks
+    assignments
 }

@@ -3,74 +3,82 @@
 use aliquot_api::{Attribute, MAX_DEVICES};
 
 use super::Searcher;
-use crate::ask::Offer;
+use crate::assignment::Assignment;
 use crate::gpu_set::GpuSet;
+use crate::gpu_state::{GpuState, Mode};
 use crate::mig::SpotSet;
-use crate::pick::Pick;
-use crate::policy::Judge;
-use crate::site::Site;
-use crate::slot::{Mode, Slot};
+use crate::node_info::NodeInfo;
+use crate::policy::Scorer;
+use crate::query::Offer;
 use crate::{Constraint, Relation};
 
 pub(super) struct Search<'a, 'j> {
-    pub judge: &'a mut Judge<'j>,
+    pub scorer: &'a mut Scorer<'j>,
     pub searcher: &'a Searcher<'a>,
-    pub site: &'a Site,
-    pub picks: Vec<Pick>,
+    pub info: &'a NodeInfo,
+    pub assignments: Vec<Assignment>,
     pub steps: usize,
 }
 
 /// The state in which one alternative chooses its GPUs.
 #[derive(Clone, Copy)]
 struct Turn<'a> {
-    ask: usize,
+    request: usize,
     offers: &'a [Offer],
     /// With the earlier picks booked.
-    slots: &'a [Slot],
+    states: &'a [GpuState],
     /// How many more MPS daemons the node has pod slots for.
     daemons: u64,
 }
 
 impl Search<'_, '_> {
-    pub fn place_rest(&mut self, offers: &[Offer], slots: &[Slot], daemons: u64) -> bool {
-        let asks = self.searcher.asks;
-        let limits = &asks.limits;
-        self.spend(limits.len() * offers.len() * slots.len());
-        if !(limits.iter()).all(|limit| limit.may_hold(asks, &self.picks, offers, slots)) {
+    pub fn place_rest(&mut self, offers: &[Offer], states: &[GpuState], daemons: u64) -> bool {
+        let query = self.searcher.query;
+        let limits = &query.limits;
+        self.spend(limits.len() * offers.len() * states.len());
+        if !(limits.iter()).all(|limit| limit.may_hold(query, &self.assignments, offers, states)) {
             return false;
         }
-        let rest = &asks.requests[self.picks.len()..];
+        let rest = &query.requests[self.assignments.len()..];
         let Some(alternatives) = rest.first() else {
             return true;
         };
-        let possible = (rest.iter()).all(|asks| offers[asks.clone()].iter().any(|o| o.is_enough()));
-        let turn = |ask| Turn {
-            ask,
+        let possible =
+            (rest.iter()).all(|range| offers[range.clone()].iter().any(|o| o.is_enough()));
+        let turn = |request| Turn {
+            request,
             offers,
-            slots,
+            states,
             daemons,
         };
-        possible && alternatives.clone().any(|ask| self.take(turn(ask)))
+        possible && alternatives.clone().any(|request| self.take(turn(request)))
     }
 
     /// Tries the GPUs that are closest to each other first, and among those the policy's favourites.
     fn take(&mut self, turn: Turn<'_>) -> bool {
-        let asks = self.searcher.asks;
-        let (ask, site) = (&asks.all[turn.ask], self.site);
-        let Offer { gpus, count } = turn.offers[turn.ask];
-        let in_claim = (self.picks.iter()).filter(|pick| asks.all[pick.ask].claim == ask.claim);
-        let devices = count + in_claim.map(|pick| pick.gpus.len()).sum::<usize>();
-        let gpus = gpus.filter(|at| ask.fitting.fits(&turn.slots[at], count).is_ok());
+        let query = self.searcher.query;
+        let (request, info) = (&query.all[turn.request], self.info);
+        let Offer { gpus, count } = turn.offers[turn.request];
+        let in_claim = (self.assignments.iter())
+            .filter(|assignment| query.all[assignment.request].claim == request.claim);
+        let devices = count
+            + in_claim
+                .map(|assignment| assignment.gpus.len())
+                .sum::<usize>();
+        let gpus = gpus.filter(|at| request.filter.fits(&turn.states[at], count).is_ok());
         if devices > MAX_DEVICES || gpus.len() < count || !self.spend(8 * gpus.len()) {
             return false;
         }
 
         let mut order: Vec<_> = gpus.iter().collect();
-        order.sort_by_cached_key(|at| self.judge.preference(ask, site, *at, &turn.slots[*at]));
+        order.sort_by_cached_key(|at| {
+            self.scorer
+                .preference(request, info, *at, &turn.states[*at])
+        });
         if count < 2 {
             return self.choose(turn, &order, gpus, GpuSet::EMPTY);
         }
-        let mut near: Vec<_> = site.topology.neighbourhoods(gpus, count).collect();
+        let mut near: Vec<_> = info.topology.neighbourhoods(gpus, count).collect();
         // The smallest that will do, which leaves larger ones for larger requests.
         near.sort_by_key(|(distance, gpus)| (*distance, gpus.len()));
         let mut tried: Vec<GpuSet> = Vec::new();
@@ -89,21 +97,28 @@ impl Search<'_, '_> {
         mut open: GpuSet,
         chosen: GpuSet,
     ) -> bool {
-        let missing = turn.offers[turn.ask].count - chosen.len();
+        let missing = turn.offers[turn.request].count - chosen.len();
         if missing == 0 {
-            let (ask, gpus, spots) = (turn.ask, chosen, Vec::new());
-            return self.cut(turn, Pick { ask, gpus, spots });
+            let (request, gpus, spots) = (turn.request, chosen, Vec::new());
+            return self.cut(
+                turn,
+                Assignment {
+                    request,
+                    gpus,
+                    spots,
+                },
+            );
         }
-        let ask = &self.searcher.asks.all[turn.ask];
+        let request = &self.searcher.query.all[turn.request];
         for &at in order {
             if !open.contains(at) {
                 continue;
             }
-            if open.len() < missing || !self.spend(order.len() + ask.constraints().count()) {
+            if open.len() < missing || !self.spend(order.len() + request.constraints().count()) {
                 return false;
             }
             let gpu = GpuSet::of(at);
-            let rest = self.obeying(ask.constraints(), gpu, open - gpu);
+            let rest = self.obeying(request.constraints(), gpu, open - gpu);
             if self.choose(turn, order, rest, chosen | gpu) {
                 return true;
             }
@@ -113,69 +128,76 @@ impl Search<'_, '_> {
         false
     }
 
-    /// Under MIG, tries each profile on each GPU that `pick` has none on yet.
-    fn cut(&mut self, turn: Turn<'_>, pick: Pick) -> bool {
-        let fitting = &self.searcher.asks.all[turn.ask].fitting;
-        let next = fitting
+    /// Under MIG, tries each profile on each GPU that `assignment` has none on yet.
+    fn cut(&mut self, turn: Turn<'_>, assignment: Assignment) -> bool {
+        let filter = &self.searcher.query.all[turn.request].filter;
+        let next = filter
             .mig
-            .and_then(|_| pick.gpus.iter().nth(pick.spots.len()));
+            .and_then(|_| assignment.gpus.iter().nth(assignment.spots.len()));
         let Some(at) = next else {
-            return self.book(turn, pick);
+            return self.book(turn, assignment);
         };
-        let slot = &turn.slots[at];
-        fitting.instances(slot).any(|(_, spots)| {
+        let state = &turn.states[at];
+        filter.instances(state).any(|(_, spots)| {
             let wanted: Vec<_> = self.instances_on(at).chain([spots]).collect();
-            let both = slot.geometry.as_ref().zip(slot.layout());
-            let mut pick = pick.clone();
-            pick.spots.push(spots);
+            let both = state.geometry.as_ref().zip(state.layout());
+            let mut assignment = assignment.clone();
+            assignment.spots.push(spots);
             self.spend(32 * wanted.len())
                 && both.is_some_and(|(geometry, layout)| geometry.can_add(layout, &wanted))
-                && self.cut(turn, pick)
+                && self.cut(turn, assignment)
         })
     }
 
     /// The MIG instances that earlier picks have on a GPU.
     fn instances_on(&self, at: usize) -> impl Iterator<Item = SpotSet> {
-        self.picks.iter().filter_map(move |pick| pick.spots_on(at))
+        self.assignments
+            .iter()
+            .filter_map(move |assignment| assignment.spots_on(at))
     }
 
-    fn book(&mut self, turn: Turn<'_>, pick: Pick) -> bool {
-        let asks = self.searcher.asks;
-        let (ask, gpus) = (&asks.all[turn.ask], pick.gpus);
-        let mut slots = turn.slots.to_vec();
-        let Some(daemons) = self.occupy(&pick, &mut slots, turn.daemons) else {
+    fn book(&mut self, turn: Turn<'_>, assignment: Assignment) -> bool {
+        let query = self.searcher.query;
+        let (request, gpus) = (&query.all[turn.request], assignment.gpus);
+        let mut states = turn.states.to_vec();
+        let Some(daemons) = self.occupy(&assignment, &mut states, turn.daemons) else {
             return false;
         };
 
         let mut offers = turn.offers.to_vec();
-        let later = asks.requests[self.picks.len()].end..;
-        for (other, offer) in asks.all[later.clone()].iter().zip(&mut offers[later]) {
-            self.spend(2 + ask.constraints_with(other).count() * gpus.len());
-            offer.gpus = self.obeying(ask.constraints_with(other), gpus, offer.gpus);
-            if ask.shuns(other) {
+        let later = query.requests[self.assignments.len()].end..;
+        for (other, offer) in query.all[later.clone()].iter().zip(&mut offers[later]) {
+            self.spend(2 + request.constraints_with(other).count() * gpus.len());
+            offer.gpus = self.obeying(request.constraints_with(other), gpus, offer.gpus);
+            if request.conflicts_with(other) {
                 offer.gpus = offer.gpus - gpus;
             }
         }
 
-        self.picks.push(pick);
-        if self.place_rest(&offers, &slots, daemons) {
+        self.assignments.push(assignment);
+        if self.place_rest(&offers, &states, daemons) {
             return true;
         }
-        self.picks.pop();
+        self.assignments.pop();
         false
     }
 
-    /// Books `pick`, if its GPUs suit it as a set. Returns the pod slots left for daemons.
-    fn occupy(&mut self, pick: &Pick, slots: &mut [Slot], daemons: u64) -> Option<u64> {
-        let fitting = &self.searcher.asks.all[pick.ask].fitting;
-        self.spend(4 * slots.len());
+    /// Books `assignment`, if its GPUs suit it as a set. Returns the pod slots left for daemons.
+    fn occupy(
+        &mut self,
+        assignment: &Assignment,
+        states: &mut [GpuState],
+        daemons: u64,
+    ) -> Option<u64> {
+        let filter = &self.searcher.query.all[assignment.request].filter;
+        self.spend(4 * states.len());
 
-        if fitting.has_own_limits() {
-            self.spend(32 * pick.gpus.len());
-            pick.grant(fitting, &self.site.node, None)?;
+        if filter.has_own_limits() {
+            self.spend(32 * assignment.gpus.len());
+            assignment.grant(filter, &self.info.node, None)?;
         }
-        let starts_daemon = (pick.gpus.iter()).all(|at| fitting.starts_daemon(&slots[at]));
-        if !pick.occupy(fitting, slots) {
+        let starts_daemon = (assignment.gpus.iter()).all(|at| filter.starts_daemon(&states[at]));
+        if !assignment.occupy(filter, states) {
             return None;
         }
         daemons.checked_sub(starts_daemon.into())
@@ -192,7 +214,7 @@ impl Search<'_, '_> {
             let Some(attribute) = constraint.attribute else {
                 return GpuSet::EMPTY;
             };
-            let alike = self.site.topology.alike(attribute);
+            let alike = self.info.topology.alike(attribute);
             let alike: GpuSet = taken.iter().map(|at| alike[at]).collect();
             match constraint.relation {
                 Relation::Match => open & alike,
@@ -204,16 +226,16 @@ impl Search<'_, '_> {
     /// Whether swapping two GPUs turns any solution from here on into another.
     fn are_interchangeable(&self, turn: Turn<'_>, a: usize, b: usize) -> bool {
         let same_or_unique = |attribute: &Attribute| {
-            let alike = self.site.topology.alike(*attribute);
+            let alike = self.info.topology.alike(*attribute);
             alike[a] == alike[b] || (alike[a].len() == 1 && alike[b].len() == 1)
         };
         let offered_alike = |offer: &Offer| offer.gpus.contains(a) == offer.gpus.contains(b);
         !self.searcher.names_gpus
-            && turn.slots[a] == turn.slots[b]
-            && (!matches!(turn.slots[a].mode, Some(Mode::Mig(_)))
+            && turn.states[a] == turn.states[b]
+            && (!matches!(turn.states[a].mode, Some(Mode::Mig(_)))
                 || self.instances_on(a).eq(self.instances_on(b)))
             && self.searcher.attributes.iter().all(same_or_unique)
-            && turn.offers[turn.ask..].iter().all(offered_alike)
+            && turn.offers[turn.request..].iter().all(offered_alike)
     }
 
     /// Whether any steps are left afterwards.

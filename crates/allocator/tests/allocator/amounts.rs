@@ -1,15 +1,15 @@
 //! Allowances, and how many units would fit.
 
-use aliquot_allocator::{NoFit, Node, Pod, Want};
+use aliquot_allocator::{NoFit, Node, Pod, Subrequest};
 use aliquot_api::Measure;
 use serde_json::json;
 
 use crate::cluster::*;
 
-fn allowed(measure: Measure, most: u64, wants: &[Want]) -> Pod {
+fn allowed(measure: Measure, most: u64, subrequests: &[Subrequest]) -> Pod {
     Pod {
         allowance: [(measure, most)].into_iter().collect(),
-        ..pod(wants)
+        ..pod(subrequests)
     }
 }
 
@@ -22,7 +22,7 @@ fn over_memory(gib: u64) -> NoFit {
 
 #[test]
 fn smaller_cards_are_found_to_stay_within_the_allowance() {
-    let two = [want(json!({})), want(json!({}))];
+    let two = [one_gpu(json!({})), one_gpu(json!({}))];
     let nodes = &mut cluster([node(&[40, 40]), node(&[80, 40, 16, 80, 16])]);
     let within = |gib: u64| allowed(Measure::Memory, gib << 10, &two);
     assert_eq!(run_pod(nodes, &within(31)), Err(over_memory(32)));
@@ -31,9 +31,9 @@ fn smaller_cards_are_found_to_stay_within_the_allowance() {
 
 #[test]
 fn an_alternative_whose_class_is_spent_gives_way_to_the_next() {
-    let of_class = |class: &str| Want {
+    let of_class = |class: &str| Subrequest {
         class: class.into(),
-        ..named(&format!("gpu/{class}"), want(json!({})))
+        ..named(&format!("gpu/{class}"), one_gpu(json!({})))
     };
     let mut pod = allowed(Measure::Class("gold".into()), 1, &[]);
     pod.claims[0].requests = vec![vec![of_class("gold"), of_class("tin")]; 2];
@@ -44,7 +44,7 @@ fn an_alternative_whose_class_is_spent_gives_way_to_the_next() {
 
 #[test]
 fn a_full_cluster_is_blamed_only_if_the_allowance_would_do() {
-    let (whole, nodes) = ([want(json!({}))], &mut cluster([node(&[80])]));
+    let (whole, nodes) = ([one_gpu(json!({}))], &mut cluster([node(&[80])]));
     run(nodes, &whole).unwrap();
     let [short, enough] = [79, 80].map(|gib| allowed(Measure::Memory, gib << 10, &whole));
     assert_eq!(run_pod(nodes, &short), Err(over_memory(80)));
@@ -59,41 +59,47 @@ fn a_full_cluster_is_blamed_only_if_the_allowance_would_do() {
 #[test]
 fn the_free_units_are_those_that_can_then_be_placed() {
     let mps = json!({"strategy": "MPS"});
-    for want in [
-        want(json!({})),
-        wants(2, json!({})),
-        want(json!({"memory": "30Gi"})),
-        want(json!({"memory": "1Mi"})),
-        wants(3, json!({"memory": "25%"})),
-        wants(2, json!({"memory": "25%", "sharing": mps})),
-        want(json!({"sharing": mps})),
-        want(json!({"mig": {}, "sharing": mps})),
+    for subrequest in [
+        one_gpu(json!({})),
+        n_gpus(2, json!({})),
+        one_gpu(json!({"memory": "30Gi"})),
+        one_gpu(json!({"memory": "1Mi"})),
+        n_gpus(3, json!({"memory": "25%"})),
+        n_gpus(2, json!({"memory": "25%", "sharing": mps})),
+        one_gpu(json!({"sharing": mps})),
+        one_gpu(json!({"mig": {}, "sharing": mps})),
         mig("3g.40gb"),
         mig("1g.10gb+me"),
     ] {
         let nodes = &mut cluster([Node::new(&with_mig(inventory(&[80; 5])), []), node(&[40])]);
         for tenant in [
-            want.clone(),
+            subrequest.clone(),
             mig("2g.20gb"),
-            wants(1, json!({"memory": "50Gi"})),
+            n_gpus(1, json!({"memory": "50Gi"})),
         ] {
             run(nodes, &[tenant]).unwrap();
         }
-        let units = nodes.free_units("a", &want, |_| true);
+        let units = nodes.free_units("a", &subrequest, |_| true);
         let mut placed = [0, 0];
-        while let Ok(placement) = run(nodes, std::slice::from_ref(&want)) {
+        while let Ok(placement) = run(nodes, std::slice::from_ref(&subrequest)) {
             placed[placement.node.index()] += 1;
         }
         let expected = (placed[0] + placed[1], placed[0].max(placed[1]));
-        assert_eq!((units.total, units.most_on_a_node), expected, "{want:?}");
+        assert_eq!(
+            (units.total, units.most_on_a_node),
+            expected,
+            "{subrequest:?}"
+        );
     }
 }
 
 #[test]
 fn the_kinds_of_a_unit_include_the_models_that_are_full() {
     let nodes = &mut cluster([node(&[80, 40, 80]), node(&[16])]);
-    run(nodes, &[wants(3, json!({}))]).unwrap();
-    let kinds = nodes.free_units("a", &want(json!({"memory": "50%"})), |id| id.index() == 0);
+    run(nodes, &[n_gpus(3, json!({}))]).unwrap();
+    let kinds = nodes.free_units("a", &one_gpu(json!({"memory": "50%"})), |id| {
+        id.index() == 0
+    });
     let kinds = kinds.kinds.iter();
     let kinds: Vec<_> = kinds
         .map(|kind| format!("{}: {}", kind.model, kind.booking.memory))

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use aliquot_allocator::{Claim, Constraint, Count, Pod, Relation, Want};
+use aliquot_allocator::{Claim, Constraint, Count, Pod, Relation, Subrequest};
 use aliquot_api::{Attribute, Bytes, Inventory, Measure, MigMode, Policy};
 use aliquot_selector::Selector;
 use proptest::collection::vec;
@@ -21,7 +21,7 @@ static SELECTORS: LazyLock<Vec<Vec<Selector>>> = LazyLock::new(|| {
         "uuid != 'GPU-0'",
     ];
     tests
-        .map(|test| selecting(test, want(json!({}))).selectors)
+        .map(|test| selecting(test, one_gpu(json!({}))).selectors)
         .into()
 });
 
@@ -61,7 +61,7 @@ fn any_policy() -> impl Strategy<Value = Policy> {
 }
 
 prop_compose! {
-    pub fn any_want(mig: f64)(
+    pub fn any_subrequest(mig: f64)(
         mig in weighted(mig, any_mig()),
         count in select(vec![1, 1, 1, 1, 1, 2, 2, 3]),
         memory in weighted(0.7, select(vec!["10%", "25%", "60%", "8Gi", "30Gi"])),
@@ -76,16 +76,16 @@ prop_compose! {
         selectors in weighted(0.3, select(&SELECTORS[..])),
         container in weighted(0.4, select(vec!["a", "b"])),
         (user, policy) in (0..2_u32, any_policy()),
-    ) -> Want {
+    ) -> Subrequest {
         let config = json!({"memory": memory, "compute": compute, "sharing": sharing});
-        Want {
+        Subrequest {
             count: if all { Count::All } else { Count::Exactly(count) },
             admin,
             selectors: selectors.unwrap_or_default(),
             containers: container.into_iter().map(Into::into).collect(),
             user: Some(user),
             policy,
-            ..wants(count, mig.unwrap_or(config))
+            ..n_gpus(count, mig.unwrap_or(config))
         }
     }
 }
@@ -101,12 +101,12 @@ fn any_constraint() -> impl Strategy<Value = Constraint> {
 
 prop_compose! {
     fn any_claim(mig: f64)(
-        mut requests in vec(vec(any_want(mig), 1..=2), 1..=3),
+        mut requests in vec(vec(any_subrequest(mig), 1..=2), 1..=3),
         constraints in vec(any_constraint(), 0..=2),
     ) -> Claim {
         for (request, alternatives) in requests.iter_mut().enumerate() {
-            for (alternative, want) in alternatives.iter_mut().enumerate() {
-                want.name = format!("r{request}/{alternative}");
+            for (alternative, subrequest) in alternatives.iter_mut().enumerate() {
+                subrequest.name = format!("r{request}/{alternative}");
             }
         }
         Claim { requests, constraints, ..pod(&[]).claims.remove(0) }

@@ -1,48 +1,48 @@
 //! The rest of Kubernetes' claim API: selectors, constraints, alternatives, `All` and admin access.
 
-use aliquot_allocator::{Constraint, Count, NoFit, Node, Pod, Relation, Want};
+use aliquot_allocator::{Constraint, Count, NoFit, Node, Pod, Relation, Subrequest};
 use aliquot_api::{Attribute, GpuUuid};
 use serde_json::json;
 
 use crate::cluster::*;
 
-fn whole(name: &str, count: usize) -> Want {
-    named(name, wants(count, json!({})))
+fn whole(name: &str, count: usize) -> Subrequest {
+    named(name, n_gpus(count, json!({})))
 }
 
-fn constrained(wants: &[Want], constraint: Constraint) -> Pod {
-    let mut pod = pod(wants);
+fn constrained(subrequests: &[Subrequest], constraint: Constraint) -> Pod {
+    let mut pod = pod(subrequests);
     pod.claims[0].constraints.push(constraint);
     pod
 }
 
-fn first_available(alternatives: Vec<Want>) -> Pod {
+fn first_available(alternatives: Vec<Subrequest>) -> Pod {
     let mut pod = pod(&[]);
     pod.claims[0].requests.push(alternatives);
     pod
 }
 
-fn all(want: Want) -> Want {
-    Want {
+fn all(subrequest: Subrequest) -> Subrequest {
+    Subrequest {
         count: Count::All,
-        ..want
+        ..subrequest
     }
 }
 
-fn admin(want: Want) -> Want {
-    Want {
+fn admin(subrequest: Subrequest) -> Subrequest {
+    Subrequest {
         admin: true,
-        ..want
+        ..subrequest
     }
 }
 
 #[test]
 fn a_gpu_must_match_every_selector() {
-    let want = selecting(
+    let subrequest = selecting(
         "index > 0",
         selecting("productName == 'Card 40GB'", whole("gpu", 1)),
     );
-    let placement = run(&mut cluster([node(&[40, 80, 40])]), &[want]).unwrap();
+    let placement = run(&mut cluster([node(&[40, 80, 40])]), &[subrequest]).unwrap();
     assert_eq!(gpus(&placement), "2");
 }
 
@@ -61,8 +61,8 @@ fn nodes_of_one_make_are_still_told_apart_by_uuid() {
 
 #[test]
 fn a_selector_that_fails_is_quoted() {
-    let want = selecting("colour == 'green'", whole("gpu", 1));
-    let error = run(&mut cluster([node(&[80])]), &[want])
+    let subrequest = selecting("colour == 'green'", whole("gpu", 1));
+    let error = run(&mut cluster([node(&[80])]), &[subrequest])
         .unwrap_err()
         .to_string();
     assert!(
@@ -81,8 +81,8 @@ fn a_selector_that_fails_is_not_hidden_by_a_later_alternative() {
 
 #[test]
 fn a_request_that_no_gpu_suits_is_not_told_to_wait() {
-    let want = selecting("index > 5", whole("gpu", 1));
-    let error = run(&mut cluster([node(&[80])]), &[want])
+    let subrequest = selecting("index > 5", whole("gpu", 1));
+    let error = run(&mut cluster([node(&[80])]), &[subrequest])
         .unwrap_err()
         .to_string();
     assert!(error.ends_with("1 not matched by its selectors. No GPU would suit it even if idle"));
@@ -90,10 +90,10 @@ fn a_request_that_no_gpu_suits_is_not_told_to_wait() {
 
 #[test]
 fn constraints_span_the_requests_that_they_name() {
-    let wants = [whole("a", 1), whole("b", 1), whole("c", 1)];
+    let subrequests = [whole("a", 1), whole("b", 1), whole("c", 1)];
     let place = |relation| {
         let pod = constrained(
-            &wants,
+            &subrequests,
             constraint(relation, Attribute::PcieRoot, &["a", "c"]),
         );
         gpus(&run_pod(&mut cluster([Node::new(&server(4), [])]), &pod).unwrap())
@@ -183,16 +183,16 @@ fn admin_access_sees_gpus_in_use_and_books_nothing() {
 
 #[test]
 fn admin_requests_of_one_claim_get_different_gpus() {
-    let wants = [admin(whole("a", 1)), admin(whole("b", 1))];
+    let subrequests = [admin(whole("a", 1)), admin(whole("b", 1))];
     assert_eq!(
-        gpus(&run(&mut cluster([node(&[80, 80])]), &wants).unwrap()),
+        gpus(&run(&mut cluster([node(&[80, 80])]), &subrequests).unwrap()),
         "0 1"
     );
 }
 
 #[test]
 fn a_claim_holds_at_most_32_devices() {
-    let place = |wants: &[Want]| run(&mut cluster([node(&[80; 40])]), wants);
+    let place = |subrequests: &[Subrequest]| run(&mut cluster([node(&[80; 40])]), subrequests);
     assert!(place(&[whole("a", 16), whole("b", 16)]).is_ok());
     assert!(matches!(
         place(&[whole("a", 16), whole("b", 17)]),
@@ -209,7 +209,7 @@ fn a_hopeless_search_stops_and_says_so() {
     let share = |at| {
         named(
             &format!("r{at}"),
-            want(json!({"memory": format!("{}Mi", 100 + at)})),
+            one_gpu(json!({"memory": format!("{}Mi", 100 + at)})),
         )
     };
     let last = constraint(

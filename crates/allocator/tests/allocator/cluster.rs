@@ -1,12 +1,12 @@
 //! Small builders for nodes and requests. The benchmark and the fuzz tests use them too.
 
 use aliquot_allocator::{
-    Claim, Cluster, Constraint, Count, NoFit, Node, Placement, Pod, Relation, Resources, Want,
-    Written,
+    Claim, Cluster, ConfigSources, Constraint, Count, NoFit, Node, Placement, Pod, Relation,
+    Resources, Subrequest,
 };
 use aliquot_api::{
-    Attribute, Bytes, ClaimRef, ClaimUid, DRIVER, Demand, Driver, Gpu, GpuConfig, GpuUuid,
-    InvalidConfig, Inventory, Mig, MigMode, MigPlacement, MigProfile, Percent, Policy, Version,
+    Attribute, Bytes, ClaimRef, ClaimUid, DRIVER, Driver, Gpu, GpuConfig, GpuUuid, InvalidConfig,
+    Inventory, Mig, MigMode, MigPlacement, MigProfile, Percent, Policy, ResolvedConfig, Version,
 };
 use aliquot_selector::Selector;
 use serde_json::{Value, json};
@@ -118,12 +118,12 @@ pub fn cluster(nodes: impl IntoIterator<Item = Node>) -> Cluster {
 }
 
 /// A request named `gpu`, for `count` GPUs.
-pub fn wants(count: usize, config: Value) -> Want {
-    let written = Written {
+pub fn n_gpus(count: usize, config: Value) -> Subrequest {
+    let sources = ConfigSources {
         config: parse(config),
-        ..Written::default()
+        ..ConfigSources::default()
     };
-    resolved(count, written).expect("tests write valid configs")
+    resolved(count, sources).expect("tests write valid configs")
 }
 
 pub fn parse(config: Value) -> GpuConfig {
@@ -131,14 +131,17 @@ pub fn parse(config: Value) -> GpuConfig {
     GpuConfig::parse(&GpuConfig::parameters(fields)).expect("tests write valid fields")
 }
 
-pub fn resolved(count: usize, written: Written) -> Result<Want, InvalidConfig> {
-    let want = demanding(count, written.resolve(count)?);
-    let written = Some(written.into());
-    Ok(Want { written, ..want })
+pub fn resolved(count: usize, sources: ConfigSources) -> Result<Subrequest, InvalidConfig> {
+    let subrequest = with_config(count, sources.resolve(count)?);
+    let sources = Some(sources.into());
+    Ok(Subrequest {
+        sources,
+        ..subrequest
+    })
 }
 
-pub fn demanding(count: usize, demand: Demand) -> Want {
-    Want {
+pub fn with_config(count: usize, config: ResolvedConfig) -> Subrequest {
+    Subrequest {
         class: "any".into(),
         name: "gpu".into(),
         most_claims: None,
@@ -146,8 +149,8 @@ pub fn demanding(count: usize, demand: Demand) -> Want {
         admin: false,
         selectors: Vec::new(),
         policy: Policy::default(),
-        demand,
-        written: None,
+        config,
+        sources: None,
         user: None,
         own_shm: None,
         containers: [].into(),
@@ -156,27 +159,28 @@ pub fn demanding(count: usize, demand: Demand) -> Want {
     }
 }
 
-pub fn want(config: Value) -> Want {
-    wants(1, config)
+pub fn one_gpu(config: Value) -> Subrequest {
+    n_gpus(1, config)
 }
 
-pub fn mig(profile: &str) -> Want {
-    want(json!({"mig": {"profile": profile}}))
+pub fn mig(profile: &str) -> Subrequest {
+    one_gpu(json!({"mig": {"profile": profile}}))
 }
 
-pub fn named(name: &str, want: Want) -> Want {
-    Want {
+pub fn named(name: &str, subrequest: Subrequest) -> Subrequest {
+    Subrequest {
         name: name.into(),
-        ..want
+        ..subrequest
     }
 }
 
 /// `test` starts with an attribute's name, as in `index > 1`.
-pub fn selecting(test: &str, mut want: Want) -> Want {
+pub fn selecting(test: &str, mut subrequest: Subrequest) -> Subrequest {
     let selector = Selector::compile(&format!("device.attributes['{DRIVER}'].{test}"));
-    want.selectors
+    subrequest
+        .selectors
         .push(selector.expect("tests write valid selectors"));
-    want
+    subrequest
 }
 
 pub fn constraint(relation: Relation, attribute: Attribute, requests: &[&str]) -> Constraint {
@@ -189,14 +193,17 @@ pub fn constraint(relation: Relation, attribute: Attribute, requests: &[&str]) -
 }
 
 /// A pod with one claim, in namespace `a`, whose requests have no alternatives.
-pub fn pod(wants: &[Want]) -> Pod {
+pub fn pod(subrequests: &[Subrequest]) -> Pod {
     let claim = Claim {
         claim: ClaimRef {
             namespace: "a".into(),
             name: "claim".into(),
             uid: ClaimUid::new("uid"),
         },
-        requests: wants.iter().map(|want| vec![want.clone()]).collect(),
+        requests: subrequests
+            .iter()
+            .map(|subrequest| vec![subrequest.clone()])
+            .collect(),
         constraints: Vec::new(),
     };
     Pod {
@@ -226,8 +233,8 @@ pub fn book(cluster: &mut Cluster, placement: &Placement) {
     cluster.set_gpus(placement.node, node);
 }
 
-pub fn run(cluster: &mut Cluster, wants: &[Want]) -> Result<Placement, NoFit> {
-    run_pod(cluster, &pod(wants))
+pub fn run(cluster: &mut Cluster, subrequests: &[Subrequest]) -> Result<Placement, NoFit> {
+    run_pod(cluster, &pod(subrequests))
 }
 
 /// Each request's GPUs, such as `0 1,2`.

@@ -4,7 +4,7 @@ use aliquot_allocator::{Cluster, NoFit, Node, Pod};
 use aliquot_api::{GpuUuid, Measure};
 use serde_json::json;
 
-use crate::cluster::{cluster, gpus, node, pod, selecting, server, want, wants};
+use crate::cluster::{cluster, gpus, n_gpus, node, one_gpu, pod, selecting, server};
 
 /// Nodes of eight GPUs, each with a UUID of its own such as `GPU-3-7`.
 fn fleet(nodes: usize) -> Cluster {
@@ -20,7 +20,7 @@ fn fleet(nodes: usize) -> Cluster {
 /// Spends about 10,000 steps on each GPU.
 fn costly(suffix: &str) -> Pod {
     let test = format!("uuid.endsWith(lists.range(10000).size() > 0 ? '{suffix}' : '')");
-    pod(&[selecting(&test, want(json!({})))])
+    pod(&[selecting(&test, one_gpu(json!({})))])
 }
 
 #[test]
@@ -33,7 +33,7 @@ fn a_selector_that_is_costly_on_every_gpu_is_cut_short_in_a_large_cluster() {
     // All 16,000 GPUs would take 640 million.
     assert!(effort.unfinished && effort.steps < 25_000_000, "{effort:?}");
 
-    let plain = crate::cluster::pod(&[selecting("uuid.endsWith('-1999-7')", want(json!({})))]);
+    let plain = crate::cluster::pod(&[selecting("uuid.endsWith('-1999-7')", one_gpu(json!({})))]);
     assert_eq!(fleet.place(&plain, |_| true).unwrap().node.index(), 1999);
     assert!(!fleet.take_effort().unfinished);
 }
@@ -50,7 +50,7 @@ fn asking_again_carries_on_from_where_it_was_cut_short() {
 fn a_selector_that_names_uuids_runs_on_their_nodes_and_one_other() {
     let mut fleet = fleet(500);
     let mut place = |test| {
-        let placement = fleet.place(&pod(&[selecting(test, want(json!({})))]), |_| true);
+        let placement = fleet.place(&pod(&[selecting(test, one_gpu(json!({})))]), |_| true);
         let effort = fleet.take_effort();
         // Merely to look up the answers for all 4,000 GPUs would take 32,000.
         assert!(effort.steps < 5000, "{effort:?}");
@@ -67,7 +67,7 @@ fn a_selector_that_names_uuids_runs_on_their_nodes_and_one_other() {
 #[test]
 fn nodes_whose_gpus_are_too_dear_together_are_not_searched() {
     let mut cluster = cluster([node(&[80, 80]), node(&[80, 24, 24])]);
-    let mut pod = pod(&[wants(2, json!({}))]);
+    let mut pod = pod(&[n_gpus(2, json!({}))]);
     pod.allowance = [(Measure::Memory, 100 << 10)].into_iter().collect();
     let mut searched = Vec::new();
     let placement = cluster.place(&pod, |id| {

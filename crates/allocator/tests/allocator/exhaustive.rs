@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use aliquot_allocator::{Claim, Count, Pod, Relation, Want};
+use aliquot_allocator::{Claim, Count, Pod, Relation, Subrequest};
 use aliquot_api::{
     Booking, Bytes, Driver, Gpu, GpuUuid, GrantedRequest, Inventory, Measure, MigMode,
     MigPlacement, Percent, Strategy,
@@ -14,7 +14,7 @@ use crate::cluster::placement;
 #[derive(Clone)]
 pub struct Use<'a> {
     pub claim: Option<usize>,
-    pub want: &'a Want,
+    pub subrequest: &'a Subrequest,
     pub gpus: Vec<&'a Gpu>,
     /// Empty until it is granted. Its MIG instances may lie anywhere until then.
     pub bookings: BTreeMap<GpuUuid, Booking>,
@@ -23,7 +23,7 @@ pub struct Use<'a> {
 impl<'a> Use<'a> {
     pub fn new(
         claim: Option<usize>,
-        want: &'a Want,
+        subrequest: &'a Subrequest,
         granted: &GrantedRequest,
         node: &'a Inventory,
     ) -> Self {
@@ -34,7 +34,7 @@ impl<'a> Use<'a> {
             .collect();
         Self {
             claim,
-            want,
+            subrequest,
             gpus,
             bookings: granted.gpus.clone(),
         }
@@ -42,13 +42,17 @@ impl<'a> Use<'a> {
 }
 
 pub fn has_solution<'a>(node: &'a Inventory, pod: &'a Pod, uses: &[Use<'a>]) -> bool {
-    let mut requests = (pod.claims.iter().enumerate())
-        .flat_map(|(at, claim)| claim.requests.iter().map(move |wants| (at, wants)));
+    let mut requests = (pod.claims.iter().enumerate()).flat_map(|(at, claim)| {
+        claim
+            .requests
+            .iter()
+            .map(move |subrequests| (at, subrequests))
+    });
     let placed = uses.iter().filter(|used| used.claim.is_some()).count();
     let Some((claim, alternatives)) = requests.nth(placed) else {
         return true;
     };
-    alternatives.iter().any(|want| {
+    alternatives.iter().any(|subrequest| {
         (1..1_u32 << node.gpus.len()).any(|subset| {
             let gpus = node
                 .gpus
@@ -59,7 +63,7 @@ pub fn has_solution<'a>(node: &'a Inventory, pod: &'a Pod, uses: &[Use<'a>]) -> 
                 uses,
                 &[Use {
                     claim: Some(claim),
-                    want,
+                    subrequest,
                     gpus,
                     bookings: BTreeMap::new(),
                 }],
@@ -82,19 +86,27 @@ pub fn is_valid(node: &Inventory, pod: &Pod, uses: &[Use<'_>]) -> bool {
         })
 }
 
-fn has_its_gpus(driver: &Driver, node: &Inventory, Use { want, gpus, .. }: &Use<'_>) -> bool {
+fn has_its_gpus(
+    driver: &Driver,
+    node: &Inventory,
+    Use {
+        subrequest, gpus, ..
+    }: &Use<'_>,
+) -> bool {
     let selected = |gpu: &Gpu| {
-        want.selectors
+        subrequest
+            .selectors
             .iter()
             .all(|s| s.matches(driver, gpu) == Ok(true))
     };
-    let count = match want.count {
+    let count = match subrequest.count {
         Count::Exactly(count) => count,
         Count::All => node.gpus.iter().filter(|gpu| selected(gpu)).count(),
     };
     let is_open = |gpu: &Gpu| {
         let is_mig_only = gpu.mig.as_ref().is_some_and(|mig| mig.mode == MigMode::On);
-        want.admin || gpu.unhealthy.is_none() && (want.demand.mig.is_some() || !is_mig_only)
+        subrequest.admin
+            || gpu.unhealthy.is_none() && (subrequest.config.mig.is_some() || !is_mig_only)
     };
     gpus.len() == count && gpus.iter().all(|gpu| selected(gpu) && is_open(gpu))
 }
@@ -104,7 +116,7 @@ fn is_allowed(node: &Inventory, pod: &Pod, uses: &[Use<'_>]) -> bool {
     let on_each = node.gpus.iter().map(|gpu| {
         let here = uses
             .iter()
-            .filter(|used| !used.want.admin && used.gpus.contains(&gpu));
+            .filter(|used| !used.subrequest.admin && used.gpus.contains(&gpu));
         least_memory(node, gpu, &here.collect::<Vec<_>>(), &[])
     });
     let most = pod.allowance.get(&Measure::Memory).unwrap_or(u64::MAX);
@@ -125,11 +137,11 @@ fn least_memory(
         let own = used.claim.map_or(Bytes::ZERO, |_| memory);
         Some(own + least_memory(node, gpu, rest, made)?)
     };
-    let Some(demand) = &used.want.demand.mig else {
+    let Some(settings) = &used.subrequest.config.mig else {
         let all = gpu.bookable_memory;
         return with(
-            used.want
-                .demand
+            used.subrequest
+                .config
                 .share
                 .map_or(all, |share| share.memory.on(all)),
             made,
@@ -137,7 +149,7 @@ fn least_memory(
     };
     let mig = gpu.mig.as_ref().filter(|mig| mig.mode != MigMode::Off)?;
     let profiles = node.mig_profiles[&gpu.product_name].iter();
-    let profiles = profiles.filter(|p| demand.admits(p) && demand.is_covered_by(p, 8));
+    let profiles = profiles.filter(|p| settings.admits(p) && settings.is_covered_by(p, 8));
     let smallest = profiles.clone().min_by_key(|p| (p.size, p.compute))?;
     let places = profiles.flat_map(|p| {
         p.starts
@@ -171,7 +183,12 @@ fn is_within_bounds(gpu: &Gpu, uses: &[Use<'_>]) -> bool {
         if !here[..at].iter().all(|earlier| may_meet(earlier, used)) {
             return false;
         }
-        if let Some(share) = used.want.demand.share.filter(|_| !used.want.admin) {
+        if let Some(share) = used
+            .subrequest
+            .config
+            .share
+            .filter(|_| !used.subrequest.admin)
+        {
             let was_full = compute >= 100;
             memory = memory + share.memory.on(gpu.bookable_memory);
             compute += share.compute.map_or(0, Percent::get);
@@ -184,24 +201,27 @@ fn is_within_bounds(gpu: &Gpu, uses: &[Use<'_>]) -> bool {
 }
 
 fn may_meet(a: &Use<'_>, b: &Use<'_>) -> bool {
-    if a.want.admin || b.want.admin {
+    if a.subrequest.admin || b.subrequest.admin {
         return a.claim.is_none() || a.claim != b.claim;
     }
-    let is_apart = a.claim.is_none() || a.want.containers.is_disjoint(&b.want.containers);
-    if a.want.demand.mig.is_some() && b.want.demand.mig.is_some() {
+    let is_apart = a.claim.is_none()
+        || a.subrequest
+            .containers
+            .is_disjoint(&b.subrequest.containers);
+    if a.subrequest.config.mig.is_some() && b.subrequest.config.mig.is_some() {
         return is_apart;
     }
     let leaves_room = |used: &Use<'_>| {
-        used.want
-            .demand
+        used.subrequest
+            .config
             .share
             .is_some_and(|s| s.compute != Some(Percent::ALL))
     };
-    let one_daemon = a.gpus == b.gpus && a.want.user == b.want.user;
+    let one_daemon = a.gpus == b.gpus && a.subrequest.user == b.subrequest.user;
     leaves_room(a)
         && leaves_room(b)
-        && a.want.demand.strategy == b.want.demand.strategy
-        && (one_daemon || !matches!(a.want.demand.strategy, Strategy::Mps(_)))
+        && a.subrequest.config.strategy == b.subrequest.config.strategy
+        && (one_daemon || !matches!(a.subrequest.config.strategy, Strategy::Mps(_)))
         && is_apart
 }
 
@@ -213,7 +233,7 @@ fn meets_constraints(driver: &Driver, claim: &Claim, uses: &[&Use<'_>]) -> bool 
             .map(|name| format!("{name}/"))
             .collect();
         let covered = uses.iter().filter(|used| {
-            let path = format!("{}/", used.want.name);
+            let path = format!("{}/", used.subrequest.name);
             names.is_empty() || names.iter().any(|name| path.starts_with(name))
         });
         let gpus = covered.flat_map(|used| &used.gpus);

@@ -1,6 +1,6 @@
 //! Whatever an explanation says would fit does, once a user has written it into the claim.
 
-use aliquot_allocator::{Cluster, Count, Node, Pod, Want, Written};
+use aliquot_allocator::{Cluster, ConfigSources, Count, Node, Pod, Subrequest};
 use aliquot_api::{
     Allowance, CORDONED_ANNOTATION, Inventory, ManagedMemory, Measure, Restrictions,
 };
@@ -11,7 +11,7 @@ use proptest::sample::select;
 use proptest::test_runner::TestRunner;
 use serde_json::{Value, json};
 
-use crate::arbitrary::{any_inventory, any_want, with_some_mig};
+use crate::arbitrary::{any_inventory, any_subrequest, with_some_mig};
 use crate::cluster::*;
 use crate::properties::seeded;
 
@@ -27,8 +27,8 @@ struct Request {
 
 impl Request {
     /// `None` if the controller would refuse it.
-    fn resolve(&self) -> Option<Want> {
-        let written = Written {
+    fn resolve(&self) -> Option<Subrequest> {
+        let sources = ConfigSources {
             config: parse(self.config.clone()),
             class: parse(self.class.clone()),
             managed_memory: ManagedMemory {
@@ -36,11 +36,11 @@ impl Request {
                 ..ManagedMemory::default()
             },
         };
-        let mut want = resolved(self.count, written).ok()?;
+        let mut subrequest = resolved(self.count, sources).ok()?;
         if self.all {
-            want.count = Count::All;
+            subrequest.count = Count::All;
         }
-        Some(want)
+        Some(subrequest)
     }
 
     /// Edits it as a reader of `message` would. `None` if that offers nothing.
@@ -116,7 +116,7 @@ fn cordoned(node: Node, gpus: &str) -> Node {
 }
 
 /// Nodes with tenants, and then perhaps with their cordons.
-fn occupied(nodes: &[(Inventory, Vec<Want>, &str)], has_cordons: bool) -> Cluster {
+fn occupied(nodes: &[(Inventory, Vec<Subrequest>, &str)], has_cordons: bool) -> Cluster {
     let mut all = Cluster::default();
     for (inventory, tenants, cordon) in nodes {
         let id = all.add_node();
@@ -138,8 +138,8 @@ fn occupied(nodes: &[(Inventory, Vec<Want>, &str)], has_cordons: bool) -> Cluste
 fn every_hint_can_be_allocated() {
     let cases = with_some_mig(|mig| {
         let cordon = select(vec!["", "", "", "0", "0,1"]);
-        let node = (any_inventory(mig), vec(any_want(mig), 0..7), cordon);
-        let beside = weighted(0.25, any_want(mig));
+        let node = (any_inventory(mig), vec(any_subrequest(mig), 0..7), cordon);
+        let beside = weighted(0.25, any_subrequest(mig));
         (vec(node, 1..=3), any_request(mig), beside, any_allowance())
     });
     let kinds = ["A count of", "largest share", "largest profile", "Uncordon"];
@@ -147,12 +147,12 @@ fn every_hint_can_be_allocated() {
     let outcome =
         TestRunner::new(seeded(4000)).run(&cases, |(nodes, request, beside, allowance)| {
             let asking = |request: &Request| {
-                let beside = beside.clone().map(|want| named("beside", want));
-                let wants = Vec::from_iter([request.resolve()?].into_iter().chain(beside));
+                let beside = beside.clone().map(|subrequest| named("beside", subrequest));
+                let subrequests = Vec::from_iter([request.resolve()?].into_iter().chain(beside));
                 let allowance = allowance.clone();
                 Some(Pod {
                     allowance,
-                    ..pod(&wants)
+                    ..pod(&subrequests)
                 })
             };
             let cluster = &mut occupied(&nodes, true);
@@ -191,26 +191,26 @@ fn told(nodes: &mut Cluster, pod: &Pod) -> String {
 
 #[test]
 fn a_hint_is_the_most_that_the_request_could_have() {
-    let tenant = want(json!({"memory": "70Gi"}));
-    let paging = want(json!({"memory": "140Gi", "managedMemory": true}));
+    let tenant = one_gpu(json!({"memory": "70Gi"}));
+    let paging = one_gpu(json!({"memory": "140Gi", "managedMemory": true}));
     for (tenant, request, allowance, offer) in [
-        (&tenant, want(json!({})), None, "10Gi, compute 99"),
+        (&tenant, one_gpu(json!({})), None, "10Gi, compute 99"),
         (
             &tenant,
-            wants(2, json!({})),
+            n_gpus(2, json!({})),
             None,
             "10Gi, compute 99, on 1 GPU",
         ),
         (&paging, paging.clone(), None, "20Gi, compute 99"),
         (
             &tenant,
-            want(json!({"memory": "20Gi"})),
+            one_gpu(json!({"memory": "20Gi"})),
             Some((Measure::Compute, 35)),
             "10Gi, compute 35",
         ),
         (
             &tenant,
-            want(json!({"memory": "20Gi"})),
+            one_gpu(json!({"memory": "20Gi"})),
             Some((Measure::Compute, 0)),
             "10Gi, without compute",
         ),
@@ -223,7 +223,7 @@ fn a_hint_is_the_most_that_the_request_could_have() {
         assert_eq!(told(nodes, &pod), offer);
     }
     let nodes = &mut cluster([node(&[40, 16, 24]), node(&[60])]);
-    let two = told(nodes, &pod(&[wants(2, json!({"memory": "70Gi"}))]));
+    let two = told(nodes, &pod(&[n_gpus(2, json!({"memory": "70Gi"}))]));
     assert!(
         two.ends_with("24Gi, compute 100, on each of 2 GPUs"),
         "{two}"
@@ -232,7 +232,7 @@ fn a_hint_is_the_most_that_the_request_could_have() {
 
 #[test]
 fn uncordoning_is_offered_only_where_it_would_be_enough() {
-    let whole = pod(&[want(json!({}))]);
+    let whole = pod(&[one_gpu(json!({}))]);
     let nodes = &mut cluster([cordoned(node(&[80, 80]), "1")]);
     run_pod(nodes, &whole).unwrap();
     assert_eq!(

@@ -1,13 +1,13 @@
 //! Managed memory, at the default ratio of 2.
 
-use aliquot_allocator::{Conflict, Placement, Want};
+use aliquot_allocator::{Conflict, Placement, Subrequest};
 use aliquot_api::Bytes;
 use serde_json::json;
 
 use crate::cluster::*;
 
-fn managed(memory: &str) -> Want {
-    want(json!({"memory": memory, "managedMemory": true}))
+fn managed(memory: &str) -> Subrequest {
+    one_gpu(json!({"memory": memory, "managedMemory": true}))
 }
 
 /// The real memory that was booked, and all that may be allocated.
@@ -33,24 +33,26 @@ fn a_gpu_is_booked_up_to_the_ratio_and_no_further() {
 
 #[test]
 fn a_claim_books_its_part_of_real_memory_and_at_least_room_for_a_context() {
-    let whole = want(json!({"managedMemory": true}));
-    for (want, real, all) in [
+    let whole = one_gpu(json!({"managedMemory": true}));
+    for (subrequest, real, all) in [
         (managed("60Gi"), 30_720, 61_440),
         (managed("4097Mi"), 2049, 4097),
         (managed("1536Mi"), 1024, 1536),
         (managed("512Mi"), 512, 512),
         (whole, 81_920, 163_840),
     ] {
-        let placement = run(&mut cluster([node(&[80])]), &[want]).unwrap();
+        let placement = run(&mut cluster([node(&[80])]), &[subrequest]).unwrap();
         assert_eq!(sizes(&placement), (Bytes::mib(real), Bytes::mib(all)));
     }
 }
 
 #[test]
 fn it_never_shares_a_gpu_with_a_claim_that_was_promised_real_memory() {
-    let (real, paged) = (want(json!({"memory": "1Gi"})), managed("1Gi"));
+    let (real, paged) = (one_gpu(json!({"memory": "1Gi"})), managed("1Gi"));
     for (first, second) in [(&real, &paged), (&paged, &real)] {
-        let place = |cluster: &mut _, want: &Want| run(cluster, std::slice::from_ref(want));
+        let place = |cluster: &mut _, subrequest: &Subrequest| {
+            run(cluster, std::slice::from_ref(subrequest))
+        };
         let used = &mut cluster([node(&[80])]);
         let node = place(used, first).unwrap().node;
         let reason = place(used, second).unwrap_err().to_string();

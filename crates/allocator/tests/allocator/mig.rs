@@ -1,7 +1,7 @@
 //! MIG: which profile a request gets, where it lies, and why it cannot have one.
 
 use aliquot_allocator::{
-    Cluster, Conflict, NoFit, Node, Placement, Pod, Relation, Resources, Want,
+    Cluster, Conflict, NoFit, Node, Placement, Pod, Relation, Resources, Subrequest,
 };
 use aliquot_api::{Attribute, Bytes, GpuUuid, Inventory, MigMode, MigPlacement, Sharing};
 use serde_json::{Value, json};
@@ -35,15 +35,15 @@ fn instances(placement: &Placement) -> Vec<MigPlacement> {
     bookings.filter_map(|booking| booking.mig.clone()).collect()
 }
 
-/// The instance that `want` gets, or why it gets none.
-fn outcome(cluster: &mut Cluster, want: Want) -> String {
-    let placed = run(cluster, &[want]);
+/// The instance that `subrequest` gets, or why it gets none.
+fn outcome(cluster: &mut Cluster, subrequest: Subrequest) -> String {
+    let placed = run(cluster, &[subrequest]);
     placed.map_or_else(|why| why.to_string(), |p| instances(&p)[0].to_string())
 }
 
 #[track_caller]
-fn assert_outcome(cluster: &mut Cluster, want: Want, part: &str) {
-    let outcome = outcome(cluster, want);
+fn assert_outcome(cluster: &mut Cluster, subrequest: Subrequest, part: &str) {
+    let outcome = outcome(cluster, subrequest);
     assert!(outcome.contains(part), "{outcome}");
 }
 
@@ -61,9 +61,9 @@ fn orders<'a>(names: &[&'a str]) -> Vec<Vec<&'a str>> {
 }
 
 fn together(names: &[&str]) -> Pod {
-    let wants = names.iter().enumerate();
-    let wants = wants.map(|(at, name)| named(&format!("r{at}"), mig(name)));
-    pod(&wants.collect::<Vec<_>>())
+    let subrequests = names.iter().enumerate();
+    let subrequests = subrequests.map(|(at, name)| named(&format!("r{at}"), mig(name)));
+    pod(&subrequests.collect::<Vec<_>>())
 }
 
 #[test]
@@ -84,7 +84,7 @@ fn the_smallest_profile_that_covers_the_size_is_taken() {
         (json!({"memory": "80Gi"}), "1 too small"),
     ] {
         config["mig"] = json!({});
-        assert_outcome(&mut on_demand(1), want(config), profile);
+        assert_outcome(&mut on_demand(1), one_gpu(config), profile);
     }
 }
 
@@ -158,11 +158,11 @@ fn a_partitioned_gpu_is_filled_before_another_nodes_is_cut() {
 fn a_gpu_is_either_partitioned_or_not() {
     let nodes = &mut on_demand(1);
     run(nodes, &[mig("1g.10gb")]).unwrap();
-    assert_outcome(nodes, want(json!({"memory": "1Gi"})), "another mode");
-    assert_outcome(nodes, want(json!({})), "1 in use");
+    assert_outcome(nodes, one_gpu(json!({"memory": "1Gi"})), "another mode");
+    assert_outcome(nodes, one_gpu(json!({})), "1 in use");
 
     let nodes = &mut on_demand(1);
-    run(nodes, &[want(json!({"memory": "1Gi"}))]).unwrap();
+    run(nodes, &[one_gpu(json!({"memory": "1Gi"}))]).unwrap();
     assert_outcome(nodes, mig("1g.10gb"), "another mode");
 }
 
@@ -173,8 +173,8 @@ fn a_mode_that_is_fixed_is_respected_and_used_first() {
     set_mig(&mut inventory.gpus[2], MigMode::On, Vec::new());
     inventory.gpus[3].mig = None;
     let nodes = &mut one_node(&inventory);
-    assert_outcome(nodes, wants(4, json!({})), "1 fixed in MIG mode");
-    let three = wants(3, json!({"mig": {}}));
+    assert_outcome(nodes, n_gpus(4, json!({})), "1 fixed in MIG mode");
+    let three = n_gpus(3, json!({"mig": {}}));
     assert_outcome(nodes, three, "1 without MIG, 1 fixed out of MIG mode");
     assert_eq!(gpus(&run(nodes, &[mig("1g.10gb")]).unwrap()), "2");
 }
@@ -213,7 +213,7 @@ fn a_gpu_that_refuses_changes_offers_only_an_admins_instances() {
 #[test]
 fn an_admins_larger_instance_is_the_last_resort_of_a_claim_that_names_no_profile() {
     let halves = prepared(&[("3g.40gb", 0), ("3g.40gb", 4)]);
-    let any = || want(json!({"mig": {}}));
+    let any = || one_gpu(json!({"mig": {}}));
     assert_outcome(&mut one_node(&halves), any(), "3g.40gb at");
     assert_outcome(&mut one_node(&halves), mig("1g.10gb"), "leave no place");
     let both = [halves, with_mig(inventory(&[79]))];
@@ -232,14 +232,16 @@ fn the_reason_names_the_profiles_that_exist_and_the_largest_that_is_free() {
          1g.10gb, 1g.10gb+me, 1g.20gb, 2g.20gb, 3g.40gb, 4g.40gb, 7g.80gb. \
          The largest profile that would fit now is 3g.40gb"
     );
-    let too_much = want(json!({"memory": "12Gi", "mig": {"profile": "1g.10gb"}}));
+    let too_much = one_gpu(json!({"memory": "12Gi", "mig": {"profile": "1g.10gb"}}));
     assert_outcome(nodes, too_much, "has less than its memory or compute");
 }
 
 #[test]
 fn each_instance_under_mps_has_a_daemon_of_its_own() {
     let mps = |config: Value| {
-        want(json!({"compute": 14, "mig": {}, "sharing": {"strategy": "MPS", "mpsConfig": config}}))
+        one_gpu(
+            json!({"compute": 14, "mig": {}, "sharing": {"strategy": "MPS", "mpsConfig": config}}),
+        )
     };
     let nodes = &mut on_demand(1);
     let placement = run(nodes, &[mps(json!({}))]).unwrap();
@@ -295,7 +297,7 @@ fn booking_refuses_an_instance_that_cannot_be_made() {
     }
     book("2g.20gb", 0).unwrap();
 
-    let whole = run(&mut on_demand(1), &[want(json!({}))])
+    let whole = run(&mut on_demand(1), &[one_gpu(json!({}))])
         .unwrap()
         .claims
         .concat();

@@ -21,7 +21,7 @@ fn add(cluster: &mut Cluster, gib: &[u64]) -> NodeId {
 fn whole(count: usize, priority: i32) -> Pod {
     Pod {
         priority,
-        ..pod(&[wants(count, json!({}))])
+        ..pod(&[n_gpus(count, json!({}))])
     }
 }
 
@@ -75,7 +75,7 @@ fn only_a_new_mps_daemon_needs_a_pod_slot() {
         cluster.set_resources(id, PLENTY, Resources { pods, ..PLENTY });
         run(
             cluster,
-            &[want(
+            &[one_gpu(
                 json!({"memory": "1Gi", "sharing": {"strategy": "MPS"}}),
             )],
         )
@@ -155,11 +155,11 @@ fn the_nearest_gpus_have_the_least_to_vacate_and_no_equal_hold() {
     let cluster = &mut Cluster::default();
     let id = add(cluster, &[80; 4]);
     for (index, memory) in [(0, "70Gi"), (1, "10Gi"), (2, "40Gi")] {
-        let want = selecting(
+        let subrequest = selecting(
             &format!("index == {index}"),
-            want(json!({"memory": memory})),
+            one_gpu(json!({"memory": memory})),
         );
-        run(cluster, &[want]).unwrap();
+        run(cluster, &[subrequest]).unwrap();
     }
     assert_eq!(
         cluster.nearest(&whole(2, 5), |_| true),

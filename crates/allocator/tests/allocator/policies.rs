@@ -1,17 +1,17 @@
 //! Which of several possible places each policy prefers.
 
-use aliquot_allocator::{Cluster, Node, Pod, Resources, Want};
+use aliquot_allocator::{Cluster, Node, Pod, Resources, Subrequest};
 use aliquot_api::Policy;
 use serde_json::json;
 
 use crate::cluster::*;
 
-fn share(memory: &str) -> Want {
-    want(json!({"memory": memory}))
+fn share(memory: &str) -> Subrequest {
+    one_gpu(json!({"memory": memory}))
 }
 
-fn whole(count: usize) -> Want {
-    wants(count, json!({}))
+fn whole(count: usize) -> Subrequest {
+    n_gpus(count, json!({}))
 }
 
 /// Such as `1:0`, for the second node's first GPU.
@@ -20,8 +20,13 @@ fn spot(cluster: &mut Cluster, pod: &Pod) -> String {
     format!("{}:{}", placement.node.index(), gpus(&placement))
 }
 
-fn book_on(cluster: &mut Cluster, (node, gpu): (usize, u32), want: Want, owner: Option<&str>) {
-    let mut pod = pod(&[selecting(&format!("index == {gpu}"), want)]);
+fn book_on(
+    cluster: &mut Cluster,
+    (node, gpu): (usize, u32),
+    subrequest: Subrequest,
+    owner: Option<&str>,
+) {
+    let mut pod = pod(&[selecting(&format!("index == {gpu}"), subrequest)]);
     pod.owner = owner.map(Into::into);
     let placement = cluster.place(&pod, |id| id.index() == node);
     book(cluster, &placement.expect("there is room"));
@@ -37,7 +42,7 @@ fn the_node_and_the_gpu_have_a_policy_each() {
         let cluster = &mut cluster([node(&[80; 2]), node(&[80; 2])]);
         let pod = Pod {
             policy: node_policy,
-            ..pod(&[Want {
+            ..pod(&[Subrequest {
                 policy,
                 ..share("25%")
             }])
@@ -61,7 +66,7 @@ fn a_cold_start_fills_one_gpu_with_one_owners_replicas() {
         let cluster = &mut cluster([node(&[79; 2]), node(&[79; 2])]);
         let pod = Pod {
             owner: Some("web".into()),
-            ..pod(&[want(config.clone())])
+            ..pod(&[one_gpu(config.clone())])
         };
         assert_eq!(
             [(); 4].map(|()| spot(cluster, &pod)),
@@ -101,7 +106,7 @@ fn a_hole_is_kept_for_the_shares_that_have_been_arriving_lately() {
 
 #[test]
 fn compute_makes_holes_too() {
-    let computing = |percent: u8| want(json!({"memory": "1Gi", "compute": percent}));
+    let computing = |percent: u8| one_gpu(json!({"memory": "1Gi", "compute": percent}));
     let cluster = &mut cluster([node(&[80; 2])]);
     book_on(cluster, (0, 0), computing(60), None);
     book_on(cluster, (0, 1), computing(50), None);

@@ -10,16 +10,16 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 
-use crate::arbitrary::{any_inventory, any_pod, any_want, with_some_mig};
+use crate::arbitrary::{any_inventory, any_pod, any_subrequest, with_some_mig};
 use crate::cluster::*;
 use crate::exhaustive::{Use, has_solution, is_valid};
 
 type Change = Box<dyn Fn(&mut Cluster)>;
 
 /// Adds the bookings up afresh, without the allocator's own accounting.
-fn assert_within_bounds(inventory: &Inventory, held: &[GrantedRequest]) {
+fn assert_within_bounds(inventory: &Inventory, booked: &[GrantedRequest]) {
     for gpu in &inventory.gpus {
-        let here: Vec<_> = held
+        let here: Vec<_> = booked
             .iter()
             .filter(|r| !r.admin && r.gpus.contains_key(&gpu.uuid))
             .collect();
@@ -67,17 +67,17 @@ proptest! {
     ) {
         let cluster = &mut Cluster::default();
         let id = cluster.add_node();
-        let mut held: Vec<GrantedRequest> = Vec::new();
+        let mut booked: Vec<GrantedRequest> = Vec::new();
         for (pod, release) in steps {
-            if let Some(which) = release.filter(|_| !held.is_empty()) {
-                held.swap_remove(which.index(held.len()));
+            if let Some(which) = release.filter(|_| !booked.is_empty()) {
+                booked.swap_remove(which.index(booked.len()));
             }
-            cluster.set_gpus(id, Node::new(&inventory, &held));
+            cluster.set_gpus(id, Node::new(&inventory, &booked));
             if let Ok(placement) = run_pod(cluster, &pod) {
-                held.extend(placement.claims.concat());
+                booked.extend(placement.claims.concat());
             }
-            assert_within_bounds(&inventory, &held);
-            prop_assert_eq!(cluster.gpus(id), &Node::new(&inventory, &held));
+            assert_within_bounds(&inventory, &booked);
+            prop_assert_eq!(cluster.gpus(id), &Node::new(&inventory, &booked));
         }
     }
 
@@ -120,39 +120,39 @@ proptest! {
     #[test]
     fn a_valid_placement_is_found_whenever_there_is_one(
         (nodes, pod) in with_some_mig(|mig| {
-            (vec((any_inventory(mig), vec(any_want(mig), 0..4)), 1..=2), any_pod(mig))
+            (vec((any_inventory(mig), vec(any_subrequest(mig), 0..4)), 1..=2), any_pod(mig))
         }),
     ) {
         let cluster = &mut Cluster::default();
-        let mut held: Vec<Vec<Use<'_>>> = Vec::new();
+        let mut booked: Vec<Vec<Use<'_>>> = Vec::new();
         for (inventory, tenants) in &nodes {
             let id = cluster.add_node();
             cluster.set_gpus(id, Node::new(inventory, []));
-            let uses = tenants.iter().filter_map(|want| {
-                let tenant = crate::cluster::pod(std::slice::from_ref(want));
+            let uses = tenants.iter().filter_map(|subrequest| {
+                let tenant = crate::cluster::pod(std::slice::from_ref(subrequest));
                 let placement = cluster.place_among(&tenant, &[id], |_| true)?;
                 book(cluster, &placement);
-                Some(Use::new(None, want, &placement.claims[0][0], inventory))
+                Some(Use::new(None, subrequest, &placement.claims[0][0], inventory))
             });
-            held.push(uses.collect());
+            booked.push(uses.collect());
         }
 
         match run_pod(cluster, &pod) {
             Ok(placement) => {
                 let (inventory, _) = &nodes[placement.node.index()];
-                let mut uses = held.swap_remove(placement.node.index());
+                let mut uses = booked.swap_remove(placement.node.index());
                 for (at, (claim, granted)) in pod.claims.iter().zip(&placement.claims).enumerate() {
                     prop_assert_eq!(claim.requests.len(), granted.len());
-                    for (wants, granted) in claim.requests.iter().zip(granted) {
-                        let want = wants.iter().find(|want| want.name == granted.name).unwrap();
-                        uses.push(Use::new(Some(at), want, granted, inventory));
+                    for (subrequests, granted) in claim.requests.iter().zip(granted) {
+                        let subrequest = subrequests.iter().find(|subrequest| subrequest.name == granted.name).unwrap();
+                        uses.push(Use::new(Some(at), subrequest, granted, inventory));
                     }
                 }
                 prop_assert!(is_valid(inventory, &pod, &uses));
             }
             Err(no_fit) => {
                 prop_assert!(!matches!(no_fit, NoFit::GaveUp | NoFit::Fits));
-                for ((inventory, _), uses) in nodes.iter().zip(&held) {
+                for ((inventory, _), uses) in nodes.iter().zip(&booked) {
                     prop_assert!(!has_solution(inventory, &pod, uses));
                 }
             }

@@ -1,6 +1,6 @@
 //! GPUs that are out of service, and what admins forbid.
 
-use aliquot_allocator::{Cluster, Node, Want};
+use aliquot_allocator::{Cluster, Node, Subrequest};
 use aliquot_api::{CORDONED_ANNOTATION, Inventory, Restrictions, STRATEGIES_ANNOTATION};
 use serde_json::json;
 
@@ -19,13 +19,13 @@ fn ailing(gpus: usize) -> Node {
     annotated(&inventory, CORDONED_ANNOTATION, "2")
 }
 
-fn refusal(nodes: &mut Cluster, want: Want) -> String {
-    run(nodes, &[want]).expect_err("it fits").to_string()
+fn refusal(nodes: &mut Cluster, subrequest: Subrequest) -> String {
+    run(nodes, &[subrequest]).expect_err("it fits").to_string()
 }
 
 #[test]
 fn a_gpu_that_is_out_of_service_takes_no_claim_and_says_why() {
-    let share = || want(json!({"memory": "1Gi"}));
+    let share = || one_gpu(json!({"memory": "1Gi"}));
     assert_eq!(
         gpus(&run(&mut cluster([ailing(4)]), &[share()]).unwrap()),
         "3"
@@ -48,9 +48,9 @@ fn a_gpu_that_takes_no_mps_claims_is_still_time_sliced() {
     let mut inventory = inventory(&[80]);
     inventory.gpus[0].no_mps = Some("it has no exclusive-process mode".into());
     let nodes = &mut cluster([Node::new(&inventory, [])]);
-    let mps = want(json!({"memory": "1Gi", "sharing": {"strategy": "MPS"}}));
+    let mps = one_gpu(json!({"memory": "1Gi", "sharing": {"strategy": "MPS"}}));
     assert!(refusal(nodes, mps).contains("without MPS"));
-    run(nodes, &[want(json!({"memory": "1Gi"}))]).unwrap();
+    run(nodes, &[one_gpu(json!({"memory": "1Gi"}))]).unwrap();
 }
 
 #[test]
@@ -58,17 +58,17 @@ fn a_gpu_whose_time_slice_cannot_be_set_takes_only_claims_that_leave_it_alone() 
     let mut inventory = inventory(&[80]);
     inventory.gpus[0].no_interval = Some("it is not supported".into());
     let nodes = &mut cluster([Node::new(&inventory, [])]);
-    let long = want(json!({"sharing": {"timeSlicingConfig": {"interval": "Long"}}}));
+    let long = one_gpu(json!({"sharing": {"timeSlicingConfig": {"interval": "Long"}}}));
     assert!(refusal(nodes, long).contains("time slice cannot be set"));
-    run(nodes, &[want(json!({"memory": "1Gi"}))]).unwrap();
+    run(nodes, &[one_gpu(json!({"memory": "1Gi"}))]).unwrap();
 }
 
 #[test]
 fn it_is_still_open_to_admin_access_and_to_a_grant_that_was_made_before() {
-    let three = wants(3, json!({}));
+    let three = n_gpus(3, json!({}));
     let earlier = run(&mut cluster([node(&[80; 3])]), std::slice::from_ref(&three)).unwrap();
     assert_eq!(ailing(3).book(&earlier.claims[0]), Ok(()));
-    let admin = Want {
+    let admin = Subrequest {
         admin: true,
         ..three
     };
@@ -95,8 +95,13 @@ fn a_node_serves_only_the_strategies_that_it_allows() {
         ("MPS,MIG", vec![2, 3, 5]),
     ] {
         let node = annotated(&with_mig(inventory(&[80])), STRATEGIES_ANNOTATION, allowed);
-        let is_served =
-            |at: &usize| run(&mut cluster([node.clone()]), &[want(configs[*at].clone())]).is_ok();
+        let is_served = |at: &usize| {
+            run(
+                &mut cluster([node.clone()]),
+                &[one_gpu(configs[*at].clone())],
+            )
+            .is_ok()
+        };
         let served: Vec<_> = (0..configs.len()).filter(is_served).collect();
         assert_eq!(served, expected, "{allowed}");
     }
@@ -108,7 +113,7 @@ fn an_annotation_that_is_not_understood_closes_the_node() {
     let id = nodes.add_node();
     for word in ["first", "0-3"] {
         nodes.set_gpus(id, annotated(&inventory(&[80]), CORDONED_ANNOTATION, word));
-        let refusal = refusal(nodes, want(json!({})));
+        let refusal = refusal(nodes, one_gpu(json!({})));
         assert!(
             refusal.contains(&format!("{CORDONED_ANNOTATION}: {word:?}")),
             "{refusal}"
@@ -123,9 +128,9 @@ fn the_most_claims_on_a_gpu_can_be_changed_but_not_past_48_under_mps() {
         ("TimeSlicing", 60, 60),
         ("MPS", 60, 48),
     ] {
-        let small = [Want {
+        let small = [Subrequest {
             most_claims: Some(most),
-            ..want(json!({"memory": "1Gi", "sharing": {"strategy": strategy}}))
+            ..one_gpu(json!({"memory": "1Gi", "sharing": {"strategy": strategy}}))
         }];
         let nodes = &mut cluster([node(&[80])]);
         assert_eq!(
@@ -138,7 +143,7 @@ fn the_most_claims_on_a_gpu_can_be_changed_but_not_past_48_under_mps() {
 #[test]
 fn a_daemon_that_cannot_serve_closes_its_gpu_unless_it_is_in_a_mig_instance() {
     let beside_a_failed_daemon = |mut inventory: Inventory, config: serde_json::Value| {
-        let first = want(config);
+        let first = one_gpu(config);
         let nodes = &mut cluster([Node::new(&inventory, [])]);
         let held = run(nodes, std::slice::from_ref(&first)).unwrap();
         inventory.gpus[0].mps_failure = Some("it exited".into());

@@ -1,9 +1,9 @@
 //! Places the trace's pods with the allocator that the controller uses.
 
-use aliquot_allocator::{Claim, Cluster, Count, Node, NodeId, Pod, Resources, Want};
+use aliquot_allocator::{Claim, Cluster, Count, Node, NodeId, Pod, Resources, Subrequest};
 use aliquot_api::{
-    Bytes, ClaimRef, ClaimUid, DRIVER, Demand, Driver, Gpu, GpuUuid, Interval, Inventory, Memory,
-    Policies, Policy, Ratio, Share, Strategy, Version,
+    Bytes, ClaimRef, ClaimUid, DRIVER, Driver, Gpu, GpuUuid, Interval, Inventory, Memory, Policies,
+    Policy, Ratio, ResolvedConfig, Share, Strategy, Version,
 };
 use aliquot_selector::Selectors;
 use anyhow::Context;
@@ -51,16 +51,16 @@ impl Allocator {
             selectors.push(selector.context("cannot select a pod's gpu_spec")?);
         }
         let memory = Memory::Part(u16::try_from(task.share * 10)?);
-        let want = Want {
+        let subrequest = Subrequest {
             class: String::new(),
             name: "gpu".into(),
             most_claims: None,
-            written: None,
+            sources: None,
             count: Count::Exactly(task.gpus as usize),
             admin: false,
             selectors,
             policy: self.policy,
-            demand: Demand {
+            config: ResolvedConfig {
                 share: (task.share < GPU).then_some(Share {
                     memory,
                     compute: None,
@@ -84,7 +84,7 @@ impl Allocator {
                 name: String::new(),
                 uid: ClaimUid::new(""),
             },
-            requests: vec![vec![want]],
+            requests: vec![vec![subrequest]],
             constraints: Vec::new(),
         })
     }

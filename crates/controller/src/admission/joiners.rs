@@ -48,7 +48,7 @@ impl Reader {
 
     /// What the claims that the pod names hold. One that is missing, or is not read in time, counts
     /// as nothing.
-    pub async fn held(&self, pod: Option<&DynamicObject>) -> anyhow::Result<Charge> {
+    pub async fn charge(&self, pod: Option<&DynamicObject>) -> anyhow::Result<Charge> {
         let namespace = pod.and_then(ResourceExt::namespace);
         let Some((pod, namespace)) = pod.zip(namespace.filter(|name| is_name(name))) else {
             return Ok(Charge::default());
@@ -69,7 +69,7 @@ impl Reader {
             .take_until(sleep(DEADLINE))
             .collect()
             .await;
-        Ok(request::held(claims.iter().flatten()))
+        Ok(request::allocated(claims.iter().flatten()))
     }
 
     async fn read(&self, namespace: &str, name: &str) -> Option<Claim> {
@@ -87,16 +87,16 @@ fn is_name(text: &str) -> bool {
         && text.chars().all(|c| is_plain(c) || c == '-' || c == '.')
 }
 
-pub fn check(cluster: &Cluster, held: &Charge) -> anyhow::Result<Admitted> {
+pub fn check(cluster: &Cluster, allocated: &Charge) -> anyhow::Result<Admitted> {
     let mut classes = Classes::default();
-    for (measure, _) in held.iter() {
+    for (measure, _) in allocated.iter() {
         if let Measure::Class(name) = measure {
             classes
                 .by_name
                 .extend(cluster.class(&name).map(|class| (name, class)));
         }
     }
-    classes.check_maximums(held)?;
+    classes.check_maximums(allocated)?;
     Ok(Admitted::default())
 }
 
@@ -143,11 +143,14 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn only_claims_that_a_pod_could_have_are_read() {
         let (reader, requests) = reader(false);
-        let refusal = reader.held(Some(&naming("a", MAX_CLAIMS + 1))).await.err();
+        let refusal = reader
+            .charge(Some(&naming("a", MAX_CLAIMS + 1)))
+            .await
+            .err();
         assert!(refusal.unwrap().to_string().contains("at most 256"));
-        reader.held(Some(&naming("a/../", 2))).await.unwrap();
+        reader.charge(Some(&naming("a/../", 2))).await.unwrap();
         assert_eq!(requests(), 0);
-        reader.held(Some(&naming("a", MAX_CLAIMS))).await.unwrap();
+        reader.charge(Some(&naming("a", MAX_CLAIMS))).await.unwrap();
         assert_eq!(requests(), MAX_CLAIMS);
     }
 
@@ -187,7 +190,7 @@ mod tests {
     async fn reviews_share_a_few_reads_and_end_in_time() {
         let (reader, requests) = reader(true);
         let (pod, start) = (naming("a", 100), Instant::now());
-        let reviews = join_all((0..10).map(|_| reader.held(Some(&pod))));
+        let reviews = join_all((0..10).map(|_| reader.charge(Some(&pod))));
         let midway = async {
             sleep(DEADLINE / 2).await;
             requests()

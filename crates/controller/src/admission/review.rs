@@ -57,8 +57,8 @@ pub fn routes(client: Client, cluster: Cluster, dialects: Arc<Dialects>) -> Rout
     let (known, reader) = (cluster.clone(), joiners::Reader::new(client));
     let joiners = async move |review: Review| {
         let pod = review.request.as_ref().and_then(|it| it.object.as_ref());
-        let held = reader.held(pod.filter(|_| known.has_maximums())).await;
-        answer(review, |_| joiners::check(&known, &held?))
+        let allocated = reader.charge(pod.filter(|_| known.has_maximums())).await;
+        answer(review, |_| joiners::check(&known, &allocated?))
     };
     let router = Router::new()
         .route("/joiners", post(joiners))

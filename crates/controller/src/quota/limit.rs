@@ -60,7 +60,7 @@ pub enum Limit {
     PerPod {
         class: String,
         most: u64,
-        held: u64,
+        used: u64,
     },
     Budget(Ceiling),
     /// `exempt` is the part of the pod's requests that this quota does not count. `beside` is the part
@@ -83,8 +83,8 @@ impl Limit {
     pub fn left(&self) -> (Measure, u64) {
         match self {
             Self::Entitlement { class, .. } => (Measure::Class(class.clone()), 0),
-            Self::PerPod { class, most, held } => {
-                (Measure::Class(class.clone()), most.saturating_sub(*held))
+            Self::PerPod { class, most, used } => {
+                (Measure::Class(class.clone()), most.saturating_sub(*used))
             }
             Self::Budget(ceiling) => (ceiling.measure.clone(), ceiling.left()),
             Self::ResourceQuota {
@@ -110,11 +110,11 @@ impl Limit {
             Self::Entitlement { class, entitlement } => {
                 not_entitled(&format!("DeviceClass {class}"), entitlement)
             }
-            Self::PerPod { class, most, held } => {
+            Self::PerPod { class, most, used } => {
                 let over = OverMaximum {
                     class: class.clone(),
                     most: *most,
-                    units: held + needed,
+                    units: used + needed,
                 };
                 (Reason::OverClassMaximum, over.to_string())
             }

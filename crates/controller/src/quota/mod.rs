@@ -202,7 +202,7 @@ impl Quotas {
         requests: &aliquot_allocator::Pod,
         cache: &Cache,
     ) -> Result<Vec<Limit>, Barred> {
-        let wants = requests
+        let subrequests = requests
             .claims
             .iter()
             .flat_map(|claim| &claim.requests)
@@ -212,10 +212,10 @@ impl Quotas {
             return Err(Barred::ForNow);
         }
         let is_entitled = || self.tenants.entitlements(namespace).contains(ADMIN_ACCESS);
-        if wants.clone().any(|want| want.admin) && !is_entitled() {
+        if subrequests.clone().any(|subrequest| subrequest.admin) && !is_entitled() {
             return Err(Barred::NotAdmin);
         }
-        let classes: BTreeSet<_> = wants.filter(|w| !w.admin).map(|w| &w.class).collect();
+        let classes: BTreeSet<_> = subrequests.filter(|s| !s.admin).map(|s| &s.class).collect();
         if classes.is_empty() {
             return Ok(Vec::new());
         }
@@ -236,9 +236,10 @@ impl Quotas {
             }));
             limits.extend(own.listing.max_per_pod.map(|most| {
                 let claims = BTreeSet::from_iter(pod.claim_keys());
-                let held = request::held(claims.into_iter().filter_map(|key| cache.claim(key)));
-                let (held, class) = (held.get(&Measure::Class(class.clone())), class.clone());
-                Limit::PerPod { class, most, held }
+                let used =
+                    request::allocated(claims.into_iter().filter_map(|key| cache.claim(key)));
+                let (used, class) = (used.get(&Measure::Class(class.clone())), class.clone());
+                Limit::PerPod { class, most, used }
             }));
         }
         limits.extend(self.shared_limits(namespace, requests, cache));

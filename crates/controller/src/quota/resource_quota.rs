@@ -10,7 +10,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use aliquot_allocator::{Count, Want};
+use aliquot_allocator::{Count, Subrequest};
 use aliquot_api::{Charge, ClaimRef, GrantedRequest, Measure, Memory};
 use aliquot_dialect::{CLASS_PREFIX, Counts, Dialects};
 
@@ -240,30 +240,32 @@ impl ResourceQuotas {
             let (mut paid, mut unpaid) = (Vec::new(), Vec::new());
             for claim in &pod.claims {
                 let origin = self.origin(&claim.claim, cache);
-                for wants in &claim.requests {
-                    let Some(want) = wants.first() else { continue };
-                    let mig = want.demand.mig.as_ref();
+                for alternatives in &claim.requests {
+                    let Some(first) = alternatives.first() else {
+                        continue;
+                    };
+                    let mig = first.config.mig.as_ref();
                     let profile = mig.and_then(|mig| Some(mig.profile.as_ref()?.to_string()));
                     let pays = origin.is_some_and(|origin| {
                         let paying =
-                            self.paying(namespace, origin, &want.class, profile.as_deref());
+                            self.paying(namespace, origin, &first.class, profile.as_deref());
                         (paying.iter())
                             .any(|one| (one.name, one.key) == (account.name, account.key))
                     });
                     match pays {
-                        true => paid.push(want),
-                        false => unpaid.push(wants),
+                        true => paid.push(first),
+                        false => unpaid.push(alternatives),
                     }
                 }
             }
             let ceiling = account.ceiling(namespace, &paid.first()?.class, usage);
-            let exempt = unpaid.iter().map(|wants| least(wants, &ceiling.measure));
+            let exempt = unpaid.iter().map(|it| least(it, &ceiling.measure));
             // A limit on devices is in units of one class, and the pod may have others too.
-            let beside = paid.iter().map(|want| {
-                let measure = account.measure(&want.class);
+            let beside = paid.iter().map(|subrequest| {
+                let measure = account.measure(&subrequest.class);
                 match measure == ceiling.measure {
                     true => 0,
-                    false => least(std::slice::from_ref(*want), &measure),
+                    false => least(std::slice::from_ref(*subrequest), &measure),
                 }
             });
             Some(Limit::ResourceQuota {
@@ -331,21 +333,21 @@ impl Account<'_> {
 }
 
 /// The least that a request takes of `measure`, whichever of its alternatives and GPUs it gets.
-fn least(alternatives: &[Want], measure: &Measure) -> u64 {
-    let costs = alternatives.iter().map(|want| {
-        let share = want.demand.share;
+fn least(alternatives: &[Subrequest], measure: &Measure) -> u64 {
+    let costs = alternatives.iter().map(|subrequest| {
+        let share = subrequest.config.share;
         let each = match (measure, share.map(|share| share.memory)) {
-            _ if want.admin => 0,
-            (Measure::Class(class), _) => u64::from(*class == want.class),
+            _ if subrequest.admin => 0,
+            (Measure::Class(class), _) => u64::from(*class == subrequest.class),
             (Measure::Memory, Some(Memory::Size(size))) => size.as_mib(),
             (Measure::Compute, Some(_)) => {
                 share.and_then(|s| s.compute).map_or(0, |c| c.get().into())
             }
-            (Measure::Compute, None) if want.demand.is_whole() => 100,
-            (Measure::Gpus, None) if want.demand.is_whole() => Measure::ONE_GPU,
+            (Measure::Compute, None) if subrequest.config.is_whole() => 100,
+            (Measure::Gpus, None) if subrequest.config.is_whole() => Measure::ONE_GPU,
             _ => 0,
         };
-        match want.count {
+        match subrequest.count {
             Count::Exactly(count) => each.saturating_mul(count as u64),
             Count::All => each,
         }

@@ -1,6 +1,6 @@
 //! What the webhook makes of a claim or a class ahead of any pod, by the rules of allocation.
 
-use aliquot_allocator::Want;
+use aliquot_allocator::Subrequest;
 use aliquot_api::{DRIVER, GpuConfig, InvalidConfig, MAX_DEVICES, ManagedMemory, Strategy};
 use k8s_openapi::api::resource::v1::{
     CELDeviceSelector, DeviceClaim, DeviceClaimConfiguration, DeviceRequest, DeviceSelector,
@@ -30,7 +30,7 @@ impl Classes {
     pub fn check_configs(&self, spec: &DeviceClaim) -> Result<(), InvalidRequest> {
         for (request, exact) in spec.requests.iter().flatten().flat_map(alternatives) {
             if let Err(problem @ (Problem::Config(_) | Problem::FixedCapacity(_))) =
-                self.wants_of_any_gpu(spec, &request, exact)
+                self.subrequests_on_any_gpu(spec, &request, exact)
             {
                 return Err(InvalidRequest { request, problem });
             }
@@ -42,23 +42,22 @@ impl Classes {
     pub fn asks_for_mps(&self, spec: &DeviceClaim) -> bool {
         let mut requests = spec.requests.iter().flatten().flat_map(alternatives);
         requests.any(|(request, exact)| {
-            let wants = self
-                .wants_of_any_gpu(spec, &request, exact)
-                .unwrap_or_default();
-            (wants.iter()).any(|want| matches!(want.demand.strategy, Strategy::Mps(_)))
+            let read = self.subrequests_on_any_gpu(spec, &request, exact);
+            (read.iter().flatten()).any(|it| matches!(it.config.strategy, Strategy::Mps(_)))
         })
     }
 
-    /// What a request wants, without its selectors, which could take too long to compile.
-    fn wants_of_any_gpu(
+    /// Reads a request without its selectors, which could take too long to compile.
+    fn subrequests_on_any_gpu(
         &self,
         spec: &DeviceClaim,
         request: &str,
         mut exact: ExactDeviceRequest,
-    ) -> Result<Vec<Want>, Problem> {
+    ) -> Result<Vec<Subrequest>, Problem> {
         exact.selectors = None;
         let configs = configs_for(spec, request)?.into_iter();
-        (configs.map(|one| self.want(one.without_selectors(), request.into(), &exact))).collect()
+        let configs = configs.map(GpuConfig::without_selectors);
+        (configs.map(|one| self.subrequest(one, request.into(), &exact))).collect()
     }
 
     /// Refuses what allocation would refuse, but might never see, since an API server may drop it.

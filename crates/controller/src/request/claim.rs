@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use aliquot_allocator::{Claim, Constraint, Count, Relation, Want, Written};
+use aliquot_allocator::{Claim, ConfigSources, Constraint, Count, Relation, Subrequest};
 use aliquot_api::{Attribute, ClaimRef, DRIVER, GpuConfig, InvalidConfig, MAX_DEVICES, request_of};
 use k8s_openapi::api::resource::v1::{
     DeviceClaim, DeviceConstraint, DeviceRequest, DeviceSubRequest, ExactDeviceRequest,
@@ -44,15 +44,15 @@ impl Classes {
     ) -> Result<Claim, Problem> {
         let mut requests = Vec::new();
         for request in spec.requests.iter().flatten() {
-            let mut wants = Vec::new();
+            let mut subrequests = Vec::new();
             for (name, exact) in alternatives(request) {
                 for config in configs_for(spec, &name)? {
-                    wants.push(self.want(config, name.clone(), &exact)?);
+                    subrequests.push(self.subrequest(config, name.clone(), &exact)?);
                 }
             }
-            requests.push(wants);
+            requests.push(subrequests);
         }
-        let fewest = |wants: &Vec<Want>| wants.iter().map(|want| at_least(want.count)).min();
+        let fewest = |all: &Vec<Subrequest>| all.iter().map(|it| at_least(it.count)).min();
         if requests.iter().filter_map(fewest).sum::<usize>() > MAX_DEVICES {
             return Err(Problem::TooMany);
         }
@@ -69,21 +69,21 @@ impl Classes {
         })
     }
 
-    /// What a request for one GPU of `class` wants, if it adds nothing of its own.
-    pub fn unit(&self, class: &str) -> Result<Want, Problem> {
+    /// What a request for one GPU of `class` asks for, if it adds nothing of its own.
+    pub fn unit(&self, class: &str) -> Result<Subrequest, Problem> {
         let exact = ExactDeviceRequest {
             device_class_name: class.into(),
             ..ExactDeviceRequest::default()
         };
-        self.want(GpuConfig::default(), class.into(), &exact)
+        self.subrequest(GpuConfig::default(), class.into(), &exact)
     }
 
-    pub(super) fn want(
+    pub(super) fn subrequest(
         &self,
         config: GpuConfig,
         name: String,
         exact: &ExactDeviceRequest,
-    ) -> Result<Want, Problem> {
+    ) -> Result<Subrequest, Problem> {
         let class = exact.device_class_name.clone();
         let terms = match self.by_name.get(&class) {
             Some(Class::Ours(Ok(terms))) => terms,
@@ -121,13 +121,13 @@ impl Classes {
         for large_enough in size_selectors(exact) {
             selectors.push(self.selectors.borrow_mut().get(&large_enough)?);
         }
-        let written = Written {
+        let sources = ConfigSources {
             config,
             class: terms.config.clone(),
             managed_memory: self.defaults.managed_memory,
         };
-        let demand = written.resolve(at_most)?;
-        Ok(Want {
+        let resolved = sources.resolve(at_most)?;
+        Ok(Subrequest {
             name,
             class,
             count,
@@ -140,13 +140,13 @@ impl Classes {
                 .map(Into::into)
                 .collect(),
             selectors,
-            policy: demand
+            policy: resolved
                 .placement
                 .gpu
                 .or(self.defaults.placement.gpu)
                 .unwrap_or_default(),
-            demand,
-            written: Some(written.into()),
+            config: resolved,
+            sources: Some(sources.into()),
             most_claims: self.defaults.max_claims_per_gpu,
             user: None,
             own_shm: None,

@@ -28,7 +28,7 @@ pub struct OverMaximum {
 }
 
 /// What the allocated ones among `claims` hold.
-pub fn held<'a>(claims: impl IntoIterator<Item = &'a Claim>) -> Charge {
+pub fn allocated<'a>(claims: impl IntoIterator<Item = &'a Claim>) -> Charge {
     let allocations = claims.into_iter().filter_map(Claim::allocation);
     let grants = allocations.map(Allocation::grant);
     Charge::of(&Vec::from_iter(grants.flat_map(|grant| grant.requests)))
@@ -54,9 +54,9 @@ impl Classes {
         }
     }
 
-    /// Whether one pod may have all that is `held`.
-    pub fn check_maximums(&self, held: &Charge) -> Result<(), OverMaximum> {
-        for (measure, units) in held.iter() {
+    /// Whether one pod may have all that is `allocated`.
+    pub fn check_maximums(&self, allocated: &Charge) -> Result<(), OverMaximum> {
+        for (measure, units) in allocated.iter() {
             if let Measure::Class(class) = measure
                 && let Some(Class::Ours(Ok(terms))) = self.by_name.get(&class)
                 && let Some(most) = terms.listing.max_per_pod.filter(|most| units > *most)

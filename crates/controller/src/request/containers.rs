@@ -17,31 +17,33 @@ pub fn connect(
     wanted: &mut [(&NamedClaim<'_>, Claim)],
 ) -> Result<(), InvalidClaims> {
     for (named, claim) in wanted.iter_mut() {
-        for want in claim.requests.iter_mut().flatten() {
+        for subrequest in claim.requests.iter_mut().flatten() {
             let users: Vec<_> = pod
                 .containers
                 .iter()
-                .filter(|c| names(c, named, &want.name))
+                .filter(|c| names(c, named, &subrequest.name))
                 .collect();
-            want.user = users.first().map_or(pod.user, |container| container.user);
+            subrequest.user = users.first().map_or(pod.user, |container| container.user);
             // Root's daemon also serves a container that states no user, as its image's.
-            if want.user == Some(0) && users.iter().any(|container| container.user.is_none()) {
-                want.user = None;
+            if subrequest.user == Some(0) && users.iter().any(|it| it.user.is_none()) {
+                subrequest.user = None;
             }
-            want.own_shm = users.iter().filter_map(|container| container.shm).max();
-            want.containers = users
+            subrequest.own_shm = users.iter().filter_map(|container| container.shm).max();
+            subrequest.containers = users
                 .iter()
                 .map(|container| container.name.clone())
                 .collect();
         }
     }
     for container in &pod.containers {
-        let held = check(container, claims, wanted)?;
-        let wants = wanted
+        let allocated = check(container, claims, wanted)?;
+        let subrequests = wanted
             .iter_mut()
             .flat_map(|(_, claim)| claim.requests.iter_mut().flatten());
-        for want in wants.filter(|want| !want.admin && want.containers.contains(&container.name)) {
-            want.excluded.extend(held.iter().cloned());
+        for subrequest in
+            subrequests.filter(|it| !it.admin && it.containers.contains(&container.name))
+        {
+            subrequest.excluded.extend(allocated.iter().cloned());
         }
     }
     Ok(())
@@ -61,7 +63,7 @@ fn check(
     claims: &[NamedClaim<'_>],
     wanted: &[(&NamedClaim<'_>, Claim)],
 ) -> Result<BTreeSet<GpuUuid>, InvalidClaims> {
-    let (mut requests, mut held) = (0, BTreeSet::new());
+    let (mut requests, mut allocated) = (0, BTreeSet::new());
     // Each MPS request's claim, and the only user whom its server serves.
     let mut servers = Vec::new();
     for named in claims {
@@ -69,7 +71,7 @@ fn check(
             .claim
             .allocation()
             .into_iter()
-            .flat_map(|held| held.grant().requests);
+            .flat_map(|allocation| allocation.grant().requests);
         for request in
             granted.filter(|request| !request.admin && names(container, named, &request.name))
         {
@@ -77,19 +79,19 @@ fn check(
             if let Sharing::Mps(client) = &request.sharing {
                 servers.push((&named.key.name, client.audience.user));
             }
-            if !request.gpus.keys().all(|gpu| held.insert(gpu.clone())) {
+            if !request.gpus.keys().all(|gpu| allocated.insert(gpu.clone())) {
                 return Err(InvalidClaims::TwoShares(container.name.clone()));
             }
         }
     }
     for (named, claim) in wanted {
         for alternatives in &claim.requests {
-            let wants = alternatives
+            let subrequests = alternatives
                 .iter()
-                .filter(|want| !want.admin && want.containers.contains(&container.name));
-            requests += wants.clone().take(1).count();
-            servers.extend(wants.filter_map(|want| match &want.demand.strategy {
-                Strategy::Mps(mps) => Some((&named.key.name, mps.served_user(want.user))),
+                .filter(|it| !it.admin && it.containers.contains(&container.name));
+            requests += subrequests.clone().take(1).count();
+            servers.extend(subrequests.filter_map(|it| match &it.config.strategy {
+                Strategy::Mps(mps) => Some((&named.key.name, mps.served_user(it.user))),
                 Strategy::TimeSlicing(_) => None,
             }));
         }
@@ -109,5 +111,5 @@ fn check(
             });
         }
     }
-    Ok(held)
+    Ok(allocated)
 }

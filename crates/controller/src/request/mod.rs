@@ -9,6 +9,6 @@ mod named;
 mod pod;
 
 pub use self::ahead::check_class_config;
-pub use self::classes::{Classes, OverMaximum, class_names, held};
+pub use self::classes::{Classes, OverMaximum, allocated, class_names};
 pub use self::named::NamedClaim;
 pub use self::pod::Requests;

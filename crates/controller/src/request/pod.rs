@@ -36,10 +36,10 @@ impl Requests {
                     return Err(InvalidClaims::TwoNodes(claim()));
                 }
                 ClaimState::Pending(spec) => {
-                    let wants = classes.read(named, spec);
+                    let read = classes.read(named, spec);
                     wanted.push((
                         named,
-                        wants.map_err(|problem| InvalidClaims::Claim {
+                        read.map_err(|problem| InvalidClaims::Claim {
                             claim: claim(),
                             problem,
                         })?,
@@ -51,11 +51,11 @@ impl Requests {
         connect(pod, claims, &mut wanted)?;
 
         let claims: Vec<_> = wanted.into_iter().map(|(_, claim)| claim).collect();
-        let mut wants = claims
+        let mut subrequests = claims
             .iter()
             .flat_map(|claim| claim.requests.iter().flatten());
-        let policy = wants
-            .find_map(|want| want.demand.placement.node)
+        let policy = subrequests
+            .find_map(|it| it.config.placement.node)
             .or(classes.defaults.placement.node);
         let pod = aliquot_allocator::Pod {
             claims,

@@ -30,14 +30,14 @@ pub fn assume(
     let lineage = cluster.quotas.tenants().lineage(&pod.key.namespace);
     for (wanted, requests) in requests.pod.claims.into_iter().zip(placement.claims) {
         let devices = requests.iter().flat_map(|request| {
-            let mut wants = wanted.requests.iter().flatten();
-            let want = wants.find(|want| want.name == request.name);
+            let mut subrequests = wanted.requests.iter().flatten();
+            let subrequest = subrequests.find(|it| it.name == request.name);
             let booked = request.gpus.keys().filter_map(|uuid| gpus.gpu(uuid));
             booked.map(move |gpu| Device {
                 request: request.name.clone(),
                 name: gpu.device_name(),
                 admin: request.admin,
-                tolerations: want.map_or(Vec::new(), |it| it.tolerations.clone()),
+                tolerations: subrequest.map_or(Vec::new(), |it| it.tolerations.clone()),
             })
         });
         let (devices, key) = (devices.collect(), Key::from(&wanted.claim));

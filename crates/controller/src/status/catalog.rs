@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use aliquot_allocator::{NodeId, UnitKind, Want};
+use aliquot_allocator::{NodeId, Subrequest, UnitKind};
 use aliquot_api::{CatalogEntry, CatalogSpec, CatalogUnit, Charge, OwnRoom, Sharing, Strategy};
 
 use crate::cluster::Cluster;
@@ -41,16 +41,16 @@ pub(super) fn own_rooms(cluster: &Cluster, snapshot: &mut Snapshot) -> OwnRooms 
     let units = (names.into_iter())
         .filter_map(|name| Some((cluster.cache.classes.unit(&name).ok()?, name)));
     let mut units = Vec::from_iter(units);
-    units.retain(|(want, _)| matches!(want.demand.strategy, Strategy::Mps(_)));
+    units.retain(|(unit, _)| matches!(unit.config.strategy, Strategy::Mps(_)));
     let mut rooms = OwnRooms::new();
     if units.is_empty() {
         return rooms;
     }
     for (namespace, nodes) in mps_nodes(cluster, snapshot) {
-        for (want, class) in &units {
+        for (unit, class) in &units {
             let allocator = &mut snapshot.allocator;
             let [own, common] =
-                [&namespace, NOBODY].map(|of| allocator.free_units_on(of, want, &nodes));
+                [&namespace, NOBODY].map(|of| allocator.free_units_on(of, unit, &nodes));
             if own.total > common.total {
                 let room = OwnRoom {
                     free: own.total - common.total,
@@ -68,12 +68,12 @@ pub(super) fn own_rooms(cluster: &Cluster, snapshot: &mut Snapshot) -> OwnRooms 
 
 /// `None` for a class that is another driver's, or invalid.
 fn entry(name: String, cluster: &Cluster, snapshot: &mut Snapshot) -> Option<CatalogEntry> {
-    let want = cluster.cache.classes.unit(&name).ok()?;
+    let unit = cluster.cache.classes.unit(&name).ok()?;
     let Class::Ours(Ok(own)) = cluster.cache.classes.by_name.get(&name)? else {
         return None;
     };
     let is_feasible = |id| is_usable(snapshot.nodes.name(id), cluster);
-    let units = snapshot.allocator.free_units(NOBODY, &want, is_feasible);
+    let units = snapshot.allocator.free_units(NOBODY, &unit, is_feasible);
     let kinds = units.kinds.into_iter();
     let names = &cluster.cache.classes.extended_names;
     let extended = names.of_class(&name).map(|it| it.resource.clone());
@@ -83,7 +83,7 @@ fn entry(name: String, cluster: &Cluster, snapshot: &mut Snapshot) -> Option<Cat
         listing: own.listing.clone(),
         free: units.total,
         max_free_per_node: units.most_on_a_node,
-        units: kinds.map(|kind| describe(&want, kind)).collect(),
+        units: kinds.map(|kind| describe(&unit, kind)).collect(),
     })
 }
 
@@ -117,11 +117,11 @@ fn mps_nodes(cluster: &Cluster, snapshot: &Snapshot) -> BTreeMap<String, Vec<Nod
     nodes
 }
 
-fn describe(want: &Want, kind: UnitKind) -> CatalogUnit {
-    let strategy = match want.demand.strategy {
+fn describe(unit: &Subrequest, kind: UnitKind) -> CatalogUnit {
+    let strategy = match unit.config.strategy {
         _ if kind.mig_profile.is_some() => "MIG",
         Strategy::Mps(_) => "MPS",
-        _ if want.demand.is_whole() => "Whole",
+        _ if unit.config.is_whole() => "Whole",
         Strategy::TimeSlicing(_) => "TimeSlicing",
     };
     CatalogUnit {

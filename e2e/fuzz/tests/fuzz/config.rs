@@ -2,7 +2,7 @@ use aliquot_api::{GpuConfig, ManagedMemory};
 use aliquot_fuzz::{fuzz, json};
 use serde_json::Value;
 
-use crate::builders::demanding;
+use crate::builders::with_config;
 use crate::inventory::{cluster, place};
 use crate::yaml;
 
@@ -34,11 +34,11 @@ fn fuzzed_configs_are_refused_or_can_be_booked() {
             own.under_class(&class).ok(),
         ];
         let resolve = |config: GpuConfig| config.resolve(*count, ManagedMemory::default()).ok();
-        let demands = configs.into_iter().flatten().filter_map(resolve);
-        let placed = demands.filter(|demand| {
+        let all = configs.into_iter().flatten().filter_map(resolve);
+        let placed = all.filter(|resolved| {
             place(
                 &mut cluster([&inventory]),
-                demanding(*count, demand.clone()),
+                with_config(*count, resolved.clone()),
             )
             .is_some()
         });

@@ -1,6 +1,6 @@
 //! A node writes its own inventory, so the controller has to bear any.
 
-use aliquot_allocator::{Cluster, Node, NodeId, Want};
+use aliquot_allocator::{Cluster, Node, NodeId, Subrequest};
 use aliquot_api::Inventory;
 use aliquot_fuzz::{fuzz, json};
 use serde_json::Value;
@@ -13,9 +13,9 @@ pub fn cluster<const N: usize>(inventories: [&Inventory; N]) -> Cluster {
 }
 
 /// Asks all that the controller would, and books the answer.
-pub fn place(cluster: &mut Cluster, want: Want) -> Option<NodeId> {
-    cluster.free_units("a", &want, |_| true);
-    let pod = builders::pod(&[want]);
+pub fn place(cluster: &mut Cluster, subrequest: Subrequest) -> Option<NodeId> {
+    cluster.free_units("a", &subrequest, |_| true);
+    let pod = builders::pod(&[subrequest]);
     cluster.learn(&pod);
     let Some(placement) = cluster.place(&pod, |_| true) else {
         assert!(!cluster.explain(&pod, |_| true).to_string().is_empty());
@@ -32,26 +32,34 @@ pub fn place(cluster: &mut Cluster, want: Want) -> Option<NodeId> {
 fn fuzzed_inventories_take_nothing_from_another_node_with_the_same_uuids() {
     let seeds = [crate::inventory()];
     let honest: Inventory = serde_json::from_value(seeds[0].clone()).unwrap();
-    let wants = CONFIGS.map(|config| builders::want(yaml(config)));
+    let subrequests = CONFIGS.map(|config| builders::one_gpu(yaml(config)));
     let check = |(status, first): &(Value, usize)| {
         let Ok(odd) = serde_json::from_value::<Inventory>(status.clone()) else {
             return false;
         };
         let mut alone = cluster([&odd]);
-        for want in wants.iter().cycle().skip(*first).take(wants.len()) {
-            place(&mut alone, want.clone());
+        for subrequest in subrequests
+            .iter()
+            .cycle()
+            .skip(*first)
+            .take(subrequests.len())
+        {
+            place(&mut alone, subrequest.clone());
         }
 
         let mut both = cluster([&honest, &odd]);
-        let want = &wants[*first];
-        let expected = cluster([&honest]).free_units("a", want, |_| true);
-        assert_eq!(both.free_units("a", want, |id| id.index() == 0), expected);
-        place(&mut both, want.clone());
+        let subrequest = &subrequests[*first];
+        let expected = cluster([&honest]).free_units("a", subrequest, |_| true);
+        assert_eq!(
+            both.free_units("a", subrequest, |id| id.index() == 0),
+            expected
+        );
+        place(&mut both, subrequest.clone());
         true
     };
     fuzz(
         300,
-        |rng| (json(rng, &seeds), rng.usize(..wants.len())),
+        |rng| (json(rng, &seeds), rng.usize(..subrequests.len())),
         check,
     );
 }

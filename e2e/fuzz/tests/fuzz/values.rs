@@ -83,8 +83,8 @@ fn fuzzed_budgets_read_back() {
     let seeds = [yaml(
         "{memory: 160Gi, compute: 200, gpus: '2.5', classes: {small: 4}}",
     )];
-    let check = |written: &serde_json::Value| {
-        let amounts = serde_json::from_value::<Amounts>(written.clone());
+    let check = |sources: &serde_json::Value| {
+        let amounts = serde_json::from_value::<Amounts>(sources.clone());
         let Some(allowance) = amounts.ok().and_then(|amounts| amounts.read().ok()) else {
             return false;
         };

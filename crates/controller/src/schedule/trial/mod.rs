@@ -153,14 +153,14 @@ impl<'a> Trial<'a> {
     fn show_changes(&mut self) {
         let allocator = &mut self.snapshot.allocator;
         for id in take(&mut self.changed) {
-            allocator.suppose(id, self.nodes[&id].supposed(allocator.gpus(id)));
+            allocator.override_node(id, self.nodes[&id].as_override(allocator.gpus(id)));
         }
     }
 }
 
 impl Drop for Trial<'_> {
     fn drop(&mut self) {
-        self.snapshot.allocator.stop_supposing();
+        self.snapshot.allocator.clear_overrides();
     }
 }
 

@@ -1,6 +1,6 @@
 //! One node as a trial has it.
 
-use aliquot_allocator::{Resources, Supposed};
+use aliquot_allocator::{NodeOverride, Resources};
 use aliquot_api::{GpuUuid, Grant, GrantedRequest};
 
 use crate::cluster::Cluster;
@@ -128,7 +128,7 @@ impl<'a> TrialNode<'a> {
     }
 
     /// The node as the allocator is to see it. Only the hardware is taken from `gpus`.
-    pub(super) fn supposed(&self, gpus: &aliquot_allocator::Node) -> Supposed {
+    pub(super) fn as_override(&self, gpus: &aliquot_allocator::Node) -> NodeOverride {
         let kept = (self.grants.iter())
             .filter(|(_, it)| !it.as_ref().is_some_and(|it| self.have_gone(it)));
         let kept = kept.flat_map(|(grant, _)| &grant.requests);
@@ -144,6 +144,6 @@ impl<'a> TrialNode<'a> {
         let mut free = taken.fold(self.node.allocatable, Resources::saturating_sub);
         let daemons = daemons(kept.chain(self.planned.iter().flatten()));
         free.pods = free.pods.saturating_sub(daemons);
-        Supposed { gpus, free, holds }
+        NodeOverride { gpus, free, holds }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! It works from the ledgers alone, and so knows nothing of what the controller remembers.
 
-use aliquot_allocator::{Claim, Cluster, Count, Pod, Want};
+use aliquot_allocator::{Claim, Cluster, Count, Pod, Subrequest};
 use aliquot_api::{ClaimRef, ClaimUid, DRIVER, GpuConfig, ManagedMemory};
 use aliquot_e2e::{Node, opaque};
 
@@ -22,17 +22,17 @@ pub fn has_room(node: &Node, claims: &[(&str, usize)]) -> bool {
 
 fn claim((number, (config, count)): (usize, &(&str, usize))) -> Claim {
     let config = GpuConfig::parse(&opaque(config)["parameters"]).expect("the config is valid");
-    let want = Want {
+    let subrequest = Subrequest {
         name: "gpu".into(),
         class: DRIVER.into(),
         count: Count::Exactly(*count),
         admin: false,
         selectors: Vec::new(),
         policy: Default::default(),
-        demand: config
+        config: config
             .resolve(*count, ManagedMemory::default())
             .expect("the config is valid"),
-        written: None,
+        sources: None,
         most_claims: None,
         user: None,
         own_shm: None,
@@ -46,7 +46,7 @@ fn claim((number, (config, count)): (usize, &(&str, usize))) -> Claim {
             name: number.to_string(),
             uid: ClaimUid::new(number.to_string()),
         },
-        requests: vec![vec![want]],
+        requests: vec![vec![subrequest]],
         constraints: Vec::new(),
     }
 }

@@ -10,13 +10,13 @@ use crate::{InvalidValue, Memory, MigProfile, Percent};
 
 /// A MIG instance on each GPU: of the profile that is named, or else of the smallest that will do.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct MigDemand {
+pub struct MigSettings {
     pub profile: Option<ProfileName>,
     pub memory: Option<Memory>,
     pub compute: Option<Percent>,
 }
 
-impl MigDemand {
+impl MigSettings {
     /// Whether `profile` is the one that is named. If none is, any will do that has no suffix:
     /// one such as `+me` has engines that others lack, or lacks some that they have.
     #[inline]

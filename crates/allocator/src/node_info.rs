@@ -6,8 +6,8 @@ use aliquot_api::{Attribute, GpuUuid};
 
 use crate::fingerprint::fingerprint;
 use crate::gpu_set::GpuSet;
+use crate::gpu_state::GpuState;
 use crate::interned::Interned;
-use crate::slot::Slot;
 use crate::topology::Topology;
 use crate::{Node, Resources};
 
@@ -19,25 +19,25 @@ const UNLIMITED: Resources = Resources {
 };
 
 #[derive(Debug)]
-pub(crate) struct Site {
+pub(crate) struct NodeInfo {
     pub node: Node,
     pub total: Resources,
     pub free: Resources,
     pub holds: Vec<(GpuUuid, i32)>,
     pub topology: Arc<Topology>,
     /// Equal for nodes in which selectors can find no difference but UUIDs.
-    pub make: u64,
+    pub signature: u64,
     /// The [`fingerprint`] of each GPU's UUID.
     pub uuids: Arc<[u64]>,
     /// The GPUs that are not full, with equal ones together. Most nodes have one or two entries.
-    pub open: Vec<(Slot, GpuSet)>,
+    pub open: Vec<(GpuState, GpuSet)>,
     /// The capacity that is left on those.
     pub spare: i64,
     /// How many of those are idle.
     pub idle: usize,
 }
 
-impl Default for Site {
+impl Default for NodeInfo {
     fn default() -> Self {
         Self {
             node: Node::default(),
@@ -45,7 +45,7 @@ impl Default for Site {
             free: UNLIMITED,
             holds: Vec::new(),
             topology: Arc::default(),
-            make: make(&Node::default()),
+            signature: signature(&Node::default()),
             uuids: Arc::default(),
             open: Vec::new(),
             spare: 0,
@@ -54,7 +54,7 @@ impl Default for Site {
     }
 }
 
-impl Site {
+impl NodeInfo {
     pub fn has_hardware_of(&self, node: &Node) -> bool {
         self.node.driver == node.driver
             && (Arc::ptr_eq(&self.node.gpus, &node.gpus) || self.node.gpus == node.gpus)
@@ -62,7 +62,7 @@ impl Site {
 
     pub fn set_hardware(&mut self, node: &Node, topologies: &mut Interned<Topology>) {
         self.topology = topologies.share(&Arc::new(Topology::new(node)));
-        self.make = make(node);
+        self.signature = signature(node);
         self.uuids = node
             .gpus
             .iter()
@@ -73,13 +73,13 @@ impl Site {
     pub fn set_node(&mut self, node: Node) {
         self.open.clear();
         (self.spare, self.idle) = (0, 0);
-        let slots = node.slots.iter().enumerate();
-        for (at, slot) in slots.filter(|(_, slot)| !slot.is_full()) {
-            self.spare += slot.spare();
-            self.idle += usize::from(slot.is_idle());
-            match self.open.iter_mut().find(|(other, _)| other == slot) {
+        let states = node.states.iter().enumerate();
+        for (at, state) in states.filter(|(_, state)| !state.is_full()) {
+            self.spare += state.spare();
+            self.idle += usize::from(state.is_idle());
+            match self.open.iter_mut().find(|(other, _)| other == state) {
                 Some((_, gpus)) => *gpus = *gpus | GpuSet::of(at),
-                None => self.open.push((slot.clone(), GpuSet::of(at))),
+                None => self.open.push((state.clone(), GpuSet::of(at))),
             }
         }
         self.node = node;
@@ -87,8 +87,8 @@ impl Site {
 
     /// The GPUs that are not full, and in a state that passes `test`.
     #[inline]
-    pub fn open_where(&self, test: impl Fn(&Slot) -> bool) -> GpuSet {
-        let passing = self.open.iter().filter(|(slot, _)| test(slot));
+    pub fn open_where(&self, test: impl Fn(&GpuState) -> bool) -> GpuSet {
+        let passing = self.open.iter().filter(|(state, _)| test(state));
         passing.map(|(_, gpus)| *gpus).collect()
     }
 
@@ -99,7 +99,7 @@ impl Site {
     }
 }
 
-fn make(node: &Node) -> u64 {
+fn signature(node: &Node) -> u64 {
     let gpus = node.gpus.iter().map(|gpu| {
         let value = |attribute: Attribute| match attribute {
             Attribute::Uuid => None,

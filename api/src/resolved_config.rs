@@ -2,17 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Bytes, GpuUuid, Interval, Memory, MigDemand, Paging, Percent, Policies, Ratio, Scope};
+use crate::{
+    Bytes, GpuUuid, Interval, Memory, MigSettings, Paging, Percent, Policies, Ratio, Scope,
+};
 
 /// A context cannot page, so a share with managed memory keeps this much real memory for it.
 const LEAST_REAL_MEMORY: Bytes = Bytes::gib(1);
 
 /// What one request asks of each of its GPUs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Demand {
+pub struct ResolvedConfig {
     /// With neither this nor `mig`, it is the whole GPU.
     pub share: Option<Share>,
-    pub mig: Option<MigDemand>,
+    pub mig: Option<MigSettings>,
     pub strategy: Strategy,
     pub placement: Policies,
     /// `Some` with managed memory.
@@ -21,7 +23,7 @@ pub struct Demand {
     pub sets_managed_memory: bool,
 }
 
-impl Demand {
+impl ResolvedConfig {
     pub fn is_whole(&self) -> bool {
         self.share.is_none() && self.mig.is_none()
     }

@@ -8,26 +8,26 @@ use aliquot_api::{Bytes, InvalidRestriction, MAX_DEVICES, Taint};
 use aliquot_selector::EvalError;
 
 use super::largest::most_memory;
-use crate::ask::{Ask, Asks};
-use crate::fit::Fitting;
+use crate::filter::GpuFilter;
+use crate::filter_reason::{FilterReason, ensure};
 use crate::gpu_set::GpuSet;
+use crate::gpu_state::GpuState;
 use crate::mig::Geometry;
-use crate::misfit::{Misfit, ensure};
+use crate::node_info::NodeInfo;
+use crate::query::{Query, RequestData};
 use crate::selection::Selections;
-use crate::site::Site;
-use crate::slot::Slot;
 use crate::{Count, Largest, NodeId};
 
 /// How many nodes are kept for each kind of remedy to be tried on.
-const MAX_LEADS: usize = 4;
+const MAX_CLOSEST: usize = 4;
 
 /// How many taints a message names.
 const MAX_TAINTS: usize = 3;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Survey {
-    misfits: BTreeMap<Misfit, usize>,
-    pub(super) leads: Leads,
+pub struct Diagnosis {
+    reasons: BTreeMap<FilterReason, usize>,
+    pub(super) closest: Closest,
     pub(super) largest: Option<Largest>,
     pub(super) fits_uncordoned: bool,
     /// Some nodes were left out that may take the pod later.
@@ -44,7 +44,7 @@ pub struct Survey {
 
 /// The nodes that come closest, best last. Of those that come equally close, one stands for all.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Leads {
+pub(super) struct Closest {
     /// By the number of their GPUs that the request fits on.
     pub fewer: BTreeMap<usize, NodeId>,
     /// By how many GPUs have room for less, and how much memory. With all that have such room.
@@ -53,111 +53,118 @@ pub(super) struct Leads {
     pub cordoned: BTreeMap<usize, NodeId>,
 }
 
-fn keep<K: Ord, V>(leads: &mut BTreeMap<K, V>, rank: K, lead: V) {
-    leads.entry(rank).or_insert(lead);
-    if leads.len() > MAX_LEADS {
-        leads.pop_first();
+fn keep<K: Ord, V>(closest: &mut BTreeMap<K, V>, rank: K, node: V) {
+    closest.entry(rank).or_insert(node);
+    if closest.len() > MAX_CLOSEST {
+        closest.pop_first();
     }
 }
 
-impl Survey {
+impl Diagnosis {
     pub(crate) fn new<'a>(
-        asks: &Asks<'_>,
-        ask: &Ask<'_>,
-        sites: impl Iterator<Item = (NodeId, &'a Site)>,
+        query: &Query<'_>,
+        request: &RequestData<'_>,
+        infos: impl Iterator<Item = (NodeId, &'a NodeInfo)>,
         selections: &mut Selections,
     ) -> Self {
-        let least = ask.want.least();
-        let least = (least.as_ref()).map(|least| Fitting::new(ask.fitting.claim, least));
-        let mut survey = Self::default();
+        let least = request.spec.least();
+        let least = (least.as_ref()).map(|least| GpuFilter::new(request.filter.claim, least));
+        let mut diagnosis = Self::default();
         let mut lacking: Vec<&Arc<Geometry>> = Vec::new();
-        for (id, site) in sites {
-            let node = &site.node;
-            let verdict = selections.verdict(ask.selection, id, site);
+        for (id, info) in infos {
+            let node = &info.node;
+            let verdict = selections.verdict(request.selection, id, info);
             if let Some(at) = verdict
                 .failed
                 .first()
-                .filter(|_| survey.selector_error.is_none())
+                .filter(|_| diagnosis.selector_error.is_none())
             {
-                let answer = selections.meter.matches(&ask.want.selectors, node, at);
-                survey.selector_error = answer.and_then(Result::err);
+                let answer = selections.meter.matches(&request.spec.selectors, node, at);
+                diagnosis.selector_error = answer.and_then(Result::err);
             }
-            let count = match ask.want.count {
+            let count = match request.spec.count {
                 Count::Exactly(count) => count,
                 Count::All => (verdict.matched | verdict.failed).len().max(1),
             };
-            let (held, excluded) = (asks.held(ask, site), ask.excluded(site));
-            let bare = ask.without_attribute(node.all(), site);
-            let tainted: GpuSet = ask.untolerated(site).map(|(_, gpus)| *gpus).collect();
-            let (free, wanted) = (site.free, asks.pod.resources);
-            let fits = |fitting: &Fitting<'_>, at, slot: &Slot| {
-                ensure(!verdict.failed.contains(at), Misfit::SelectorFailed)?;
-                ensure(verdict.matched.contains(at), Misfit::Unselected)?;
-                ensure(!bare.contains(at), Misfit::NoAttribute)?;
-                ensure(!excluded.contains(at), Misfit::Excluded)?;
+            let (held, excluded) = (query.held(request, info), request.excluded(info));
+            let bare = request.without_attribute(node.all(), info);
+            let tainted: GpuSet = request.untolerated(info).map(|(_, gpus)| *gpus).collect();
+            let (free, wanted) = (info.free, query.pod.resources);
+            let fits = |filter: &GpuFilter<'_>, at, state: &GpuState| {
+                ensure(!verdict.failed.contains(at), FilterReason::SelectorFailed)?;
+                ensure(verdict.matched.contains(at), FilterReason::Unselected)?;
+                ensure(!bare.contains(at), FilterReason::NoAttribute)?;
+                ensure(!excluded.contains(at), FilterReason::Excluded)?;
                 // Of a taint and another misfit, the one that is likely to last longer is told.
-                let tolerated = ensure(!tainted.contains(at), Misfit::Tainted);
-                let misfits = [fitting.fits(slot, count).err(), tolerated.err()];
-                misfits.into_iter().flatten().min().map_or(Ok(()), Err)?;
-                ensure(!held.contains(at), Misfit::Held)?;
-                ensure(wanted.cpu_millis <= free.cpu_millis, Misfit::NodeCpu)?;
-                ensure(wanted.memory_bytes <= free.memory_bytes, Misfit::NodeMemory)?;
-                ensure(wanted.pods <= free.pods, Misfit::NodePods)?;
-                let starts_daemon = fitting.starts_daemon(slot);
+                let tolerated = ensure(!tainted.contains(at), FilterReason::Tainted);
+                let reasons = [filter.fits(state, count).err(), tolerated.err()];
+                reasons.into_iter().flatten().min().map_or(Ok(()), Err)?;
+                ensure(!held.contains(at), FilterReason::Held)?;
+                ensure(wanted.cpu_millis <= free.cpu_millis, FilterReason::NodeCpu)?;
+                ensure(
+                    wanted.memory_bytes <= free.memory_bytes,
+                    FilterReason::NodeMemory,
+                )?;
+                ensure(wanted.pods <= free.pods, FilterReason::NodePods)?;
+                let starts_daemon = filter.starts_daemon(state);
                 ensure(
                     !starts_daemon || wanted.pods < free.pods,
-                    Misfit::NoDaemonSlot,
+                    FilterReason::NoDaemonSlot,
                 )
             };
 
             let (mut fitting_here, mut is_cordoned) = (0, false);
-            for (at, slot) in node.slots.iter().enumerate() {
-                let Err(misfit) = fits(&ask.fitting, at, slot) else {
+            for (at, state) in node.states.iter().enumerate() {
+                let Err(reason) = fits(&request.filter, at, state) else {
                     fitting_here += 1;
                     continue;
                 };
-                *survey.misfits.entry(misfit).or_default() += 1;
-                match (misfit, &slot.geometry) {
-                    (Misfit::Cordoned, _) => is_cordoned = true,
-                    (Misfit::Tainted, _) => {
-                        let own = ask.untolerated(site).filter(|(_, gpus)| gpus.contains(at));
-                        survey.taints.extend(own.map(|(taint, _)| taint.clone()));
+                *diagnosis.reasons.entry(reason).or_default() += 1;
+                match (reason, &state.geometry) {
+                    (FilterReason::Cordoned, _) => is_cordoned = true,
+                    (FilterReason::Tainted, _) => {
+                        let own = request
+                            .untolerated(info)
+                            .filter(|(_, gpus)| gpus.contains(at));
+                        diagnosis.taints.extend(own.map(|(taint, _)| taint.clone()));
                     }
-                    (Misfit::Misannotated, _) => {
-                        survey.misannotation.clone_from(&node.misannotation)
+                    (FilterReason::Misannotated, _) => {
+                        diagnosis.misannotation.clone_from(&node.misannotation)
                     }
-                    (Misfit::NoProfile, Some(new)) if !lacking.contains(&new) => lacking.push(new),
+                    (FilterReason::NoProfile, Some(new)) if !lacking.contains(&new) => {
+                        lacking.push(new)
+                    }
                     _ => {}
                 }
             }
-            let taking = |fitting: &Fitting<'_>, slots: &[Slot]| {
+            let taking = |filter: &GpuFilter<'_>, states: &[GpuState]| {
                 node.all()
-                    .filter(|at| fits(fitting, at, &slots[at]).is_ok())
+                    .filter(|at| fits(filter, at, &states[at]).is_ok())
             };
             if fitting_here > 0 {
-                keep(&mut survey.leads.fewer, fitting_here.min(count), id);
+                keep(&mut diagnosis.closest.fewer, fitting_here.min(count), id);
             }
             if let Some(least) = &least {
-                let gpus = taking(least, &node.slots);
-                let slots = Vec::from_iter(gpus.iter().map(|at| &node.slots[at]));
-                let count = count.min(slots.len());
-                if let Some(memory) = most_memory(least.want, &slots, count) {
-                    keep(&mut survey.leads.smaller, (count, memory), (id, gpus));
+                let gpus = taking(least, &node.states);
+                let states = Vec::from_iter(gpus.iter().map(|at| &node.states[at]));
+                let count = count.min(states.len());
+                if let Some(memory) = most_memory(least.spec, &states, count) {
+                    keep(&mut diagnosis.closest.smaller, (count, memory), (id, gpus));
                 }
             }
             if is_cordoned {
-                let gpus = taking(&ask.fitting, &node.uncordoned().slots);
+                let gpus = taking(&request.filter, &node.uncordoned().states);
                 if gpus.has(count) {
-                    keep(&mut survey.leads.cordoned, gpus.len(), id);
+                    keep(&mut diagnosis.closest.cordoned, gpus.len(), id);
                 }
             }
             if fitting_here >= count {
-                survey.fewest_taken = Some(count.min(survey.fewest_taken.unwrap_or(count)));
+                diagnosis.fewest_taken = Some(count.min(diagnosis.fewest_taken.unwrap_or(count)));
             }
         }
         let profiles = lacking.iter().flat_map(|geometry| &geometry.profiles);
-        survey.other_profiles = profiles.map(|p| p.about.name.clone()).collect();
-        survey
+        diagnosis.other_profiles = profiles.map(|p| p.about.name.clone()).collect();
+        diagnosis
     }
 
     pub(crate) fn fits(&self) -> bool {
@@ -171,7 +178,7 @@ impl Survey {
 
     /// Completes "which ...", so as not to suggest waiting for a size that no GPU has.
     pub(crate) fn shortage(&self) -> &'static str {
-        if !self.fits_some() && self.misfits.keys().eq([&Misfit::TooSmall]) {
+        if !self.fits_some() && self.reasons.keys().eq([&FilterReason::TooSmall]) {
             "no GPU is large enough for"
         } else {
             "no node has free"
@@ -180,7 +187,7 @@ impl Survey {
 
     /// Whether it fits on some GPUs, if not on enough.
     fn fits_some(&self) -> bool {
-        !self.leads.fewer.is_empty()
+        !self.closest.fewer.is_empty()
     }
 
     pub(crate) fn has_selector_error(&self) -> bool {
@@ -189,12 +196,12 @@ impl Survey {
 }
 
 /// Each of its sentences follows a full stop.
-impl fmt::Display for Survey {
+impl fmt::Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let counts = self
-            .misfits
+            .reasons
             .iter()
-            .map(|(misfit, n)| format!("{n} {misfit}"));
+            .map(|(reason, n)| format!("{n} {reason}"));
         let counts = counts.collect::<Vec<_>>().join(", ");
         if !counts.is_empty() {
             write!(f, ". GPUs ruled out: {counts}")?;
@@ -222,7 +229,7 @@ impl fmt::Display for Survey {
         if self.fits_uncordoned {
             f.write_str(". Uncordoning GPUs would make room for the pod")?;
         }
-        let mut ends = Vec::from_iter(self.misfits.keys().filter_map(|misfit| misfit.end()));
+        let mut ends = Vec::from_iter(self.reasons.keys().filter_map(|reason| reason.end()));
         ends.dedup();
         match &self.largest {
             Some(largest) => write!(f, ". {largest}"),

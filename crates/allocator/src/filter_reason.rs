@@ -2,11 +2,11 @@
 
 use aliquot_api::STRATEGIES_ANNOTATION;
 
-use crate::slot::FIRST_MULTI_USER_BRANCH;
+use crate::gpu_state::FIRST_MULTI_USER_BRANCH;
 
 /// Their order matters to [`Self::end`]. Those before `InUse` do not depend on what is booked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
-pub(crate) enum Misfit {
+pub(crate) enum FilterReason {
     #[error("not matched by its selectors")]
     Unselected,
     #[error("on which a selector fails")]
@@ -81,7 +81,7 @@ pub(crate) enum Misfit {
     NoDaemonSlot,
 }
 
-impl Misfit {
+impl FilterReason {
     /// What would end it, completing "until ...". `None` if it lasts.
     pub fn end(self) -> Option<&'static str> {
         match self {
@@ -93,6 +93,6 @@ impl Misfit {
     }
 }
 
-pub(crate) fn ensure(holds: bool, otherwise: Misfit) -> Result<(), Misfit> {
+pub(crate) fn ensure(holds: bool, otherwise: FilterReason) -> Result<(), FilterReason> {
     if holds { Ok(()) } else { Err(otherwise) }
 }

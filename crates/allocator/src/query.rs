@@ -5,15 +5,15 @@ use std::ops::Range;
 use aliquot_api::{MAX_DEVICES, Taint};
 
 use crate::allowance::Limit;
-use crate::fit::Fitting;
+use crate::filter::GpuFilter;
 use crate::gpu_set::GpuSet;
+use crate::gpu_state::GpuState;
 use crate::mig::Memo;
 use crate::node::Owner;
+use crate::node_info::NodeInfo;
 use crate::policy::Partition;
 use crate::selection::{SelectionId, Selections};
-use crate::site::Site;
-use crate::slot::Slot;
-use crate::{Constraint, Count, NodeId, Pod, Resources, Want};
+use crate::{Constraint, Count, NodeId, Pod, Resources, Subrequest};
 
 /// Which state of the nodes a question is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub(crate) enum When {
     Vacated,
 }
 
-pub(crate) struct Asks<'a> {
+pub(crate) struct Query<'a> {
     pub pod: &'a Pod,
     pub when: When,
     /// Whether a node whose GPUs are all full is of no use.
@@ -31,20 +31,20 @@ pub(crate) struct Asks<'a> {
     pub owner: Option<Owner>,
     pub limits: Vec<Limit>,
     /// Every alternative of every request.
-    pub all: Vec<Ask<'a>>,
+    pub all: Vec<RequestData<'a>>,
     /// Each request's alternatives within `all`.
     pub requests: Vec<Range<usize>>,
 }
 
 /// One alternative of one request.
-pub(crate) struct Ask<'a> {
-    pub fitting: Fitting<'a>,
-    pub want: &'a Want,
+pub(crate) struct RequestData<'a> {
+    pub filter: GpuFilter<'a>,
+    pub spec: &'a Subrequest,
     /// Its claim's position in the pod.
     pub claim: usize,
     /// Its own position among the request's alternatives.
     pub rank: usize,
-    /// The alternatives before it, within [`Asks::all`].
+    /// The alternatives before it, within [`Query::all`].
     earlier: Range<usize>,
     pub selection: SelectionId,
     /// One bit for each of the claim's constraints that covers it.
@@ -81,7 +81,7 @@ impl Offer {
     }
 }
 
-impl<'a> Asks<'a> {
+impl<'a> Query<'a> {
     pub fn new(pod: &'a Pod, when: When, selections: &mut Selections) -> Self {
         selections.trim();
         let limits = pod
@@ -94,27 +94,31 @@ impl<'a> Asks<'a> {
             for alternatives in &claim.requests {
                 let first = all.len();
                 requests.push(first..first + alternatives.len());
-                all.extend(alternatives.iter().enumerate().map(|(rank, want)| {
-                    let fitting = Fitting::new(&claim.claim, want);
-                    Ask {
-                        tried: fitting.mig.map(|_| Box::default()),
-                        fitting,
-                        want,
+                all.extend(alternatives.iter().enumerate().map(|(rank, subrequest)| {
+                    let filter = GpuFilter::new(&claim.claim, subrequest);
+                    RequestData {
+                        tried: filter.mig.map(|_| Box::default()),
+                        filter,
+                        spec: subrequest,
                         claim: position,
                         rank,
                         earlier: first..first + rank,
-                        selection: selections.id(&want.selectors),
+                        selection: selections.id(&subrequest.selectors),
                         covered_by: (claim.constraints.iter().zip(0..u64::BITS))
-                            .filter(|(constraint, _)| constraint.covers(want))
+                            .filter(|(constraint, _)| constraint.covers(subrequest))
                             .fold(0, |bits, (_, bit)| bits | 1 << bit),
                         constraints: &claim.constraints,
-                        limits: (limits.iter().filter(|limit| limit.counts(want)).cloned())
-                            .collect(),
+                        limits: (limits
+                            .iter()
+                            .filter(|limit| limit.counts(subrequest))
+                            .cloned())
+                        .collect(),
                     }
                 }));
             }
         }
-        let books = |asks: &Range<usize>| all[asks.clone()].iter().all(|ask| !ask.want.admin);
+        let books =
+            |range: &Range<usize>| all[range.clone()].iter().all(|request| !request.spec.admin);
         Self {
             pod,
             when,
@@ -127,87 +131,91 @@ impl<'a> Asks<'a> {
     }
 
     /// What the node has beside GPUs.
-    pub fn resources(&self, site: &Site) -> Resources {
+    pub fn resources(&self, info: &NodeInfo) -> Resources {
         match self.when {
-            When::Now => site.free,
-            When::Vacated => site.total,
+            When::Now => info.free,
+            When::Vacated => info.total,
         }
     }
 
-    pub fn slots(&self, site: &Site) -> Vec<Slot> {
-        let slots = site.node.slots.iter().map(|slot| match self.when {
-            When::Now => slot.clone(),
-            When::Vacated => slot.vacated(),
+    pub fn states(&self, info: &NodeInfo) -> Vec<GpuState> {
+        let states = info.node.states.iter().map(|state| match self.when {
+            When::Now => state.clone(),
+            When::Vacated => state.vacated(),
         });
-        slots.collect()
+        states.collect()
     }
 
     /// The GPUs that are kept for other pods.
-    pub fn held(&self, ask: &Ask<'_>, site: &Site) -> GpuSet {
+    pub fn held(&self, request: &RequestData<'_>, info: &NodeInfo) -> GpuSet {
         match self.when {
-            _ if ask.want.admin || site.holds.is_empty() => GpuSet::EMPTY,
-            When::Now => site.held(|priority| priority > self.pod.priority),
-            When::Vacated => site.held(|priority| priority >= self.pod.priority),
+            _ if request.spec.admin || info.holds.is_empty() => GpuSet::EMPTY,
+            When::Now => info.held(|priority| priority > self.pod.priority),
+            When::Vacated => info.held(|priority| priority >= self.pod.priority),
         }
     }
 
-    /// The GPUs that `ask` could have if it were the pod's only request.
+    /// The GPUs that `request` could have if it were the pod's only request.
     #[inline]
     pub fn offer(
         &self,
-        ask: &Ask<'_>,
-        (id, site): (NodeId, &Site),
+        request: &RequestData<'_>,
+        (id, info): (NodeId, &NodeInfo),
         selections: &mut Selections,
     ) -> Offer {
         // As in Kubernetes, a selector that fails is an error, and no reason to try the next.
-        let is_broken = |earlier: &Ask<'_>| {
-            let verdict = selections.verdict(earlier.selection, id, site);
+        let is_broken = |earlier: &RequestData<'_>| {
+            let verdict = selections.verdict(earlier.selection, id, info);
             verdict.matched.is_empty() && !verdict.failed.is_empty()
         };
-        if self.all[ask.earlier.clone()].iter().any(is_broken) {
+        if self.all[request.earlier.clone()].iter().any(is_broken) {
             return Offer::NONE;
         }
-        let mut verdict = || selections.verdict(ask.selection, id, site);
-        let count = match ask.want.count {
+        let mut verdict = || selections.verdict(request.selection, id, info);
+        let count = match request.spec.count {
             Count::Exactly(count) => count,
             Count::All if verdict().failed.is_empty() => verdict().matched.len().max(1),
             Count::All => return Offer::NONE,
         };
-        let suits = |slot: &Slot| ask.fitting.suits(slot).is_ok() && ask.affords(slot, count);
-        let node = &site.node;
+        let could_fit = |state: &GpuState| {
+            request.filter.fits_when_idle(state).is_ok() && request.affords(state, count)
+        };
+        let node = &info.node;
         let room: GpuSet = match self.when {
-            _ if ask.want.admin => node.all(),
-            When::Now => ask.affordable(ask.room(site, count), site, count),
-            When::Vacated => (node.all()).filter(|at| suits(&node.slots[at])),
+            _ if request.spec.admin => node.all(),
+            When::Now => request.affordable(request.room(info, count), info, count),
+            When::Vacated => (node.all()).filter(|at| could_fit(&node.states[at])),
         };
         // Most nodes of a busy cluster stop here, before any selector is looked at.
         if !room.has(count) || count > MAX_DEVICES {
             return Offer::NONE;
         }
-        let closed = self.held(ask, site) | ask.excluded(site) | ask.without_attribute(room, site);
-        let tainted: GpuSet = ask.untolerated(site).map(|(_, gpus)| *gpus).collect();
+        let closed = self.held(request, info)
+            | request.excluded(info)
+            | request.without_attribute(room, info);
+        let tainted: GpuSet = request.untolerated(info).map(|(_, gpus)| *gpus).collect();
         let gpus = (room & verdict().matched) - closed - tainted;
         Offer { gpus, count }
     }
 }
 
-impl<'a> Ask<'a> {
+impl<'a> RequestData<'a> {
     /// The GPUs that it fits on now, as one of its `count`.
     #[inline]
-    fn room(&self, site: &Site, count: usize) -> GpuSet {
-        let fits = |slot: &Slot| self.fitting.fits(slot, count).is_ok();
+    fn room(&self, info: &NodeInfo, count: usize) -> GpuSet {
+        let fits = |state: &GpuState| self.filter.fits(state, count).is_ok();
         match &self.tried {
             Some(tried) => {
-                site.open_where(|slot| tried.fits.get(slot, || fits(slot)) == Some(true))
+                info.open_where(|state| tried.fits.get(state, || fits(state)) == Some(true))
             }
-            None => site.open_where(fits),
+            None => info.open_where(fits),
         }
     }
 
-    /// The MIG instance that it would get of `slot`.
-    pub fn partition(&self, slot: &Slot) -> Option<Partition> {
+    /// The MIG instance that it would get of `state`.
+    pub fn partition(&self, state: &GpuState) -> Option<Partition> {
         let partitions = &self.tried.as_ref()?.partitions;
-        partitions.get(slot, || Partition::new(&self.fitting, slot))?
+        partitions.get(state, || Partition::new(&self.filter, state))?
     }
 
     /// The constraints that cover both this and `other`.
@@ -233,36 +241,39 @@ impl<'a> Ask<'a> {
     }
 
     /// Whether this and `other` may never have the same GPU, however much room it has.
-    pub fn shuns(&self, other: &Self) -> bool {
-        if self.want.admin || other.want.admin {
+    pub fn conflicts_with(&self, other: &Self) -> bool {
+        if self.spec.admin || other.spec.admin {
             return self.claim == other.claim;
         }
-        self.fitting.is_whole()
-            || other.fitting.is_whole()
-            || !self.want.containers.is_disjoint(&other.want.containers)
+        self.filter.is_whole()
+            || other.filter.is_whole()
+            || !self.spec.containers.is_disjoint(&other.spec.containers)
     }
 
     /// The GPUs that its containers already hold.
-    pub fn excluded(&self, site: &Site) -> GpuSet {
-        if self.want.admin || self.want.excluded.is_empty() {
+    pub fn excluded(&self, info: &NodeInfo) -> GpuSet {
+        if self.spec.admin || self.spec.excluded.is_empty() {
             return GpuSet::EMPTY;
         }
-        site.node.set_of(&self.want.excluded)
+        info.node.set_of(&self.spec.excluded)
     }
 
     /// The node's taints that it does not tolerate, each with the GPUs that have it.
     #[inline]
-    pub fn untolerated<'s>(&'s self, site: &'s Site) -> impl Iterator<Item = &'s (Taint, GpuSet)> {
-        let taints = site.node.taints.iter();
-        taints.filter(|(taint, _)| !taint.is_tolerated_by(&self.want.tolerations))
+    pub fn untolerated<'s>(
+        &'s self,
+        info: &'s NodeInfo,
+    ) -> impl Iterator<Item = &'s (Taint, GpuSet)> {
+        let taints = info.node.taints.iter();
+        taints.filter(|(taint, _)| !taint.is_tolerated_by(&self.spec.tolerations))
     }
 
     /// Those of `gpus` that lack an attribute which one of its constraints names.
-    pub fn without_attribute(&self, gpus: GpuSet, site: &Site) -> GpuSet {
+    pub fn without_attribute(&self, gpus: GpuSet, info: &NodeInfo) -> GpuSet {
         let lacking = self
             .constraints()
             .map(|constraint| match constraint.attribute {
-                Some(attribute) => gpus - site.topology.having(attribute),
+                Some(attribute) => gpus - info.topology.having(attribute),
                 None => gpus,
             });
         lacking.collect()

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use aliquot_api::{
-    Allowance, Attribute, Audience, Bytes, ClaimRef, Demand, GpuConfig, GpuUuid, InvalidConfig,
-    ManagedMemory, Memory, MpsClient, MpsSettings, Percent, Policy, Scope, Sharing, Strategy,
-    Toleration, names_request,
+    Allowance, Attribute, Audience, Bytes, ClaimRef, GpuConfig, GpuUuid, InvalidConfig,
+    ManagedMemory, Memory, MpsClient, MpsSettings, Percent, Policy, ResolvedConfig, Scope, Sharing,
+    Strategy, Toleration, names_request,
 };
 use aliquot_selector::Selector;
 
@@ -41,7 +41,7 @@ pub struct Resources {
 pub struct Claim {
     pub claim: ClaimRef,
     /// Each request's alternatives, best first.
-    pub requests: Vec<Vec<Want>>,
+    pub requests: Vec<Vec<Subrequest>>,
     /// At most 32, as in Kubernetes.
     pub constraints: Vec<Constraint>,
 }
@@ -74,7 +74,7 @@ pub enum Count {
 
 /// One way to satisfy a request.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Want {
+pub struct Subrequest {
     /// `request`, or `request/alternative`.
     pub name: String,
     /// Its DeviceClass.
@@ -88,9 +88,9 @@ pub struct Want {
     pub tolerations: Vec<Toleration>,
     /// How its GPUs are chosen within the node.
     pub policy: Policy,
-    pub demand: Demand,
-    /// What `demand` was resolved from. Without it, an explanation offers nothing in its place.
-    pub written: Option<Arc<Written>>,
+    pub config: ResolvedConfig,
+    /// What `config` was resolved from. Without it, an explanation offers nothing in its place.
+    pub sources: Option<Arc<ConfigSources>>,
     /// It joins no GPU that has this many requests. `None` is 48, which is also the most under MPS.
     pub most_claims: Option<u32>,
     /// The UID that its containers run as. `None` if that is left to an image.
@@ -105,7 +105,7 @@ pub struct Want {
 
 /// A request's config, and what else decides its meaning.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Written {
+pub struct ConfigSources {
     pub config: GpuConfig,
     /// Its DeviceClass's config.
     pub class: GpuConfig,
@@ -113,11 +113,11 @@ pub struct Written {
     pub managed_memory: ManagedMemory,
 }
 
-impl Eq for Written {}
+impl Eq for ConfigSources {}
 
-impl Written {
+impl ConfigSources {
     /// What it demands of each GPU, in a request for `count` of them.
-    pub fn resolve(&self, count: usize) -> Result<Demand, InvalidConfig> {
+    pub fn resolve(&self, count: usize) -> Result<ResolvedConfig, InvalidConfig> {
         let config = self.config.under_class(&self.class)?;
         config.resolve(count, self.managed_memory)
     }
@@ -138,15 +138,15 @@ impl Resources {
 }
 
 impl Constraint {
-    pub(crate) fn covers(&self, want: &Want) -> bool {
+    pub(crate) fn covers(&self, subrequest: &Subrequest) -> bool {
         let mut entries = self.requests.iter();
-        self.requests.is_empty() || entries.any(|entry| names_request(entry, &want.name))
+        self.requests.is_empty() || entries.any(|entry| names_request(entry, &subrequest.name))
     }
 }
 
-impl Want {
+impl Subrequest {
     pub(crate) fn mps(&self) -> Option<&MpsSettings> {
-        match &self.demand.strategy {
+        match &self.config.strategy {
             Strategy::Mps(settings) if !self.admin => Some(settings),
             _ => None,
         }
@@ -154,12 +154,12 @@ impl Want {
 
     /// Whether other claims could be clients of its MPS daemon.
     pub(crate) fn shares_its_daemon(&self) -> bool {
-        self.demand.share.is_some() && self.mps().is_some_and(|mps| mps.scope != Scope::Claim)
+        self.config.share.is_some() && self.mps().is_some_and(|mps| mps.scope != Scope::Claim)
     }
 
     /// Whom its MPS daemon would serve.
     pub(crate) fn audience(&self, claim: &ClaimRef, settings: &MpsSettings) -> Audience {
-        let scope = match self.demand.share.map_or(Scope::Claim, |_| settings.scope) {
+        let scope = match self.config.share.map_or(Scope::Claim, |_| settings.scope) {
             Scope::Claim => ["claim/", claim.uid.as_str()].concat(),
             Scope::Namespace => ["namespace/", &claim.namespace].concat(),
             Scope::Cluster => "cluster".to_owned(),
@@ -176,13 +176,13 @@ impl Want {
     /// How it would share any GPUs that it got.
     pub(crate) fn sharing(&self, claim: &ClaimRef) -> Sharing {
         let Some(settings) = self.mps() else {
-            let interval = match self.demand.strategy {
+            let interval = match self.config.strategy {
                 Strategy::TimeSlicing(interval) if !self.admin => interval,
                 _ => Default::default(),
             };
             return Sharing::TimeSlicing { interval };
         };
-        let compute = self.demand.share.and_then(|share| share.compute);
+        let compute = self.config.share.and_then(|share| share.compute);
         let shm_size = settings.shm_size.or(self.own_shm);
         Sharing::Mps(MpsClient {
             audience: self.audience(claim, settings),
@@ -203,7 +203,7 @@ impl Want {
             Count::Exactly(1) => String::new(),
             _ => format!(" on each of {}", gpus("")),
         };
-        let what = match (&self.demand.mig, self.demand.share) {
+        let what = match (&self.config.mig, self.config.share) {
             _ if self.admin => format!("admin access to {}", gpus("")),
             (Some(mig), _) => {
                 let profile = mig.profile.as_ref().map(|name| format!("profile {name}"));
@@ -215,7 +215,7 @@ impl Want {
             (None, Some(share)) => size(Some(share.memory), share.compute).join(" and ") + &each,
             (None, None) => gpus("whole "),
         };
-        let how = match (self.mps(), self.demand.paging) {
+        let how = match (self.mps(), self.config.paging) {
             (Some(_), _) => " under MPS",
             (None, Some(_)) => " with managed memory",
             (None, None) => "",

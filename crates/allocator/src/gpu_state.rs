@@ -8,10 +8,10 @@ use aliquot_api::{
     Strategies,
 };
 
+use crate::filter_reason::FilterReason;
 use crate::fingerprint::fingerprint;
 use crate::gpu_set::GpuSet;
 use crate::mig::{Geometry, Layout};
-use crate::misfit::Misfit;
 
 /// One GPU's capacity, in the unit in which policies count.
 pub(crate) const WHOLE: i64 = 1 << 20;
@@ -23,19 +23,19 @@ const FIRST_MPS_COMPUTE_CAPABILITY: u64 = 7;
 pub(crate) const FIRST_MULTI_USER_BRANCH: u64 = 570;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Slot {
-    pub card: Card,
+pub(crate) struct GpuState {
+    pub kind: GpuKind,
     /// `None` on a GPU without MIG.
     pub geometry: Option<Arc<Geometry>>,
     /// `None` while the GPU is idle.
     pub mode: Option<Mode>,
-    pub free: Room,
+    pub free: Amount,
     pub requests: u32,
 }
 
 /// What a GPU can do, whatever is booked on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Card {
+pub(crate) struct GpuKind {
     /// The [`fingerprint`] of its product name.
     model: u64,
     pub bookable: Bytes,
@@ -49,12 +49,12 @@ pub(crate) struct Card {
     /// Those that its node allows.
     pub strategies: Strategies,
     /// Why it takes no new claims.
-    pub closed: Option<Misfit>,
+    pub closed: Option<FilterReason>,
 }
 
 /// An amount of one GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Room {
+pub(crate) struct Amount {
     pub memory: Bytes,
     pub compute: u32,
 }
@@ -75,17 +75,17 @@ pub(crate) enum Mode {
 }
 
 /// The two fields that nearly always tell cards apart, since this is hashed for every GPU judged.
-impl Hash for Card {
+impl Hash for GpuKind {
     fn hash<H: Hasher>(&self, state: &mut H) {
         state.write_u64(self.model ^ self.bookable.as_mib());
     }
 }
 
-impl Card {
+impl GpuKind {
     pub fn new(driver: Option<&Driver>, gpu: &Gpu) -> Self {
         let [capability, ..] = gpu.cuda_compute_capability.parts();
         let mig = gpu.mig.as_ref().map(|mig| mig.mode);
-        let unhealthy = gpu.unhealthy.as_ref().map(|_| Misfit::Unhealthy);
+        let unhealthy = gpu.unhealthy.as_ref().map(|_| FilterReason::Unhealthy);
         Self {
             model: fingerprint(&gpu.product_name),
             bookable: gpu.bookable_memory,
@@ -97,8 +97,10 @@ impl Card {
             mig_only: mig == Some(MigMode::On),
             strategies: Strategies::default(),
             closed: unhealthy
-                .or(gpu.used_from_outside.then_some(Misfit::UsedFromOutside))
-                .or(gpu.mps_failure.as_ref().map(|_| Misfit::MpsFailure)),
+                .or(gpu
+                    .used_from_outside
+                    .then_some(FilterReason::UsedFromOutside))
+                .or(gpu.mps_failure.as_ref().map(|_| FilterReason::MpsFailure)),
             mps: driver.is_some_and(|d| d.mps)
                 && gpu.no_mps.is_none()
                 && capability >= FIRST_MPS_COMPUTE_CAPABILITY,
@@ -107,16 +109,16 @@ impl Card {
         }
     }
 
-    pub fn whole(self) -> Room {
-        Room {
+    pub fn whole(self) -> Amount {
+        Amount {
             memory: self.bookable,
             compute: Percent::ALL.get(),
         }
     }
 
     /// What `share` takes of it. `None` takes it all.
-    pub fn books(self, share: Option<Share>) -> Room {
-        share.map_or(self.whole(), |share| Room {
+    pub fn books(self, share: Option<Share>) -> Amount {
+        share.map_or(self.whole(), |share| Amount {
             memory: share.real_memory(self.bookable),
             compute: share.compute.map_or(0, Percent::get),
         })
@@ -128,17 +130,17 @@ impl Card {
     }
 
     /// The capacity that free `room` gives: that of its scarcer resource.
-    pub fn least_part(self, room: Room) -> i64 {
+    pub fn least_part(self, room: Amount) -> i64 {
         self.part(room.memory).min(room.compute_part())
     }
 
     /// The capacity that booking `room` takes: that of its larger resource.
-    pub fn greatest_part(self, room: Room) -> i64 {
+    pub fn greatest_part(self, room: Amount) -> i64 {
         self.part(room.memory).max(room.compute_part())
     }
 }
 
-impl From<&Booking> for Room {
+impl From<&Booking> for Amount {
     fn from(booking: &Booking) -> Self {
         Self {
             memory: booking.memory,
@@ -147,7 +149,7 @@ impl From<&Booking> for Room {
     }
 }
 
-impl Room {
+impl Amount {
     fn compute_part(self) -> i64 {
         i64::from(self.compute) * WHOLE / i64::from(Percent::ALL.get())
     }
@@ -160,19 +162,19 @@ impl Room {
     }
 }
 
-impl Slot {
-    pub fn idle(card: Card, geometry: Option<Arc<Geometry>>) -> Self {
+impl GpuState {
+    pub fn idle(kind: GpuKind, geometry: Option<Arc<Geometry>>) -> Self {
         Self {
-            card,
+            kind,
             geometry,
             mode: None,
-            free: card.whole(),
+            free: kind.whole(),
             requests: 0,
         }
     }
 
     pub fn vacated(&self) -> Self {
-        Self::idle(self.card, self.geometry.clone())
+        Self::idle(self.kind, self.geometry.clone())
     }
 
     /// `None` if it has no MIG, or is in another mode.
@@ -188,21 +190,23 @@ impl Slot {
     /// Takes an instance's slices out of the layout. [`Self::add`] books the rest.
     pub fn cut(&mut self, placement: &MigPlacement) {
         // A daemon in one instance is nothing to the others.
-        self.card.closed.take_if(|why| *why == Misfit::MpsFailure);
+        self.kind
+            .closed
+            .take_if(|why| *why == FilterReason::MpsFailure);
         if let Some((geometry, layout)) = self.geometry.as_ref().zip(self.layout()) {
-            self.mode = Some(Mode::Mig(geometry.hold(layout, placement)));
+            self.mode = Some(Mode::Mig(geometry.take_granted(layout, placement)));
         }
     }
 
     pub fn has_hardware_of(&self, other: &Self) -> bool {
-        self.card == other.card && self.geometry == other.geometry
+        self.kind == other.kind && self.geometry == other.geometry
     }
 
     pub fn is_idle(&self) -> bool {
         self.mode.is_none()
     }
 
-    pub fn add(&mut self, mode: &Mode, booked: Room) {
+    pub fn add(&mut self, mode: &Mode, booked: Amount) {
         self.mode.get_or_insert_with(|| mode.clone());
         self.free = self.free.less(booked);
         self.requests += 1;
@@ -212,18 +216,18 @@ impl Slot {
         if self.is_idle() {
             WHOLE
         } else {
-            self.card.least_part(self.free)
+            self.kind.least_part(self.free)
         }
     }
 
     pub fn booked(&self) -> i64 {
-        self.card.greatest_part(self.card.whole().less(self.free))
+        self.kind.greatest_part(self.kind.whole().less(self.free))
     }
 
     /// Whether no request at all could join.
     pub fn is_full(&self) -> bool {
         match self.mode {
-            _ if self.card.closed.is_some() => true,
+            _ if self.kind.closed.is_some() => true,
             Some(Mode::Whole) => true,
             Some(Mode::Mig(layout)) => layout.open.is_empty(),
             _ => self.free.memory == Bytes::ZERO || self.free.compute == 0,

@@ -2,24 +2,24 @@
 
 use aliquot_api::{Allowance, MAX_DEVICES, Measure};
 
-use super::survey::Survey;
+use super::diagnosis::Diagnosis;
 use super::{Cause, NoFit};
 use crate::allowance::Limit;
-use crate::ask::{Asks, When};
-use crate::decision::{Knowledge, Miss, decide};
-use crate::site::Site;
+use crate::decision::{Caches, Miss, decide};
+use crate::node_info::NodeInfo;
+use crate::query::{Query, When};
 use crate::{Count, NodeId, Pod};
 
 /// Bounds the search for the least that a pod needs, if it has very many ways to be served.
 const MAX_ROUNDS: usize = 8;
 
-pub(super) struct Inquiry<'a> {
-    pub sites: &'a mut [Site],
+pub(super) struct Explainer<'a> {
+    pub infos: &'a mut [NodeInfo],
     pub nodes: &'a [NodeId],
-    pub knowledge: &'a mut Knowledge,
+    pub caches: &'a mut Caches,
 }
 
-impl Inquiry<'_> {
+impl Explainer<'_> {
     pub fn cause(&mut self, pod: &Pod) -> Cause {
         if self.nodes.is_empty() {
             return Cause::Plain(NoFit::NoGpus);
@@ -28,8 +28,11 @@ impl Inquiry<'_> {
             true => self.shortage(pod),
             false => self.cause_under_allowance(pod),
         };
-        if let Cause::Request { ask, survey, .. } = &mut cause {
-            self.find_remedies(pod, *ask, survey);
+        if let Cause::Request {
+            request, diagnosis, ..
+        } = &mut cause
+        {
+            self.find_remedies(pod, *request, diagnosis);
         }
         cause
     }
@@ -54,11 +57,11 @@ impl Inquiry<'_> {
 
     /// How much of `limit` the pod would take in its best place.
     fn spending(&mut self, pod: &Pod, when: When, limit: Option<&Limit>) -> Result<u64, Miss> {
-        let asks = Asks::new(pod, when, &mut self.knowledge.selections);
+        let query = Query::new(pod, when, &mut self.caches.selections);
         let nodes = self.nodes.iter().copied();
-        let (id, picks) = decide(&asks, self.sites, nodes, self.knowledge, |_| true)?;
-        let slots = &self.sites[id.index()].node.slots;
-        Ok(limit.map_or(0, |limit| limit.spent(&asks, &picks, slots)))
+        let (id, assignments) = decide(&query, self.infos, nodes, self.caches, |_| true)?;
+        let states = &self.infos[id.index()].node.states;
+        Ok(limit.map_or(0, |limit| limit.spent(&query, &assignments, states)))
     }
 
     /// The allowance is the cause if the pod would fit without it, or would not fit with it even
@@ -114,28 +117,36 @@ impl Inquiry<'_> {
 
     /// A request that does not fit even alone. Its last alternative is taken to ask for least.
     fn request(&mut self, pod: &Pod) -> Option<Cause> {
-        let asks = Asks::new(pod, When::Now, &mut self.knowledge.selections);
-        asks.requests.iter().find_map(|alternatives| {
-            let mut telling: Option<(usize, Box<Survey>)> = None;
-            for ask in alternatives.clone() {
-                let sites = self.nodes.iter().map(|id| (*id, &self.sites[id.index()]));
-                let survey =
-                    Survey::new(&asks, &asks.all[ask], sites, &mut self.knowledge.selections);
-                if survey.fits() {
+        let query = Query::new(pod, When::Now, &mut self.caches.selections);
+        query.requests.iter().find_map(|alternatives| {
+            let mut telling: Option<(usize, Box<Diagnosis>)> = None;
+            for request in alternatives.clone() {
+                let infos = self.nodes.iter().map(|id| (*id, &self.infos[id.index()]));
+                let diagnosis = Diagnosis::new(
+                    &query,
+                    &query.all[request],
+                    infos,
+                    &mut self.caches.selections,
+                );
+                if diagnosis.fits() {
                     return None;
                 }
-                if survey.is_too_many() && alternatives.len() == 1 {
-                    let claim = asks.all[ask].claim;
+                if diagnosis.is_too_many() && alternatives.len() == 1 {
+                    let claim = query.all[request].claim;
                     return Some(Cause::TooManyDevices { claim });
                 }
-                let is_broken = survey.has_selector_error();
-                telling = Some((ask, Box::new(survey)));
+                let is_broken = diagnosis.has_selector_error();
+                telling = Some((request, Box::new(diagnosis)));
                 if is_broken {
                     break;
                 }
             }
             let alone = alternatives.len() == 1;
-            telling.map(|(ask, survey)| Cause::Request { ask, survey, alone })
+            telling.map(|(request, diagnosis)| Cause::Request {
+                request,
+                diagnosis,
+                alone,
+            })
         })
     }
 
@@ -164,10 +175,12 @@ impl Inquiry<'_> {
 fn flaw(pod: &Pod) -> Option<Cause> {
     pod.claims.iter().enumerate().find_map(|(position, claim)| {
         let fewest = claim.requests.iter().filter_map(|alternatives| {
-            let counts = alternatives.iter().map(|want| match want.count {
-                Count::Exactly(count) => count,
-                Count::All => 1,
-            });
+            let counts = alternatives
+                .iter()
+                .map(|subrequest| match subrequest.count {
+                    Count::Exactly(count) => count,
+                    Count::All => 1,
+                });
             counts.min()
         });
         if fewest.fold(0, usize::saturating_add) > MAX_DEVICES {
@@ -176,7 +189,11 @@ fn flaw(pod: &Pod) -> Option<Cause> {
         let constraint = claim.constraints.iter().position(|constraint| {
             let mut requests = claim.requests.iter();
             constraint.attribute.is_none()
-                && requests.any(|wants| wants.iter().all(|want| constraint.covers(want)))
+                && requests.any(|subrequests| {
+                    subrequests
+                        .iter()
+                        .all(|subrequest| constraint.covers(subrequest))
+                })
         })?;
         Some(Cause::NoSuchAttribute {
             claim: position,

@@ -1,8 +1,8 @@
 //! How much of the room that is left on a shared GPU will never be used.
 
 use super::mix::Mix;
-use crate::fit::Company;
-use crate::slot::{Card, Room, Slot, WHOLE};
+use crate::filter::Company;
+use crate::gpu_state::{Amount, GpuKind, GpuState, WHOLE};
 
 /// Memory is judged in steps this fine, in which percents, thirds and eighths are all exact.
 const MEMORY_STEPS: usize = 600;
@@ -14,49 +14,49 @@ const PATIENCE: i64 = 32;
 
 /// The waste to expect on one kind of card, shared in one way.
 #[derive(Debug)]
-pub(super) struct Holes {
-    card: Card,
+pub(super) struct Fragments {
+    kind: GpuKind,
     /// For each amount of free memory, the capacity that the mix would go on to fill.
     by_memory: Vec<i64>,
     /// The same for compute, unless the mix books none.
     by_compute: Option<Vec<i64>>,
 }
 
-impl Holes {
-    pub fn new(mix: &Mix, company: Company, card: Card) -> Self {
+impl Fragments {
+    pub fn new(mix: &Mix, company: Company, kind: GpuKind) -> Self {
         let mut memory = Filling::new(MEMORY_STEPS);
         let mut compute = Filling::new(COMPUTE_STEPS);
-        for (need, &count) in &mix.needs {
-            let books = card.books(need.share);
-            if need.company == company && books.memory <= card.bookable {
-                let size = card.greatest_part(books);
-                memory.add(memory_step(card, books).max(1), count, size);
+        for (shape, &count) in &mix.shapes {
+            let books = kind.books(shape.share);
+            if shape.company == company && books.memory <= kind.bookable {
+                let size = kind.greatest_part(books);
+                memory.add(memory_step(kind, books).max(1), count, size);
                 compute.add(books.compute as usize, count, size);
             }
         }
-        let requests = mix.needs.values().sum();
+        let requests = mix.shapes.values().sum();
         Self {
-            card,
+            kind,
             by_memory: memory.solve(requests),
             by_compute: compute.is_used().then(|| compute.solve(requests)),
         }
     }
 
-    /// How much more of `slot` would go to waste once `books` had been taken from it.
+    /// How much more of `state` would go to waste once `books` had been taken from it.
     #[inline]
-    pub fn waste(&self, slot: &Slot, books: Room) -> i64 {
-        let before = if slot.is_idle() {
+    pub fn waste(&self, state: &GpuState, books: Amount) -> i64 {
+        let before = if state.is_idle() {
             WHOLE
         } else {
-            self.worth(slot.free)
+            self.worth(state.free)
         };
-        before - self.worth(slot.free.less(books)) - self.card.greatest_part(books)
+        before - self.worth(state.free.less(books)) - self.kind.greatest_part(books)
     }
 
     /// What the mix would go on to fill of `free`.
     #[inline]
-    fn worth(&self, free: Room) -> i64 {
-        let by_memory = self.by_memory[memory_step(self.card, free)];
+    fn worth(&self, free: Amount) -> i64 {
+        let by_memory = self.by_memory[memory_step(self.kind, free)];
         match &self.by_compute {
             _ if free.compute == 0 => 0,
             Some(by_compute) => by_memory.min(by_compute[free.compute as usize]),
@@ -66,8 +66,8 @@ impl Holes {
 }
 
 /// The nearest, so that sizes which were rounded down to MiB still add up.
-fn memory_step(card: Card, room: Room) -> usize {
-    let steps = (card.part(room.memory) * MEMORY_STEPS as i64 + WHOLE / 2) / WHOLE;
+fn memory_step(kind: GpuKind, room: Amount) -> usize {
+    let steps = (kind.part(room.memory) * MEMORY_STEPS as i64 + WHOLE / 2) / WHOLE;
     usize::try_from(steps).map_or(0, |steps| steps.min(MEMORY_STEPS))
 }
 

@@ -13,7 +13,7 @@ const LARGEST_CARD: Bytes = Bytes::gib(1024);
 
 /// Some different GPUs, or the same part of each.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Ask {
+pub struct GpuRequest {
     pub count: u64,
     pub memory: Option<Memory>,
     pub compute: Option<Percent>,
@@ -23,7 +23,7 @@ pub struct Ask {
     pub class: Option<Class>,
 }
 
-impl Ask {
+impl GpuRequest {
     pub fn whole(count: u64) -> Self {
         Self {
             count,
@@ -62,25 +62,27 @@ impl Ask {
 impl Dialect {
     /// Reads a container's amounts of this dialect's resources. An amount of zero is as none, but a
     /// count of zero means no GPU. The error names the resource.
-    pub(crate) fn read(&self, amounts: &Map<String, Value>) -> Result<Vec<Ask>, String> {
-        let mut asks = Vec::from_iter(self.gpus(amounts)?);
+    pub(crate) fn read(&self, amounts: &Map<String, Value>) -> Result<Vec<GpuRequest>, String> {
+        let mut gpu_requests = Vec::from_iter(self.gpus(amounts)?);
         for (name, value) in amounts {
             if self.replica.as_ref() == Some(name) {
-                asks.extend(self.replicas_of(&Amount::new(name, value)?)?);
+                gpu_requests.extend(self.replicas_of(&Amount::new(name, value)?)?);
             }
             if let Some(profile) = self.mig_profile(name) {
-                let mut ask = Ask::whole(Amount::new(name, value)?.number);
+                let mut gpu_request = GpuRequest::whole(Amount::new(name, value)?.number);
                 let profile = profile_named(profile);
-                ask.config.insert("mig".into(), json!({"profile": profile}));
-                asks.push(ask);
+                gpu_request
+                    .config
+                    .insert("mig".into(), json!({"profile": profile}));
+                gpu_requests.push(gpu_request);
             }
         }
-        asks.retain(|ask| ask.count > 0);
-        Ok(asks)
+        gpu_requests.retain(|gpu_request| gpu_request.count > 0);
+        Ok(gpu_requests)
     }
 
     /// A replica is an equal part of a GPU. Only the other system's settings say how large a part.
-    fn replicas_of(&self, amount: &Amount) -> Result<Option<Ask>, String> {
+    fn replicas_of(&self, amount: &Amount) -> Result<Option<GpuRequest>, String> {
         if amount.number == 0 {
             return Ok(None);
         }
@@ -92,7 +94,7 @@ impl Dialect {
                 amount.name
             ));
         };
-        Ok(Some(Ask {
+        Ok(Some(GpuRequest {
             count: amount.number,
             memory: (replicas > 1).then_some(Memory::Part(10_000 / replicas)),
             compute: None,
@@ -101,7 +103,7 @@ impl Dialect {
         }))
     }
 
-    fn gpus(&self, amounts: &Map<String, Value>) -> Result<Option<Ask>, String> {
+    fn gpus(&self, amounts: &Map<String, Value>) -> Result<Option<GpuRequest>, String> {
         let amount = |name: &Option<String>| {
             let found = name.as_ref().and_then(|name| amounts.get_key_value(name));
             found
@@ -152,7 +154,7 @@ impl Dialect {
         let is_all = memory == Some(Percent::ALL.into())
             && !class.as_ref().is_some_and(is_cut)
             && compute.is_none_or(|compute| compute == Percent::ALL);
-        Ok(count.or(memory.map(|_| 1)).map(|count| Ask {
+        Ok(count.or(memory.map(|_| 1)).map(|count| GpuRequest {
             count,
             memory: memory.filter(|_| !is_all),
             compute: compute.filter(|_| !is_all),

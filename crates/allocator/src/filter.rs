@@ -1,0 +1,266 @@
+//! Whether one GPU can take one request, and what the request would then book of it.
+
+use std::sync::Arc;
+
+use aliquot_api::{
+    Audience, Booking, ClaimRef, Interval, ManagedBooking, MigSettings, Percent, Strategies,
+    Strategy,
+};
+
+use crate::Subrequest;
+use crate::filter_reason::{FilterReason, ensure};
+use crate::fingerprint::fingerprint;
+use crate::gpu_set::GpuSet;
+use crate::gpu_state::{Amount, GpuKind, GpuState, Mode};
+use crate::mig::{Profile, SpotSet};
+
+/// An MPS server takes no more clients than this. It is the default without MPS too.
+const MOST_REQUESTS: u32 = 48;
+
+/// Equal for requests that could share a GPU. Only policies use it, so a collision does no harm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Company {
+    Alone,
+    TimeSliced(Interval),
+    Managed(Interval),
+    Mps(u64),
+    Mig,
+}
+
+/// A request, ready to be tried on many GPUs.
+pub(crate) struct GpuFilter<'a> {
+    pub claim: &'a ClaimRef,
+    pub spec: &'a Subrequest,
+    pub company: Company,
+    pub mig: Option<&'a MigSettings>,
+    /// Those that its node must allow.
+    strategies: Strategies,
+    most_requests: u32,
+    /// `Some` for a share under MPS.
+    audience: Option<Arc<Audience>>,
+}
+
+impl<'a> GpuFilter<'a> {
+    pub fn new(claim: &'a ClaimRef, subrequest: &'a Subrequest) -> Self {
+        let mps = subrequest
+            .mps()
+            .filter(|_| subrequest.config.share.is_some());
+        let audience = mps.map(|settings| Arc::new(subrequest.audience(claim, settings)));
+        let mig = subrequest.config.mig.as_ref().filter(|_| !subrequest.admin);
+        let company = match (&audience, &subrequest.config.strategy) {
+            _ if mig.is_some() => Company::Mig,
+            (Some(audience), _) => Company::Mps(fingerprint((audience, subrequest.count))),
+            (None, Strategy::TimeSlicing(interval)) if subrequest.config.share.is_some() => {
+                match subrequest.config.paging {
+                    Some(_) => Company::Managed(*interval),
+                    None => Company::TimeSliced(*interval),
+                }
+            }
+            (None, _) => Company::Alone,
+        };
+        let strategy = match company {
+            Company::Alone => Strategies::WHOLE,
+            Company::TimeSliced(_) | Company::Managed(_) => Strategies::TIME_SLICING,
+            Company::Mps(_) => Strategies::MPS,
+            Company::Mig => Strategies::MIG,
+        };
+        let most = subrequest.most_claims.unwrap_or(MOST_REQUESTS);
+        Self {
+            claim,
+            spec: subrequest,
+            company,
+            mig,
+            strategies: subrequest
+                .mps()
+                .map_or(strategy, |_| strategy.and(Strategies::MPS)),
+            most_requests: subrequest.mps().map_or(most, |_| most.min(MOST_REQUESTS)),
+            audience,
+        }
+    }
+
+    /// Whether no other request may use its GPUs.
+    pub fn is_whole(&self) -> bool {
+        !self.spec.admin && self.spec.config.is_whole()
+    }
+
+    /// Whether `state` could be one of the request's GPUs once it was idle, and the least that it
+    /// would then book. This and [`Self::fits`] are the innermost loop of every decision.
+    #[inline(always)]
+    pub fn fits_when_idle(&self, state: &GpuState) -> Result<Amount, FilterReason> {
+        let (kind, mps) = (&state.kind, self.spec.mps());
+        ensure(
+            kind.strategies.include(self.strategies),
+            FilterReason::Forbidden,
+        )?;
+        if let Some(mps) = mps {
+            ensure(kind.mps, FilterReason::NoMps)?;
+            ensure(
+                kind.multi_user || mps.multi_user != Some(true),
+                FilterReason::NoMultiUser,
+            )?;
+        }
+        if let Strategy::TimeSlicing(interval) = self.spec.config.strategy {
+            ensure(
+                kind.can_set_interval || interval == Interval::Default,
+                FilterReason::NoInterval,
+            )?;
+        }
+        let room = if let Some(mig) = self.mig {
+            let geometry = state.geometry.as_ref().ok_or(FilterReason::NoMig)?;
+            geometry.smallest(mig)?.room()
+        } else {
+            let room = self.books(*kind);
+            ensure(!kind.mig_only, FilterReason::MigOn)?;
+            ensure(room.memory <= kind.bookable, FilterReason::TooSmall)?;
+            room
+        };
+        let limit = mps.and_then(|mps| mps.memory_limit);
+        ensure(
+            limit.is_none_or(|limit| limit <= room.memory) || self.has_own_limits(),
+            FilterReason::LimitAboveShare,
+        )?;
+        kind.closed.map_or(Ok(room), Err)
+    }
+
+    /// Whether `state` could be one of the request's `count` GPUs.
+    #[inline(always)]
+    pub fn fits(&self, state: &GpuState, count: usize) -> Result<(), FilterReason> {
+        if self.spec.admin {
+            return Ok(());
+        }
+        let Amount { memory, compute } = self.fits_when_idle(state)?;
+        let Some(mode) = &state.mode else {
+            return Ok(());
+        };
+        ensure(!self.is_whole(), FilterReason::InUse)?;
+        self.joins(mode, count)?;
+        let Some(share) = self.spec.config.share else {
+            ensure(
+                self.instances(state).next().is_some(),
+                FilterReason::NoPlace,
+            )?;
+            return ensure(state.requests < self.most_requests, FilterReason::Crowded);
+        };
+        ensure(share.compute != Some(Percent::ALL), FilterReason::InUse)?;
+        ensure(state.requests < self.most_requests, FilterReason::Crowded)?;
+        ensure(memory <= state.free.memory, FilterReason::Memory)?;
+        // A share that books no compute still needs some to be left.
+        ensure(compute.max(1) <= state.free.compute, FilterReason::Compute)
+    }
+
+    /// What it would book of such a card, unless it is for MIG.
+    pub fn books(&self, kind: GpuKind) -> Amount {
+        kind.books(self.spec.config.share)
+    }
+
+    /// What it would hold of such a card, less an instance's place and a process's limit.
+    #[inline]
+    pub fn booking(&self, kind: GpuKind, instance: Option<&Profile>) -> Booking {
+        let Subrequest { config, admin, .. } = self.spec;
+        let share = config.share.filter(|_| !admin);
+        let Amount { memory, compute } = instance.map_or_else(|| kind.books(share), Profile::room);
+        let managed = config.paging.filter(|_| !admin).map(|paging| {
+            let most = paging.ratio.times(memory);
+            ManagedBooking {
+                memory: share.map_or(most, |share| share.memory.on(kind.bookable).min(most)),
+                quantum_seconds: paging.quantum_seconds,
+            }
+        });
+        Booking {
+            memory,
+            compute: u8::try_from(compute)
+                .ok()
+                .and_then(Percent::new)
+                .filter(|_| !admin),
+            bookable: Some(kind.bookable),
+            managed,
+            mig: None,
+            process_memory_limit: None,
+        }
+    }
+
+    /// The least that it could hold of a GPU that suits it.
+    #[inline]
+    pub fn least(&self, state: &GpuState) -> Booking {
+        self.booking(state.kind, self.smallest_profile(state))
+    }
+
+    /// `None` unless it asks for MIG.
+    #[inline]
+    pub fn smallest_profile<'s>(&self, state: &'s GpuState) -> Option<&'s Profile> {
+        let mig = self.mig?;
+        state.geometry.as_ref()?.smallest(mig).ok()
+    }
+
+    /// The MIG profiles that it could get of `state`, best first, each with its free spots.
+    #[inline]
+    pub fn instances<'s>(
+        &'s self,
+        state: &'s GpuState,
+    ) -> impl Iterator<Item = (&'s Profile, SpotSet)> {
+        let open = state.layout().unwrap_or_default().open;
+        let both = state.geometry.as_deref().zip(self.mig);
+        (both.into_iter())
+            .flat_map(|(geometry, mig)| geometry.candidates(mig))
+            .map(move |(profile, spots)| (profile, spots & open))
+            // The pod's own instances are not in the layout yet, but their compute is booked.
+            .filter(|(profile, spots)| {
+                !spots.is_empty() && profile.room().compute <= state.free.compute
+            })
+    }
+
+    /// The mode that it needs `state` in, which is one of its `gpus`.
+    pub fn mode(&self, gpus: GpuSet, state: &GpuState) -> Mode {
+        match (&self.audience, self.company) {
+            (_, Company::Mig) => Mode::Mig(state.layout().unwrap_or_default()),
+            (Some(audience), _) => Mode::Mps {
+                audience: audience.clone(),
+                gpus,
+                count: gpus.len(),
+            },
+            (None, Company::TimeSliced(interval)) => Mode::TimeSliced(interval),
+            (None, Company::Managed(interval)) => Mode::Managed(interval),
+            (None, _) => Mode::Whole,
+        }
+    }
+
+    /// Whether it would need a new MPS daemon on `state`.
+    pub fn starts_daemon(&self, state: &GpuState) -> bool {
+        self.spec.mps().is_some() && (self.mig.is_some() || state.is_idle())
+    }
+
+    /// Whether the request sets a memory limit for some GPU in particular.
+    pub fn has_own_limits(&self) -> bool {
+        self.spec.mps().is_some_and(|mps| {
+            !mps.memory_limit_by_index.is_empty() || !mps.memory_limit_by_uuid.is_empty()
+        })
+    }
+
+    fn joins(&self, mode: &Mode, wanted: usize) -> Result<(), FilterReason> {
+        match (mode, &self.spec.config.strategy) {
+            (Mode::Whole, _) => Err(FilterReason::InUse),
+            (Mode::Mig(_), _) if self.mig.is_some() => Ok(()),
+            _ if self.mig.is_some() => Err(FilterReason::OtherMode),
+            (
+                Mode::TimeSliced(current) | Mode::Managed(current),
+                Strategy::TimeSlicing(interval),
+            ) if current == interval => {
+                let is_managed = matches!(mode, Mode::Managed(_));
+                ensure(
+                    is_managed == self.spec.config.paging.is_some(),
+                    FilterReason::OtherMemory,
+                )
+            }
+            (
+                Mode::Mps {
+                    audience, count, ..
+                },
+                Strategy::Mps(_),
+            ) => ensure(
+                *count == wanted && Some(audience) == self.audience.as_ref(),
+                FilterReason::OtherDaemon,
+            ),
+            _ => Err(FilterReason::OtherMode),
+        }
+    }
+}
