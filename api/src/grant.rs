@@ -2,13 +2,13 @@
 //!
 //! Grants are stored in ledgers, claims and checkpoints, so every later release must read them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, ClaimUid, GpuUuid, Interval, MigPlacement, Percent};
+use crate::{Bytes, ClaimUid, GpuUuid, MigPlacement, Mode, Percent, Sharing};
 
 /// What one claim holds on a node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -101,14 +101,6 @@ pub struct ManagedBooking {
     pub quantum_seconds: u32,
 }
 
-/// How processes take turns on the request's GPUs.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub enum Sharing {
-    TimeSlicing { interval: Interval },
-    Mps(MpsClient),
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct MpsClient {
@@ -121,13 +113,6 @@ pub struct MpsClient {
     /// Its pod states no user, so its processes may have any that the daemon admits.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub any_user: bool,
-}
-
-impl Sharing {
-    /// Whether it changes its GPUs' time slice.
-    pub fn sets_interval(&self) -> bool {
-        matches!(self, Self::TimeSlicing { interval } if *interval != Interval::Default)
-    }
 }
 
 /// Whom an MPS daemon serves. Its clients share each other's faults.
@@ -143,19 +128,6 @@ pub struct Audience {
     /// The daemon is root's, and its claims forbid it to admit others.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub root_only: bool,
-}
-
-/// The state that a request needs its GPUs in. Requests share a GPU only if their modes are equal.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Mode {
-    Whole,
-    TimeSliced(Interval),
-    Managed(Interval),
-    Mig,
-    Mps {
-        audience: Audience,
-        gpus: BTreeSet<GpuUuid>,
-    },
 }
 
 /// The request in a name that is `request` or `request/alternative`.
@@ -189,16 +161,22 @@ impl GrantedRequest {
         is_time_sliced && !self.whole && !self.is_mig() && !self.admin && !self.sets_managed_memory
     }
 
+    /// The mode that the request needs its GPUs in.
     pub fn mode(&self) -> Mode {
+        self.mode_with(|client| (client.audience.clone(), self.gpus.keys().cloned().collect()))
+    }
+
+    /// [`Self::mode`], for a caller that identifies MPS daemons in its own way.
+    pub fn mode_with<Mps, Mig: Default>(
+        &self,
+        daemon: impl FnOnce(&MpsClient) -> Mps,
+    ) -> Mode<Mps, Mig> {
         match &self.sharing {
             _ if self.whole => Mode::Whole,
-            _ if self.is_mig() => Mode::Mig,
+            _ if self.is_mig() => Mode::Mig(Mig::default()),
             Sharing::TimeSlicing { interval } if self.is_managed() => Mode::Managed(*interval),
             Sharing::TimeSlicing { interval } => Mode::TimeSliced(*interval),
-            Sharing::Mps(client) => Mode::Mps {
-                audience: client.audience.clone(),
-                gpus: self.gpus.keys().cloned().collect(),
-            },
+            Sharing::Mps(client) => Mode::Mps(daemon(client)),
         }
     }
 }

@@ -28,6 +28,7 @@ mod mig_settings;
 mod quantity;
 mod resolved_config;
 mod restrictions;
+mod sharing;
 mod taint;
 mod units;
 mod upgrade;
@@ -54,8 +55,8 @@ pub use check::{Check, Outcome};
 pub use cluster_config::{AliquotConfig, ClusterDefaults};
 pub use config::{GpuConfig, Interval, InvalidConfig, Policies, Policy, Scope};
 pub use grant::{
-    Audience, Booking, ClaimRef, Grant, GrantedRequest, ManagedBooking, Mode, MpsClient, Sharing,
-    names_request, request_of,
+    Audience, Booking, ClaimRef, Grant, GrantedRequest, ManagedBooking, MpsClient, names_request,
+    request_of,
 };
 #[cfg(feature = "crd")]
 pub use guarded::Guarded;
@@ -67,11 +68,12 @@ pub use managed::{ManagedMemory, Paging, Ratio};
 pub use mig::{Mig, MigMode, MigPlacement, MigProfile};
 pub use mig_settings::{MigSettings, ProfileName};
 pub use quantity::{InvalidQuantity, Quantity};
-pub use resolved_config::{MpsSettings, ResolvedConfig, Share, Strategy};
+pub use resolved_config::{MpsSettings, ResolvedConfig, Share};
 pub use restrictions::{
     CORDONED_ANNOTATION, Cordon, GpuName, InvalidRestriction, RESERVED_ANNOTATION, Reservations,
     Restrictions, STRATEGIES_ANNOTATION, Strategies,
 };
+pub use sharing::{Mode, Sharing, Strategy};
 pub use taint::{CelSelector, Taint, TaintRule, TaintSelector, Toleration};
 pub use units::{Bytes, InvalidValue, Memory, Percent};
 pub use upgrade::{DEVICE_PLUGIN_LABEL, SKIP_PLUGIN_VALIDATION, Upgrade};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    Bytes, GpuUuid, Interval, Memory, MigSettings, Paging, Percent, Policies, Ratio, Scope,
+    Bytes, GpuUuid, Memory, MigSettings, Paging, Percent, Policies, Ratio, Scope, Sharing,
 };
 
 /// A context cannot page, so a share with managed memory keeps this much real memory for it.
@@ -15,7 +15,7 @@ pub struct ResolvedConfig {
     /// With neither this nor `mig`, it is the whole GPU.
     pub share: Option<Share>,
     pub mig: Option<MigSettings>,
-    pub strategy: Strategy,
+    pub sharing: Sharing<MpsSettings>,
     pub placement: Policies,
     /// `Some` with managed memory.
     pub paging: Option<Paging>,
@@ -51,12 +51,6 @@ impl Share {
         };
         real.max(size.min(LEAST_REAL_MEMORY))
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Strategy {
-    TimeSlicing(Interval),
-    Mps(MpsSettings),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

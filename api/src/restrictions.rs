@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Bytes, Gpu, InvalidValue, Memory};
+use crate::{Bytes, Gpu, InvalidValue, Memory, Strategy};
 
 /// The GPUs that take no new claims: UUIDs or indexes, separated by commas.
 pub const CORDONED_ANNOTATION: &str = "aliquot.dev/cordoned-gpus";
@@ -194,38 +194,32 @@ impl FromStr for Reservations {
     }
 }
 
-/// A set of the ways to hand a GPU out: the value of [`STRATEGIES_ANNOTATION`].
+/// A set of [`Strategy`] values, such as those that [`STRATEGIES_ANNOTATION`] allows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Strategies(u8);
 
 impl Strategies {
-    pub const WHOLE: Self = Self(1);
-    pub const TIME_SLICING: Self = Self(2);
-    pub const MPS: Self = Self(4);
-    pub const MIG: Self = Self(8);
-
-    const NAMES: [(Self, &str); 4] = [
-        (Self::WHOLE, "Whole"),
-        (Self::TIME_SLICING, "TimeSlicing"),
-        (Self::MPS, "MPS"),
-        (Self::MIG, "MIG"),
-    ];
-
     #[must_use]
-    pub fn and(self, other: Self) -> Self {
-        Self(self.0 | other.0)
+    pub fn with(self, strategy: Strategy) -> Self {
+        Self(self.0 | Self::from(strategy).0)
     }
 
     #[inline]
     pub fn include(self, other: Self) -> bool {
-        self.and(other) == self
+        self.0 | other.0 == self.0
     }
 }
 
-/// All of them.
+impl From<Strategy> for Strategies {
+    fn from(strategy: Strategy) -> Self {
+        Self(1 << strategy as u8)
+    }
+}
+
+/// The default allows every strategy.
 impl Default for Strategies {
     fn default() -> Self {
-        (Self::WHOLE.and(Self::TIME_SLICING)).and(Self::MPS.and(Self::MIG))
+        Strategy::ALL.into_iter().fold(Self(0), Self::with)
     }
 }
 
@@ -235,20 +229,23 @@ impl FromStr for Strategies {
     fn from_str(list: &str) -> Result<Self, InvalidValue> {
         let named = words(list).map(|word| {
             let plain = word.replace(['-', '_'], "");
-            let mut names = Self::NAMES.into_iter();
-            let found = names.find(|(_, name)| name.eq_ignore_ascii_case(&plain));
+            let found =
+                (Strategy::ALL.into_iter()).find(|it| it.name().eq_ignore_ascii_case(&plain));
             let unknown = || InvalidValue::new(word, format!("is not one of {}", Self::default()));
-            found.map(|(strategy, _)| strategy).ok_or_else(unknown)
+            found.ok_or_else(unknown)
         });
         let named: Vec<_> = named.collect::<Result<_, _>>()?;
-        Ok(named.into_iter().reduce(Self::and).unwrap_or_default())
+        Ok(match named.is_empty() {
+            true => Self::default(),
+            false => named.into_iter().fold(Self(0), Self::with),
+        })
     }
 }
 
 impl fmt::Display for Strategies {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let included = Self::NAMES.iter().filter(|(one, _)| self.include(*one));
-        let names: Vec<_> = included.map(|(_, name)| *name).collect();
+        let included = (Strategy::ALL.into_iter()).filter(|it| self.include((*it).into()));
+        let names: Vec<_> = included.map(Strategy::name).collect();
         f.write_str(&names.join(", "))
     }
 }
@@ -310,7 +307,7 @@ mod tests {
     fn strategies_are_read_in_any_spelling() {
         let allowed = |list| annotated(STRATEGIES_ANNOTATION, list).unwrap().strategies;
         assert_eq!(allowed("mig; time-slicing").to_string(), "TimeSlicing, MIG");
-        assert_eq!(allowed(r#"["MPS"]"#), Strategies::MPS);
+        assert_eq!(allowed(r#"["MPS"]"#), Strategy::Mps.into());
         assert_eq!(allowed(" "), Strategies::default());
     }
 

@@ -2,7 +2,8 @@
 
 use serde_json::{Map, Value};
 
-use super::{GpuConfig, Interval, InvalidConfig, MpsConfig, StrategyName};
+use super::{GpuConfig, Interval, InvalidConfig, MpsConfig};
+use crate::Strategy;
 
 impl GpuConfig {
     /// This config, with each field that `later` sets taken from there. Their selectors add up.
@@ -69,7 +70,7 @@ impl GpuConfig {
             return None;
         }
         let is_share = class.mig.is_none();
-        let is_time_sliced = is_share && self.strategy() == StrategyName::TimeSlicing;
+        let is_time_sliced = is_share && self.strategy() == Strategy::TimeSlicing;
         // A class that has settings for MPS expects it, even if it does not say so.
         let expects_mps = (class.sharing.as_ref()).is_some_and(|it| it.mps_config.is_some());
         let differences = [
@@ -92,9 +93,11 @@ impl GpuConfig {
         (differences.into_iter()).find_map(|(field, differs)| differs.then_some(field))
     }
 
-    pub(super) fn strategy(&self) -> StrategyName {
+    pub(super) fn strategy(&self) -> Strategy {
         let sharing = self.sharing.as_ref();
-        sharing.and_then(|it| it.strategy).unwrap_or_default()
+        sharing
+            .and_then(|it| it.strategy)
+            .unwrap_or(Strategy::TimeSlicing)
     }
 
     pub(super) fn interval(&self) -> Interval {

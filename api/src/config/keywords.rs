@@ -42,14 +42,6 @@ macro_rules! keywords {
 }
 
 keywords! {
-    pub(super) enum StrategyName {
-        #[default]
-        TimeSlicing = "TimeSlicing",
-        Mps = "MPS",
-    }
-}
-
-keywords! {
     /// The length of a GPU's time slice.
     #[derive(JsonSchema)]
     pub enum Interval {

@@ -8,13 +8,14 @@ mod resolve;
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
 use self::alternatives::DeviceSelector;
-use self::keywords::StrategyName;
+
 pub use self::keywords::{Interval, Policy, Scope};
-use crate::{API_VERSION, Bytes, Memory, Percent, ProfileName};
+use crate::{API_VERSION, Bytes, InvalidValue, Memory, Percent, ProfileName, Strategy};
 
 const HEADER: [(&str, &str); 2] = [("apiVersion", API_VERSION), ("kind", "GpuConfig")];
 
@@ -71,9 +72,23 @@ pub struct Policies {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 #[serde(expecting = "a map, such as {strategy: MPS}")]
 struct SharingConfig {
-    strategy: Option<StrategyName>,
+    #[serde(deserialize_with = "time_slicing_or_mps")]
+    strategy: Option<Strategy>,
     time_slicing_config: Option<TimeSlicingConfig>,
     mps_config: Option<MpsConfig>,
+}
+
+/// Reads `sharing.strategy`, in any letter case. A config chooses `Whole` and `MIG` by other fields.
+fn time_slicing_or_mps<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Strategy>, D::Error> {
+    let text = match Value::deserialize(from)? {
+        Value::Null => return Ok(None),
+        Value::String(text) => text.trim().to_owned(),
+        other => other.to_string(),
+    };
+    let mut allowed = [Strategy::TimeSlicing, Strategy::Mps].into_iter();
+    let found = allowed.find(|it| it.name().eq_ignore_ascii_case(&text));
+    let unknown = || Error::custom(InvalidValue::new(&text, "is not one of TimeSlicing, MPS"));
+    found.map(Some).ok_or_else(unknown)
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

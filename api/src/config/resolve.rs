@@ -1,10 +1,10 @@
 //! From a combined [`GpuConfig`] to the [`ResolvedConfig`] that it makes: defaults filled in, and the rules
 //! that span several fields checked.
 
-use super::{GpuConfig, Interval, InvalidConfig, MpsConfig, StrategyName};
+use super::{GpuConfig, Interval, InvalidConfig, MpsConfig};
 use crate::{
     Bytes, GpuUuid, ManagedMemory, Memory, MigSettings, MpsSettings, Paging, Ratio, ResolvedConfig,
-    Share, Strategy,
+    Share, Sharing, Strategy,
 };
 
 impl GpuConfig {
@@ -17,7 +17,7 @@ impl GpuConfig {
         let mig = self.resolve_mig(count)?;
         let memory = (self.memory.or(self.compute.map(Memory::from))).filter(|_| mig.is_none());
         let sharing = self.sharing.clone().unwrap_or_default();
-        let is_mps = self.strategy() == StrategyName::Mps;
+        let is_mps = self.strategy() == Strategy::Mps;
         if is_mps && self.managed_memory == Some(true) {
             return Err(InvalidConfig::field(
                 "managedMemory",
@@ -36,26 +36,28 @@ impl GpuConfig {
             ratio: paging.map_or(Ratio::ONE, |paging| paging.ratio),
         });
 
-        let strategy = match self.strategy() {
-            StrategyName::TimeSlicing if sharing.mps_config.is_some() => {
+        let sharing = match is_mps {
+            false if sharing.mps_config.is_some() => {
                 let problem = "needs sharing.strategy: MPS";
                 return Err(InvalidConfig::field("sharing.mpsConfig", problem));
             }
-            StrategyName::Mps if sharing.time_slicing_config.is_some() => {
+            true if sharing.time_slicing_config.is_some() => {
                 let problem = "needs sharing.strategy: TimeSlicing";
                 return Err(InvalidConfig::field("sharing.timeSlicingConfig", problem));
             }
-            StrategyName::TimeSlicing => Strategy::TimeSlicing(self.interval()),
-            StrategyName::Mps => {
+            false => Sharing::TimeSlicing {
+                interval: self.interval(),
+            },
+            true => {
                 let config = sharing.mps_config.unwrap_or_default();
-                Strategy::Mps(resolve_mps(config, share, count)?)
+                Sharing::Mps(resolve_mps(config, share, count)?)
             }
         };
         let placement = self.placement.unwrap_or_default();
         Ok(ResolvedConfig {
             share,
             mig,
-            strategy,
+            sharing,
             placement,
             paging,
             sets_managed_memory: self.managed_memory.is_some(),
@@ -79,7 +81,7 @@ impl GpuConfig {
                 "cannot be set with mig, since no other claim can use an instance's memory",
             ));
         }
-        if self.strategy() == StrategyName::Mps && count > 1 {
+        if self.strategy() == Strategy::Mps && count > 1 {
             return Err(InvalidConfig::field(
                 "sharing.strategy",
                 "MPS with mig needs a count of 1, since its daemon serves one MIG instance",
@@ -176,7 +178,9 @@ mod tests {
         let whole = ResolvedConfig {
             share: None,
             mig: None,
-            strategy: Strategy::TimeSlicing(Interval::Default),
+            sharing: Sharing::TimeSlicing {
+                interval: Interval::Default,
+            },
             placement: Policies::default(),
             paging: None,
             sets_managed_memory: false,
@@ -224,7 +228,7 @@ mod tests {
     fn a_uuid_beats_an_index_which_beats_the_default() {
         let config = mps("defaultPinnedDeviceMemoryLimit: 1Gi, \
              defaultPerDevicePinnedMemoryLimit: {'1': 2Gi, gpu-AB: 3Gi}");
-        let Strategy::Mps(settings) = resolve(&config, 2).unwrap().strategy else {
+        let Sharing::Mps(settings) = resolve(&config, 2).unwrap().sharing else {
             panic!("not MPS");
         };
         let limit = |index, uuid: &str| settings.memory_limit_on(index, &GpuUuid::new(uuid));

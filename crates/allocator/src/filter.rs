@@ -3,35 +3,29 @@
 use std::sync::Arc;
 
 use aliquot_api::{
-    Audience, Booking, ClaimRef, Interval, ManagedBooking, MigSettings, Percent, Strategies,
-    Strategy,
+    Audience, Booking, ClaimRef, Interval, ManagedBooking, MigSettings, Percent, Sharing,
+    Strategies, Strategy,
 };
 
 use crate::Subrequest;
 use crate::filter_reason::{FilterReason, ensure};
 use crate::fingerprint::fingerprint;
 use crate::gpu_set::GpuSet;
-use crate::gpu_state::{Amount, GpuKind, GpuState, Mode};
+use crate::gpu_state::{Amount, Daemon, GpuKind, GpuState, Mode};
 use crate::mig::{Profile, SpotSet};
 
 /// An MPS server takes no more clients than this. It is the default without MPS too.
 const MOST_REQUESTS: u32 = 48;
 
-/// Equal for requests that could share a GPU. Only policies use it, so a collision does no harm.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Company {
-    Alone,
-    TimeSliced(Interval),
-    Managed(Interval),
-    Mps(u64),
-    Mig,
-}
+/// A request's mode before it has GPUs, with a hash in place of its MPS daemon. Requests that could
+/// share a GPU have equal keys. Only policies compare them, so a collision does no harm.
+pub(crate) type ModeKey = aliquot_api::Mode<u64>;
 
 /// A request, ready to be tried on many GPUs.
 pub(crate) struct GpuFilter<'a> {
     pub claim: &'a ClaimRef,
     pub spec: &'a Subrequest,
-    pub company: Company,
+    pub mode_key: ModeKey,
     pub mig: Option<&'a MigSettings>,
     /// Those that its node must allow.
     strategies: Strategies,
@@ -47,32 +41,25 @@ impl<'a> GpuFilter<'a> {
             .filter(|_| subrequest.config.share.is_some());
         let audience = mps.map(|settings| Arc::new(subrequest.audience(claim, settings)));
         let mig = subrequest.config.mig.as_ref().filter(|_| !subrequest.admin);
-        let company = match (&audience, &subrequest.config.strategy) {
-            _ if mig.is_some() => Company::Mig,
-            (Some(audience), _) => Company::Mps(fingerprint((audience, subrequest.count))),
-            (None, Strategy::TimeSlicing(interval)) if subrequest.config.share.is_some() => {
+        let mode_key = match (&audience, &subrequest.config.sharing) {
+            _ if mig.is_some() => ModeKey::Mig(()),
+            (Some(audience), _) => ModeKey::Mps(fingerprint((audience, subrequest.count))),
+            (None, Sharing::TimeSlicing { interval }) if subrequest.config.share.is_some() => {
                 match subrequest.config.paging {
-                    Some(_) => Company::Managed(*interval),
-                    None => Company::TimeSliced(*interval),
+                    Some(_) => ModeKey::Managed(*interval),
+                    None => ModeKey::TimeSliced(*interval),
                 }
             }
-            (None, _) => Company::Alone,
+            (None, _) => ModeKey::Whole,
         };
-        let strategy = match company {
-            Company::Alone => Strategies::WHOLE,
-            Company::TimeSliced(_) | Company::Managed(_) => Strategies::TIME_SLICING,
-            Company::Mps(_) => Strategies::MPS,
-            Company::Mig => Strategies::MIG,
-        };
+        let strategies = Strategies::from(mode_key.strategy());
         let most = subrequest.most_claims.unwrap_or(MOST_REQUESTS);
         Self {
             claim,
             spec: subrequest,
-            company,
+            mode_key,
             mig,
-            strategies: subrequest
-                .mps()
-                .map_or(strategy, |_| strategy.and(Strategies::MPS)),
+            strategies: (subrequest.mps()).map_or(strategies, |_| strategies.with(Strategy::Mps)),
             most_requests: subrequest.mps().map_or(most, |_| most.min(MOST_REQUESTS)),
             audience,
         }
@@ -99,7 +86,7 @@ impl<'a> GpuFilter<'a> {
                 FilterReason::NoMultiUser,
             )?;
         }
-        if let Strategy::TimeSlicing(interval) = self.spec.config.strategy {
+        if let Sharing::TimeSlicing { interval } = self.spec.config.sharing {
             ensure(
                 kind.can_set_interval || interval == Interval::Default,
                 FilterReason::NoInterval,
@@ -211,15 +198,15 @@ impl<'a> GpuFilter<'a> {
 
     /// The mode that it needs `state` in, which is one of its `gpus`.
     pub fn mode(&self, gpus: GpuSet, state: &GpuState) -> Mode {
-        match (&self.audience, self.company) {
-            (_, Company::Mig) => Mode::Mig(state.layout().unwrap_or_default()),
-            (Some(audience), _) => Mode::Mps {
+        match (&self.audience, self.mode_key) {
+            (_, ModeKey::Mig(())) => Mode::Mig(state.layout().unwrap_or_default()),
+            (Some(audience), _) => Mode::Mps(Daemon {
                 audience: audience.clone(),
                 gpus,
                 count: gpus.len(),
-            },
-            (None, Company::TimeSliced(interval)) => Mode::TimeSliced(interval),
-            (None, Company::Managed(interval)) => Mode::Managed(interval),
+            }),
+            (None, ModeKey::TimeSliced(interval)) => Mode::TimeSliced(interval),
+            (None, ModeKey::Managed(interval)) => Mode::Managed(interval),
             (None, _) => Mode::Whole,
         }
     }
@@ -237,13 +224,13 @@ impl<'a> GpuFilter<'a> {
     }
 
     fn joins(&self, mode: &Mode, wanted: usize) -> Result<(), FilterReason> {
-        match (mode, &self.spec.config.strategy) {
+        match (mode, &self.spec.config.sharing) {
             (Mode::Whole, _) => Err(FilterReason::InUse),
             (Mode::Mig(_), _) if self.mig.is_some() => Ok(()),
             _ if self.mig.is_some() => Err(FilterReason::OtherMode),
             (
                 Mode::TimeSliced(current) | Mode::Managed(current),
-                Strategy::TimeSlicing(interval),
+                Sharing::TimeSlicing { interval },
             ) if current == interval => {
                 let is_managed = matches!(mode, Mode::Managed(_));
                 ensure(
@@ -251,13 +238,8 @@ impl<'a> GpuFilter<'a> {
                     FilterReason::OtherMemory,
                 )
             }
-            (
-                Mode::Mps {
-                    audience, count, ..
-                },
-                Strategy::Mps(_),
-            ) => ensure(
-                *count == wanted && Some(audience) == self.audience.as_ref(),
+            (Mode::Mps(daemon), Sharing::Mps(_)) => ensure(
+                daemon.count == wanted && Some(&daemon.audience) == self.audience.as_ref(),
                 FilterReason::OtherDaemon,
             ),
             _ => Err(FilterReason::OtherMode),

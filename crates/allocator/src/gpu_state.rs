@@ -4,8 +4,7 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use aliquot_api::{
-    Audience, Booking, Bytes, Driver, Gpu, Interval, MigMode, MigPlacement, Percent, Share,
-    Strategies,
+    Audience, Booking, Bytes, Driver, Gpu, MigMode, MigPlacement, Percent, Share, Strategies,
 };
 
 use crate::filter_reason::FilterReason;
@@ -59,19 +58,16 @@ pub(crate) struct Amount {
     pub compute: u32,
 }
 
-/// [`aliquot_api::Mode`], in a form that is cheap to copy and compare.
+/// A GPU's mode, in a form that is cheap to copy and compare.
+pub(crate) type Mode = aliquot_api::Mode<Daemon, Layout>;
+
+/// What tells one MPS daemon from another.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Mode {
-    Whole,
-    TimeSliced(Interval),
-    Managed(Interval),
-    Mig(Layout),
-    Mps {
-        audience: Arc<Audience>,
-        gpus: GpuSet,
-        /// More than `gpus` has, if one of the daemon's GPUs has left the inventory.
-        count: usize,
-    },
+pub(crate) struct Daemon {
+    pub audience: Arc<Audience>,
+    pub gpus: GpuSet,
+    /// How many GPUs it serves. That is more than `gpus` has if one has left the inventory.
+    pub count: usize,
 }
 
 /// The two fields that nearly always tell cards apart, since this is hashed for every GPU judged.

@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use aliquot_api::{
     Bytes, Driver, Gpu, GpuUuid, GrantedRequest, InvalidRestriction, Inventory, MigPlacement,
-    MigProfile, Restrictions, Sharing, Taint,
+    MigProfile, Restrictions, Taint,
 };
 
 use crate::CompiledRule;
 use crate::filter_reason::FilterReason;
 use crate::fingerprint::fingerprint;
 use crate::gpu_set::GpuSet;
-use crate::gpu_state::{Amount, GpuKind, GpuState, Mode};
-use crate::mig::{Geometry, Layout};
+use crate::gpu_state::{Amount, Daemon, GpuKind, GpuState, Mode};
+use crate::mig::Geometry;
 
 /// A node's GPUs, and what is booked on each.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -231,17 +231,11 @@ impl Node {
     }
 
     fn mode_of(&self, request: &GrantedRequest) -> Mode {
-        match &request.sharing {
-            _ if request.whole => Mode::Whole,
-            _ if request.is_mig() => Mode::Mig(Layout::default()),
-            Sharing::TimeSlicing { interval } if request.is_managed() => Mode::Managed(*interval),
-            Sharing::TimeSlicing { interval } => Mode::TimeSliced(*interval),
-            Sharing::Mps(client) => Mode::Mps {
-                audience: Arc::new(client.audience.clone()),
-                gpus: self.set_of(request.gpus.keys()),
-                count: request.gpus.len(),
-            },
-        }
+        request.mode_with(|client| Daemon {
+            audience: Arc::new(client.audience.clone()),
+            gpus: self.set_of(request.gpus.keys()),
+            count: request.gpus.len(),
+        })
     }
 
     fn check(&self, request: &GrantedRequest) -> Result<(), Conflict> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use aliquot_api::{
     Allowance, Attribute, Audience, Bytes, ClaimRef, GpuConfig, GpuUuid, InvalidConfig,
     ManagedMemory, Memory, MpsClient, MpsSettings, Percent, Policy, ResolvedConfig, Scope, Sharing,
-    Strategy, Toleration, names_request,
+    Toleration, names_request,
 };
 use aliquot_selector::Selector;
 
@@ -146,8 +146,8 @@ impl Constraint {
 
 impl Subrequest {
     pub(crate) fn mps(&self) -> Option<&MpsSettings> {
-        match &self.config.strategy {
-            Strategy::Mps(settings) if !self.admin => Some(settings),
+        match &self.config.sharing {
+            Sharing::Mps(settings) if !self.admin => Some(settings),
             _ => None,
         }
     }
@@ -176,8 +176,8 @@ impl Subrequest {
     /// How it would share any GPUs that it got.
     pub(crate) fn sharing(&self, claim: &ClaimRef) -> Sharing {
         let Some(settings) = self.mps() else {
-            let interval = match self.config.strategy {
-                Strategy::TimeSlicing(interval) if !self.admin => interval,
+            let interval = match self.config.sharing {
+                Sharing::TimeSlicing { interval } if !self.admin => interval,
                 _ => Default::default(),
             };
             return Sharing::TimeSlicing { interval };

@@ -73,8 +73,8 @@ fn on_a_node(request: &RequestData<'_>, offer: Offer, open: &[(GpuState, GpuSet)
     // Each GPU's daemon, if it has one, and the times that the request fits on it.
     let mut times: Vec<(Option<GpuSet>, usize)> = Vec::new();
     for (state, alike) in open.iter().filter(|(_, alike)| !(*alike & gpus).is_empty()) {
-        let daemon = match state.mode {
-            Some(Mode::Mps { gpus, .. }) => Some(gpus),
+        let daemon = match &state.mode {
+            Some(Mode::Mps(daemon)) => Some(daemon.gpus),
             _ => None,
         };
         let each = (daemon, on_a_gpu(request, state.clone(), count));
@@ -120,11 +120,11 @@ fn on_a_gpu(request: &RequestData<'_>, state: GpuState, count: usize) -> usize {
                 *layout = best.fold(*layout, |layout, spot| geometry.take(layout, spot));
             }
             GpuState {
-                mode: Some(Mode::Mps { count: size, .. }),
+                mode: Some(Mode::Mps(daemon)),
                 ..
-            } if filter.spec.shares_its_daemon() => *size = count,
+            } if filter.spec.shares_its_daemon() => daemon.count = count,
             GpuState {
-                mode: Some(Mode::Mps { .. }),
+                mode: Some(Mode::Mps(_)),
                 ..
             } => break,
             _ => {}

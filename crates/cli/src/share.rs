@@ -5,8 +5,9 @@ use serde::Serialize;
 
 use crate::output::{or_dash, size};
 
+/// What the commands print for a [`Mode`], without its settings, or for admin access, which has none.
 #[derive(Clone, Copy, PartialEq, Serialize)]
-pub enum Kind {
+pub enum ModeLabel {
     Whole,
     TimeSlicing,
     #[serde(rename = "MPS")]
@@ -18,7 +19,7 @@ pub enum Kind {
     Admin,
 }
 
-impl Kind {
+impl ModeLabel {
     pub fn word(self) -> &'static str {
         match self {
             Self::Whole => "whole",
@@ -35,7 +36,7 @@ impl Kind {
 #[serde(rename_all = "camelCase")]
 pub struct Share {
     pub request: String,
-    pub mode: Kind,
+    pub mode: ModeLabel,
     /// Real memory.
     pub memory_bytes: u64,
     /// All that it may allocate, if its memory pages.
@@ -48,12 +49,12 @@ impl Share {
     pub fn new(request: &GrantedRequest, booking: &Booking) -> Self {
         let (memory, compute) = (booking.memory, booking.compute);
         let (mode, memory, compute) = match request.mode() {
-            _ if request.admin => (Kind::Admin, Bytes::ZERO, None),
-            Mode::Whole => (Kind::Whole, memory, Some(Percent::ALL)),
-            Mode::TimeSliced(_) => (Kind::TimeSlicing, memory, compute),
-            Mode::Mps { .. } => (Kind::Mps, memory, compute),
-            Mode::Mig => (Kind::Mig, memory, compute),
-            Mode::Managed(_) => (Kind::Managed, memory, compute),
+            _ if request.admin => (ModeLabel::Admin, Bytes::ZERO, None),
+            Mode::Whole => (ModeLabel::Whole, memory, Some(Percent::ALL)),
+            Mode::TimeSliced(_) => (ModeLabel::TimeSlicing, memory, compute),
+            Mode::Mps(_) => (ModeLabel::Mps, memory, compute),
+            Mode::Mig(()) => (ModeLabel::Mig, memory, compute),
+            Mode::Managed(_) => (ModeLabel::Managed, memory, compute),
         };
         Self {
             request: request.name.clone(),

@@ -1,8 +1,8 @@
 //! What a pod's annotations say of all its GPUs.
 
+use aliquot_api::Strategy;
 use serde_json::{Map, Value, json};
 
-use crate::booking::Strategy;
 use crate::cel::{any_model, any_uuid};
 use crate::pod::text;
 use crate::{Dialect, Refusal};

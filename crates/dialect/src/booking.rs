@@ -6,8 +6,7 @@
 
 use std::cmp::Reverse;
 
-use aliquot_api::{Bytes, Memory, Percent};
-use serde::{Deserialize, Serialize};
+use aliquot_api::{Bytes, Memory, Percent, Strategy};
 use serde_json::Value;
 
 use crate::gpu_request::GpuRequest;
@@ -22,25 +21,16 @@ pub struct Container<'a> {
     pub has_other_claims: bool,
 }
 
-/// How the pod's shares are cut from their GPUs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Strategy {
-    TimeSlicing,
-    #[serde(rename = "MPS")]
-    Mps,
-    #[serde(rename = "MIG")]
-    Mig,
-}
-
-impl Strategy {
-    /// MPS or MIG, if the GpuConfig that has each `field` chooses one. MPS's rules suit both.
-    pub fn of<'a>(field: impl Fn(&'static str) -> Option<&'a Value>) -> Option<Self> {
-        let strategy = field("sharing").map(|sharing| text(&sharing["strategy"]));
-        if strategy.is_some_and(|name| name.eq_ignore_ascii_case("MPS")) {
-            return Some(Self::Mps);
-        }
-        field("mig").filter(|mig| !mig.is_null()).map(|_| Self::Mig)
+/// MPS or MIG, if the GpuConfig whose fields `field` looks up chooses one. For MPS inside a MIG
+/// instance this is MPS, whose rules for sharing a booking are safe for both.
+pub fn strategy_of<'a>(field: impl Fn(&'static str) -> Option<&'a Value>) -> Option<Strategy> {
+    let strategy = field("sharing").map(|sharing| text(&sharing["strategy"]));
+    if strategy.is_some_and(|name| name.eq_ignore_ascii_case("MPS")) {
+        return Some(Strategy::Mps);
     }
+    field("mig")
+        .filter(|mig| !mig.is_null())
+        .map(|_| Strategy::Mig)
 }
 
 /// One of the things that a container asks for.
@@ -267,7 +257,7 @@ impl<'a> Booking<'a> {
         match self.strategy {
             Strategy::TimeSlicing if self.is_concurrent() => self.has_room(),
             _ if self.is_concurrent() => false,
-            Strategy::TimeSlicing => true,
+            Strategy::TimeSlicing | Strategy::Whole => true,
             Strategy::Mps if shares == 0 && !self.is_always_mps() => true,
             Strategy::Mps => self.suits_one_daemon(is_mixed),
             Strategy::Mig => !is_mixed || self.capacity().is_all(),

@@ -5,12 +5,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use aliquot_api::{GpuConfig, Quantity};
+use aliquot_api::{GpuConfig, Quantity, Strategy};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::admitted::{names_claim, record};
-use crate::booking::Strategy;
+use crate::booking::strategy_of;
 use crate::pod::{self, text};
 use crate::{Counts, Dialect, Dialects, SHORT_FORM};
 
@@ -40,7 +40,7 @@ impl Class {
         ];
         Self {
             name: name.into(),
-            strategy: Strategy::of(|name| fields.get(name)).unwrap_or(Strategy::TimeSlicing),
+            strategy: strategy_of(|name| fields.get(name)).unwrap_or(Strategy::TimeSlicing),
             sets_size: sizes.iter().any(|size| !size.is_null()),
         }
     }

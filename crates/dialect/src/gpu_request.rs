@@ -1,9 +1,9 @@
 //! What one container's limits ask for, in no dialect's words any more.
 
-use aliquot_api::{Bytes, Memory, Percent, Quantity};
+use aliquot_api::{Bytes, Memory, Percent, Quantity, Strategy};
 use serde_json::{Map, Value, json};
 
-use crate::booking::Strategy;
+use crate::booking::strategy_of;
 use crate::classes::Class;
 use crate::data::{Dialect, Winner};
 use crate::pod::text;
@@ -39,7 +39,7 @@ impl GpuRequest {
     /// MPS or MIG, if its own config or its class chooses one.
     pub fn strategy(&self) -> Option<Strategy> {
         let of_class = self.class.as_ref().map(|class| class.strategy);
-        let all = [Strategy::of(|name| self.config.get(name)), of_class];
+        let all = [strategy_of(|name| self.config.get(name)), of_class];
         let mut chosen = [Strategy::Mps, Strategy::Mig].into_iter();
         chosen.find(|strategy| all.contains(&Some(*strategy)))
     }

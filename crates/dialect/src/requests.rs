@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use aliquot_api::{
-    Attribute, Bytes, DRIVER, GpuConfig, MAX_DEVICES, ManagedMemory, Memory, Percent,
+    Attribute, Bytes, DRIVER, GpuConfig, MAX_DEVICES, ManagedMemory, Memory, Percent, Strategy,
 };
 use serde_json::{Value, json};
 
 use crate::Refusal;
 use crate::annotations::PodConfig;
-use crate::booking::{Booking, Capacity, Container, Holder, Strategy, book};
+use crate::booking::{Booking, Capacity, Container, Holder, book};
 use crate::gpu_request::GpuRequest;
 
 /// The variable by which the shim holds a container to less than its request has.

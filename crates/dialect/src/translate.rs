@@ -1,10 +1,10 @@
 //! A pod with GPU limits in; the same pod naming a claim, and that claim, out.
 
-use aliquot_api::{Bytes, DRIVER, Memory};
+use aliquot_api::{Bytes, DRIVER, Memory, Strategy};
 use serde_json::{Map, Value, json};
 
 use crate::annotations::PodConfig;
-use crate::booking::{Container, Strategy};
+use crate::booking::{Container, strategy_of};
 use crate::classes::Classes;
 use crate::gpu_request::GpuRequest;
 use crate::pod::{self, Role, text};
@@ -282,7 +282,7 @@ impl Dialect {
     fn strategy(&self, pod_config: &PodConfig) -> Strategy {
         let field = |name| self.config.get(name).or(pod_config.config.get(name));
         let of_class = self.device_class.as_ref().map(|_| Strategy::Mps);
-        (Strategy::of(field).or(of_class)).unwrap_or(Strategy::TimeSlicing)
+        (strategy_of(field).or(of_class)).unwrap_or(Strategy::TimeSlicing)
     }
 
     fn remove_scheduler(&self, pod: &mut Value) {

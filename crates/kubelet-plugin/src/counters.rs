@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aliquot_api::{GpuUuid, Grant, GrantedRequest, Mode};
+use aliquot_api::{GpuUuid, Grant, GrantedRequest};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
@@ -55,11 +55,5 @@ impl Counters {
 }
 
 pub fn mode(request: Option<&GrantedRequest>) -> &'static str {
-    match request.map(GrantedRequest::mode) {
-        None => "Idle",
-        Some(Mode::Whole) => "Whole",
-        Some(Mode::TimeSliced(_) | Mode::Managed(_)) => "TimeSlicing",
-        Some(Mode::Mps { .. }) => "MPS",
-        Some(Mode::Mig) => "MIG",
-    }
+    request.map_or("Idle", |request| request.mode().strategy().name())
 }

@@ -7,7 +7,7 @@ use super::mix::{Mix, Sample};
 use super::scarcity::{Supplies, prices};
 use super::stranding::Stranding;
 use crate::Pod;
-use crate::filter::Company;
+use crate::filter::ModeKey;
 use crate::gpu_state::GpuKind;
 
 /// The tables are rebuilt once the new pods amount to this fraction of the mix: at first after
@@ -27,7 +27,7 @@ pub(crate) struct Forecast {
     stranding: Stranding,
     prices: HashMap<GpuKind, i64>,
     /// Built as they are needed.
-    fragments: HashMap<(Company, GpuKind), Fragments>,
+    fragments: HashMap<(ModeKey, GpuKind), Fragments>,
 }
 
 impl Forecast {
@@ -45,12 +45,12 @@ impl Forecast {
     }
 
     #[inline]
-    pub(super) fn fragments(&mut self, company: Company, kind: GpuKind) -> &Fragments {
+    pub(super) fn fragments(&mut self, mode_key: ModeKey, kind: GpuKind) -> &Fragments {
         if self.fragments.len() > MAX_TABLES {
             self.fragments.clear();
         }
-        let fragments = self.fragments.entry((company, kind));
-        fragments.or_insert_with(|| Fragments::new(&self.mix, company, kind))
+        let fragments = self.fragments.entry((mode_key, kind));
+        fragments.or_insert_with(|| Fragments::new(&self.mix, mode_key, kind))
     }
 
     #[inline]

@@ -1,7 +1,7 @@
 //! How much of the room that is left on a shared GPU will never be used.
 
 use super::mix::Mix;
-use crate::filter::Company;
+use crate::filter::ModeKey;
 use crate::gpu_state::{Amount, GpuKind, GpuState, WHOLE};
 
 /// Memory is judged in steps this fine, in which percents, thirds and eighths are all exact.
@@ -23,12 +23,12 @@ pub(super) struct Fragments {
 }
 
 impl Fragments {
-    pub fn new(mix: &Mix, company: Company, kind: GpuKind) -> Self {
+    pub fn new(mix: &Mix, mode_key: ModeKey, kind: GpuKind) -> Self {
         let mut memory = Filling::new(MEMORY_STEPS);
         let mut compute = Filling::new(COMPUTE_STEPS);
         for (shape, &count) in &mix.shapes {
             let books = kind.books(shape.share);
-            if shape.company == company && books.memory <= kind.bookable {
+            if shape.mode_key == mode_key && books.memory <= kind.bookable {
                 let size = kind.greatest_part(books);
                 memory.add(memory_step(kind, books).max(1), count, size);
                 compute.add(books.compute as usize, count, size);

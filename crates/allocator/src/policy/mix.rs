@@ -7,7 +7,7 @@ use aliquot_api::{MAX_DEVICES, Memory, MigSettings, Percent, Ratio, Share};
 use aliquot_selector::Selector;
 use foldhash::HashMap;
 
-use crate::filter::{Company, GpuFilter};
+use crate::filter::{GpuFilter, ModeKey};
 use crate::gpu_state::{GpuKind, WHOLE};
 use crate::{Count, Pod, Resources};
 
@@ -32,7 +32,7 @@ pub(super) struct Sample {
 pub(super) struct Shape {
     pub share: Option<Share>,
     pub count: usize,
-    pub company: Company,
+    pub mode_key: ModeKey,
     pub selectors: Vec<Selector>,
 }
 
@@ -56,7 +56,7 @@ impl Sample {
                         Count::Exactly(count) => count.clamp(1, MAX_DEVICES),
                         Count::All => 1,
                     },
-                    company: GpuFilter::new(&claim.claim, subrequest).company,
+                    mode_key: GpuFilter::new(&claim.claim, subrequest).mode_key,
                     selectors: subrequest.selectors.clone(),
                 })
         });

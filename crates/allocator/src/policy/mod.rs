@@ -17,7 +17,7 @@ use aliquot_api::Policy;
 pub(crate) use self::forecast::Forecast;
 use self::fragments::Fragments;
 pub(crate) use self::partitions::Partition;
-use crate::filter::Company;
+use crate::filter::ModeKey;
 use crate::gpu_set::GpuSet;
 use crate::gpu_state::{Amount, GpuKind, GpuState, WHOLE};
 use crate::node_info::NodeInfo;
@@ -166,10 +166,10 @@ impl Scorer<'_> {
             policy: request.spec.policy,
             books: request.filter.books(kind),
             price: self.forecast.price(kind),
-            leaves: match request.filter.company {
-                Company::Alone => Leaves::Nothing,
-                Company::Mig => Leaves::Slices(request),
-                company => Leaves::Fragments(self.forecast.fragments(company, kind)),
+            leaves: match request.filter.mode_key {
+                ModeKey::Whole => Leaves::Nothing,
+                ModeKey::Mig(()) => Leaves::Slices(request),
+                mode_key => Leaves::Fragments(self.forecast.fragments(mode_key, kind)),
             },
         }
     }

@@ -6,7 +6,7 @@ use super::mix::Mix;
 use super::stranding::ratio;
 use crate::Node;
 use crate::effort::Meter;
-use crate::filter::Company;
+use crate::filter::ModeKey;
 use crate::gpu_state::{GpuKind, WHOLE};
 use crate::node_info::NodeInfo;
 
@@ -77,8 +77,8 @@ pub(super) fn prices(
     for (shape, count) in mix.shapes.iter().filter(|(_, count)| **count > 1) {
         let suitable = supplies.iter().filter(|(kind, supply)| {
             let (node, at) = &supply.example;
-            let has_mode = match shape.company {
-                Company::Mig => kind.can_mig,
+            let has_mode = match shape.mode_key {
+                ModeKey::Mig(()) => kind.can_mig,
                 _ => !kind.mig_only,
             };
             has_mode

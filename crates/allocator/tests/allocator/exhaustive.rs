@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use aliquot_allocator::{Claim, Count, Pod, Relation, Subrequest};
 use aliquot_api::{
     Booking, Bytes, Driver, Gpu, GpuUuid, GrantedRequest, Inventory, Measure, MigMode,
-    MigPlacement, Percent, Strategy,
+    MigPlacement, Percent, Sharing,
 };
 
 use crate::cluster::placement;
@@ -220,8 +220,8 @@ fn may_meet(a: &Use<'_>, b: &Use<'_>) -> bool {
     let one_daemon = a.gpus == b.gpus && a.subrequest.user == b.subrequest.user;
     leaves_room(a)
         && leaves_room(b)
-        && a.subrequest.config.strategy == b.subrequest.config.strategy
-        && (one_daemon || !matches!(a.subrequest.config.strategy, Strategy::Mps(_)))
+        && a.subrequest.config.sharing == b.subrequest.config.sharing
+        && (one_daemon || !matches!(a.subrequest.config.sharing, Sharing::Mps(_)))
         && is_apart
 }
 

@@ -7,7 +7,7 @@ use super::holders::Holder;
 use super::report::{ClaimState, Node, Report};
 use super::taints::GpuTaint;
 use crate::output::{Cell, Screen, Tone, count, gauge, or_dash, percent, percent_of, size};
-use crate::share::Kind;
+use crate::share::ModeLabel;
 
 /// Without `-o wide`, a list of claims or waiting pods stops here.
 const MOST_ROWS: usize = 20;
@@ -142,7 +142,7 @@ fn gpu_row(node: &Node, gpu: &Gpu) -> Vec<Cell> {
         Cell::from(gpu.index.to_string()),
         Cell::from(gpu.model.trim_start_matches("NVIDIA ")),
         gpu.mode
-            .map(Kind::word)
+            .map(ModeLabel::word)
             .map_or_else(|| Cell::new(Tone::Faint, "idle"), Cell::from),
         Cell::new(fullness, gauge(booked, bookable)),
         Cell::from(percent(

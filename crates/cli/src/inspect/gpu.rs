@@ -6,7 +6,7 @@ use aliquot_api::{GpuUuid, MigMode, MigPlacement};
 use serde::Serialize;
 
 use super::taints::GpuTaint;
-use crate::share::{Kind, Share, bytes};
+use crate::share::{ModeLabel, Share, bytes};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -17,7 +17,7 @@ pub struct Gpu {
     pub uuid: GpuUuid,
     pub model: String,
     /// `None` while it is idle.
-    pub mode: Option<Kind>,
+    pub mode: Option<ModeLabel>,
     pub unhealthy: Option<String>,
     pub cordoned: bool,
     /// It takes only the requests that tolerate all of these.
@@ -91,7 +91,7 @@ impl Gpu {
             mode: shares
                 .first()
                 .map(|share| share.mode)
-                .or(stays_in_mig.then_some(Kind::Mig)),
+                .or(stays_in_mig.then_some(ModeLabel::Mig)),
             unhealthy: gpu.unhealthy.clone(),
             cordoned,
             taints,

@@ -3,7 +3,7 @@
 use aliquot_allocator::{Claim, Cluster, Count, Node, NodeId, Pod, Resources, Subrequest};
 use aliquot_api::{
     Bytes, ClaimRef, ClaimUid, DRIVER, Driver, Gpu, GpuUuid, Interval, Inventory, Memory, Policies,
-    Policy, Ratio, ResolvedConfig, Share, Strategy, Version,
+    Policy, Ratio, ResolvedConfig, Share, Sharing, Version,
 };
 use aliquot_selector::Selectors;
 use anyhow::Context;
@@ -67,7 +67,9 @@ impl Allocator {
                     ratio: Ratio::ONE,
                 }),
                 mig: None,
-                strategy: Strategy::TimeSlicing(Interval::Default),
+                sharing: Sharing::TimeSlicing {
+                    interval: Interval::Default,
+                },
                 placement: Policies::default(),
                 paging: None,
                 sets_managed_memory: false,

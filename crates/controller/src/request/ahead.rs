@@ -1,7 +1,7 @@
 //! What the webhook makes of a claim or a class ahead of any pod, by the rules of allocation.
 
 use aliquot_allocator::Subrequest;
-use aliquot_api::{DRIVER, GpuConfig, InvalidConfig, MAX_DEVICES, ManagedMemory, Strategy};
+use aliquot_api::{DRIVER, GpuConfig, InvalidConfig, MAX_DEVICES, ManagedMemory, Sharing};
 use k8s_openapi::api::resource::v1::{
     CELDeviceSelector, DeviceClaim, DeviceClaimConfiguration, DeviceRequest, DeviceSelector,
     ExactDeviceRequest, OpaqueDeviceConfiguration,
@@ -43,7 +43,7 @@ impl Classes {
         let mut requests = spec.requests.iter().flatten().flat_map(alternatives);
         requests.any(|(request, exact)| {
             let read = self.subrequests_on_any_gpu(spec, &request, exact);
-            (read.iter().flatten()).any(|it| matches!(it.config.strategy, Strategy::Mps(_)))
+            (read.iter().flatten()).any(|it| matches!(it.config.sharing, Sharing::Mps(_)))
         })
     }
 

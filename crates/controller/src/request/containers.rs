@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use aliquot_allocator::Claim;
-use aliquot_api::{GpuUuid, Sharing, Strategy, request_of};
+use aliquot_api::{GpuUuid, Sharing, request_of};
 
 use super::NamedClaim;
 use super::invalid::InvalidClaims;
@@ -90,9 +90,9 @@ fn check(
                 .iter()
                 .filter(|it| !it.admin && it.containers.contains(&container.name));
             requests += subrequests.clone().take(1).count();
-            servers.extend(subrequests.filter_map(|it| match &it.config.strategy {
-                Strategy::Mps(mps) => Some((&named.key.name, mps.served_user(it.user))),
-                Strategy::TimeSlicing(_) => None,
+            servers.extend(subrequests.filter_map(|it| match &it.config.sharing {
+                Sharing::Mps(mps) => Some((&named.key.name, mps.served_user(it.user))),
+                Sharing::TimeSlicing { .. } => None,
             }));
         }
     }

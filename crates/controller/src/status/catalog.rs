@@ -41,7 +41,7 @@ pub(super) fn own_rooms(cluster: &Cluster, snapshot: &mut Snapshot) -> OwnRooms 
     let units = (names.into_iter())
         .filter_map(|name| Some((cluster.cache.classes.unit(&name).ok()?, name)));
     let mut units = Vec::from_iter(units);
-    units.retain(|(unit, _)| matches!(unit.config.strategy, Strategy::Mps(_)));
+    units.retain(|(unit, _)| matches!(unit.config.sharing, Sharing::Mps(_)));
     let mut rooms = OwnRooms::new();
     if units.is_empty() {
         return rooms;
@@ -118,15 +118,15 @@ fn mps_nodes(cluster: &Cluster, snapshot: &Snapshot) -> BTreeMap<String, Vec<Nod
 }
 
 fn describe(unit: &Subrequest, kind: UnitKind) -> CatalogUnit {
-    let strategy = match unit.config.strategy {
-        _ if kind.mig_profile.is_some() => "MIG",
-        Strategy::Mps(_) => "MPS",
-        _ if unit.config.is_whole() => "Whole",
-        Strategy::TimeSlicing(_) => "TimeSlicing",
+    let strategy = match unit.config.sharing {
+        _ if kind.mig_profile.is_some() => Strategy::Mig,
+        Sharing::Mps(_) => Strategy::Mps,
+        _ if unit.config.is_whole() => Strategy::Whole,
+        Sharing::TimeSlicing { .. } => Strategy::TimeSlicing,
     };
     CatalogUnit {
         model: kind.model,
-        strategy: strategy.into(),
+        strategy: strategy.name().into(),
         cost: Charge::from_iter(kind.booking.cost()).iter().collect(),
         profile: kind.mig_profile,
     }

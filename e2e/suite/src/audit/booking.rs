@@ -34,6 +34,6 @@ fn excess(gpu: &Gpu, held: &[(&GrantedRequest, &Booking)]) -> Option<&'static st
     } else {
         let memory: Bytes = bookings().map(|booking| booking.memory).sum();
         // Instances have memory that an MPS server would otherwise be left.
-        (mode != Mode::Mig && memory > gpu.bookable_memory).then_some("too much memory")
+        (mode != Mode::Mig(()) && memory > gpu.bookable_memory).then_some("too much memory")
     }
 }
