@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Amounts, InvalidConfig, InvalidValue};
 
-/// In characters. One object holds every class's text, so no class may fill it.
+/// The longest annotation that is kept, in characters. One object holds every class's text, so no
+/// class may fill it.
 const LONGEST_TEXT: usize = 1024;
 
 /// Only the controller writes this.
@@ -93,18 +94,19 @@ pub struct CatalogUnit {
     printcolumn = r#"{"name": "Problem", "type": "string", "jsonPath": ".spec.problem"}"#
 )]
 pub struct AllowanceSpec {
-    /// The least that its own and its ancestors' budgets leave. What is left out has no limit.
+    /// The least that the budgets of the namespace and its ancestors leave. What is left out has no
+    /// limit.
     pub remaining: Amounts,
-    /// The least of their limits, which is what would remain if nothing were in use.
+    /// The lowest of those budgets' limits, which is what would remain if nothing were in use.
     #[serde(default)]
     pub limits: Amounts,
-    /// Those that it and all its ancestors have.
+    /// The entitlements that the namespace and all its ancestors have.
     #[schemars(with = "Vec<String>")]
     pub entitlements: BTreeSet<String>,
-    /// Why it gets no more GPUs, whatever remains.
+    /// Why the namespace gets no more GPUs, whatever remains.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
-    /// By class, the room under its own MPS daemons, which the catalog leaves out.
+    /// By class, the room under the namespace's own MPS daemons, which the catalog leaves out.
     #[serde(
         default,
         rename = "ownRoom",

@@ -1,4 +1,4 @@
-//! The findings of `kubectl aliquot doctor`. The plugin serves those that only it can make.
+//! The findings of `kubectl aliquot doctor`. The plugin serves the checks that only it can make.
 
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +19,7 @@ pub enum Outcome {
     /// Claims work, but not all of them, or not everywhere.
     Warning,
     Failed,
-    /// It was not made, because the user lacks a right.
+    /// The check was not made, because the user lacks a permission.
     Skipped,
 }
 

@@ -25,6 +25,6 @@ pub struct ClusterDefaults {
 }
 
 impl AliquotConfig {
-    /// The only name that the API server accepts for one.
+    /// The only name that the API server accepts for an AliquotConfig.
     pub const NAME: &str = "default";
 }

@@ -15,15 +15,16 @@ use crate::{Bytes, ClaimUid, GpuUuid, MigPlacement, Mode, Percent, Sharing};
 pub struct Grant {
     pub claim: ClaimRef,
     pub requests: Vec<GrantedRequest>,
-    /// The namespaces above the claim's when it was made. Their budgets go on paying for it while
-    /// the tree is broken.
+    /// The ancestors of the claim's namespace when the grant was made. Their budgets go on paying
+    /// for it while the tree of namespaces is broken.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ancestors: Vec<String>,
-    /// The claim has let go. The GPUs stay booked until the node has, too.
+    /// The claim no longer needs the grant. The GPUs stay booked until the node has released them
+    /// too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub releasing: bool,
-    /// When the node should have, in seconds since the epoch. After that, no pod that can preempt
-    /// waits for it.
+    /// When the node should have released the GPUs, in seconds since the epoch. After that, no pod
+    /// that can preempt waits for them.
     #[serde(default, rename = "releaseBy", skip_serializing_if = "Option::is_none")]
     pub release_by: Option<i64>,
 }
@@ -49,7 +50,7 @@ pub struct GrantedRequest {
     /// Its DeviceClass.
     #[serde(default)]
     pub class: String,
-    /// It sees its GPUs as they are, whoever else uses them, and books nothing.
+    /// The request has admin access: it sees its GPUs whoever else uses them, and books nothing.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub admin: bool,
     /// The UID of the pod's controller. Its replicas prefer different GPUs.
@@ -58,7 +59,8 @@ pub struct GrantedRequest {
     /// No other request may use these GPUs.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub whole: bool,
-    /// Its claim or its class said whether it has managed memory, so the cluster's default did not.
+    /// The claim or its class chose whether it has managed memory, so the cluster's default did not
+    /// apply.
     #[serde(
         default,
         rename = "setsManagedMemory",
@@ -110,7 +112,7 @@ pub struct MpsClient {
     pub thread_percentage: Option<Percent>,
     /// What this request adds to the size of its containers' `/dev/shm`.
     pub shm_size: Bytes,
-    /// Its pod states no user, so its processes may have any that the daemon admits.
+    /// The pod states no user, so its processes may run as any user that the daemon admits.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub any_user: bool,
 }
@@ -121,11 +123,12 @@ pub struct MpsClient {
 pub struct Audience {
     /// `cluster`, `namespace/<name>` or `claim/<uid>`.
     pub scope: String,
-    /// The clients' UID. A multi-user daemon has none. Root's admits others too, where the driver allows.
+    /// The clients' UID. A multi-user daemon has none. Root's daemon admits other users too, where
+    /// the driver allows.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i64>")]
     pub user: Option<u32>,
-    /// The daemon is root's, and its claims forbid it to admit others.
+    /// The daemon runs as root, and its claims forbid it to admit other users.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub root_only: bool,
 }

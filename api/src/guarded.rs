@@ -40,8 +40,9 @@ impl<'de, K: DeserializeOwned> Deserialize<'de> for Guarded<K> {
     }
 }
 
-/// What lies too deep, or is no valid number or text, becomes an empty list. No setting is one, so
-/// a `GpuConfig` is then refused, rather than read as if it had left the field out.
+/// The part of `text` that can be parsed. A value that is nested too deep, or is an invalid number
+/// or string, becomes an empty list. That is no valid setting, so a `GpuConfig` is then refused,
+/// rather than read as if it had left the field out.
 fn readable_part(text: &RawValue, levels: usize) -> Value {
     let inner = |text| readable_part(text, levels - 1);
     let part = match text.get().as_bytes()[0] {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Bytes, GpuUuid, Mig, MigProfile};
 
-/// A node's NVIDIA driver and GPUs. Both are absent while the driver is.
+/// A node's NVIDIA driver and GPUs. Both fields are absent while the node has no driver.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Inventory {
@@ -25,11 +25,12 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    /// The `problem` of a node whose driver has never answered, and what ails the GPUs of one
-    /// whose driver has stopped answering.
+    /// The `problem` of a node whose driver has never answered. It is also why GPUs are unhealthy
+    /// once their driver has stopped answering.
     pub const HANGS: &str = "a call to the NVIDIA driver hangs";
 
-    /// For checking a grant, which may be older than a reservation.
+    /// Adds reserved memory back to the bookable memory. A grant is checked against this, since it
+    /// may be older than the reservation.
     #[must_use]
     pub fn without_reservations(mut self) -> Self {
         for gpu in &mut self.gpus {
@@ -92,7 +93,8 @@ pub struct Gpu {
     /// does, it takes no new claims.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub used_from_outside: bool,
-    /// Why an MPS daemon on it cannot serve. Meanwhile it takes no new claims, but for MIG instances.
+    /// Why an MPS daemon on it cannot serve. Meanwhile it takes no new claims, except for MIG
+    /// instances.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mps_failure: Option<String>,
 }

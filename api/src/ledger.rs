@@ -25,7 +25,8 @@ use crate::{Grant, GrantId, Inventory};
 pub struct LedgerSpec {
     #[serde(default)]
     pub grants: BTreeMap<GrantId, Grant>,
-    /// A leader changes this so that no write that was decided earlier can land.
+    /// A leader changes this value so that every write that was decided earlier fails with a
+    /// conflict.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fence: Option<String>,
     /// Present while the node takes no new claims.
@@ -72,7 +73,8 @@ pub struct LedgerStatus {
     pub vacating: bool,
 }
 
-/// What a node writes must not hide its grants, which count against their tenants' budgets.
+/// Reads an invalid inventory as a `problem`. Otherwise a node could make its ledger unreadable, and
+/// so hide its grants from their tenants' budgets.
 fn inventory_or_problem<'de, D: Deserializer<'de>>(status: D) -> Result<Inventory, D::Error> {
     let unreadable = |error| Inventory {
         problem: Some(format!("the node's status cannot be read: {error}")),

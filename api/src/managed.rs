@@ -9,12 +9,12 @@ use crate::{Bytes, InvalidValue};
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ManagedMemory {
-    /// Whether a time-sliced share has it, unless its claim or its class says.
+    /// Whether a time-sliced share has managed memory, unless its claim or its class says otherwise.
     pub enabled: bool,
     /// How many times over such claims may book a GPU's memory.
     #[schemars(with = "f64", range(min = 1, max = 10))]
     pub ratio: Ratio,
-    /// How long each has the GPU, when their memory does not fit on it together.
+    /// How long each claim's turn on the GPU lasts, when their memory does not fit on it together.
     #[schemars(with = "i32", range(min = 1, max = 3600))]
     pub quantum_seconds: u32,
 }
@@ -24,13 +24,13 @@ impl Default for ManagedMemory {
         Self {
             enabled: false,
             ratio: Ratio(200),
-            // Moving a large card's memory takes seconds, and each turn begins with that.
+            // Paging a large GPU's memory in takes seconds, and each turn begins with that.
             quantum_seconds: 30,
         }
     }
 }
 
-/// What a request with managed memory was granted under.
+/// The cluster's settings for managed memory, as they were when a request was resolved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Paging {
     pub ratio: Ratio,

@@ -69,10 +69,10 @@ pub struct Mig {
 }
 
 impl Mig {
-    /// The `refusal` of a GPU as a guest sees it.
+    /// The `refusal` of a vGPU, seen from inside its virtual machine.
     pub const VGPU: &str = "it is a vGPU, which only its host can partition";
 
-    /// Leaves the GPU serving only what it can without a change.
+    /// Records that the GPU refuses MIG changes, which fixes it in its current mode.
     pub fn refuse(&mut self, why: String, is_enabled: bool) {
         self.refusal.get_or_insert(why);
         if self.mode == MigMode::OnDemand {

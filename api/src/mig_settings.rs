@@ -1,4 +1,4 @@
-//! What a request asks of a MIG instance, and which profiles answer to it.
+//! What a request asks of a MIG instance, and which profiles satisfy it.
 
 use std::fmt;
 use std::str::FromStr;
@@ -29,8 +29,8 @@ impl MigSettings {
 
     /// Whether `profile` is large enough, on a GPU with this many memory `slices`.
     ///
-    /// A percentage is one of the slices, since an instance cannot use all of its own. Four `25%`
-    /// then fit, as they do without MIG.
+    /// A percentage is compared with the profile's slices, not its memory, since an instance cannot
+    /// use all the memory of its slices. Four requests for `25%` then fit, as they do without MIG.
     #[inline]
     pub fn is_covered_by(&self, profile: &MigProfile, slices: u8) -> bool {
         let has_memory = self.memory.is_none_or(|memory| match memory {

@@ -6,20 +6,20 @@ use crate::{
     Bytes, GpuUuid, Memory, MigSettings, Paging, Percent, Policies, Ratio, Scope, Sharing,
 };
 
-/// A context cannot page, so a share with managed memory keeps this much real memory for it.
+/// A CUDA context cannot page, so a share with managed memory keeps this much real memory for it.
 const LEAST_REAL_MEMORY: Bytes = Bytes::gib(1);
 
 /// What one request asks of each of its GPUs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ResolvedConfig {
-    /// With neither this nor `mig`, it is the whole GPU.
+    /// A request with neither this nor `mig` gets whole GPUs.
     pub share: Option<Share>,
     pub mig: Option<MigSettings>,
     pub sharing: Sharing<MpsSettings>,
     pub placement: Policies,
     /// `Some` with managed memory.
     pub paging: Option<Paging>,
-    /// Whether that was the config's choice, rather than the cluster's.
+    /// Whether the config chose `paging`, rather than the cluster's default.
     pub sets_managed_memory: bool,
 }
 
@@ -34,7 +34,7 @@ pub struct Share {
     pub memory: Memory,
     /// `None` books no compute.
     pub compute: Option<Percent>,
-    /// How many times its real memory `memory` is. More than one only with managed memory.
+    /// `memory` divided by the real memory that is booked. It is above one only with managed memory.
     pub ratio: Ratio,
 }
 
@@ -46,7 +46,8 @@ impl Share {
         let real = match self.memory {
             _ if self.ratio == Ratio::ONE => return size,
             Memory::Size(_) => self.ratio.divide_rounding_up(size),
-            // So that parts that add up to the ratio fit.
+            // A percentage is rounded down, so that percentages which add up to the ratio fit
+            // together.
             Memory::Part(_) => self.ratio.divide(size),
         };
         real.max(size.min(LEAST_REAL_MEMORY))
@@ -67,7 +68,8 @@ pub struct MpsSettings {
 }
 
 impl MpsSettings {
-    /// Whose daemon serves containers that state this user, or none. A multi-user one is nobody's.
+    /// The user whose daemon serves containers that run as `stated`, which defaults to root. `None`
+    /// for a multi-user daemon.
     pub fn served_user(&self, stated: Option<u32>) -> Option<u32> {
         (self.multi_user != Some(true)).then_some(stated.unwrap_or(0))
     }

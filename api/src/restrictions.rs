@@ -32,7 +32,8 @@ pub struct InvalidRestriction {
 
 impl Restrictions {
     pub fn of(annotations: &BTreeMap<String, String>) -> Result<Self, InvalidRestriction> {
-        // The plugin applies this one, but a mistake in it closes the node like any other.
+        // The plugin applies reservations, but a mistake in them closes the node, as in the other
+        // annotations.
         Reservations::of(annotations)?;
         Ok(Self {
             cordon: read(annotations, CORDONED_ANNOTATION)?,
@@ -58,7 +59,7 @@ fn words(list: &str) -> impl Iterator<Item = &str> {
     words.filter(|word| !word.is_empty())
 }
 
-/// The value of [`CORDONED_ANNOTATION`]. It displays as one.
+/// The value of [`CORDONED_ANNOTATION`]. It displays in the annotation's format.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cordon(BTreeSet<GpuName>);
 
@@ -82,7 +83,7 @@ impl Cordon {
         self.0.retain(|name| !name.is(gpu));
     }
 
-    /// Takes one entry off the list, which serves for a GPU that the node no longer has.
+    /// Takes one entry off the list by name, which also works for a GPU that the node no longer has.
     pub fn forget(&mut self, name: &GpuName) {
         self.0.remove(name);
     }
@@ -123,7 +124,7 @@ impl GpuName {
 impl FromStr for GpuName {
     type Err = InvalidValue;
 
-    /// A UUID that was cut short is refused, since it would cordon nothing without a word.
+    /// A truncated UUID is refused, since it would silently cordon nothing.
     fn from_str(word: &str) -> Result<Self, InvalidValue> {
         let lowercase = word.to_ascii_lowercase();
         let name = lowercase.strip_prefix("gpu-").unwrap_or(&lowercase);
@@ -146,7 +147,8 @@ impl fmt::Display for GpuName {
     }
 }
 
-/// The value of [`RESERVED_ANNOTATION`]. An entry that names no GPU is for those that none names.
+/// The value of [`RESERVED_ANNOTATION`]. An entry that names no GPU applies to the GPUs without an
+/// entry of their own.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Reservations(BTreeMap<Option<GpuName>, Memory>);
 
@@ -155,9 +157,11 @@ impl Reservations {
         read(annotations, RESERVED_ANNOTATION)
     }
 
-    /// Moves the GPU's reserve out of its bookable memory, of which a ledger must show some.
+    /// Subtracts the GPU's reservation from its bookable memory. At least 1 MiB is left, since a
+    /// ledger cannot show a size of zero.
     pub fn apply(&self, gpu: &mut Gpu) {
-        // From the last, a UUID comes before an index, and an index before the entry for all.
+        // In reverse order, a UUID comes before an index, and an index before the entry for all
+        // GPUs.
         let mut entries = self.0.iter().rev();
         let own = entries.find(|(name, _)| name.as_ref().is_none_or(|name| name.is(gpu)));
         let most = gpu.bookable_memory.saturating_sub(Bytes::mib(1));

@@ -76,7 +76,7 @@ impl Taint {
     }
 }
 
-/// As kubectl writes a node's taint.
+/// A taint displays as kubectl writes a node's.
 impl fmt::Display for Taint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { key, value, effect } = self;

@@ -58,7 +58,7 @@ pub struct Bytes {
 impl Bytes {
     pub const ZERO: Self = Self::mib(0);
 
-    /// Far above any GPU or tmpfs, and low enough that sums cannot overflow.
+    /// The largest size. It is far above any GPU or tmpfs, and low enough that sums cannot overflow.
     const MAX: Self = Self::gib(1 << 20);
 
     pub const fn mib(mib: u64) -> Self {

@@ -12,8 +12,8 @@ const PAUSED: &str = "paused-for-driver-upgrade";
 /// The operator runs its device plugin on the nodes where this label is `true`.
 pub const DEVICE_PLUGIN_LABEL: &str = "nvidia.com/gpu.deploy.device-plugin";
 
-/// The operator's validator fails on a node without its device plugin. This has it run, in place of
-/// that check, one that does nothing unless it is configured.
+/// The operator's validator fails on a node without its device plugin. This fix makes it run, in
+/// place of that check, one that does nothing unless it is configured.
 pub const SKIP_PLUGIN_VALIDATION: &str = "give the GPU Operator's chart \
     --set 'validator.plugin.env[0].name=COMPONENT,validator.plugin.env[0].value=mofed'";
 
@@ -44,9 +44,10 @@ impl Upgrade {
             "cordon-required" | "wait-for-jobs-required" => Some(Self::Waiting),
             "pod-restart-required" => Some(Self::Restarting),
             "validation-required" => Some(Self::Validating),
-            // The operator leaves it cordoned. An admin who uncordons it wants it used.
+            // The operator leaves a failed node cordoned. An admin who uncordons it wants it used.
             "upgrade-failed" if is_cordoned => Some(Self::Waiting),
-            // Among these is upgrade-required, which all nodes get at once, to wait their turn.
+            // The other states include upgrade-required, which all nodes get at once while they wait
+            // their turn.
             _ => None,
         }
     }

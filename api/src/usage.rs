@@ -19,7 +19,7 @@ pub const CLI_ACCOUNT: &str = "aliquot-cli";
 /// The plugin's answer at [`NodeUsage::PATH`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeUsage {
-    /// Those that have been measured lately.
+    /// The GPUs that have been measured recently.
     pub gpus: BTreeMap<GpuUuid, Use>,
     /// One for each GPU of each prepared request.
     pub shares: Vec<ShareUsage>,

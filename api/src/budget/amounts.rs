@@ -21,7 +21,7 @@ pub enum Measure {
 impl Measure {
     pub const ONE_GPU: u64 = 1_000_000;
 
-    /// `amount` of this, for people.
+    /// Formats an `amount` of this measure for messages.
     pub fn show(&self, amount: u64) -> String {
         match self {
             Self::Memory => Bytes::mib(amount).to_string(),
@@ -31,7 +31,7 @@ impl Measure {
     }
 }
 
-/// Its field under `spec.limits`.
+/// A measure displays as its field under `spec.limits`.
 impl fmt::Display for Measure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -44,10 +44,10 @@ impl fmt::Display for Measure {
 }
 
 impl Booking {
-    /// What it costs, beside a unit of its class.
+    /// What the booking costs in each measure. It also costs one unit of its class.
     ///
-    /// It counts as the larger of its parts of the GPU's memory and compute. Rounding that down
-    /// lets shares that fit one GPU fit a budget of one.
+    /// In GPUs, it counts as the larger of its fractions of the GPU's memory and compute. That is
+    /// rounded down, so that shares which fit on one GPU also fit a budget of one GPU.
     pub fn cost(&self) -> [(Measure, u64); 3] {
         let usable = self.managed.map_or(self.memory, |managed| managed.memory);
         let compute = u64::from(self.compute.map_or(0, Percent::get));
@@ -62,7 +62,7 @@ impl Booking {
     }
 }
 
-/// What some requests cost. It lists no measure of which they take nothing.
+/// What some requests cost. A measure in which they cost nothing is left out.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Charge(BTreeMap<Measure, u64>);
 
@@ -98,7 +98,7 @@ impl Charge {
     }
 }
 
-/// Adds up.
+/// Each cost is added to its measure's total.
 impl Extend<(Measure, u64)> for Charge {
     fn extend<I: IntoIterator<Item = (Measure, u64)>>(&mut self, costs: I) {
         for (measure, amount) in costs.into_iter().filter(|(_, amount)| *amount > 0) {
@@ -152,7 +152,7 @@ impl Allowance {
     }
 }
 
-/// Keeps the least of each measure.
+/// If a measure occurs twice, the lower limit is kept.
 impl FromIterator<(Measure, u64)> for Allowance {
     fn from_iter<I: IntoIterator<Item = (Measure, u64)>>(limits: I) -> Self {
         let mut least = BTreeMap::new();

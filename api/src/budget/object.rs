@@ -28,7 +28,8 @@ pub struct BudgetSpec {
     pub limits: Amounts,
 }
 
-/// Has the API server refuse a slip such as `6GB` or `6144`, which would close the whole subtree.
+/// Makes the API server refuse a typo such as `6GB` or `6144`, which would block every namespace
+/// under the budget.
 fn check_memory(limits: &mut Schema) {
     let Some(memory) = limits.pointer_mut("/properties/memory") else {
         return;
@@ -66,7 +67,7 @@ pub struct BudgetSummary {
 }
 
 impl GpuBudget {
-    /// Or why they cannot be read.
+    /// The budget's limits, or why they cannot be read.
     pub fn limits(&self) -> Result<Allowance, String> {
         (self.spec.limits.read()).map_err(|error| format!("spec.limits.{error}"))
     }

@@ -7,7 +7,7 @@ use crate::{Allowance, Grant};
 /// The label that names a namespace's parent.
 pub const PARENT_LABEL: &str = "aliquot.dev/parent";
 
-/// With an entitlement's name, the label that gives it to a namespace. Only `"true"` counts.
+/// The prefix of the label that gives an entitlement to a namespace. Only the value `"true"` counts.
 pub const ENTITLEMENT_PREFIX: &str = "entitlement.aliquot.dev/";
 
 /// What a namespace says of its place in the tree.
@@ -30,17 +30,18 @@ impl Tenant {
     }
 }
 
-/// Why nobody can tell what a namespace may hold, so that it gets nothing more.
+/// Why a namespace's limits cannot be determined. Such a namespace gets no more GPUs.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Broken {
-    /// One that is being deleted counts too, since its budgets go before it does.
+    /// A namespace that is being deleted counts as missing, since its budgets are deleted before it
+    /// is.
     #[error("namespace {0}, which an {PARENT_LABEL} label names, is missing or being deleted")]
     Missing(String),
     #[error("the {PARENT_LABEL} labels form a cycle through namespace {0}")]
     Cycle(String),
     #[error("GpuBudget {budget} cannot be read: {problem}")]
     Unreadable { budget: String, problem: String },
-    /// The name may be a misspelling of any class, which would then have no limit.
+    /// The name may be a misspelling of a real class, which would then have no limit.
     #[error("GpuBudget {budget} limits {class:?}, but Aliquot has no DeviceClass of that name")]
     NoClass { budget: String, class: String },
 }
@@ -90,14 +91,14 @@ impl Tenants {
         lineage(namespace, |name| self.parent(name))
     }
 
-    /// Those of its lineage that have budgets.
+    /// The namespaces in its lineage that have budgets.
     pub fn payers<'a>(&'a self, namespace: &'a str) -> Vec<&'a str> {
         let mut line = self.lineage(namespace);
         line.retain(|namespace| self.budgets.contains_key(*namespace));
         line
     }
 
-    /// Those whose budgets pay for the grant.
+    /// The namespaces whose budgets pay for the grant.
     pub fn payers_of<'a>(&'a self, grant: &'a Grant) -> BTreeSet<&'a str> {
         let namespace = &grant.claim.namespace;
         let former = grant
@@ -108,7 +109,7 @@ impl Tenants {
         lines.flat_map(|name| self.payers(name)).collect()
     }
 
-    /// Whether its lineage ends anywhere but at a root.
+    /// Whether the namespace's chain of parents ends in a missing namespace or a cycle.
     pub fn is_cut_off(&self, namespace: &str) -> bool {
         let line = self.lineage(namespace);
         let top = line.last().and_then(|top| self.namespaces.get(*top));
@@ -148,7 +149,7 @@ impl Tenants {
         })
     }
 
-    /// Those that it and all its ancestors have.
+    /// The entitlements that the namespace and all its ancestors have.
     pub fn entitlements(&self, namespace: &str) -> BTreeSet<String> {
         let each = self.lineage(namespace).into_iter().map(|name| {
             let tenant = self.namespaces.get(name);

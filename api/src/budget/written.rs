@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 
 use crate::{Allowance, Bytes, InvalidConfig, InvalidValue, Measure};
 
-/// Far above any cluster, and low enough that an amount in millionths is exact.
+/// The most GPUs in a limit. It is far above any cluster, and low enough that an amount in
+/// millionths is exact.
 const MOST: f64 = 1e9;
 
 /// Amounts of GPU memory, compute, GPUs and units of classes.

@@ -1,6 +1,7 @@
-//! `selectors` and `firstAvailable` in a config, which mean what they mean in a request.
+//! `selectors` and `firstAvailable` in a config, where they mean the same as in a request.
 //!
-//! They are for claims that another program reads too. Kueue admits no request that has either.
+//! They are for claims that another program reads too: Kueue admits no request that has either
+//! field.
 
 use serde::Deserialize;
 
@@ -24,8 +25,8 @@ struct Cel {
 }
 
 impl GpuConfig {
-    /// The configs that would do, best first. Each is this one with an entry of its `firstAvailable`,
-    /// and there is at least one.
+    /// The acceptable configs, best first. Each is this config overridden by one entry of its
+    /// `firstAvailable`. There is always at least one.
     pub fn alternatives(mut self) -> Result<Vec<Self>, InvalidConfig> {
         let listed = self.first_available.take().unwrap_or_default();
         if listed.len() > MAX_ALTERNATIVES {

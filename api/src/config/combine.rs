@@ -30,7 +30,8 @@ impl GpuConfig {
                 "only a DeviceClass may set this",
             ));
         }
-        // An entry for one GPU beats the class's default, and one by UUID beats its entry by index.
+        // A limit for one GPU would override the class's default, and a limit by UUID the class's by
+        // index.
         let per_device = &own.default_per_device_pinned_memory_limit;
         if (fixed.default_pinned_device_memory_limit.is_some()
             || fixed.default_per_device_pinned_memory_limit.is_some())
@@ -61,9 +62,10 @@ impl GpuConfig {
 
     /// The first field by which this config would take more, or less, than a unit of its `class`.
     ///
-    /// How a share is held is part of its size. MPS limits each process and not the claim, a longer
-    /// interval gets longer turns, and managed memory changes what is booked. Each of them also keeps
-    /// the class's other claims off the GPU. Nothing inside a MIG instance has those effects.
+    /// The way of sharing counts as part of the size. MPS limits each process and not the claim, a
+    /// longer interval gets longer turns, and managed memory changes what is booked. Each of them
+    /// also keeps the class's other claims off the GPU. Nothing inside a MIG instance has those
+    /// effects.
     fn addition_to_size(&self, class: &Self) -> Option<&'static str> {
         let profile = class.mig.as_ref().and_then(|mig| mig.profile.as_ref());
         if class.memory.is_none() && class.compute.is_none() && profile.is_none() {

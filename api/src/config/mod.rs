@@ -218,6 +218,10 @@ mod tests {
                 "sharing: {strategy: Fast}",
                 r#"sharing.strategy: "Fast" is not one of TimeSlicing, MPS"#,
             ),
+            (
+                "sharing: {strategy: MIG}",
+                r#"sharing.strategy: "MIG" is not one of TimeSlicing, MPS"#,
+            ),
         ] {
             let error = parse(yaml).unwrap_err().to_string();
             assert!(error.starts_with(start), "{error}");

@@ -1,5 +1,5 @@
-//! From a combined [`GpuConfig`] to the [`ResolvedConfig`] that it makes: defaults filled in, and the rules
-//! that span several fields checked.
+//! Turns a combined [`GpuConfig`] into a [`ResolvedConfig`]. It fills in the defaults, and checks
+//! the rules that span several fields.
 
 use super::{GpuConfig, Interval, InvalidConfig, MpsConfig};
 use crate::{
@@ -8,7 +8,7 @@ use crate::{
 };
 
 impl GpuConfig {
-    /// What this config demands of each GPU, in a request for `count` of them.
+    /// What this config requests of each GPU, in a request for `count` of them.
     pub fn resolve(
         &self,
         count: usize,
@@ -24,7 +24,8 @@ impl GpuConfig {
                 "needs sharing.strategy: TimeSlicing",
             ));
         }
-        // A whole GPU has nobody to make room for, and managed memory would break its CUDA IPC.
+        // A whole GPU is not shared, so paging gains nothing, and managed memory would break its
+        // CUDA IPC.
         let by_default = managed.enabled && memory.is_some() && !is_mps;
         let paging = self.managed_memory.unwrap_or(by_default).then_some(Paging {
             ratio: managed.ratio,
@@ -64,7 +65,8 @@ impl GpuConfig {
         })
     }
 
-    /// For a request of `count` GPUs. It refuses the fields that cannot go with `mig`.
+    /// The MIG settings of a request for `count` GPUs. The fields that cannot go with `mig` are
+    /// refused.
     fn resolve_mig(&self, count: usize) -> Result<Option<MigSettings>, InvalidConfig> {
         let Some(mig) = &self.mig else {
             return Ok(None);

@@ -20,7 +20,7 @@ use crate::cluster::{
 };
 
 const NODES: [usize; 2] = [500, 5000];
-/// For the p99 of an ordinary decision.
+/// The limit on the p99 of an ordinary decision.
 const LIMIT: Duration = Duration::from_millis(1);
 const SAMPLES: usize = 1500;
 const SIZES: [u64; 4] = [80, 80, 40, 24];
@@ -34,11 +34,11 @@ const TOTAL: Resources = Resources {
 #[derive(Clone, Copy, Debug)]
 enum Fill {
     Empty,
-    /// By the default policy.
+    /// Filled by the default policy.
     Packed90,
-    /// By small shares on random nodes, which leaves every GPU in a state of its own.
+    /// Filled with small shares on random nodes, which leaves every GPU in a different state.
     Scattered90,
-    /// By MIG instances on random nodes, up to a third of the cluster's memory.
+    /// Filled with MIG instances on random nodes, up to a third of the cluster's memory.
     Partitioned,
 }
 

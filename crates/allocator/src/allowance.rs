@@ -1,4 +1,4 @@
-//! Holds a pod's claims to its allowance while they are being placed.
+//! Keeps a pod's claims within its allowance while they are being placed.
 
 use aliquot_api::Measure;
 
@@ -25,7 +25,7 @@ impl Limit {
             && !matches!(&self.measure, Measure::Class(class) if *class != subrequest.class)
     }
 
-    /// Whether a request that counts could have a booking with these `costs` as one of its `count`.
+    /// Whether the limit allows a request for `count` GPUs to have one booking with these `costs`.
     #[inline]
     fn admits(&self, costs: &Costs, count: usize) -> bool {
         match self.measure {
@@ -51,7 +51,8 @@ impl Limit {
         bookings.map(|booking| self.cost(&booking.cost())).sum()
     }
 
-    /// Whether it holds with `assignments`, and with the least that the other requests could cost.
+    /// Whether the limit can still be met, given `assignments` and the least that the remaining
+    /// requests could cost.
     pub fn may_hold(
         &self,
         query: &Query<'_>,
@@ -81,7 +82,7 @@ impl Limit {
         costs.min().unwrap_or(0) * count as u64
     }
 
-    /// A booking is one unit of its class.
+    /// A booking's cost in this limit's measure. In a class's measure, every booking costs one unit.
     #[inline]
     fn cost(&self, costs: &Costs) -> u64 {
         let own = costs.iter().find(|(measure, _)| *measure == self.measure);
@@ -90,7 +91,7 @@ impl Limit {
 }
 
 impl RequestData<'_> {
-    /// Whether the allowance could cover `state` as one of its `count` GPUs.
+    /// Whether the allowance could cover this GPU as one of the request's `count`.
     #[inline]
     pub fn affords(&self, state: &GpuState, count: usize) -> bool {
         self.limits.is_empty() || {
@@ -99,7 +100,7 @@ impl RequestData<'_> {
         }
     }
 
-    /// Those of `room` that it [`Self::affords`], which depends on their hardware alone.
+    /// The GPUs in `room` that pass [`Self::affords`], which depends only on their hardware.
     #[inline]
     pub fn affordable(&self, room: GpuSet, info: &NodeInfo, count: usize) -> GpuSet {
         if self.limits.is_empty() || !room.has(count) {
@@ -110,8 +111,8 @@ impl RequestData<'_> {
         room - too_costly.flatten().map(|(_, gpus)| *gpus).collect()
     }
 
-    /// Whether the allowance could cover all that it needs of an offer of open GPUs, if each cost
-    /// as little as the cheapest.
+    /// Whether the allowance could cover `count` of the offered GPUs, if each cost as little as the
+    /// cheapest.
     #[inline]
     pub fn affords_all(&self, Offer { gpus, count }: Offer, info: &NodeInfo) -> bool {
         let covers = |limit: &Limit| {

@@ -8,12 +8,13 @@ use crate::gpu_set::GpuSet;
 use crate::gpu_state::{Amount, GpuState};
 use crate::mig::{Geometry, SpotSet};
 
-/// The GPUs that a request gets, and through which of [`crate::query::Query::all`].
+/// The GPUs that the search has chosen for a request. `request` is an index into
+/// [`crate::query::Query::all`].
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Assignment {
     pub request: usize,
     pub gpus: GpuSet,
-    /// For MIG, in step with `gpus`: the spots of one profile at which its instance may lie. They
+    /// Under MIG, for each of `gpus`, the spots of one profile at which the instance may lie. They
     /// are narrowed to one when the search ends, so that a pod's instances are arranged together.
     pub spots: Vec<SpotSet>,
 }
@@ -33,8 +34,8 @@ impl Assignment {
         )
     }
 
-    /// Books it on GPUs that it fits. Returns whether they suit it as a set: under MPS they must be
-    /// all of one daemon's, or all idle.
+    /// Books the assignment in `states`, where it must fit each GPU. Returns whether the GPUs also
+    /// work as a set: under MPS they must be exactly one daemon's GPUs, or all idle.
     pub fn occupy(&self, filter: &GpuFilter<'_>, states: &mut [GpuState]) -> bool {
         filter.spec.admin
             || self.gpus.iter().all(|at| {
@@ -45,7 +46,8 @@ impl Assignment {
             })
     }
 
-    /// `None` if its GPUs lack one that the request names, or do not suit its limits.
+    /// The assignment as a grant. `None` if it lacks a GPU that the request names by UUID, or if an
+    /// MPS memory limit exceeds what is booked.
     pub fn grant(
         &self,
         filter: &GpuFilter<'_>,

@@ -1,4 +1,4 @@
-//! The nodes, and the questions that can be asked of them.
+//! The cluster's nodes, and the queries that place pods on them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
@@ -20,7 +20,7 @@ use crate::{Claim, Effort, NoFit, Node, Pod, Resources, Subrequest, Units};
 pub struct NodeId(usize);
 
 impl NodeId {
-    /// Below the most nodes that the cluster has ever had.
+    /// An index for tables. It is less than the most nodes that the cluster has ever had at once.
     pub fn index(self) -> usize {
         self.0
     }
@@ -30,14 +30,14 @@ impl NodeId {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Placement {
     pub node: NodeId,
-    /// In step with the pod's claims and their requests.
+    /// The granted requests of each claim, in the order of the pod's claims and their requests.
     pub claims: Vec<Vec<GrantedRequest>>,
 }
 
-/// A state that a node is not in.
+/// A hypothetical state of a node, for what-if placement.
 #[derive(Clone, Debug)]
 pub struct NodeOverride {
-    /// From [`Node::with_only`], since its hardware must be the node's own.
+    /// It must come from [`Node::with_only`], since the hardware must be the node's own.
     pub gpus: Node,
     pub free: Resources,
     pub holds: Vec<(GpuUuid, i32)>,
@@ -45,12 +45,12 @@ pub struct NodeOverride {
 
 /// The nodes that pods can be placed on, and what has been learned of the pods that arrive.
 ///
-/// A question changes nothing but caches. The caller books an answer with [`Self::set_gpus`] and
-/// [`Self::set_resources`]. Each question takes a filter, `is_feasible`, which may be costly.
+/// A query changes nothing but caches. The caller books an answer with [`Self::set_gpus`] and
+/// [`Self::set_resources`]. Each query takes a filter, `is_feasible`, which may be costly.
 #[derive(Debug, Default)]
 pub struct Cluster {
     infos: Vec<NodeInfo>,
-    /// The nodes as they really are, while they are supposed to be otherwise.
+    /// The real state of each node that is overridden.
     real_infos: BTreeMap<NodeId, NodeInfo>,
     removed: BTreeSet<NodeId>,
     topologies: Interned<Topology>,
@@ -120,7 +120,8 @@ impl Cluster {
         self.caches.forecast.learn(pod);
     }
 
-    /// The best place for `pod`. `is_feasible` is asked of the best node first, and of no more than needed.
+    /// The best place for `pod`. `is_feasible` is called for the best node first, and for no more
+    /// nodes than needed.
     pub fn place(
         &mut self,
         pod: &Pod,
@@ -139,8 +140,8 @@ impl Cluster {
         self.place_on(pod, nodes.iter().copied(), is_feasible)
     }
 
-    /// Has [`Self::place`] and [`Self::place_among`] take the node to be as `with`. Nothing else
-    /// may be asked or changed until [`Self::clear_overrides`].
+    /// Makes [`Self::place`] and [`Self::place_among`] see the node in the state `with`. No other
+    /// method may be called until [`Self::clear_overrides`].
     pub fn override_node(&mut self, id: NodeId, with: NodeOverride) {
         let info = &mut self.infos[id.0];
         let real = self.real_infos.entry(id).or_insert_with(|| take(info));
@@ -156,7 +157,8 @@ impl Cluster {
         }
     }
 
-    /// Why [`Self::place`] finds nothing, and what would fit. `is_feasible` is asked of every node with GPUs.
+    /// Why [`Self::place`] finds nothing, and what would fit. `is_feasible` is called for every node
+    /// with GPUs.
     pub fn explain(&mut self, pod: &Pod, mut is_feasible: impl FnMut(NodeId) -> bool) -> NoFit {
         let with_gpus = self.ids().filter(|id| !self.gpus(*id).gpus.is_empty());
         let nodes = with_gpus.filter(|id| is_feasible(*id)).collect();
@@ -176,7 +178,7 @@ impl Cluster {
         self.free_units_on(namespace, subrequest, &nodes)
     }
 
-    /// The same, in a time that does not depend on how many other nodes there are.
+    /// [`Self::free_units`] on `nodes` alone, in a time that does not depend on the cluster's size.
     pub fn free_units_on(
         &mut self,
         namespace: &str,
@@ -202,11 +204,12 @@ impl Cluster {
         Units::count(&pod, infos, &mut self.caches.selections)
     }
 
-    /// The GPUs that `pod` would fit on once they were vacated, with the least to vacate.
+    /// The GPUs that `pod` would fit on once they were vacated, choosing those with the least to
+    /// vacate.
     ///
-    /// They are on one node, whose other resources are judged by their total, and none is held at
-    /// the pod's priority or above. If those resources are short now, the pods on any of the node's
-    /// GPUs are in the way, so all count. `None` if there are no such GPUs.
+    /// They are on one node, whose total CPU and memory must suffice, and none is held at the pod's
+    /// priority or above. If the node's free resources are too few now, the pods on any of its GPUs
+    /// may have to leave, so all its GPUs are returned. `None` if there are no such GPUs.
     pub fn nearest(
         &mut self,
         pod: &Pod,
@@ -235,7 +238,8 @@ impl Cluster {
         Some((id, uuids.collect()))
     }
 
-    /// What the questions since the last call have taken. Each is bounded, but their number is not.
+    /// The work done by the queries since the last call. Each query is bounded, but their number is
+    /// not.
     pub fn take_effort(&mut self) -> Effort {
         take(&mut self.caches.selections.meter.effort)
     }
@@ -265,7 +269,7 @@ impl Cluster {
         Some(Placement { node, claims })
     }
 
-    /// With those of removed nodes, which have no GPUs.
+    /// Every ID, including those of removed nodes, which have no GPUs.
     fn ids(&self) -> impl ExactSizeIterator<Item = NodeId> + use<> {
         (0..self.infos.len()).map(NodeId)
     }

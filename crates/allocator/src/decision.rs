@@ -12,8 +12,8 @@ use crate::selection::Selections;
 /// Nearly every decision ends among this many nodes.
 const FIRST_BATCH: usize = 64;
 
-/// Ranking looks at each request alone, so a node may turn out dearer than it seemed. This many
-/// are compared before the cheapest of them is taken.
+/// Ranking looks at each request alone, so a node may cost more than was estimated. This many nodes
+/// are searched before the cheapest of them is taken.
 const SHORTLIST: usize = 8;
 
 /// Why a decision found no place.
@@ -30,7 +30,7 @@ pub(crate) struct Caches {
     pub forecast: Forecast,
 }
 
-/// The best of `among` that `is_feasible`, with a pick for each request.
+/// The best feasible node of `among`, with an assignment for each request.
 pub(crate) fn decide(
     query: &Query<'_>,
     infos: &[NodeInfo],

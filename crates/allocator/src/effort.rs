@@ -1,25 +1,27 @@
-//! The work that questions take, counted rather than timed, so that none holds up the others.
+//! Bounds the work of each query, so that none holds up the others. Work is counted in steps, not
+//! timed.
 
 use aliquot_selector::{EvalError, Selector};
 
 use crate::Node;
 
-/// The steps that selectors may take for one question. A plain test of the UUIDs of 40,000 GPUs fits.
+/// The steps that selectors may take in one query. That is enough for a simple test of 40,000 GPUs'
+/// UUIDs.
 const SELECTOR_STEPS: usize = 3_000_000;
 
-/// A selector's step takes about as long as this many of a search.
+/// One step of a selector takes about as long as this many steps of a search.
 const SELECTOR_WEIGHT: usize = 4;
 
-/// What some questions have taken.
+/// The work that some queries have done.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Effort {
-    /// Each is some nanoseconds.
+    /// Each step takes a few nanoseconds.
     pub steps: usize,
-    /// Selectors ran out of steps before they had seen every node. Asking again gets further.
+    /// Selectors ran out of steps before they had seen every node. Repeating the query gets further.
     pub unfinished: bool,
 }
 
-/// Runs selectors within the steps of one question.
+/// Runs selectors, and counts their steps against one query's limit.
 #[derive(Debug)]
 pub(crate) struct Meter {
     left: usize,
@@ -40,7 +42,7 @@ impl Meter {
         }
     }
 
-    /// Starts the next question.
+    /// Resets the limit for the next query.
     pub fn refill(&mut self) {
         self.left = SELECTOR_STEPS;
     }
@@ -49,8 +51,8 @@ impl Meter {
         self.left == 0
     }
 
-    /// As in Kubernetes, the first selector that does not match settles it. `None` if the steps run
-    /// out first.
+    /// Whether the GPU at `at` matches all `selectors`. As in Kubernetes, the first that does not
+    /// match decides. `None` if the steps run out first.
     pub fn matches(
         &mut self,
         selectors: &[Selector],

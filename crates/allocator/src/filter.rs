@@ -14,7 +14,7 @@ use crate::gpu_set::GpuSet;
 use crate::gpu_state::{Amount, Daemon, GpuKind, GpuState, Mode};
 use crate::mig::{Profile, SpotSet};
 
-/// An MPS server takes no more clients than this. It is the default without MPS too.
+/// An MPS server takes no more clients than this. It is also the default limit without MPS.
 const MOST_REQUESTS: u32 = 48;
 
 /// A request's mode before it has GPUs, with a hash in place of its MPS daemon. Requests that could
@@ -27,7 +27,7 @@ pub(crate) struct GpuFilter<'a> {
     pub spec: &'a Subrequest,
     pub mode_key: ModeKey,
     pub mig: Option<&'a MigSettings>,
-    /// Those that its node must allow.
+    /// The strategies that the node must allow.
     strategies: Strategies,
     most_requests: u32,
     /// `Some` for a share under MPS.
@@ -70,7 +70,7 @@ impl<'a> GpuFilter<'a> {
         !self.spec.admin && self.spec.config.is_whole()
     }
 
-    /// Whether `state` could be one of the request's GPUs once it was idle, and the least that it
+    /// Whether the GPU could serve the request once it was idle, and the least that the request
     /// would then book. This and [`Self::fits`] are the innermost loop of every decision.
     #[inline(always)]
     pub fn fits_when_idle(&self, state: &GpuState) -> Result<Amount, FilterReason> {
@@ -109,7 +109,7 @@ impl<'a> GpuFilter<'a> {
         kind.closed.map_or(Ok(room), Err)
     }
 
-    /// Whether `state` could be one of the request's `count` GPUs.
+    /// Whether the GPU could now be one of the request's `count` GPUs.
     #[inline(always)]
     pub fn fits(&self, state: &GpuState, count: usize) -> Result<(), FilterReason> {
         if self.spec.admin {
@@ -135,12 +135,13 @@ impl<'a> GpuFilter<'a> {
         ensure(compute.max(1) <= state.free.compute, FilterReason::Compute)
     }
 
-    /// What it would book of such a card, unless it is for MIG.
+    /// What the request would book of a GPU of this kind. It does not apply to MIG.
     pub fn books(&self, kind: GpuKind) -> Amount {
         kind.books(self.spec.config.share)
     }
 
-    /// What it would hold of such a card, less an instance's place and a process's limit.
+    /// The request's booking on a GPU of this kind, without the MIG placement and the MPS memory
+    /// limit.
     #[inline]
     pub fn booking(&self, kind: GpuKind, instance: Option<&Profile>) -> Booking {
         let Subrequest { config, admin, .. } = self.spec;
@@ -166,20 +167,20 @@ impl<'a> GpuFilter<'a> {
         }
     }
 
-    /// The least that it could hold of a GPU that suits it.
+    /// The smallest booking that the request could get on a GPU that can serve it.
     #[inline]
     pub fn least(&self, state: &GpuState) -> Booking {
         self.booking(state.kind, self.smallest_profile(state))
     }
 
-    /// `None` unless it asks for MIG.
+    /// The smallest MIG profile that the request could get. `None` unless it asks for MIG.
     #[inline]
     pub fn smallest_profile<'s>(&self, state: &'s GpuState) -> Option<&'s Profile> {
         let mig = self.mig?;
         state.geometry.as_ref()?.smallest(mig).ok()
     }
 
-    /// The MIG profiles that it could get of `state`, best first, each with its free spots.
+    /// The MIG profiles that the request could get on the GPU, best first, each with its free spots.
     #[inline]
     pub fn instances<'s>(
         &'s self,
@@ -196,7 +197,7 @@ impl<'a> GpuFilter<'a> {
             })
     }
 
-    /// The mode that it needs `state` in, which is one of its `gpus`.
+    /// The mode that the request needs a GPU in. `gpus` are all the GPUs that it gets.
     pub fn mode(&self, gpus: GpuSet, state: &GpuState) -> Mode {
         match (&self.audience, self.mode_key) {
             (_, ModeKey::Mig(())) => Mode::Mig(state.layout().unwrap_or_default()),
@@ -211,7 +212,7 @@ impl<'a> GpuFilter<'a> {
         }
     }
 
-    /// Whether it would need a new MPS daemon on `state`.
+    /// Whether the request would need a new MPS daemon on the GPU.
     pub fn starts_daemon(&self, state: &GpuState) -> bool {
         self.spec.mps().is_some() && (self.mig.is_some() || state.is_idle())
     }

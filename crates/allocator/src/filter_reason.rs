@@ -4,7 +4,8 @@ use aliquot_api::STRATEGIES_ANNOTATION;
 
 use crate::gpu_state::FIRST_MULTI_USER_BRANCH;
 
-/// Their order matters to [`Self::end`]. Those before `InUse` do not depend on what is booked.
+/// [`Self::end`] relies on the order of the variants. Those before `InUse` do not depend on what is
+/// booked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 pub(crate) enum FilterReason {
     #[error("not matched by its selectors")]
@@ -82,7 +83,7 @@ pub(crate) enum FilterReason {
 }
 
 impl FilterReason {
-    /// What would end it, completing "until ...". `None` if it lasts.
+    /// What would end this reason, as the words after "until". `None` if waiting would not end it.
     pub fn end(self) -> Option<&'static str> {
         match self {
             _ if self >= Self::NodeCpu => Some("another pod has left"),

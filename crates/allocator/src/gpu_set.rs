@@ -9,7 +9,7 @@ pub(crate) type GpuSet = Positions;
 pub(crate) struct Positions(u64);
 
 impl Positions {
-    /// The longest list. The largest machines have a third as many GPUs.
+    /// The longest list that a set can index. The largest machines have a third as many GPUs.
     pub const CAPACITY: usize = u64::BITS as usize;
     pub const EMPTY: Self = Self(0);
 
@@ -17,7 +17,7 @@ impl Positions {
         Self(1 << at)
     }
 
-    /// The first `count`.
+    /// The first `count` positions.
     pub fn below(count: usize) -> Self {
         Self(if count < Self::CAPACITY {
             (1 << count) - 1

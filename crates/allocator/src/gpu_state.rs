@@ -1,4 +1,5 @@
-//! One GPU, cut down to what decides whether a request fits on it. Equal slots are interchangeable.
+//! One GPU, reduced to what decides whether a request fits on it. GPUs in equal states are
+//! interchangeable.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -18,7 +19,7 @@ pub(crate) const WHOLE: i64 = 1 << 20;
 /// Before Volta, MPS has no memory limit and its clients share one address space.
 const FIRST_MPS_COMPUTE_CAPABILITY: u64 = 7;
 
-/// The first driver branch that is taken to have a multi-user MPS server. 550 has none.
+/// The first driver branch that is assumed to have a multi-user MPS server. Branch 550 has none.
 pub(crate) const FIRST_MULTI_USER_BRANCH: u64 = 570;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -38,14 +39,15 @@ pub(crate) struct GpuKind {
     /// The [`fingerprint`] of its product name.
     model: u64,
     pub bookable: Bytes,
-    /// One MiB as a part of [`WHOLE`], times `WHOLE`. It saves a division for every GPU judged.
+    /// One MiB as a part of [`WHOLE`], times `WHOLE`. It saves a division for every GPU that is
+    /// scored.
     per_mib: i64,
     pub can_mig: bool,
     pub mig_only: bool,
     pub mps: bool,
     pub multi_user: bool,
     pub can_set_interval: bool,
-    /// Those that its node allows.
+    /// The strategies that its node allows.
     pub strategies: Strategies,
     /// Why it takes no new claims.
     pub closed: Option<FilterReason>,
@@ -70,7 +72,8 @@ pub(crate) struct Daemon {
     pub count: usize,
 }
 
-/// The two fields that nearly always tell cards apart, since this is hashed for every GPU judged.
+/// Only the two fields that nearly always tell kinds apart are hashed, since this runs for every GPU
+/// that is scored.
 impl Hash for GpuKind {
     fn hash<H: Hasher>(&self, state: &mut H) {
         state.write_u64(self.model ^ self.bookable.as_mib());
@@ -112,7 +115,7 @@ impl GpuKind {
         }
     }
 
-    /// What `share` takes of it. `None` takes it all.
+    /// What `share` books of such a GPU. `None` books all of it.
     pub fn books(self, share: Option<Share>) -> Amount {
         share.map_or(self.whole(), |share| Amount {
             memory: share.real_memory(self.bookable),
@@ -125,12 +128,12 @@ impl GpuKind {
         (memory.min(self.bookable).as_mib().cast_signed() * self.per_mib) >> WHOLE.ilog2()
     }
 
-    /// The capacity that free `room` gives: that of its scarcer resource.
+    /// The capacity that free `room` provides, which is the lesser of its memory and its compute.
     pub fn least_part(self, room: Amount) -> i64 {
         self.part(room.memory).min(room.compute_part())
     }
 
-    /// The capacity that booking `room` takes: that of its larger resource.
+    /// The capacity that booking `room` takes, which is the greater of its memory and its compute.
     pub fn greatest_part(self, room: Amount) -> i64 {
         self.part(room.memory).max(room.compute_part())
     }
@@ -185,7 +188,7 @@ impl GpuState {
 
     /// Takes an instance's slices out of the layout. [`Self::add`] books the rest.
     pub fn cut(&mut self, placement: &MigPlacement) {
-        // A daemon in one instance is nothing to the others.
+        // An MPS daemon that fails in one MIG instance does not affect the GPU's other instances.
         self.kind
             .closed
             .take_if(|why| *why == FilterReason::MpsFailure);

@@ -1,11 +1,12 @@
-//! One copy of each value that many nodes have. A pass over them then finds it in the CPU's cache.
+//! Keeps one copy of each value that many nodes have, so that a pass over the nodes finds it in the
+//! CPU's cache.
 
 use std::hash::Hash;
 use std::sync::Arc;
 
 use foldhash::HashSet;
 
-/// It keeps no value for long after its last user has let go.
+/// A set of shared values. One that is no longer used is dropped when the next new value is added.
 #[derive(Debug)]
 pub struct Interned<T>(HashSet<Arc<T>>);
 

@@ -19,17 +19,18 @@ use crate::mig::Geometry;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
     pub(crate) driver: Option<Driver>,
-    /// Shared, so that a copy of the node costs only what is booked.
+    /// The list is shared, so that cloning a node copies only what is booked.
     pub(crate) gpus: Arc<[Gpu]>,
-    /// In step with `gpus`.
+    /// The state of each of `gpus`, in the same order.
     pub(crate) states: Vec<GpuState>,
-    /// What closes all of them, if its annotations are not understood.
+    /// The error that closes all the GPUs, if the node's annotations are invalid.
     pub(crate) misannotation: Option<Arc<InvalidRestriction>>,
     /// Each taint that some of its GPUs have, with those GPUs.
     pub(crate) taints: Box<[(Taint, GpuSet)]>,
     /// The GPUs of each share whose pod has an owner, sorted.
     replicas: Vec<(Owner, GpuSet)>,
-    /// The [`Owner::bit`] of each of those, which spares most nodes a look at the list.
+    /// The [`Owner::bit`] of each owner in `replicas`, so that most nodes need no search of that
+    /// list.
     owners: u128,
 }
 
@@ -73,7 +74,7 @@ pub enum Conflict {
 }
 
 impl Node {
-    /// A node on which `granted` is booked. What is held counts even if it breaks the rules.
+    /// A node on which `granted` is booked, even if that breaks the rules.
     ///
     /// Only the inventory's first 64 GPUs are used.
     pub fn new<'a>(
@@ -111,7 +112,7 @@ impl Node {
         idle.with_granted(granted)
     }
 
-    /// The node under its annotations. They bear on new placements, and never on [`Self::book`].
+    /// Applies the node's annotations. They affect new placements, and never [`Self::book`].
     #[must_use]
     pub fn restricted(mut self, restrictions: &Result<Restrictions, InvalidRestriction>) -> Self {
         self.misannotation = restrictions.as_ref().err().cloned().map(Arc::new);
@@ -128,7 +129,8 @@ impl Node {
         self
     }
 
-    /// The node under the rules that reach it. Like its annotations, they bear on new placements only.
+    /// Applies the DeviceTaintRules that cover the node. Like its annotations, they affect new
+    /// placements only.
     #[must_use]
     pub fn tainted<'a>(mut self, rules: impl IntoIterator<Item = &'a CompiledRule>) -> Self {
         let taints = rules.into_iter().filter_map(|rule| {
@@ -285,7 +287,8 @@ impl Node {
     }
 }
 
-/// Slices alone decide: the largest profile has more memory than a GPU without MIG can book.
+/// Checks a MIG instance by its slices alone, since the largest profile has more memory than a GPU
+/// without MIG can book.
 fn check_instance(
     gpu: GpuUuid,
     state: &GpuState,

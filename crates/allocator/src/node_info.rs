@@ -11,7 +11,7 @@ use crate::interned::Interned;
 use crate::topology::Topology;
 use crate::{Node, Resources};
 
-/// What a node has until it is told otherwise.
+/// A node's resources until [`crate::Cluster::set_resources`] is called.
 const UNLIMITED: Resources = Resources {
     cpu_millis: u64::MAX,
     memory_bytes: u64::MAX,
@@ -25,15 +25,15 @@ pub(crate) struct NodeInfo {
     pub free: Resources,
     pub holds: Vec<(GpuUuid, i32)>,
     pub topology: Arc<Topology>,
-    /// Equal for nodes in which selectors can find no difference but UUIDs.
+    /// A hash that is equal for nodes in which selectors can find no difference but UUIDs.
     pub signature: u64,
     /// The [`fingerprint`] of each GPU's UUID.
     pub uuids: Arc<[u64]>,
-    /// The GPUs that are not full, with equal ones together. Most nodes have one or two entries.
+    /// The GPUs that are not full, grouped by state. Most nodes have one or two entries.
     pub open: Vec<(GpuState, GpuSet)>,
-    /// The capacity that is left on those.
+    /// The capacity that is left on the GPUs in `open`.
     pub spare: i64,
-    /// How many of those are idle.
+    /// How many of the GPUs in `open` are idle.
     pub idle: usize,
 }
 
@@ -92,7 +92,7 @@ impl NodeInfo {
         passing.map(|(_, gpus)| *gpus).collect()
     }
 
-    /// The GPUs that are held at a priority that `counts`.
+    /// The GPUs that are held for waiting pods, at a priority that `counts` accepts.
     pub fn held(&self, counts: impl Fn(i32) -> bool) -> GpuSet {
         let holds = self.holds.iter().filter(|(_, priority)| counts(*priority));
         self.node.set_of(holds.map(|(uuid, _)| uuid))

@@ -10,8 +10,8 @@ use aliquot_api::{
 };
 use aliquot_selector::Selector;
 
-/// Enough for a PyTorch data loader with dozens of workers. A tmpfs takes only the memory that is
-/// written to it, and that counts against the writer's own limit.
+/// This is enough for a PyTorch data loader with dozens of workers. A tmpfs takes only the memory
+/// that is written to it, and that counts against the writer's own limit.
 const DEFAULT_SHM_SIZE: Bytes = Bytes::gib(8);
 
 /// The claims of one pod that have no GPUs yet. They are placed together, on one node.
@@ -49,9 +49,9 @@ pub struct Claim {
 /// A rule over all the GPUs that some of a claim's requests get. Each must have the attribute.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Constraint {
-    /// `request` or `request/alternative`. If there are none, it covers them all.
+    /// Each is `request` or `request/alternative`. An empty list covers all the claim's requests.
     pub requests: Vec<String>,
-    /// `None` if it is not one that GPUs have.
+    /// `None` if GPUs have no such attribute.
     pub attribute: Option<Attribute>,
     /// The attribute, as it was written.
     pub name: String,
@@ -64,7 +64,7 @@ pub enum Relation {
     Distinct,
 }
 
-/// How many different GPUs.
+/// How many different GPUs a request needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Count {
     Exactly(usize),
@@ -72,7 +72,7 @@ pub enum Count {
     All,
 }
 
-/// One way to satisfy a request.
+/// One way to satisfy a request: an entry of its `firstAvailable`, or else its `exactly`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Subrequest {
     /// `request`, or `request/alternative`.
@@ -80,7 +80,7 @@ pub struct Subrequest {
     /// Its DeviceClass.
     pub class: String,
     pub count: Count,
-    /// It takes GPUs as they are, whoever uses them, and books nothing.
+    /// Admin access, which takes GPUs whoever else uses them, and books nothing.
     pub admin: bool,
     /// A GPU must match them all.
     pub selectors: Vec<Selector>,
@@ -89,9 +89,10 @@ pub struct Subrequest {
     /// How its GPUs are chosen within the node.
     pub policy: Policy,
     pub config: ResolvedConfig,
-    /// What `config` was resolved from. Without it, an explanation offers nothing in its place.
+    /// What `config` was resolved from. Without it, an explanation cannot suggest a smaller request.
     pub sources: Option<Arc<ConfigSources>>,
-    /// It joins no GPU that has this many requests. `None` is 48, which is also the most under MPS.
+    /// It joins no GPU that already has this many requests. `None` means 48, which is also the most
+    /// under MPS.
     pub most_claims: Option<u32>,
     /// The UID that its containers run as. `None` if that is left to an image.
     pub user: Option<u32>,
@@ -103,7 +104,7 @@ pub struct Subrequest {
     pub excluded: BTreeSet<GpuUuid>,
 }
 
-/// A request's config, and what else decides its meaning.
+/// Everything that a request's config is resolved from.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ConfigSources {
     pub config: GpuConfig,
@@ -116,7 +117,7 @@ pub struct ConfigSources {
 impl Eq for ConfigSources {}
 
 impl ConfigSources {
-    /// What it demands of each GPU, in a request for `count` of them.
+    /// What the config requests of each GPU, in a request for `count` of them.
     pub fn resolve(&self, count: usize) -> Result<ResolvedConfig, InvalidConfig> {
         let config = self.config.under_class(&self.class)?;
         config.resolve(count, self.managed_memory)
@@ -192,7 +193,7 @@ impl Subrequest {
         })
     }
 
-    /// What it asks for, as the subject of a message.
+    /// Says what the request asks for, as the start of a message.
     pub(crate) fn describe(&self, claim: &ClaimRef) -> String {
         let gpus = |kind| match self.count {
             Count::Exactly(1) => format!("a {kind}GPU"),

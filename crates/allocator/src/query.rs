@@ -1,4 +1,5 @@
-//! A pod's requests in one flat list, and the GPUs of a node that each could have by itself.
+//! A pod's requests prepared for one pass over the nodes, and the GPUs of a node that each could
+//! have by itself.
 
 use std::ops::Range;
 
@@ -15,18 +16,18 @@ use crate::policy::Partition;
 use crate::selection::{SelectionId, Selections};
 use crate::{Constraint, Count, NodeId, Pod, Resources, Subrequest};
 
-/// Which state of the nodes a question is about.
+/// Which state of the nodes a query is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum When {
     Now,
-    /// Once whatever is in the way has left.
+    /// The state once the pods on the GPUs have left.
     Vacated,
 }
 
 pub(crate) struct Query<'a> {
     pub pod: &'a Pod,
     pub when: When,
-    /// Whether a node whose GPUs are all full is of no use.
+    /// Whether a node whose GPUs are all full can be skipped.
     pub needs_room: bool,
     pub owner: Option<Owner>,
     pub limits: Vec<Limit>,
@@ -36,7 +37,7 @@ pub(crate) struct Query<'a> {
     pub requests: Vec<Range<usize>>,
 }
 
-/// One alternative of one request.
+/// One alternative of one request, with what a query has worked out about it.
 pub(crate) struct RequestData<'a> {
     pub filter: GpuFilter<'a>,
     pub spec: &'a Subrequest,
@@ -50,20 +51,20 @@ pub(crate) struct RequestData<'a> {
     /// One bit for each of the claim's constraints that covers it.
     covered_by: u64,
     constraints: &'a [Constraint],
-    /// Those of the pod's allowance that it counts towards.
+    /// The limits of the pod's allowance that it counts towards.
     pub limits: Vec<Limit>,
     /// `Some` if it asks for MIG.
     tried: Option<Box<Tried>>,
 }
 
-/// What a request for MIG has made of each layout so far.
+/// A MIG request's cached results for each layout so far.
 #[derive(Default)]
 struct Tried {
     fits: Memo<bool>,
     partitions: Memo<Option<Partition>>,
 }
 
-/// A request needs `count` of `gpus`.
+/// The GPUs of one node that a request could have, and how many of them it needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Offer {
     pub gpus: GpuSet,
@@ -130,7 +131,7 @@ impl<'a> Query<'a> {
         }
     }
 
-    /// What the node has beside GPUs.
+    /// The node's CPU, memory and pod slots, in the state that the query is about.
     pub fn resources(&self, info: &NodeInfo) -> Resources {
         match self.when {
             When::Now => info.free,
@@ -163,7 +164,7 @@ impl<'a> Query<'a> {
         (id, info): (NodeId, &NodeInfo),
         selections: &mut Selections,
     ) -> Offer {
-        // As in Kubernetes, a selector that fails is an error, and no reason to try the next.
+        // As in Kubernetes, a selector that fails is an error, so later alternatives are not tried.
         let is_broken = |earlier: &RequestData<'_>| {
             let verdict = selections.verdict(earlier.selection, id, info);
             verdict.matched.is_empty() && !verdict.failed.is_empty()
@@ -212,7 +213,7 @@ impl<'a> RequestData<'a> {
         }
     }
 
-    /// The MIG instance that it would get of `state`.
+    /// The MIG instance that the request would get on the GPU.
     pub fn partition(&self, state: &GpuState) -> Option<Partition> {
         let partitions = &self.tried.as_ref()?.partitions;
         partitions.get(state, || Partition::new(&self.filter, state))?

@@ -8,20 +8,22 @@ use crate::policy::{GpuCost, NodeCost, Scorer, Tally};
 use crate::query::{Offer, RequestData, When};
 use crate::selection::Selections;
 
-/// An estimate weighs only this many of a pod's requests. It only checks that the others could fit.
+/// An estimate scores only this many of a pod's requests. For the others, it only checks that they
+/// could fit.
 const WEIGHED: usize = 4;
 
 /// How good a node is for the pod. Lower is better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank {
     compromise: Compromise,
-    /// The requests seem to get in each other's way, so that a search will probably fail.
+    /// The requests seem to compete for the same GPUs, so a search will probably fail.
     contended: bool,
     cost: NodeCost,
     pub id: NodeId,
 }
 
-/// What comes before any policy.
+/// The criteria that outrank every policy: earlier alternatives, and then GPUs that are closer
+/// together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Compromise {
     alternatives_skipped: usize,
@@ -41,7 +43,7 @@ impl Compromise {
     }
 }
 
-/// The node's rank if each request got its favourite GPUs. `None` only if the pod cannot fit.
+/// The node's rank if each request got its best GPUs. `None` only if the pod cannot fit.
 #[inline]
 pub(crate) fn estimate(
     scorer: &mut Scorer<'_>,
@@ -85,7 +87,7 @@ pub(crate) fn estimate(
     })
 }
 
-/// The fewest different GPUs that some requests could make do with.
+/// A lower bound on the number of different GPUs that some requests need.
 #[derive(Default)]
 struct LeastGpus {
     offered: GpuSet,
@@ -94,7 +96,7 @@ struct LeastGpus {
 }
 
 impl LeastGpus {
-    /// Adds a request, and says whether they are offered that many between them.
+    /// Adds a request, and returns whether the requests' offers together have that many GPUs.
     #[inline]
     fn allow(&mut self, request: &RequestData<'_>, offer: Offer) -> bool {
         self.offered = self.offered | offer.gpus;
@@ -107,7 +109,7 @@ impl LeastGpus {
     }
 }
 
-/// The GPUs of `offer` that the policy likes best, which are added to `tally`.
+/// The GPUs of `offer` that the policy scores best. Their costs are added to `tally`.
 #[inline]
 fn best_gpus(
     scorer: &mut Scorer<'_>,
@@ -134,7 +136,7 @@ fn best_gpus(
     offered - open
 }
 
-/// The best of `open`, with others that are no different.
+/// The cost of the best GPU in `open`, and all the GPUs there that are in the same state.
 #[inline]
 fn best_gpu(
     scorer: &mut Scorer<'_>,

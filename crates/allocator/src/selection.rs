@@ -28,12 +28,13 @@ pub(crate) struct SelectionId(usize);
 #[derive(Debug)]
 struct List {
     selectors: Vec<Selector>,
-    /// By node.
+    /// The result for each node, by its index.
     verdicts: Vec<Option<Verdict>>,
-    /// By [`NodeInfo::signature`], so that a new list is evaluated once for each make of node.
+    /// The results by [`NodeInfo::signature`], so that a new list is evaluated once for all nodes
+    /// with the same hardware.
     by_signature: HashMap<u64, Verdict>,
-    /// The [`fingerprint`] of each UUID that the selectors name. A node that has one is unlike the
-    /// others of its make. A collision costs only an evaluation.
+    /// The [`fingerprint`] of each UUID that the selectors name. A node that has one may differ from
+    /// others with its signature. A collision costs only an evaluation.
     named: BTreeSet<u64>,
 }
 
@@ -63,7 +64,8 @@ impl Selections {
         id
     }
 
-    /// Once the question's steps are spent, the selectors fail on any node that they have not seen.
+    /// Which of the node's GPUs the list matches. Once the query's steps are spent, the selectors
+    /// fail on any node that they have not seen.
     #[inline]
     pub fn verdict(&mut self, list: SelectionId, id: NodeId, info: &NodeInfo) -> Verdict {
         let list = &mut self.lists[list.0];

@@ -14,7 +14,8 @@ pub struct CompiledRule {
 }
 
 impl CompiledRule {
-    /// `None` for a rule that cannot. `class` gives a DeviceClass's selectors, if it has any GPUs.
+    /// `None` for a rule that cannot affect Aliquot's GPUs. `class` gives a DeviceClass's selectors,
+    /// if the class has any GPUs.
     pub fn new(
         rule: &TaintRule,
         class: impl FnOnce(&str) -> Option<Vec<Selector>>,
@@ -43,8 +44,8 @@ impl CompiledRule {
         self.node.as_ref().is_none_or(|name| name == node)
     }
 
-    /// For a GPU of a node that it [reaches](Self::reaches). As in Kubernetes, a selector that
-    /// fails does not match.
+    /// Whether the rule taints a GPU of a node that it [reaches](Self::reaches). As in Kubernetes, a
+    /// selector that fails does not match.
     pub fn selects(&self, driver: Option<&Driver>, gpu: &Gpu) -> bool {
         let matches = |it: &Selector| driver.is_some_and(|d| it.matches(d, gpu) == Ok(true));
         (self.device.as_ref()).is_none_or(|name| *name == gpu.device_name())

@@ -9,15 +9,17 @@ use crate::gpu_set::GpuSet;
 
 #[derive(Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Topology {
-    /// For each attribute and GPU, the GPUs with the same value. None, if it lacks the attribute.
+    /// For each attribute and GPU, the GPUs with the same value. The set is empty if the GPU lacks
+    /// the attribute.
     alike: [Vec<GpuSet>; Attribute::ALL.len()],
     /// For each attribute, the GPUs that have it.
     having: [GpuSet; Attribute::ALL.len()],
-    /// Closest first. The last is the whole node.
+    /// The groups of GPUs that are close to each other, closest first. The last is the whole node.
     neighbourhoods: Vec<(Distance, GpuSet)>,
 }
 
-/// What does not join a set of GPUs. The fields are in order of importance.
+/// How far apart a set of GPUs is, as the links that they do not share. The fields are in order of
+/// importance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Distance {
     no_nvlink: bool,
@@ -110,7 +112,7 @@ impl Topology {
     }
 }
 
-/// Sets in which every GPU reaches every other over NVLink: one grown from each link.
+/// The sets in which every GPU reaches every other over NVLink. One set is grown from each link.
 fn nvlink_cliques(node: &Node) -> Vec<GpuSet> {
     let peers = node
         .gpus

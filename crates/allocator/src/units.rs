@@ -1,4 +1,4 @@
-//! How many times over one request could be served.
+//! Counts how many more times one request could be served.
 
 use aliquot_api::Booking;
 
@@ -15,7 +15,7 @@ use crate::{NodeId, Pod};
 pub struct Units {
     pub total: u64,
     pub most_on_a_node: u64,
-    /// On each model that could serve it if idle. Sorted.
+    /// What a unit is on each model that could serve the request when idle, sorted.
     pub kinds: Vec<UnitKind>,
 }
 
@@ -28,7 +28,7 @@ pub struct UnitKind {
 }
 
 impl Units {
-    /// Of the only request of `pod`.
+    /// Counts the units of `pod`'s only request.
     pub(crate) fn count<'a>(
         pod: &Pod,
         infos: impl Iterator<Item = (NodeId, &'a NodeInfo)>,
@@ -67,7 +67,7 @@ impl Units {
     }
 }
 
-/// On the GPUs that are on `offer` among a node's `open` ones.
+/// The units that fit on the GPUs of `offer`, which are among a node's `open` ones.
 fn on_a_node(request: &RequestData<'_>, offer: Offer, open: &[(GpuState, GpuSet)]) -> usize {
     let Offer { gpus, count } = offer;
     // Each GPU's daemon, if it has one, and the times that the request fits on it.

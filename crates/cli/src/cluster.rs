@@ -35,7 +35,7 @@ impl Connection {
 
     pub async fn config(&self) -> anyhow::Result<Config> {
         let mut config = if self.kubeconfig.is_none() && self.context.is_none() {
-            // Only this knows of a pod's service account.
+            // Only `Config::infer` falls back on a pod's service account.
             let config = Config::infer().await;
             config.context("found no cluster; set KUBECONFIG or pass --kubeconfig")?
         } else {
@@ -63,7 +63,7 @@ impl Connection {
     }
 }
 
-/// The flag `-A`, for commands about GPUs. Those belong to no namespace, so it is the default.
+/// The flag `-A`, for commands about GPUs. GPUs belong to no namespace, so the flag is the default.
 #[derive(clap::Args)]
 pub struct Namespaces {
     /// Show all namespaces' claims, as without -n

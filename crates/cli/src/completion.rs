@@ -30,7 +30,7 @@ const VARIABLE: &str = "ALIQUOT_COMPLETE";
 /// Tells kubectl not to fall back on file names.
 const NO_FILES: &str = ":4";
 
-/// A cluster that is slower than this would hang the prompt.
+/// How long completion waits for the cluster. Any longer would hang the prompt.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
@@ -52,7 +52,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     output::print(String::from_utf8(script)?.trim())
 }
 
-/// Completes a command line, if that is what this run is for.
+/// Completes a command line, if the shell ran this program for that.
 pub fn answer() -> Option<anyhow::Result<()>> {
     CompleteEnv::with_factory(Cli::command)
         .var(VARIABLE)
@@ -94,7 +94,7 @@ fn words() -> Vec<OsString> {
     }
 }
 
-/// What the words before the last have said.
+/// The flags and arguments that come before the word being completed.
 fn so_far() -> Option<(Connection, ArgMatches)> {
     let mut words = words();
     words.pop();
@@ -151,7 +151,7 @@ pub fn gpus() -> ArgValueCandidates {
     })
 }
 
-/// Whatever goes wrong, there is simply nothing to offer.
+/// Looks completions up in the cluster. Any error just means that there are none.
 fn from_cluster(
     find: impl AsyncFn(&Client, &ArgMatches) -> Option<Vec<String>> + Send + Sync + 'static,
 ) -> ArgValueCandidates {

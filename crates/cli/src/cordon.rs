@@ -12,7 +12,7 @@ use crate::completion;
 use crate::ledgers::{self, Ledger};
 use crate::output::{self, count};
 
-/// Each conflict means that another writer got through, so this many can be at it together.
+/// Each conflict means that another writer succeeded, so this many commands can run at once.
 const ATTEMPTS: usize = 32;
 
 #[derive(clap::Args)]
@@ -54,7 +54,7 @@ pub async fn run(action: Action, args: &Args, connection: &Connection) -> anyhow
         let lines = lines.collect::<anyhow::Result<Vec<_>>>()?;
         if cordon != before {
             let list = (!cordon.is_empty()).then(|| cordon.to_string());
-            // With the version, the write fails rather than undo what another wrote in between.
+            // The resource version makes the write fail, rather than undo another writer's change.
             let patch = Patch::Merge(json!({"metadata": {
                 "resourceVersion": node.resource_version(),
                 "annotations": {CORDONED_ANNOTATION: list},
@@ -81,7 +81,7 @@ fn edit(
 ) -> anyhow::Result<String> {
     let (node, before) = (ledger.node(), cordon.clone());
     let Some(gpu) = ledger.gpus().iter().find(|gpu| name.is(gpu)) else {
-        // A card that has been taken out can still come off the list.
+        // A GPU that has been removed from the node can still be uncordoned.
         if action == Action::Uncordon {
             cordon.forget(name);
         }

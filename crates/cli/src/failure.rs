@@ -1,4 +1,5 @@
-//! Words an error for a person. Commands add what they were doing; the cause is named here.
+//! Phrases an error for the user. Commands add what they were doing, and this module names the
+//! cause.
 
 use std::error::Error;
 

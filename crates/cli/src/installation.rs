@@ -14,7 +14,8 @@ use crate::cluster;
 use crate::lists;
 use crate::pods;
 
-/// On the default DeviceClass, which no tenant can write. Labels on pods would prove nothing.
+/// The annotation that names Aliquot's namespace. It is on the default DeviceClass, which no tenant
+/// can write, whereas anyone could put Aliquot's labels on a pod.
 const NAMESPACE_ANNOTATION: &str = "aliquot.dev/namespace";
 
 pub const CONTROLLER: &str = "controller";
@@ -71,7 +72,7 @@ impl Installation {
         lists::whole(&self.client, Some(&self.namespace), params).await
     }
 
-    /// The plugin of `node`, or of every node. Of two on one node, it is the newer.
+    /// The plugin's pod on `node`, or on every node. If a node has two, the newer one counts.
     pub async fn plugins(&self, node: Option<&str>) -> anyhow::Result<Plugins> {
         let mut params = Self::selecting(PLUGIN);
         params.field_selector = node.map(|node| format!("spec.nodeName={node}"));

@@ -45,7 +45,7 @@ pub async fn list(client: &Client, node: Option<&str>) -> anyhow::Result<Vec<Led
     Ok(ledgers)
 }
 
-/// The same, but `node` must have one.
+/// Like [`list`], but it is an error if `node` has no ledger.
 pub async fn read(client: &Client, node: Option<&str>) -> anyhow::Result<Vec<Ledger>> {
     let ledgers = list(client, node).await?;
     if let Some(node) = node {
@@ -58,7 +58,7 @@ pub async fn read(client: &Client, node: Option<&str>) -> anyhow::Result<Vec<Led
 
 #[cfg(test)]
 pub mod fixture {
-    //! A small cluster that has some of everything.
+    //! A small cluster for tests, with an example of every state.
 
     use super::Ledger;
 

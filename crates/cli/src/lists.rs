@@ -1,7 +1,7 @@
 //! Lists objects from the API server's cache, which spares etcd and is at most a moment behind.
 //!
-//! In a large cluster, a command's time goes into these, so each kind of list fetches and decodes less
-//! than the one before.
+//! In a large cluster, most of a command's time goes into these lists, so each function here fetches
+//! and decodes less than the one above it.
 
 use anyhow::Context;
 use kube::api::{ListParams, Request};
@@ -13,7 +13,7 @@ use serde_json::value::RawValue;
 
 use crate::output;
 
-/// What kubectl asks for.
+/// The `Accept` header with which kubectl asks for a table.
 const TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
 
 /// A row of `kubectl get`. The first cell is the name.
@@ -39,7 +39,8 @@ pub async fn whole<K: Resource<DynamicType = ()> + DeserializeOwned>(
     partly::<K, K>(client, namespace, params).await
 }
 
-/// Decodes only what `T` has. An object that it does not fit is left out, with a warning.
+/// Decodes only the fields that `T` has. An object that cannot be decoded is left out, with a
+/// warning.
 pub async fn partly<K: Resource<DynamicType = ()>, T: DeserializeOwned>(
     client: &Client,
     namespace: Option<&str>,

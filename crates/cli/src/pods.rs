@@ -31,7 +31,7 @@ pub fn refusal(pod: &Pod) -> Option<&PodCondition> {
     unmet(pod, CONDITION)
 }
 
-/// Why one of its containers does not run, with that container's last words.
+/// Why one of the pod's containers is not running, with that container's last message.
 pub fn trouble(pod: &Pod) -> Option<String> {
     let status = pod.status.as_ref();
     if let Some(unscheduled) = unmet(pod, "PodScheduled") {
@@ -68,7 +68,8 @@ pub fn seconds_since(time: Timestamp) -> u64 {
     seconds.try_into().unwrap_or(0)
 }
 
-/// The latest warning about `object` whose reason is `wanted`. `None` too if events cannot be read.
+/// The latest warning event about `object` whose reason is `wanted`. `None` if there is none, or if
+/// events cannot be read.
 pub async fn last_warning(
     client: &Client,
     object: &impl Resource,

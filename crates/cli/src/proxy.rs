@@ -20,18 +20,18 @@ use crate::installation::Plugins;
 const PATIENCE: Duration = Duration::from_secs(5);
 const CALLS: usize = 128;
 
-/// The shortest that Kubernetes allows.
+/// The shortest lifetime that Kubernetes allows a token.
 const TOKEN_SECONDS: u32 = 600;
 
-/// What the plugins are shown in place of the user's own credentials, which a node could misuse.
-/// It opens only their usage and their checks, and the API server does not accept it.
+/// The token that the plugins get in place of the user's own credentials, which a node could misuse.
+/// It gives access only to their usage and their checks, and the API server does not accept it.
 pub struct Token {
     text: String,
     issued: SystemTime,
 }
 
 impl Token {
-    /// The wall clock counts the time in which a laptop sleeps.
+    /// This uses the wall clock, which keeps running while a laptop sleeps.
     pub fn is_half_spent(&self) -> bool {
         let age = self.issued.elapsed().unwrap_or(Duration::MAX);
         age.as_secs() >= (TOKEN_SECONDS / 2).into()
@@ -45,14 +45,15 @@ pub struct Refused(String);
 
 pub struct Proxy {
     client: Client,
-    /// Aliquot's.
+    /// The namespace that Aliquot is installed in.
     namespace: String,
 }
 
 impl Proxy {
     pub async fn new(connection: &Connection, namespace: &str) -> anyhow::Result<Self> {
         let mut config = connection.config().await?;
-        // An unreachable pod is a 503, which would be retried until its reason was lost.
+        // An unreachable pod gives a 503. The client would retry that until the timeout hid the
+        // reason.
         config.default_retry = false;
         Ok(Self {
             client: config.try_into()?,
@@ -89,7 +90,7 @@ impl Proxy {
             let answer = async { self.get(plugins.running_on(node)?, &path, token).await };
             (at, answer.await)
         };
-        // Unordered, so that a node that is silent holds up no other.
+        // The answers are awaited in any order, so that a silent node does not hold up the others.
         let answers = stream::iter(questions)
             .enumerate()
             .map(ask)
@@ -104,7 +105,8 @@ impl Proxy {
         let request = services.get_subresource("proxy/", &format!("https:{service}:443"))?;
         let answer = timeout(PATIENCE, self.client.request_text(request)).await;
         match answer.context("no answer")? {
-            // The API server's own 404 would name the Service.
+            // A 404 without details is the Service's own answer. The API server's would name the
+            // Service.
             Err(kube::Error::Api(status)) if status.code == 404 && status.details.is_none() => {
                 Ok(())
             }
@@ -126,7 +128,7 @@ impl Proxy {
             Ok(Err(kube::Error::Api(status))) if status.code == 404 => {
                 Err(anyhow!("it has no {path}; is it of another release?"))
             }
-            // The API server's own refusal would name the pod.
+            // A refusal without details is the plugin's own. The API server's would name the pod.
             Ok(Err(kube::Error::Api(status)))
                 if matches!(status.code, 401 | 403 | 429) && status.details.is_none() =>
             {

@@ -15,7 +15,7 @@ pub enum ModeLabel {
     #[serde(rename = "MIG")]
     Mig,
     Managed,
-    /// It books nothing, and leaves the GPU's mode alone.
+    /// Admin access, which books nothing and leaves the GPU's mode alone.
     Admin,
 }
 

@@ -10,7 +10,7 @@ use std::thread;
 use serde_json::json;
 use tempfile::TempDir;
 
-/// Its namespace `team` has a table of one pod, and all else is not found.
+/// Serves a table of one pod in the namespace `team`, and a 404 for everything else.
 fn serve(listener: &TcpListener) {
     for mut stream in listener.incoming().flatten() {
         let head = BufReader::new(&stream).lines().map_while(Result::ok);
@@ -23,7 +23,7 @@ fn serve(listener: &TcpListener) {
             false => (404, "404 page not found"),
         };
         let length = body.len();
-        // The client may have heard enough from another request.
+        // The write may fail, since the client can exit after another request's answer.
         let _ = write!(
             stream,
             "HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n{body}"

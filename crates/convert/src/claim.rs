@@ -44,7 +44,7 @@ impl Kind {
             .fold(object, |value, key| &value[key])
     }
 
-    /// `object` in version 1, with another spec. It must have had one.
+    /// `object` as `resource.k8s.io/v1`, with its spec replaced. `object` must have a spec.
     pub fn with_spec(self, object: &Value, spec: Value) -> Value {
         let mut object = object.clone();
         object["apiVersion"] = V1.into();
@@ -55,7 +55,7 @@ impl Kind {
         object
     }
 
-    /// The field by which a pod names one.
+    /// The field of `resourceClaims` by which a pod names an object of this kind.
     pub fn field(self) -> &'static str {
         match self {
             Self::Claim => "resourceClaimName",
@@ -98,8 +98,9 @@ pub fn request_name(name: &str) -> String {
         .replace(|c: char| !c.is_ascii_alphanumeric(), "-")
 }
 
-/// A new template for `object`'s pods. A template cannot be edited, so its name has a hash of its
-/// contents: a changed one is applied beside the old, and two files' never collide.
+/// A new template for `object`'s pods. A template cannot be edited, so its name includes a hash of
+/// its contents. A changed template is then applied beside the old one, and templates from different
+/// files never collide.
 pub fn template_for(object: &Object, stem: &str, mut spec: Value) -> Value {
     if kueue::may_queue(object) {
         kueue::move_to_configs(&mut spec["spec"]);

@@ -51,7 +51,7 @@ impl Config {
             let named = self.profile.iter().map(|name| ("profile", name.as_str()));
             fields.insert("mig".into(), named.collect());
         }
-        // NVIDIA accepts time-slicing for MIG, and does nothing about it.
+        // NVIDIA accepts time-slicing for MIG but ignores it, so the setting is dropped.
         let is_idle =
             |s: &Value| self.device == Device::Mig && *s == json!({"strategy": "TimeSlicing"});
         if let Some(sharing) = self.sharing.as_ref().filter(|sharing| !is_idle(sharing)) {
@@ -75,7 +75,8 @@ impl Config {
         checked.map_err(|error| Remark::new("", error))
     }
 
-    /// Reads it as a class's, for the largest request that it could suit. MPS serves one MIG instance.
+    /// Checks the config as a class's, for the largest count that it could serve. Under MPS, a MIG
+    /// request has a count of one.
     pub fn check_for_class(&self) -> Outcome<GpuConfig> {
         self.check(match self.device {
             Device::Gpu => MAX_DEVICES,

@@ -1,4 +1,4 @@
-//! Finds the containers that Aliquot would refuse for what they name of the converted claims.
+//! Finds the containers that Aliquot would refuse, because of which converted requests they name.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +13,7 @@ use crate::report::{Outcome, Report, refuse};
 struct Request {
     name: String,
     is_mps: bool,
-    /// The constraints that keep it on one GPU with others.
+    /// The indexes of the constraints that put it on the same GPU as other requests.
     ties: Vec<usize>,
 }
 

@@ -12,7 +12,7 @@ use crate::pod::{self, CONTAINER_LISTS};
 use crate::report::{Outcome, Remark, Report, refuse};
 use crate::{Options, kai, leftovers, remnants};
 
-/// A pod's own choice of dialect, as in a cluster.
+/// The label by which a pod chooses its dialect, as it would in a cluster.
 const LABEL: &str = "aliquot.dev/dialect";
 
 /// Whether a pod or a pod template is to stay with the system that it was written for.
@@ -48,7 +48,7 @@ struct Run<'a> {
     converted_claims: BTreeSet<Key>,
     /// The templates that the current object's pods name.
     needs: Vec<Value>,
-    /// Each is said once, however many pods it is about.
+    /// Warnings that are printed once, however many pods they apply to.
     general_warnings: BTreeSet<String>,
 }
 
@@ -131,7 +131,8 @@ impl Run<'_> {
     }
 }
 
-/// The entry of `resourceClaims` by which a pod is to name its new claim, less the template's name.
+/// The entry of `resourceClaims` by which a pod will name its new claim, without the template's
+/// name.
 fn reference(pod: &Value) -> Value {
     let entries = items(&pod["spec"]["resourceClaims"]);
     let is_taken = entries.iter().any(|entry| entry["name"] == "gpu");
@@ -222,7 +223,7 @@ pub fn resource_names(pod: &Value) -> BTreeSet<&str> {
     amounts.map(|(_, name)| name).collect()
 }
 
-/// A warning, if the pod's memory is in a unit that only the other system's settings can tell.
+/// A warning, if the pod's memory is in a unit that depends on the other system's settings.
 fn guessed_unit(pod: &Value, name: &str, options: &Options) -> Option<String> {
     let (resource, unit) = options.dialects.get(name)?.memory_unit()?;
     let is_known = options.known_units.iter().any(|known| known == name);

@@ -41,7 +41,7 @@ pub fn translate(
         }
         (Some(fraction), None) => (FRACTION, part(fraction)),
         (None, Some(size)) if has_scheduler || is_queued => (MEMORY, mebibytes(size)),
-        // Anyone might have chosen so plain a name.
+        // The annotation's name is so generic that it may not be meant for KAI.
         (None, Some(_)) => {
             let message =
                 "this was left as it is; if it is for KAI, give the pod its schedulerName";
@@ -69,7 +69,7 @@ pub fn translate(
         for name in PORTION.into_iter().rev() {
             if !items(&holder["env"]).iter().any(|own| own["name"] == name) {
                 append(holder, &["env"], json!({"name": name, "value": fraction}))?;
-                // It goes first, so that the container's own variables can refer to it.
+                // The variable goes first, so that the container's own variables can refer to it.
                 items_mut(holder.get_mut("env")).rotate_right(1);
             }
         }

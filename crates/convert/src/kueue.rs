@@ -23,13 +23,14 @@ fn names_queue(value: &Value) -> bool {
         || children(value).any(|(_, child)| names_queue(child))
 }
 
-/// A namespace's default queue takes jobs that name none.
+/// Whether Kueue may queue the object. A job that names no queue may go to its namespace's default
+/// one.
 pub fn may_queue(object: &Object) -> bool {
     object.kind().contains("Job") || names_queue(&object.value)
 }
 
-/// Rewrites the converted templates that such workloads name. For one that names its queue, it also
-/// rewrites templates that were Aliquot's already, and warns of what Kueue would still refuse.
+/// Rewrites the converted templates that such workloads name. If a workload names its queue, this
+/// also rewrites templates that were Aliquot's already, and warns of what Kueue would still refuse.
 pub fn adapt(objects: &mut [Object], report: &mut Report) {
     let keys = objects.iter().map(Key::of).enumerate();
     let places: BTreeMap<_, _> = keys.filter_map(|(at, key)| Some((key?, at))).collect();
@@ -123,7 +124,8 @@ pub fn move_to_configs(spec: &mut Value) -> bool {
     has_moved
 }
 
-/// `devices`, with the request `at` changed. `None` if it needs no change, or cannot have one.
+/// `devices`, with the selectors and alternatives of the request at index `at` moved into configs.
+/// `None` if that request needs no change, or cannot be changed.
 fn moved(devices: &Value, at: usize) -> Option<Value> {
     let request = &devices["requests"][at];
     let name = text(&request["name"]);
@@ -153,7 +155,8 @@ fn moved(devices: &Value, at: usize) -> Option<Value> {
         }
     };
 
-    // A config for this request alone takes the field. Otherwise a new one does.
+    // The field goes into a config that applies to this request alone, which is added if there is
+    // none.
     let is_own = |entry: &Value| entry["requests"] == json!([name]) && is_aliquots(entry);
     let own = configs.iter().rposition(is_own).unwrap_or_else(|| {
         let opaque = json!({"driver": DRIVER, "parameters": GpuConfig::parameters(Map::new())});
@@ -171,7 +174,8 @@ fn moved(devices: &Value, at: usize) -> Option<Value> {
     Some(devices)
 }
 
-/// A request's `exactly`, or an alternative, without its name and selectors, and those if it has any.
+/// Splits a request's `exactly`, or an alternative, into its selectors and its other fields but the
+/// name.
 fn split(body: &Value) -> Option<(Map<String, Value>, Option<Value>)> {
     let mut body = body.as_object()?.clone();
     body.shift_remove("name");
@@ -187,8 +191,8 @@ fn is_aliquots(config: &Value) -> bool {
     config["opaque"]["driver"] == DRIVER
 }
 
-/// Takes an alternative out of the config that lists it, and returns that config's fields. `None` if
-/// several do, or one of another driver's.
+/// Removes an alternative from the config that lists it, and returns that config's fields. `None` if
+/// several configs list it, or if another driver's does.
 fn take_config(configs: &mut Vec<Value>, alternative: &Value) -> Option<Map<String, Value>> {
     let mut listing = (0..configs.len()).filter(|at| lists(&configs[*at], alternative));
     let at = match (listing.next(), listing.next()) {

@@ -11,7 +11,7 @@ use crate::kai;
 use crate::object::{Fate, Object, children};
 use crate::report::{Outcome, Remark, Report, Under, refuse};
 
-/// Those of GPU systems that are no dialect's.
+/// The schedulers of the GPU systems that have no dialect.
 const OTHER_SCHEDULERS: [&str; 3] = [kai::SCHEDULERS[0], kai::SCHEDULERS[1], "nos-scheduler"];
 
 const NOS_DOMAIN: &str = "nos.nebuly.com/";
@@ -27,7 +27,8 @@ const BOUNDS: [&str; 7] = [
     "minResources",
 ];
 
-/// The names that a container's `resources` has some of, each after the map that it is in.
+/// The resources of which a container has more than zero, each paired with the name of the map that
+/// it is in.
 pub fn amounts(resources: &Value) -> impl Iterator<Item = (&'static str, &str)> {
     ["limits", "requests"].into_iter().flat_map(|side| {
         let amounts = resources[side].as_object().into_iter().flatten();
@@ -80,7 +81,8 @@ fn search(value: &Value, dialects: &Dialects) -> Outcome {
     children(value).try_for_each(|(field, child)| search(child, dialects).under(field))
 }
 
-/// What may still be meant for the old system, or may be for something else, such as a network card.
+/// Warnings for limits that may still be meant for the old system, or may be for something else,
+/// such as a network card.
 pub fn doubts(object: &Object, dialects: &Dialects) -> Vec<Remark> {
     fn within(value: &Value, is_changed: bool, dialects: &Dialects) -> Vec<Remark> {
         let mut doubts = Vec::new();

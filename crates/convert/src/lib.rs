@@ -26,7 +26,7 @@ use crate::report::Report;
 
 /// One file's YAML or JSON.
 pub struct Input {
-    /// What messages call it.
+    /// The file's name in messages.
     pub name: String,
     pub text: String,
 }
@@ -35,9 +35,9 @@ pub struct Options {
     /// The namespace of the objects that name none. It is not written into them.
     pub namespace: String,
     pub dialects: Dialects,
-    /// The one to read a pod in, where several fit it.
+    /// The dialect to use for a pod that fits several.
     pub dialect: Option<String>,
-    /// The dialects whose unit of memory the user has given. The others' is a guess.
+    /// The dialects whose unit of memory the user has given. For the others, the unit is a guess.
     pub known_units: Vec<String>,
 }
 
@@ -48,8 +48,8 @@ pub struct Converted {
     pub warnings: Vec<String>,
 }
 
-/// Converts the inputs together, since their objects may refer to each other. Fails with every
-/// object's first problem.
+/// Converts the inputs together, since their objects may refer to each other. The error lists the
+/// first problem of each object.
 pub fn convert(inputs: &[Input], options: &Options) -> Result<Converted, Vec<String>> {
     let mut report = Report::default();
     let mut objects = Vec::new();
@@ -59,7 +59,8 @@ pub fn convert(inputs: &[Input], options: &Options) -> Result<Converted, Vec<Str
             Err(problem) => report.problems.push(problem),
         }
     }
-    // With a file missing, references into it would be reported as problems of their own.
+    // The rest is skipped if a file could not be read, since references into it would look broken
+    // too.
     if report.problems.is_empty() {
         object::set_aside_dependents(&mut objects);
         nvidia::convert(&mut objects, &mut report);

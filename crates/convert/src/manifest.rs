@@ -52,7 +52,8 @@ pub fn read(input: &Input, namespace: &str) -> Result<Vec<Object>, String> {
     Ok(objects)
 }
 
-/// Splits by line, as kubectl does. YAML allows these markers nowhere inside a document.
+/// Splits `text` into documents line by line, as kubectl does. YAML allows `---` and `...` to start
+/// a line only between documents.
 fn split(text: &str) -> Vec<Document> {
     let (mut documents, mut current) = (Vec::new(), Document::default());
     let lines = text.lines().flat_map(|line| line.split('\r'));
@@ -86,7 +87,8 @@ fn split(text: &str) -> Vec<Document> {
     documents
 }
 
-/// Also returns whether it was YAML. JSON is too, but not several values in a row.
+/// Parses a document, and also returns whether it was YAML. One JSON value counts as YAML, but
+/// several in a row do not.
 fn parse(document: &Document) -> Result<(Vec<Value>, bool), String> {
     let body = &document.body;
     if let Ok(values) = serde_json::Deserializer::from_str(body)
@@ -99,7 +101,7 @@ fn parse(document: &Document) -> Result<(Vec<Value>, bool), String> {
         Ok(value) => return Ok((vec![value], true)),
         Err(error) => error,
     };
-    // Again at its place in the file, so that the error has the file's line numbers.
+    // Parses it again behind blank lines, so that the error has the file's line numbers.
     let in_place = "\n".repeat(document.line - 1) + body;
     let error = parse_yaml(&in_place, body.len()).err().unwrap_or(error);
     let error = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
@@ -108,7 +110,7 @@ fn parse(document: &Document) -> Result<(Vec<Value>, bool), String> {
     Err(error + &hint.unwrap_or_default())
 }
 
-/// A cause that the parser's own message would not reveal.
+/// Names a mistake in `line` that the parser's own message would not reveal.
 fn flaw(line: &str) -> Option<&'static str> {
     if is_template(line) {
         return Some("looks like a Helm template: convert the output of `helm template` instead");
@@ -126,7 +128,8 @@ fn is_template(line: &str) -> bool {
 
 fn parse_yaml(text: &str, size: usize) -> Result<Value, serde_saphyr::Error> {
     let mut budget = serde_saphyr::Budget::default();
-    // The input's own limit bounds these: a List may hold a whole cluster.
+    // The limit on the input's size already bounds these counts, and a List may hold a whole
+    // cluster.
     (budget.max_events, budget.max_nodes) = (usize::MAX, usize::MAX);
     budget.enforce_alias_anchor_ratio = false;
     let mut options = serde_saphyr::Options::default();

@@ -25,7 +25,7 @@ pub struct Object {
     pub fate: Fate,
     /// The comments above it.
     pub comments: String,
-    /// As it was written, if it was a YAML document of its own.
+    /// The original text, if the object was a YAML document of its own.
     pub text: Option<String>,
     /// New objects that it needs, to be printed before it.
     pub needs: Vec<Value>,
@@ -34,10 +34,10 @@ pub struct Object {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Fate {
     Untouched,
-    /// Made by another object of the input, which is converted in its place.
+    /// Another object of the input owns this one, and is converted in its place.
     Dependent,
     Changed,
-    /// What it said has gone into other objects.
+    /// The object's contents have been merged into other objects.
     Absorbed,
 }
 
@@ -62,7 +62,7 @@ impl Object {
         (own == group && self.fate == Fate::Untouched).then_some(version)
     }
 
-    /// Takes a new value, without what would keep it from being created.
+    /// Replaces the value, and removes the fields that would keep it from being created.
     pub fn change_to(&mut self, mut value: Value) {
         remove(&mut value, "", "status");
         for field in SET_BY_THE_SERVER {
@@ -100,7 +100,8 @@ impl fmt::Display for Object {
     }
 }
 
-/// `kubectl get all` lists ReplicaSets and pods too. Changing those would fight their owners.
+/// Marks the objects whose owner is in the input, such as the ReplicaSets and pods that `kubectl get
+/// all` lists. Their owners would undo any change to them.
 pub fn set_aside_dependents(objects: &mut [Object]) {
     let uid = |object: &Object| Some(object.value["metadata"]["uid"].as_str()?.to_owned());
     let present: HashSet<_> = objects.iter().filter_map(uid).collect();
@@ -113,7 +114,7 @@ pub fn set_aside_dependents(objects: &mut [Object]) {
     }
 }
 
-/// The string, or none of it if `value` is something else.
+/// The string in `value`, or an empty one if `value` is something else.
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
@@ -124,7 +125,7 @@ pub fn written(scalar: &Value) -> String {
     text.map_or_else(|| scalar.to_string(), String::from)
 }
 
-/// The list, or none of it if `value` is something else.
+/// The list in `value`, or an empty one if `value` is something else.
 pub fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
@@ -157,13 +158,14 @@ pub fn append(mut value: &mut Value, path: &[&str], item: Value) -> Outcome {
     Ok(())
 }
 
-/// Renames a field where it stands.
+/// Renames a field, and keeps its position.
 pub fn rename(map: &mut Map<String, Value>, from: &str, to: &str) {
     let renamed = |(key, value)| (if key == from { to.into() } else { key }, value);
     *map = std::mem::take(map).into_iter().map(renamed).collect();
 }
 
-/// The maps directly inside `value` or inside its lists, but for a status, each after its field.
+/// The maps directly inside `value` or inside its lists, each paired with its field's name. `status`
+/// is skipped.
 pub fn children(value: &Value) -> impl Iterator<Item = (String, &Value)> {
     let fields = value.as_object().into_iter().flatten();
     fields

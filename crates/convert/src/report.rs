@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::object::Object;
 
-/// Something to say about a field. Its path grows as it is passed outwards.
+/// A problem or a warning about one field. Each caller adds its own part to the front of the path.
 #[derive(Clone, Debug)]
 pub struct Remark {
     field: String,

@@ -14,7 +14,7 @@ use crate::requests::CONTAINER_LIMITS;
 use crate::translate::Taken;
 use crate::{Dialects, Refusal, SHORT_FORM, Translation};
 
-/// On each admitted pod, so that only those need be watched.
+/// The label on each admitted pod, so that the controller needs to watch only those.
 pub const ADMITTED_LABEL: &str = "aliquot.dev/admitted";
 
 /// What an admitted pod's containers call its claim.
@@ -27,7 +27,7 @@ const RECORD: &str = "ALIQUOT_LIMITS";
 pub struct Owed {
     pub name: String,
     pub spec: Value,
-    /// The names of the limits that it stands for.
+    /// The names of the limits that the claim replaces.
     pub resources: BTreeSet<String>,
 }
 
@@ -80,7 +80,7 @@ impl Dialects {
         let dialect = restore(&mut written)?;
         let reference = json!({"name": CLAIM_ALIAS});
         let classes = recorded_classes(pod);
-        // A limit on a class stands in place of the short form's count.
+        // A limit on a class replaces the short form's count, so the claim stands for the count too.
         let short = self.get(SHORT_FORM).filter(|_| !classes.is_empty());
         let count = short.and_then(|short| short.count.as_ref());
         let dialects = self.with_classes(classes);
@@ -94,7 +94,7 @@ impl Dialects {
     }
 }
 
-/// Redoes in an update what applying the pod's manifest again has undone.
+/// Repeats the webhook's changes in an update, since applying the pod's manifest again undoes them.
 pub fn reapply(old: &Value, new: &Value) -> Value {
     let mut pod = new.clone();
     let pairs = pod::containers(old).zip(pod::containers_mut(&mut pod));
@@ -109,7 +109,7 @@ pub fn reapply(old: &Value, new: &Value) -> Value {
                 pod::set_zero(container, name);
             }
         }
-        // A manifest's own list of claims replaces the whole list.
+        // A manifest with its own list of claims replaces the whole list, so ours is added back.
         let is_ours = |claim: &&Value| claim["name"] == CLAIM_ALIAS;
         let own = pod::items(&container["resources"]["claims"]).filter(|claim| !is_ours(claim));
         let ours = pod::items(&was["resources"]["claims"]).filter(is_ours);
@@ -129,8 +129,8 @@ pub(crate) fn record(container: &Value) -> Option<Taken> {
     serde_json::from_str(pod::named(&container["env"], RECORD)?["value"].as_str()?).ok()
 }
 
-/// Gives the containers their limits back in place of the claim, and returns the dialect, if there
-/// was one beside the short form.
+/// Puts the containers' recorded limits back in place of the claim. Returns their dialect, if it was
+/// not the short form.
 fn restore(pod: &mut Value) -> Result<Option<String>, Refusal> {
     let mut recorded = None;
     for container in pod::containers_mut(pod) {
@@ -153,8 +153,8 @@ fn restore(pod: &mut Value) -> Result<Option<String>, Refusal> {
         };
         pod::remove_named(container.pointer_mut("/resources/claims"), CLAIM_ALIAS);
         pod::remove_named(container.get_mut("env"), CONTAINER_LIMITS);
-        // Limits that the copy's author has written since override the record. A zero is one that
-        // was left for a LimitRange.
+        // Limits that were written into a copy of the pod override the record. Zeros do not, since
+        // the webhook left those for a LimitRange.
         let mut written = pod::amounts(container, |_| true);
         written.retain(|_, amount| amount != pod::ZERO);
         let limits = limits.into_iter();

@@ -10,7 +10,7 @@ use crate::{Dialect, Refusal};
 /// Kubernetes' limit on one selector.
 const MAX_EXPRESSION_BYTES: usize = 10 * 1024;
 
-/// More than there are on the market, and few enough for a selector's budget.
+/// More models than there are on the market, and few enough to stay within a selector's cost limit.
 const MAX_MODELS: usize = 32;
 
 pub struct PodConfig {
@@ -56,7 +56,7 @@ impl<'a> List<'a> {
 }
 
 impl Dialect {
-    /// Adds what it cannot keep to `losses`.
+    /// Reads the pod's annotations, and adds those that cannot be honoured to `losses`.
     pub(crate) fn pod_config(
         &self,
         annotations: &Value,
@@ -83,7 +83,7 @@ impl Dialect {
         })
     }
 
-    /// The strategy that the pod asks for in so many words, for whole GPUs too.
+    /// The strategy that the pod's annotation names. It applies to whole GPUs too.
     pub(crate) fn named_strategy(&self, annotations: &Value) -> Result<Option<Strategy>, Refusal> {
         let Some(named) = List::find(annotations, self.strategy.as_ref()) else {
             return Ok(None);
@@ -124,7 +124,7 @@ impl Dialect {
     }
 }
 
-/// As Go reads a boolean.
+/// Parses a boolean as Go does.
 fn is_true(flag: Option<List<'_>>) -> Result<bool, Refusal> {
     let Some(flag) = flag else { return Ok(false) };
     match &*flag.text.to_ascii_lowercase() {

@@ -12,12 +12,13 @@ use serde_json::Value;
 use crate::gpu_request::GpuRequest;
 use crate::pod::{Role, peak, text};
 
-/// What the bookings depend on of one container.
+/// The facts about one container that its bookings depend on.
 pub struct Container<'a> {
     pub role: Role,
     pub gpu_requests: &'a [GpuRequest],
     pub user: u64,
-    /// A limit of its own would also lower the shares that it has through those.
+    /// Whether it names other claims too. A limit on the container would also lower its shares in
+    /// those.
     pub has_other_claims: bool,
 }
 
@@ -33,7 +34,7 @@ pub fn strategy_of<'a>(field: impl Fn(&'static str) -> Option<&'a Value>) -> Opt
         .map(|_| Strategy::Mig)
 }
 
-/// One of the things that a container asks for.
+/// One request of one container, which holds a booking or a part of it.
 #[derive(Clone, Copy)]
 pub struct Holder<'a> {
     /// The container's place in the pod, init containers first.
@@ -42,7 +43,7 @@ pub struct Holder<'a> {
     pub gpu_request: &'a GpuRequest,
 }
 
-/// The same part of some different GPUs.
+/// A request of the new claim: `count` different GPUs, or the same share of each.
 #[derive(Clone)]
 pub struct Booking<'a> {
     /// In the pod's order.
@@ -51,7 +52,7 @@ pub struct Booking<'a> {
     pub strategy: Strategy,
 }
 
-/// What a booking needs of each of its GPUs. With neither memory, that is all of the GPU.
+/// What a booking needs of each of its GPUs. With neither `size` nor `part`, it needs the whole GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Capacity {
     pub size: Option<Bytes>,
@@ -80,7 +81,8 @@ impl Capacity {
     }
 }
 
-/// Gives each GPU that a container asks for, largest first, the booking that it changes least.
+/// Groups the containers' requests into bookings. Each requested GPU, largest first, joins the
+/// booking that it changes least.
 pub fn book<'a>(containers: &'a [Container<'a>], strategy: Strategy) -> Vec<Booking<'a>> {
     let holders = containers.iter().enumerate().flat_map(|(at, container)| {
         let gpu_requests = container.gpu_requests.iter();
@@ -146,7 +148,8 @@ impl Holder<'_> {
         self.gpu_request.memory.is_some()
     }
 
-    /// An instance that is asked for by its profile's name follows the pod's strategy.
+    /// The strategy of its booking. A MIG instance that is requested by its profile's name follows
+    /// the pod's strategy.
     pub fn strategy(&self, of_pod: Strategy) -> Strategy {
         let own = self.gpu_request.strategy();
         own.filter(|own| *own == Strategy::Mps || self.gpu_request.class.is_some())
@@ -157,26 +160,28 @@ impl Holder<'_> {
         self.container.role != Role::Init
     }
 
-    /// A container that lasts runs beside all that start after it.
+    /// Whether the two run at the same time. A sidecar or a main container runs beside all that
+    /// start after it.
     fn runs_with(&self, other: &Self) -> bool {
         (self.at < other.at && self.lasts()) || (other.at < self.at && other.lasts())
     }
 
-    /// All of a GPU is 100% of it.
+    /// The memory that it requests, where a whole GPU counts as 100%.
     fn memory(&self) -> Memory {
         self.gpu_request.memory.unwrap_or(Percent::ALL.into())
     }
 }
 
 impl<'a> Booking<'a> {
-    /// The holder that keeps it for longest.
+    /// The holder that keeps the booking for longest.
     pub fn longest(&self) -> Holder<'a> {
         let longest = self.holders.iter().min_by_key(|one| one.container.role);
         *longest.expect("a booking has a holder")
     }
 
-    /// A whole GPU stays whole for a container that lasts. An init container's becomes a share of
-    /// 100% if others use less of it, because only a share can hold those to their limits.
+    /// What the booking needs of each GPU. A whole GPU stays whole for a sidecar or a main
+    /// container. An init container's whole GPU becomes a share of 100% if others use less of it,
+    /// because only a share can hold them to their limits.
     pub fn capacity(&self) -> Capacity {
         let (shares, wholes): (Vec<Holder<'_>>, Vec<_>) =
             self.holders.iter().partition(|one| one.is_share());
@@ -198,14 +203,16 @@ impl<'a> Booking<'a> {
             compute: most.compute.max(capacity.compute),
         });
         // Under time-slicing every holder runs with the booking's compute, so an init container's
-        // would throttle one that sets none. Without it, they use only time that nobody has booked.
+        // compute would throttle a holder that sets none. A booking without compute uses only the
+        // time that nobody has booked.
         if self.strategy == Strategy::TimeSlicing && self.is_kept_without_compute() {
             most.compute = most.compute.filter(|compute| *compute == Percent::ALL);
         }
         most
     }
 
-    /// Whether a holder that lasts sets no compute, or any holder if none lasts.
+    /// Whether a sidecar or a main container among the holders sets no compute. If all are init
+    /// containers, any of them counts.
     fn is_kept_without_compute(&self) -> bool {
         let lasts = self.longest().lasts();
         (self.holders.iter()).any(|one| one.lasts() == lasts && one.gpu_request.compute.is_none())
@@ -214,13 +221,14 @@ impl<'a> Booking<'a> {
     /// Whether the booking alone would let `holder` take more than it asked for.
     pub fn exceeds(&self, holder: &Holder<'_>) -> bool {
         let capacity = self.capacity();
-        let has_company = self.holders.iter().any(|other| other.runs_with(holder));
+        let runs_with_others = self.holders.iter().any(|other| other.runs_with(holder));
         holder.is_share()
             && !capacity.is_all()
-            && (capacity != Capacity::of(holder.gpu_request) || has_company)
+            && (capacity != Capacity::of(holder.gpu_request) || runs_with_others)
     }
 
-    /// `None` if the container has this GPU already, or asks for another kind of thing.
+    /// The booking with `holder` added. `None` if that container already has this GPU, or requests
+    /// another config or class.
     fn with(&self, holder: Holder<'a>) -> Option<Self> {
         let place = self.holders.binary_search_by_key(&holder.at, |one| one.at);
         let place = place.err()?;
@@ -264,8 +272,8 @@ impl<'a> Booking<'a> {
         }
     }
 
-    /// Whether those that run together fit in the largest holder's memory. A share's compute cannot
-    /// be divided among containers.
+    /// Whether the holders that run together fit in the largest holder's memory. A share's compute
+    /// cannot be divided among containers.
     fn has_room(&self) -> bool {
         let is_size = |one: &Holder<'_>| matches!(one.memory(), Memory::Size(_));
         let amount = |one: &Holder<'_>| match one.memory() {
@@ -273,19 +281,20 @@ impl<'a> Booking<'a> {
             Memory::Part(part) => part.into(),
         };
         let holders = || self.holders.iter();
-        let has_company = |one| holders().any(|other| other.runs_with(one));
+        let runs_with_others = |one| holders().any(|other| other.runs_with(one));
         let at_once = peak(holders().map(|one| (one.container.role, amount(one))));
         holders().all(|one| is_size(one) == is_size(&self.holders[0]))
-            && holders().all(|one| one.gpu_request.compute.is_none() || !has_company(one))
+            && holders().all(|one| one.gpu_request.compute.is_none() || !runs_with_others(one))
             && holders().any(|one| amount(one) >= at_once)
     }
 
-    /// Whether it has a daemon even if it is all of a GPU.
+    /// Whether the booking has an MPS daemon even if it is a whole GPU.
     fn is_always_mps(&self) -> bool {
         self.longest().gpu_request.strategy() == Some(Strategy::Mps)
     }
 
-    /// An MPS client has one request, whose daemon serves one user and caps every process's threads.
+    /// Whether one MPS daemon can serve all the holders. An MPS client has one request, whose daemon
+    /// serves one user and caps every process's threads.
     fn suits_one_daemon(&self, is_mixed: bool) -> bool {
         let (longest, capacity) = (self.longest(), self.capacity());
         let has_daemon = !capacity.is_all() || self.is_always_mps();

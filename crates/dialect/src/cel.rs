@@ -1,4 +1,4 @@
-//! Selectors made from users' text, which stays text.
+//! Builds selectors from users' text, which is always quoted so that it cannot become CEL.
 
 use aliquot_api::DRIVER;
 use serde_json::Value;
@@ -8,7 +8,7 @@ pub fn literal(text: &str) -> String {
     Value::from(text).to_string()
 }
 
-/// True of a GPU whose product name holds one of `models`, in any letter case.
+/// A selector for the GPUs whose product name contains one of `models`, in any letter case.
 pub fn any_model<'a>(models: impl IntoIterator<Item = &'a str>) -> String {
     let name = attribute("productName");
     let tests = models.into_iter().map(|model| {

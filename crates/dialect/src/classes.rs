@@ -14,14 +14,15 @@ use crate::booking::strategy_of;
 use crate::pod::{self, text};
 use crate::{Counts, Dialect, Dialects, SHORT_FORM};
 
-/// Every DeviceClass has a resource name, which is this and then its own name.
+/// Every DeviceClass has an extended resource name, which is this prefix followed by the class's
+/// name.
 pub const CLASS_PREFIX: &str = "deviceclass.resource.kubernetes.io/";
 
 /// By resource name.
 pub type Classes = BTreeMap<String, Class>;
 
-/// What a pod's bookings depend on of a DeviceClass. The pod records it, so that its claim comes out
-/// the same even if the class is changed.
+/// The facts about a DeviceClass that a pod's bookings depend on. The pod records them, so that its
+/// claim comes out the same even if the class is changed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Class {
@@ -50,7 +51,7 @@ impl Class {
     }
 }
 
-/// The names with a domain of which some container asks for more than zero.
+/// The extended resources of which some container requests more than zero.
 pub fn extended_resources(pod: &Value) -> BTreeSet<String> {
     let amounts = pod::containers(pod)
         .flat_map(|(_, container)| pod::amounts(container, |name| name.contains('/')));
@@ -58,7 +59,7 @@ pub fn extended_resources(pod: &Value) -> BTreeSet<String> {
     asked.map(|(name, _)| name).collect()
 }
 
-/// Those that an admitted pod asked for.
+/// The classes that an admitted pod requested, from its containers' records.
 pub fn recorded_classes(pod: &Value) -> Classes {
     let admitted = pod::containers(pod).filter(|(_, container)| names_claim(container));
     let records = admitted.filter_map(|(_, container)| record(container));
@@ -86,8 +87,8 @@ impl Dialect {
         classes
     }
 
-    /// Kubernetes lets a request differ from its limit under [`CLASS_PREFIX`], and would go by the
-    /// request. Neither is sure to be what was meant.
+    /// Refuses a request that differs from its limit under [`CLASS_PREFIX`]. Kubernetes allows that
+    /// and would go by the request, but it is unclear which was meant.
     pub(crate) fn check_class_requests(&self, container: &Value) -> Result<(), String> {
         let quantity = |amount: &Value| text(amount).parse::<Quantity>().ok();
         for name in self.classes.keys() {
@@ -104,8 +105,8 @@ impl Dialect {
         Ok(())
     }
 
-    /// Whether a container's `own` amounts leave no room for a LimitRange's default of `resource`:
-    /// they have a count already, or a class that sets the size.
+    /// Whether a container's `own` amounts conflict with a LimitRange's default for `resource`,
+    /// because they already have a count, or a class that sets the size.
     pub(crate) fn rules_out_default(&self, own: &Map<String, Value>, resource: &str) -> bool {
         let classes = self.classes_in(own);
         let count = self.count.as_ref().and_then(|name| own.get(name));

@@ -31,7 +31,7 @@ pub struct InvalidDialect {
 pub struct Dialect {
     pub(crate) count: Option<String>,
     pub(crate) memory: Option<String>,
-    /// Without one, `memory` is in bytes.
+    /// The unit of `memory`. Without one, `memory` is in bytes.
     pub(crate) memory_unit: Option<Bytes>,
     pub(crate) memory_percentage: Option<String>,
     pub(crate) when_both: Option<Winner>,
@@ -63,7 +63,7 @@ pub struct Dialect {
     pub(crate) classes: Classes,
 }
 
-/// Which counts, in a container that gives its memory both ways.
+/// Which amount applies when a container gives its memory both as a size and as a percentage.
 #[derive(Clone, Copy, Debug, Deserialize)]
 pub(crate) enum Winner {
     Memory,
@@ -78,7 +78,7 @@ impl Dialect {
             || self.classes.contains_key(resource)
     }
 
-    /// Its resource names, but for those of MIG profiles and classes.
+    /// The dialect's resource names, except those of MIG profiles and classes.
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         let names = [
             &self.count,
@@ -174,7 +174,7 @@ impl Dialects {
         self.0.iter().map(|(name, dialect)| (&**name, dialect))
     }
 
-    /// Those that are read in a pod for which `chosen` is on. That one comes first.
+    /// The dialects that are read in a pod that has `chosen` enabled. `chosen` comes first.
     pub(crate) fn spoken(&self, chosen: Option<&str>) -> Result<Vec<(&str, &Dialect)>, Refusal> {
         let find = |wanted| self.iter().find(|(name, _)| *name == wanted);
         let chosen = chosen.filter(|name| *name != SHORT_FORM).map(|name| {

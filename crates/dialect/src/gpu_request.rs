@@ -1,4 +1,4 @@
-//! What one container's limits ask for, in no dialect's words any more.
+//! What one container's limits request, independent of any dialect.
 
 use aliquot_api::{Bytes, Memory, Percent, Quantity, Strategy};
 use serde_json::{Map, Value, json};
@@ -8,10 +8,10 @@ use crate::classes::Class;
 use crate::data::{Dialect, Winner};
 use crate::pod::text;
 
-/// No card is as large. More than this is a size in bytes, written where units were meant.
+/// No GPU is this large. A larger amount is a size in bytes that was written where units were meant.
 const LARGEST_CARD: Bytes = Bytes::gib(1024);
 
-/// Some different GPUs, or the same part of each.
+/// A request for `count` different GPUs, or for the same share of each.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GpuRequest {
     pub count: u64,
@@ -19,7 +19,7 @@ pub struct GpuRequest {
     pub compute: Option<Percent>,
     /// A GpuConfig's other fields.
     pub config: Map<String, Value>,
-    /// `None` stands for the dialect's.
+    /// `None` stands for the dialect's default class.
     pub class: Option<Class>,
 }
 
@@ -31,7 +31,7 @@ impl GpuRequest {
         }
     }
 
-    /// It adds nothing to its class.
+    /// Whether the request adds no size or config to its class.
     pub fn is_whole(&self) -> bool {
         self.memory.is_none() && self.compute.is_none() && self.config.is_empty()
     }
@@ -51,7 +51,7 @@ impl GpuRequest {
             && (!is_unit || (self.memory, self.compute) == (other.memory, other.compute))
     }
 
-    /// Sets `sharing.strategy`, unless it would have that one anyway.
+    /// Sets `sharing.strategy`, unless the request already has that strategy.
     pub fn share_by(&mut self, strategy: Strategy) {
         if (strategy == Strategy::Mps) != (self.strategy() == Some(Strategy::Mps)) {
             (self.config).insert("sharing".into(), json!({"strategy": strategy}));
@@ -60,7 +60,7 @@ impl GpuRequest {
 }
 
 impl Dialect {
-    /// Reads a container's amounts of this dialect's resources. An amount of zero is as none, but a
+    /// Reads a container's amounts of this dialect's resources. An amount of zero is ignored, but a
     /// count of zero means no GPU. The error names the resource.
     pub(crate) fn read(&self, amounts: &Map<String, Value>) -> Result<Vec<GpuRequest>, String> {
         let mut gpu_requests = Vec::from_iter(self.gpus(amounts)?);
@@ -164,7 +164,8 @@ impl Dialect {
     }
 }
 
-/// A resource name has no `+`, and `.shared` marks the replicas of an instance.
+/// The MIG profile in a resource name. Such a name cannot contain `+`, and `.shared` marks the
+/// replicas of an instance.
 pub fn profile_named(name: &str) -> String {
     name.trim_end_matches(".shared").replacen("gb.", "gb+", 1)
 }

@@ -16,7 +16,8 @@ use crate::pod::{self, text};
 /// The label or annotation of the pods that Kueue admits together.
 const GROUP: &str = "kueue.x-k8s.io/pod-group-name";
 
-/// Pods of a group that have one value are one pod set, and can replace each other.
+/// Kueue treats the pods of a group that have the same value as one pod set, in which they can
+/// replace each other.
 const ROLE_HASH: &str = "kueue.x-k8s.io/role-hash";
 
 /// What Kueue hashes of a pod's spec, beside its containers and claims.
@@ -70,8 +71,8 @@ fn overhead(pod: &Value) -> Option<Value> {
     totals.collect()
 }
 
-/// Gives an admitted pod of a group its role. Kueue's own hash would cover the claim's name, which
-/// is different for each pod, and not the limits.
+/// Sets the role hash of an admitted pod in a group. Kueue's own hash would cover the claim's name,
+/// which differs for each pod, and would miss the limits.
 pub(crate) fn set_role(pod: &mut Value) {
     let has = |map: &str, key: &str| pod["metadata"][map][key].is_string();
     if !(has("labels", GROUP) || has("annotations", GROUP)) || has("annotations", ROLE_HASH) {

@@ -15,7 +15,7 @@ const AMOUNTS: [&str; 2] = ["requests", "limits"];
 pub enum Role {
     Sidecar,
     Main,
-    /// It has ended before the main containers start.
+    /// An init container that exits before the main containers start.
     Init,
 }
 
@@ -89,7 +89,7 @@ pub fn remove_amounts(container: &mut Value, unwanted: impl Fn(&str, &Value) -> 
     }
 }
 
-/// The API server writes every zero so.
+/// The API server normalises every zero quantity to this.
 pub const ZERO: &str = "0";
 
 pub fn is_zero(amount: &Value) -> bool {

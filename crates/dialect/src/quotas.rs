@@ -30,7 +30,7 @@ impl Counts {
         }
     }
 
-    /// The reverse, for people.
+    /// The reverse of [`Self::in_measure`], as text for messages.
     pub fn show(&self, amount: u64) -> String {
         match self {
             Self::Memory(_) => Bytes::mib(amount).to_string(),

@@ -25,7 +25,7 @@ const MIN: &str = "min";
 const MAX: &str = "max";
 const RATIO: &str = "maxLimitRequestRatio";
 
-/// Only the GPU that a container gets would tell how much it has of a resource.
+/// The container's amount of a resource depends on the GPU that it gets, so no bound can be checked.
 struct Incomparable;
 
 /// The LimitRanges of one namespace.
@@ -39,8 +39,9 @@ impl LimitRanges {
         })
     }
 
-    /// The pod without the defaults that it was given for resources which it did name: in a record,
-    /// or as a request alone. Defaults in a dialect that a container does not speak become zeros.
+    /// Removes the defaults that Kubernetes filled in for resources that the container did name, in
+    /// its record or as a request alone. Defaults in a dialect that the container does not use
+    /// become zeros.
     pub fn without_false_defaults(&self, dialects: &Dialects, pod: &Value) -> Value {
         let note = text(&pod["metadata"]["annotations"][DEFAULTED]);
         let mut rest = pod.clone();
@@ -68,7 +69,8 @@ impl LimitRanges {
                     pod::remove_amounts(container, |resource, _| resource == name);
                 }
             }
-            // Beside a record, a request that has no limit can only be a `defaultRequest`.
+            // If the record has the resource, a request without a limit can only be a
+            // `defaultRequest`.
             for name in requests {
                 let is_recorded = recorded.as_ref().is_some_and(|all| all.contains_key(&name));
                 if is_recorded && container["resources"]["limits"][&name].is_null() {
@@ -86,8 +88,9 @@ impl LimitRanges {
         rest
     }
 
-    /// A copy of a pod may have the original's annotation beside an amount that is no default. But
-    /// the API server may also know of a LimitRange that has not been seen here yet.
+    /// Whether `amount` can be a LimitRange's default. The annotation alone is no proof, since a
+    /// copy of a pod keeps the original's. If no default is known, any amount passes, since the API
+    /// server may know of a LimitRange that the webhook has not seen yet.
     fn may_default(&self, resource: &str, amount: &Value) -> bool {
         let defaults = (self.items()).flat_map(|(_, item)| {
             [
@@ -141,7 +144,7 @@ impl LimitRanges {
                 "Pod" => vec![("the pod".to_owned(), total(amounts.map(|(r, _, n)| (r, n))))],
                 _ => continue,
             };
-            // Kubernetes itself refuses a resource that is missing, under its own types.
+            // For its own item types, Kubernetes itself refuses a pod that lacks the resource.
             let judged = |(_, amount): &(_, Option<u64>)| amount.is_some() || own_kind.is_some();
             for (subject, amount) in subjects.into_iter().filter(judged) {
                 if !amount.is_some_and(|amount| allows(bound, written, amount)) {
@@ -163,8 +166,8 @@ impl LimitRanges {
         Ok(())
     }
 
-    /// What a container has of `resource`, for a `bound` on that. A pod chooses its own names, so
-    /// one whose dialect has no `max` is held to those of every other.
+    /// A container's amount of `resource`, to compare with a `bound` on it. A pod chooses its own
+    /// dialect, so if that one has no `max`, the `max` of every other dialect applies.
     fn amount(
         &self,
         dialects: &Dialects,
@@ -190,7 +193,8 @@ impl LimitRanges {
         if let Some(amount) = counts.in_limits(&gpu_requests) {
             return Ok(Some(amount));
         }
-        // A max on the size and one on the percentage each judge those who ask in its terms.
+        // If there is a `max` on both the size and the percentage, each applies only to requests in
+        // its own unit.
         let mut others = capped().filter_map(|name| dialects.counts(name));
         let is_judged =
             |other: Counts| other.is_memory() && other.in_limits(&gpu_requests).is_some();
@@ -210,7 +214,7 @@ impl LimitRanges {
         })
     }
 
-    /// Gives a zero to each resource that was taken from `written`, if some item names it.
+    /// Sets each resource that was removed from `written` to zero, if some item names it.
     pub fn leave_zeros(&self, written: &Value, admitted: &mut Value) {
         let fields = [MIN, MAX, RATIO, "default", "defaultRequest"];
         let is_named = |resource: &str| {
@@ -231,9 +235,9 @@ impl LimitRanges {
 }
 
 impl Dialects {
-    /// The LimitRange, with each bound that no zero passes moved to an item of Aliquot's type, for
-    /// the names of the short form and of `dialect`. A `min` of zero stays in its place, by which
-    /// Kubernetes still demands that the resource be named.
+    /// The LimitRange, with each bound that a zero would fail moved to an item of Aliquot's type,
+    /// for the names of the short form and of `dialect`. A `min` of zero is left in its place, so
+    /// that Kubernetes still demands that the resource be named.
     pub fn move_bounds(&self, range: &Value, dialect: Option<&str>) -> Result<Value, Refusal> {
         let spoken = self.spoken(dialect)?;
         let mut moved = range.clone();
@@ -261,8 +265,8 @@ impl Dialects {
     }
 }
 
-/// Turns into zeros those of `defaults` that are in another dialect than the container's `own`
-/// amounts. One that asks for nothing itself speaks the short form, if it has a default in that.
+/// Turns into zeros the `defaults` that are in another dialect than the container's `own` amounts. A
+/// container that requests nothing itself uses the short form, if it has a default in that.
 fn silence_other_dialects(
     dialects: &Dialects,
     container: &mut Value,
@@ -307,9 +311,10 @@ fn total(amounts: impl Iterator<Item = (Role, Option<u64>)>) -> Option<u64> {
     (!amounts.is_empty()).then(|| pod::peak(amounts))
 }
 
-/// A GPU's request is its limit, so every ratio holds, except that of a zero.
+/// Whether `amount` is within the bound. A GPU's request equals its limit, so every ratio holds
+/// unless the amount is zero.
 fn allows(bound: &str, written: &Value, amount: u64) -> bool {
-    // A bound that cannot be read is too large to be.
+    // A bound can be unreadable only by being too large.
     let written = quantity(written).unwrap_or(Quantity::from_nanos(i128::MAX));
     let amount = Quantity::from(i64::try_from(amount).unwrap_or(i64::MAX));
     match bound {
@@ -319,7 +324,7 @@ fn allows(bound: &str, written: &Value, amount: u64) -> bool {
     }
 }
 
-/// An amount as a size, if the bound that it is compared with is written as one.
+/// Formats `amount` as a size, if the bound that it is compared with is written as one.
 fn like(bound: &Value, amount: u64) -> String {
     if text(bound).ends_with('i') && amount.is_multiple_of(1 << 20) {
         return aliquot_api::Bytes::floor(amount).to_string();

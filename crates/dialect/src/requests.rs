@@ -15,7 +15,8 @@ use crate::gpu_request::GpuRequest;
 /// The variable by which the shim holds a container to less than its request has.
 pub const CONTAINER_LIMITS: &str = "ALIQUOT_CONTAINER_LIMITS";
 
-/// Far more than a pod needs, and few enough for their bookings to be found in a review's time.
+/// Far more containers than a pod needs, and few enough to find their bookings within the webhook's
+/// timeout.
 const MAX_CONTAINERS: usize = 64;
 
 /// The claim's requests, and which containers get which.
@@ -25,7 +26,7 @@ pub struct Plan<'a> {
 
 impl<'a> Plan<'a> {
     pub fn new(containers: &'a [Container<'a>], strategy: Strategy) -> Result<Self, Refusal> {
-        // The least that any plan needs is checked first, which bounds the search.
+        // A lower bound on any plan's size is checked first, which limits the search.
         let counts = containers.iter().map(|container| {
             let counts = container
                 .gpu_requests
@@ -46,8 +47,8 @@ impl<'a> Plan<'a> {
         Ok(Self { requests })
     }
 
-    /// The plan of a pod that an earlier release admitted, whose containers have these `names` of
-    /// requests. There, each request ends where one of its holders has all its GPUs.
+    /// The plan of a pod that an earlier release admitted, whose containers name the requests in
+    /// `names`. In such a plan, each request ends where one of its holders has all its GPUs.
     pub fn as_named(
         containers: &'a [Container<'a>],
         strategy: Strategy,
@@ -218,7 +219,7 @@ fn alternatives(booking: &Booking<'_>) -> Vec<(Option<&'static str>, GpuRequest,
         let memory = size.map(Memory::Size).or(part.map(Memory::Part));
         return vec![(None, gpu_request(memory), None)];
     };
-    // A percentage is one of the bookable memory, or under MIG of the whole card's slices.
+    // A percentage is of the bookable memory, or under MIG of the whole GPU's slices.
     let is_mig = booking.strategy == Strategy::Mig;
     let capacity = if is_mig { "memory" } else { "bookableMemory" };
     let card = |operator: &str, size: Bytes| {
@@ -232,7 +233,7 @@ fn alternatives(booking: &Booking<'_>) -> Vec<(Option<&'static str>, GpuRequest,
         return vec![(None, as_part, card(">=", size))];
     }
     let even = size.as_mib().saturating_mul(10_000).div_ceil(part.into());
-    // An instance cannot use all of its slices, but loses less than a sixteenth.
+    // A MIG instance cannot use all the memory of its slices, but loses less than a sixteenth.
     let even = Bytes::mib(if is_mig { even + even / 16 } else { even });
     vec![
         (Some("part"), as_part, card(">=", even)),
@@ -260,7 +261,7 @@ fn config(gpu_request: &GpuRequest, pod_config: &PodConfig) -> Result<Option<Val
             .compute
             .map(|compute| ("compute".into(), json!(compute))),
     );
-    // A whole GPU is neither cut up nor shared, whatever way of doing so the pod prefers.
+    // A whole GPU is neither partitioned nor shared, so only the pod's `placement` applies to it.
     let of_pod = pod_config.config.clone().into_iter();
     for (field, value) in
         of_pod.filter(|(field, _)| !gpu_request.is_whole() || field == "placement")

@@ -1,4 +1,4 @@
-//! A pod with GPU limits in; the same pod naming a claim, and that claim, out.
+//! Translates a pod with GPU limits into the same pod naming a claim, and that claim.
 
 use aliquot_api::{Bytes, DRIVER, Memory, Strategy};
 use serde_json::{Map, Value, json};
@@ -16,7 +16,7 @@ pub struct Translation {
     pub pod: Value,
     /// The spec of a ResourceClaim.
     pub claim: Value,
-    /// What the pod said that has no effect any more.
+    /// The pod's settings that no longer have any effect.
     pub losses: Vec<String>,
     /// What was taken out of each container, init containers first.
     pub(crate) taken: Vec<Option<Taken>>,
@@ -27,7 +27,7 @@ pub struct Translation {
 pub(crate) struct Taken {
     pub dialect: String,
     pub limits: Map<String, Value>,
-    /// What those of the limits stand for that name a DeviceClass.
+    /// The classes that those limits name.
     #[serde(default, skip_serializing_if = "Classes::is_empty")]
     pub classes: Classes,
 }
@@ -42,7 +42,7 @@ impl Translation {
     }
 }
 
-/// One container, read.
+/// What has been read from one container.
 struct Reading<'a> {
     role: Role,
     spoken: Option<(&'a Dialect, Taken)>,
@@ -75,7 +75,7 @@ impl<'a> Reading<'a> {
             };
             (!taken.limits.is_empty()).then_some((*dialect, taken))
         });
-        // A LimitRange leaves zeros of a dialect in containers that speak the other.
+        // A container may have zeros in the other dialect, which were left there for a LimitRange.
         let (asking, silent): (Vec<_>, Vec<_>) =
             spoken.partition(|(_, taken)| !taken.limits.values().all(pod::is_zero));
         let speaks_both = asking.len() > 1;
@@ -154,7 +154,7 @@ impl<'a> Reading<'a> {
             return Ok(());
         }
         pod::list(&mut container["resources"], "claims")?.extend(claims);
-        // They go first, so that the container's own variables can refer to them.
+        // These variables go first, so that the container's own can refer to them.
         let env = dialect.env(self.size(), pod_size.max(self.size()));
         let is_new = |entry: &Value| pod::named(&container["env"], &text(&entry["name"])).is_none();
         let env = Vec::from_iter(env.filter(is_new).chain(own_limits));
@@ -206,7 +206,7 @@ impl Dialects {
             return Err(Refusal::AliasTaken(alias));
         }
 
-        // What concerns the whole pod is up to the other system's dialect, if any container speaks it.
+        // Pod-wide settings are read in the other system's dialect, if any container uses it.
         let taken = readings.iter().map(|r| Some(r.spoken.as_ref()?.1.clone()));
         let taken = Vec::from_iter(taken);
         let is_spoken = |name: &str| taken.iter().flatten().any(|taken| taken.dialect == name);
@@ -246,8 +246,8 @@ impl Dialects {
         }))
     }
 
-    /// A pod that [asks for no GPU](Self::translate), without what it has left of the dialect's
-    /// limits and scheduler, as from a chart with a count of zero. They would keep it pending.
+    /// Removes the dialect's leftover limits and scheduler from a pod that [requests no
+    /// GPU](Self::translate), as from a chart with a count of zero. They would keep the pod pending.
     pub fn without_limits(&self, pod: &Value, dialect: Option<&str>) -> Result<Value, Refusal> {
         let mut rest = pod.clone();
         for (_, dialect) in self.spoken(dialect)? {
@@ -263,7 +263,8 @@ impl Dialects {
     }
 }
 
-/// No node has a resource in our domain, so one that no dialect reads would keep its pod pending.
+/// Refuses a resource in Aliquot's domain that no dialect reads. No node has one, so the pod would
+/// stay pending.
 fn check_spelling(container: &Value, dialects: &[(&str, &Dialect)]) -> Result<(), String> {
     let is_ours = |name: &str| name.starts_with("aliquot.dev/");
     let known = dialects.iter().flat_map(|(_, dialect)| dialect.names());
@@ -278,7 +279,8 @@ fn check_spelling(container: &Value, dialects: &[(&str, &Dialect)]) -> Result<()
 }
 
 impl Dialect {
-    /// A class of its own may choose MPS, whose rules for sharing a booking suit the others too.
+    /// The strategy for the pod's bookings. A dialect's own DeviceClass may choose MPS, so MPS is
+    /// then assumed, since its rules for sharing a booking are safe for the other strategies too.
     fn strategy(&self, pod_config: &PodConfig) -> Strategy {
         let field = |name| self.config.get(name).or(pod_config.config.get(name));
         let of_class = self.device_class.as_ref().map(|_| Strategy::Mps);

@@ -31,7 +31,7 @@ pub fn reads_gpu_annotation(field_path: &str) -> bool {
         .any(|annotation| field_path == path(annotation))
 }
 
-/// What a pod that reads them is told of its GPU.
+/// The annotations that describe a pod's GPU, for a pod whose variables read them.
 pub fn gpu_annotations(gpu: &Gpu) -> BTreeMap<&'static str, String> {
     let mib = gpu.memory.as_mib();
     BTreeMap::from([

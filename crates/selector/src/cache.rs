@@ -1,4 +1,4 @@
-//! Compiled selectors by their text, so that claims from one template share one memo.
+//! Compiled selectors by their text, so that claims from one template share their cached answers.
 
 use std::collections::HashMap;
 use std::mem;
@@ -8,10 +8,10 @@ use crate::{InvalidSelector, Selector};
 /// How much text a generation holds: about 700 ordinary selectors, or 25 of the longest.
 const GENERATION_BYTES: usize = 256 * 1024;
 
-/// What an entry counts for beside its text.
+/// How many bytes an entry is counted as, in addition to its text.
 const ENTRY_BYTES: usize = 256;
 
-/// A bounded cache. What has not been asked for in a whole generation is dropped.
+/// A bounded cache. A selector that has not been used for a whole generation is dropped.
 #[derive(Debug, Default)]
 pub struct Selectors {
     recent: HashMap<String, Result<Selector, InvalidSelector>>,

@@ -1,4 +1,4 @@
-//! Refuses a selector that names anything we lack. Left to run time, `||` could hide the error.
+//! Refuses a selector that names anything unsupported. At run time, `||` could hide that error.
 
 use std::sync::Arc;
 
@@ -14,7 +14,8 @@ pub(crate) fn names_aliquot(node: &mut IdedExpr) -> bool {
     tree::as_string(node) == Some(DRIVER) || tree::children(node).into_iter().any(names_aliquot)
 }
 
-/// Also joins each namespace to its function, so that every call left with a target is a method.
+/// Checks the tree. It also joins each namespace to its function, so that every call that still has
+/// a target is a method.
 pub(crate) fn supported(root: &mut IdedExpr) -> Result<(), InvalidSelector> {
     check(root, &mut Vec::new()).map_err(InvalidSelector::new)
 }
@@ -66,7 +67,7 @@ fn check_call(call: &mut CallExpr) -> Result<(), String> {
     }
 
     let name = &call.func_name;
-    // Operators and the macros' own functions have names that nobody can type.
+    // Operators and the macros' internal functions have names that no selector can spell.
     if name.contains(|c: char| !c.is_ascii_alphanumeric() && !"._".contains(c)) {
         return Ok(());
     }

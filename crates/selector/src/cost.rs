@@ -10,16 +10,18 @@ use cel::{DeclarationError, Env, ExecutionError};
 
 use crate::library::{Args, ENV, Outcome, Semver, arg};
 
-/// A few milliseconds' work. An ordinary selector takes under 100 steps.
+/// The steps that one evaluation may take, which is a few milliseconds' work. An ordinary selector
+/// takes under 100.
 pub(crate) const LIMIT: usize = 100_000;
 
-/// For a selector that takes UUIDs apart, and so is evaluated for every GPU in the cluster.
+/// The limit for a selector that inspects parts of UUIDs, and so is evaluated for every GPU in the
+/// cluster.
 pub(crate) const LIMIT_PER_GPU: usize = 20_000;
 
-/// What an evaluation takes before its first step.
+/// The steps that every evaluation is charged for starting.
 pub(crate) const OVERHEAD: usize = 30;
 
-/// What it takes to find an answer that is remembered.
+/// The steps that a cached answer is charged.
 pub(crate) const LOOKUP: usize = 2;
 
 const BYTES_PER_STEP: usize = 8;
@@ -30,7 +32,7 @@ pub(crate) const METER: &str = "@meter";
 /// `@quadratic(name, operands...)` charges for the worst case before it calls the function.
 pub(crate) const QUADRATIC: &str = "@quadratic";
 
-/// Those whose work or result can reach the product of their operands' sizes.
+/// The functions whose work or result can reach the product of their operands' sizes.
 pub(crate) const QUADRATIC_FUNCTIONS: [&str; 8] = [
     "distinct",
     "indexOf",
@@ -52,7 +54,8 @@ pub(crate) fn measure<T>(evaluate: impl FnOnce() -> T) -> (T, usize) {
     (evaluate(), SPENT.get())
 }
 
-/// Fails with the one error that `||`, `&&` and the macros do not absorb.
+/// Charges `steps`. Over the limit, it fails with the one error that `||`, `&&` and the macros do
+/// not absorb.
 pub(crate) fn charge(steps: usize) -> Result<(), ExecutionError> {
     SPENT.set(SPENT.get().saturating_add(steps));
     if SPENT.get() > LIMIT {

@@ -30,7 +30,7 @@ impl InvalidSelector {
             Some(error) if !errors.iter().any(too_deep) => {
                 let (line, column) = error.pos;
                 let message = error.msg.trim_start_matches("Syntax error: ");
-                // The rest lists every token of the grammar.
+                // The rest of the message lists every token of the grammar.
                 let message = message.split(" expecting {").next().unwrap_or(message);
                 Self::new(format!("syntax error at {line}:{column}: {message}"))
             }
@@ -55,7 +55,7 @@ impl EvalError {
     }
 }
 
-/// Messages quote values, which may be of any size.
+/// Cuts a message to one short line, since messages quote values of any size.
 fn one_line(message: impl Display) -> Arc<str> {
     const MAX_BYTES: usize = 160;
     let message = message.to_string();

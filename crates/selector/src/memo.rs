@@ -1,7 +1,7 @@
-//! A selector's answers, by the values that it has been seen to read.
+//! Caches a selector's answers, by the values that it has read.
 //!
-//! Evaluation is deterministic, so a GPU that agrees with another in everything that was read of
-//! that one takes the same path to the same answer.
+//! Evaluation is deterministic. So if a GPU equals another in every value that was read of that one,
+//! it gets the same answer.
 
 use aliquot_api::{Attribute, AttributeValue, Driver, Gpu};
 use foldhash::{HashMap, HashSet};
@@ -9,17 +9,19 @@ use foldhash::{HashMap, HashSet};
 use crate::EvalError;
 use crate::device::Reads;
 
-/// More kinds of GPU than a cluster has. Only a selector that takes UUIDs apart gets this far.
+/// More answers than a cluster has kinds of GPU. Only a selector that inspects parts of UUIDs
+/// reaches this.
 const MAX_ANSWERS: usize = 512;
 
 #[derive(Default)]
 pub(crate) struct Memo {
-    /// All that any evaluation has read. Keys are made of these values.
+    /// Everything that any evaluation has read. Keys are made of these values.
     reads: Reads,
-    /// The UUIDs that the selector compares with. It cannot tell any others apart that way.
+    /// The UUIDs that the selector compares with. To those comparisons, all other UUIDs look the
+    /// same.
     named_uuids: HashSet<String>,
     answers: HashMap<Vec<u8>, Result<bool, EvalError>>,
-    /// Kept so that a lookup allocates nothing.
+    /// A reused buffer, so that a lookup allocates nothing.
     key: Vec<u8>,
 }
 

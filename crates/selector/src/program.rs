@@ -26,7 +26,7 @@ const STACK_PER_LEVEL: usize = if cfg!(debug_assertions) {
 
 pub(crate) struct Program {
     tree: IdedExpr,
-    /// As it was written.
+    /// The tree's depth as the selector was written, before rewriting.
     depth: usize,
     /// Whether one of its literals is our driver's name.
     pub names_aliquot: bool,

@@ -23,7 +23,8 @@ pub(crate) fn prepare(root: &mut IdedExpr) -> Vec<String> {
     uuids
 }
 
-/// Without this, a claim for one GPU by its UUID would be evaluated for every GPU in the cluster.
+/// Marks the places where a UUID is only compared with literals. Otherwise a claim for one GPU by
+/// its UUID would be evaluated for every GPU in the cluster.
 fn mark_uuid_comparisons(node: &mut IdedExpr, uuids: &mut Vec<String>) {
     if let Expr::Call(call) = &mut node.expr
         && let [left, right] = &mut call.args[..]
@@ -80,9 +81,10 @@ fn defer_alternatives(node: &mut IdedExpr) {
     })));
 }
 
-/// Charges each value by its size as it is produced, which pays for whatever reads or copies it.
+/// Charges each value by its size as it is produced, which covers whatever later reads or copies it.
 ///
-/// A macro's own steps keep their shape, by which the interpreter knows to append in place.
+/// A macro's own steps are left unwrapped, since the interpreter recognises their shape and appends
+/// in place.
 fn meter(node: &mut IdedExpr) {
     let is_accumulator = |node: &IdedExpr| tree::as_name(node) == Some(ACCUMULATOR);
     if let Expr::Call(step) = &mut node.expr

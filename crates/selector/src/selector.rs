@@ -1,4 +1,5 @@
-//! A compiled selector, and the two questions that can be put to it.
+//! A compiled selector, which says whether it matches a GPU, and whether its class is meant for
+//! Aliquot.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -11,7 +12,8 @@ use crate::memo::Memo;
 use crate::program::Program;
 use crate::{EvalError, InvalidSelector, cost};
 
-/// As like our name as another driver's can be, so that `startsWith("gpu.")` does not single us out.
+/// A driver name that is very close to Aliquot's, so that `startsWith("gpu.")` does not count as
+/// selecting Aliquot.
 const OTHER_DRIVER: &str = "gpu.example.dev";
 
 /// A compiled selector. Clones share their memo. Two are equal if their text is.
@@ -22,7 +24,8 @@ struct Compiled {
     expression: String,
     program: Program,
     named_uuids: Vec<String>,
-    /// The answer, once it is known not to depend on the GPU, as a DeviceClass's seldom does.
+    /// The answer, once it is known not to depend on the GPU. That is usual for a DeviceClass's
+    /// selector.
     constant: OnceLock<Result<bool, EvalError>>,
     memo: Mutex<Memo>,
     targets_aliquot: OnceLock<bool>,
@@ -50,7 +53,8 @@ impl Selector {
         self.matches_with_cost(driver, gpu).0
     }
 
-    /// Also returns the steps that this call took, each some tens of nanoseconds.
+    /// Like [`Self::matches`], but also returns the steps that this call took, each some tens of
+    /// nanoseconds.
     pub fn matches_with_cost(
         &self,
         driver: &Driver,
@@ -74,8 +78,8 @@ impl Selector {
         self.0.named_uuids.iter().map(String::as_str)
     }
 
-    /// Whether any answer so far has depended on more of a GPU's UUID than which of
-    /// [`Self::named_uuids`] it is, if any.
+    /// Whether any answer so far has depended on a GPU's UUID, other than by comparing it with
+    /// [`Self::named_uuids`].
     pub fn has_taken_uuid_apart(&self) -> bool {
         self.memo().has_taken_uuid_apart()
     }

@@ -26,7 +26,7 @@ pub(crate) fn children(node: &mut IdedExpr) -> Vec<&mut IdedExpr> {
             parts.collect()
         }
         Expr::Select(select) => vec![&mut select.operand],
-        // A struct is refused whatever it holds.
+        // A struct literal is refused anyway, so its fields are not visited.
         Expr::Ident(_) | Expr::Literal(_) | Expr::Struct(_) | Expr::Unspecified => Vec::new(),
     }
 }

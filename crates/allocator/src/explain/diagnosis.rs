@@ -1,4 +1,4 @@
-//! How every GPU stands towards one request: what rules each out, and which nodes come closest.
+//! Diagnoses one request: what rules out each GPU, and which nodes come closest to fitting it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -18,7 +18,7 @@ use crate::query::{Query, RequestData};
 use crate::selection::Selections;
 use crate::{Count, Largest, NodeId};
 
-/// How many nodes are kept for each kind of remedy to be tried on.
+/// How many of the closest nodes are kept, for each kind of remedy to be tried on.
 const MAX_CLOSEST: usize = 4;
 
 /// How many taints a message names.
@@ -32,24 +32,25 @@ pub struct Diagnosis {
     pub(super) fits_uncordoned: bool,
     /// Some nodes were left out that may take the pod later.
     pub(super) is_partial: bool,
-    /// The MIG profiles of the GPUs that lack the one it names.
+    /// The MIG profiles of the GPUs that lack the requested one.
     other_profiles: BTreeSet<String>,
-    /// Those that rule GPUs out.
+    /// The taints that rule GPUs out.
     taints: BTreeSet<Taint>,
     misannotation: Option<Arc<InvalidRestriction>>,
     selector_error: Option<EvalError>,
-    /// The fewest GPUs that the request would take of a node that has all it needs.
+    /// The fewest GPUs that the request would take on any node where it fits.
     fewest_taken: Option<usize>,
 }
 
-/// The nodes that come closest, best last. Of those that come equally close, one stands for all.
+/// The nodes that come closest to fitting the request, best last. One node is kept for each key.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Closest {
-    /// By the number of their GPUs that the request fits on.
+    /// Nodes where the request fits on some GPUs, by the number of those.
     pub fewer: BTreeMap<usize, NodeId>,
-    /// By how many GPUs have room for less, and how much memory. With all that have such room.
+    /// Nodes with room for a smaller request, by the number of such GPUs and then by their free
+    /// memory. Each comes with all those GPUs.
     pub smaller: BTreeMap<(usize, Bytes), (NodeId, GpuSet)>,
-    /// By the number of GPUs that it would fit on if none were cordoned, which is enough.
+    /// Nodes that would have enough GPUs if none were cordoned, by the number of those.
     pub cordoned: BTreeMap<usize, NodeId>,
 }
 
@@ -95,7 +96,8 @@ impl Diagnosis {
                 ensure(verdict.matched.contains(at), FilterReason::Unselected)?;
                 ensure(!bare.contains(at), FilterReason::NoAttribute)?;
                 ensure(!excluded.contains(at), FilterReason::Excluded)?;
-                // Of a taint and another misfit, the one that is likely to last longer is told.
+                // If a taint and another reason both apply, the one that is likely to last longer is
+                // reported.
                 let tolerated = ensure(!tainted.contains(at), FilterReason::Tainted);
                 let reasons = [filter.fits(state, count).err(), tolerated.err()];
                 reasons.into_iter().flatten().min().map_or(Ok(()), Err)?;
@@ -171,12 +173,13 @@ impl Diagnosis {
         self.fewest_taken.is_some_and(|count| count <= MAX_DEVICES)
     }
 
-    /// Whether it would fit, but for the limit on a claim's devices.
+    /// Whether only the limit on a claim's devices keeps the request from fitting.
     pub(crate) fn is_too_many(&self) -> bool {
         self.fewest_taken.is_some() && !self.fits()
     }
 
-    /// Completes "which ...", so as not to suggest waiting for a size that no GPU has.
+    /// The words after "which" in the message. They must not suggest waiting for a size that no GPU
+    /// has.
     pub(crate) fn shortage(&self) -> &'static str {
         if !self.fits_some() && self.reasons.keys().eq([&FilterReason::TooSmall]) {
             "no GPU is large enough for"
@@ -185,7 +188,7 @@ impl Diagnosis {
         }
     }
 
-    /// Whether it fits on some GPUs, if not on enough.
+    /// Whether the request fits on some GPUs, even if on too few.
     fn fits_some(&self) -> bool {
         !self.closest.fewer.is_empty()
     }
@@ -195,7 +198,7 @@ impl Diagnosis {
     }
 }
 
-/// Each of its sentences follows a full stop.
+/// The text continues a message, so each of its sentences starts with ". ".
 impl fmt::Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let counts = self

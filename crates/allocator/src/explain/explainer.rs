@@ -10,7 +10,7 @@ use crate::node_info::NodeInfo;
 use crate::query::{Query, When};
 use crate::{Count, NodeId, Pod};
 
-/// Bounds the search for the least that a pod needs, if it has very many ways to be served.
+/// Bounds the search for a pod's lowest cost, in case it can be placed in very many ways.
 const MAX_ROUNDS: usize = 8;
 
 pub(super) struct Explainer<'a> {
@@ -37,7 +37,7 @@ impl Explainer<'_> {
         cause
     }
 
-    /// The cause, for a pod without an allowance.
+    /// Why a pod that has no allowance does not fit.
     fn shortage(&mut self, pod: &Pod) -> Cause {
         match self.decide(pod) {
             Ok(()) => Cause::Plain(NoFit::Fits),
@@ -87,9 +87,10 @@ impl Explainer<'_> {
         over.map_or_else(|| self.shortage(&unlimited), Cause::Plain)
     }
 
-    /// The first limit of `allowance` that `pod` cannot keep together with those before it.
+    /// The first limit of `allowance` that `pod` cannot meet together with those before it.
     fn excess(&mut self, mut pod: Pod, allowance: &Allowance, when: When) -> Option<NoFit> {
-        // Classes first, since waiting lifts neither an entitlement nor a maximum.
+        // Limits on classes come first, since waiting lifts neither an entitlement nor a per-pod
+        // maximum.
         let mut limits = Vec::from_iter(allowance.iter());
         limits.sort_by_key(|(measure, _)| !matches!(measure, Measure::Class(_)));
         for (measure, most) in limits {
@@ -101,7 +102,7 @@ impl Explainer<'_> {
             if needed <= most || self.spending(&pod, when, None).is_ok() {
                 continue;
             }
-            // Each round finds a cheaper place, of which there are about as many as kinds of card.
+            // Each round finds a cheaper place. There are about as many costs as kinds of GPU.
             for _ in 0..MAX_ROUNDS {
                 pod.allowance = up_to(needed.saturating_sub(1));
                 match self.spending(&pod, when, Some(&limit)) {
@@ -115,7 +116,8 @@ impl Explainer<'_> {
         None
     }
 
-    /// A request that does not fit even alone. Its last alternative is taken to ask for least.
+    /// Finds a request that does not fit even alone. Its last alternative is reported, as that
+    /// presumably asks for least.
     fn request(&mut self, pod: &Pod) -> Option<Cause> {
         let query = Query::new(pod, When::Now, &mut self.caches.selections);
         query.requests.iter().find_map(|alternatives| {
@@ -171,7 +173,7 @@ impl Explainer<'_> {
     }
 }
 
-/// What rules a claim out on any cluster.
+/// Finds a mistake that would keep a claim from fitting on any cluster.
 fn flaw(pod: &Pod) -> Option<Cause> {
     pod.claims.iter().enumerate().find_map(|(position, claim)| {
         let fewest = claim.requests.iter().filter_map(|alternatives| {

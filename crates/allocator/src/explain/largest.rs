@@ -1,7 +1,7 @@
 //! The most that a request which does not fit could get instead.
 //!
-//! What is free on a node only suggests a size. It is offered once it has been resolved as a claim
-//! is, and the whole pod has been placed with it.
+//! A node's free room only suggests a size. The size is offered only after it has been resolved as a
+//! claim's config would be, and the whole pod has been placed with it.
 
 use std::cmp::Reverse;
 use std::fmt;
@@ -16,7 +16,7 @@ use crate::{Count, Subrequest};
 pub struct Largest {
     pub count: usize,
     pub size: Size,
-    /// The request's own count.
+    /// The count that the original request has.
     asked: Count,
 }
 
@@ -40,7 +40,7 @@ impl Largest {
         Self { count, size, asked }
     }
 
-    /// The same request, on as many as it can have of a node's `most` GPUs.
+    /// The same request with the highest count that fits, up to `most`.
     pub(super) fn fewer(
         subrequest: &Subrequest,
         most: usize,
@@ -75,7 +75,8 @@ impl Largest {
     }
 }
 
-/// The most memory that `count` of `states` each have for a request like `least`. It ranks nodes.
+/// The most memory that `count` of `states` each have free for a request like `least`. Nodes are
+/// ranked by this.
 pub(super) fn most_memory(least: &Subrequest, states: &[&GpuState], count: usize) -> Option<Bytes> {
     match least.config.share {
         Some(_) => Some(roomiest(states, count)?.last()?.free.memory),
@@ -89,7 +90,8 @@ fn roomiest<'a>(states: &[&'a GpuState], count: usize) -> Option<Vec<&'a GpuStat
     states.get(..count).map(<[_]>::to_vec)
 }
 
-/// Memory comes first, and then the compute that can go with it.
+/// The largest share that fits: the most memory first, and then the most compute that can go with
+/// it.
 fn largest_share(
     least: &Subrequest,
     share: Share,
@@ -104,7 +106,7 @@ fn largest_share(
     });
     let memory = Bytes::mib(memory?);
 
-    // All of the compute is for a request that has the GPU to itself.
+    // Only a request that has the GPU to itself can get 100% of the compute.
     let free = states.iter().map(|state| match state.is_idle() {
         true => state.free.compute,
         false => state.free.compute.min(Percent::ALL.get() - 1),
@@ -120,7 +122,7 @@ fn largest_share(
     Some(Size::Share { memory, compute })
 }
 
-/// The profiles that are free on `count` of `states`, largest first, each after its memory.
+/// The profiles that are free on `count` of `states`, largest first, each paired with its memory.
 fn free_profiles<'a>(states: &[&'a GpuState], count: usize) -> Vec<(Bytes, &'a str)> {
     let free = states.iter().flat_map(|state| {
         let open = state.layout().unwrap_or_default().open;
@@ -136,7 +138,8 @@ fn free_profiles<'a>(states: &[&'a GpuState], count: usize) -> Vec<(Bytes, &'a s
     enough.map(|same| (same[0].0.memory, same[0].1)).collect()
 }
 
-/// The greatest number from `low` to `high` that `holds`. That is usually `high`, so it goes first.
+/// The greatest number from `low` to `high` for which `holds` is true. That is usually `high`, which
+/// is tried first.
 fn greatest(mut low: u64, mut high: u64, mut holds: impl FnMut(u64) -> bool) -> Option<u64> {
     if low > high {
         return None;
@@ -155,8 +158,8 @@ fn greatest(mut low: u64, mut high: u64, mut holds: impl FnMut(u64) -> bool) -> 
 }
 
 impl Subrequest {
-    /// The least that it could be cut down to, while it shares in the same way. `None` if its class
-    /// fixes its size.
+    /// The smallest version of the request that is shared in the same way. `None` if its class fixes
+    /// its size.
     pub(super) fn least(&self) -> Option<Self> {
         if self.admin {
             return None;
@@ -179,7 +182,8 @@ impl Subrequest {
         self.resized(count, &Size::Share { memory, compute })
     }
 
-    /// As it would be read with this count and size in its claim. `None` if it would be refused.
+    /// The request as it would be resolved with this count and size in its claim. `None` if it would
+    /// be refused.
     pub(super) fn resized(&self, count: usize, size: &Size) -> Option<Self> {
         let mut sources = self.sources.as_deref()?.clone();
         sources.config = match size {

@@ -14,7 +14,7 @@ use crate::decision::Caches;
 use crate::node_info::NodeInfo;
 use crate::{NodeId, Pod, Relation};
 
-/// How many causes are kept. Thousands of waiting pods are replicas of a few.
+/// How many causes are cached. Thousands of waiting pods are usually replicas of a few.
 const MAX_KEPT: usize = 32;
 
 /// The reason that no node can take a pod. Its message names no node and no other claim.
@@ -76,8 +76,8 @@ impl NoFit {
         }
     }
 
-    /// For a caller that has kept nodes from the question for the time being. The message then
-    /// does not say what the pod has to wait for, since one of those could end its wait too.
+    /// Omits what the pod has to wait for from the message. It is for a caller that has left some
+    /// nodes out for now, since one of those could end the wait too.
     pub fn leave_the_wait_open(&mut self) {
         if let Self::Request { diagnosis, .. } | Self::Alternatives { diagnosis, .. } = self {
             diagnosis.is_partial = true;
@@ -85,7 +85,8 @@ impl NoFit {
     }
 }
 
-/// A [`NoFit`] without the names, which differ between replicas. Numbers are positions in the pod.
+/// A [`NoFit`] without the names, which differ between replicas. The numbers are indexes into the
+/// pod.
 #[derive(Debug)]
 enum Cause {
     Plain(NoFit),

@@ -1,4 +1,5 @@
-//! Tries what might help a pod on the nodes that come closest, so that only what works is offered.
+//! Tries possible remedies on the nodes that come closest, so that only those that work are
+//! suggested.
 
 use super::diagnosis::Diagnosis;
 use super::explainer::Explainer;
@@ -6,14 +7,15 @@ use crate::decision::{Miss, decide};
 use crate::query::{Query, When};
 use crate::{Largest, NodeId, Pod};
 
-/// A size that a budget cuts short takes about 30 trials to find, and any other two.
+/// Bounds the placements that are tried. Finding a size takes about 30 if a budget limits it, and
+/// otherwise two.
 const MAX_TRIALS: usize = 96;
 
-/// What resolving a config takes, in the steps of a search.
+/// The cost of resolving a config, in steps of a search.
 const STEPS_TO_RESOLVE: usize = 2000;
 
 impl Explainer<'_> {
-    /// Completes the survey of the alternative at `request` in [`Query::all`].
+    /// Adds remedies to the diagnosis of the alternative at index `request` in [`Query::all`].
     pub(super) fn find_remedies(&mut self, pod: &Pod, request: usize, diagnosis: &mut Diagnosis) {
         if diagnosis.has_selector_error() {
             return;
@@ -29,7 +31,8 @@ impl Explainer<'_> {
         diagnosis.largest = self.largest(pod, request, diagnosis);
     }
 
-    /// The request's own size comes before more GPUs, and more GPUs before more memory.
+    /// The best smaller request. It prefers the original size on fewer GPUs, then the most GPUs, and
+    /// then the most memory.
     fn largest(&mut self, pod: &Pod, request: usize, diagnosis: &Diagnosis) -> Option<Largest> {
         let mut subrequests = (pod.claims.iter()).flat_map(|claim| claim.requests.iter().flatten());
         let subrequest = subrequests.nth(request)?;

@@ -9,21 +9,23 @@ use crate::filter_reason::{FilterReason, ensure};
 use crate::gpu_set::Positions;
 use crate::gpu_state::Amount;
 
-/// Some of a geometry's spots. An H100 has 25.
+/// A set of a geometry's spots. An H100 has 25.
 pub(crate) type SpotSet = Positions;
 
-/// A model's profiles, around the instances that an admin made. GPUs that are alike share one.
+/// The instances that a GPU model could have, given those that an admin made. GPUs that are alike
+/// share one geometry.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Geometry {
     pub mode: MigMode,
-    /// Whether it takes no MIG change, which leaves only the instances that an admin made.
+    /// Whether the GPU refuses MIG changes, which leaves only the instances that an admin made.
     refuses: bool,
     /// Smallest first.
     pub profiles: Vec<Profile>,
     /// How many memory slices the GPU has.
     slices: u8,
     pub(super) spots: Vec<Spot>,
-    /// The size of each run of slices that could be cut out, with the spots that are just that run.
+    /// For each run of slices that could become an instance: its size, and the spots that cover
+    /// exactly that run.
     pub(super) runs: Vec<(i64, SpotSet)>,
 }
 
@@ -32,13 +34,13 @@ pub(crate) struct Profile {
     pub about: MigProfile,
     /// The instances that an admin made.
     ready: SpotSet,
-    /// Where others could be cut.
+    /// The spots at which new instances could be made.
     pub(super) uncut: SpotSet,
-    /// How many of those could exist at once.
+    /// How many new instances could exist at once.
     pub(super) most_cut: usize,
 }
 
-/// One profile at one start.
+/// One possible instance: a profile at a starting slice.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Spot {
     pub profile: usize,
@@ -47,7 +49,7 @@ pub(super) struct Spot {
     pub clashes: SpotSet,
 }
 
-/// Only what is quick to hash, since a search hashes every GPU of its node.
+/// Only the fields that are quick to hash are used, since a search hashes every GPU of its node.
 impl Hash for Geometry {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.mode, self.spots.len(), self.runs.len()).hash(state);
@@ -126,8 +128,8 @@ impl Geometry {
         }
     }
 
-    /// What could serve `settings`, best first: the smallest profile that covers it, and then the
-    /// larger instances that an admin made. Only the first can be without spots.
+    /// The profiles that could serve `settings`, best first: the smallest that is large enough, and
+    /// then the larger instances that an admin made. Only the first may have no spots.
     #[inline]
     pub fn candidates(&self, settings: &MigSettings) -> impl Iterator<Item = (&Profile, SpotSet)> {
         let mut is_first = true;
@@ -196,8 +198,8 @@ fn placement(profile: &MigProfile, start: u8) -> MigPlacement {
     }
 }
 
-/// The `+me` profiles all need the same media engines. Within one profile, `most` says how far
-/// they go.
+/// Whether two instances cannot exist together. The `+me` profiles all need the same media engines,
+/// so different ones clash. Within one profile, `most` limits their number.
 fn clash(a: &MigPlacement, b: &MigPlacement) -> bool {
     let has_media =
         |one: &MigPlacement| !one.profile.ends_with("gb") && one.profile.contains("+me");

@@ -1,10 +1,10 @@
-//! Which of a GPU's spots are left, and how to add instances so that the most is.
+//! Which of a GPU's spots are still free, and where to add instances so that the most room is left.
 
 use aliquot_api::MigPlacement;
 
 use super::{Geometry, SpotSet};
 
-/// The default has nothing open.
+/// The free and the taken spots of one GPU. The default has no free spot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Layout {
     pub open: SpotSet,
@@ -29,7 +29,8 @@ impl Geometry {
         Layout { open, taken }
     }
 
-    /// [`Self::take`] for an instance that is held, which counts even if it breaks the rules.
+    /// [`Self::take`] for an instance that is already granted, which counts even if it breaks the
+    /// rules.
     pub fn take_granted(&self, layout: Layout, placement: &MigPlacement) -> Layout {
         match self.spot(placement) {
             Some(spot) => self.take(layout, spot),
@@ -40,9 +41,9 @@ impl Geometry {
         }
     }
 
-    /// The slices that could still be cut out, counted once for each size of instance.
+    /// The slices that could still become instances, counted once for each size of instance.
     ///
-    /// Keeping this high fills holes before it breaks large runs, and puts a `3g` at the end, where
+    /// Keeping this high fills gaps before it breaks large runs, and puts a `3g` at the end, where
     /// it takes the slice that smaller profiles cannot use.
     #[inline]
     pub fn worth(&self, layout: Layout) -> i64 {
@@ -56,8 +57,8 @@ impl Geometry {
         self.arrange(layout, wanted, &mut Vec::new(), &mut |_, _| true)
     }
 
-    /// A spot from each of `wanted`, such that the most is left. A tie goes to the lowest slices,
-    /// which keeps the end free for a `3g`.
+    /// Chooses a spot from each of `wanted`, so that the most room is left. A tie goes to the lowest
+    /// slices, which keeps the end free for a `3g`.
     pub fn best(&self, layout: Layout, wanted: &[SpotSet]) -> Option<Vec<usize>> {
         let mut best: Option<(i64, Vec<usize>)> = None;
         self.arrange(layout, wanted, &mut Vec::new(), &mut |after, spots| {
@@ -70,7 +71,8 @@ impl Geometry {
         best.map(|(_, spots)| spots)
     }
 
-    /// Shows `accept` each way of adding the rest of `wanted` to `chosen`, until it takes one.
+    /// Calls `accept` with each way of adding the rest of `wanted` to `chosen`, until it returns
+    /// true.
     fn arrange(
         &self,
         layout: Layout,

@@ -1,4 +1,4 @@
-//! What one request has found out about the MIG layouts that it has met.
+//! Caches one request's results for each MIG layout that it has been tried on.
 
 use std::cell::RefCell;
 
@@ -12,11 +12,12 @@ use crate::gpu_state::GpuState;
 #[derive(Default)]
 pub(crate) struct Memo<T>(RefCell<HashMap<Key, Vec<(GpuState, T)>>>);
 
-/// Quicker to hash than a slot, and nearly always enough to tell two apart.
+/// This is quicker to hash than a [`GpuState`], and nearly always enough to tell two apart.
 type Key = (Bytes, Layout);
 
 impl<T: Copy> Memo<T> {
-    /// `None` if `state` has no layout. `work_out` must give one answer for equal slots.
+    /// The cached result, or else that of `work_out`, which must give one answer for equal states.
+    /// `None` if `state` has no layout.
     #[inline]
     pub fn get(&self, state: &GpuState, work_out: impl FnOnce() -> T) -> Option<T> {
         let key = (state.kind.bookable, state.layout()?);

@@ -1,4 +1,5 @@
-//! MIG: where on a GPU instances can lie (`geometry`), and where they had best (`layout`).
+//! MIG: where on a GPU instances can lie (`geometry`), and which of those places are best
+//! (`layout`).
 
 mod geometry;
 mod layout;

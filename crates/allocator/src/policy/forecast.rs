@@ -1,4 +1,5 @@
-//! The mix, digested into tables so that judging a node takes a few look-ups.
+//! Tables that are computed from the mix of recent pods, so that scoring a node takes a few
+//! look-ups.
 
 use foldhash::HashMap;
 
@@ -14,10 +15,11 @@ use crate::gpu_state::GpuKind;
 /// every pod, and in the end after 128.
 const REBUILD_DIVISOR: usize = 16;
 
-/// How many tables of holes are kept. Each takes 6 KB, and MPS needs one for each audience.
+/// How many tables of fragments are kept. Each takes 6 KB, and MPS needs one for each audience.
 const MAX_TABLES: usize = 256;
 
-/// Depends on the order of [`Self::learn`] and of changes to nodes, never on the questions asked.
+/// The tables depend on the order of [`Self::learn`] calls and of changes to nodes, and never on
+/// which queries were made.
 #[derive(Debug, Default)]
 pub(crate) struct Forecast {
     pub supplies: Supplies,

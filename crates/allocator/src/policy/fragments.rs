@@ -1,18 +1,18 @@
-//! How much of the room that is left on a shared GPU will never be used.
+//! How much of a fragment, which is the room left on a shared GPU, will never be used.
 
 use super::mix::Mix;
 use crate::filter::ModeKey;
 use crate::gpu_state::{Amount, GpuKind, GpuState, WHOLE};
 
-/// Memory is judged in steps this fine, in which percents, thirds and eighths are all exact.
+/// Memory is divided into this many steps, in which percents, thirds and eighths are all exact.
 const MEMORY_STEPS: usize = 600;
 const COMPUTE_STEPS: usize = 100;
 
-/// A hole is offered this many requests, on average, before the cluster counts as full. So a hole
-/// that suits only rarer ones is mostly waste. Packing hardly changes between 10 and 100.
+/// A fragment is offered this many requests, on average, before the cluster counts as full. So a
+/// fragment that only rarer requests fit is mostly waste. Packing hardly changes between 10 and 100.
 const PATIENCE: i64 = 32;
 
-/// The waste to expect on one kind of card, shared in one way.
+/// The waste to expect on one kind of GPU, in one mode.
 #[derive(Debug)]
 pub(super) struct Fragments {
     kind: GpuKind,
@@ -42,7 +42,7 @@ impl Fragments {
         }
     }
 
-    /// How much more of `state` would go to waste once `books` had been taken from it.
+    /// How much more of the GPU would go to waste once `books` had been taken from it.
     #[inline]
     pub fn waste(&self, state: &GpuState, books: Amount) -> i64 {
         let before = if state.is_idle() {
@@ -65,7 +65,7 @@ impl Fragments {
     }
 }
 
-/// The nearest, so that sizes which were rounded down to MiB still add up.
+/// Rounds to the nearest step, so that sizes which were rounded down to MiB still add up.
 fn memory_step(kind: GpuKind, room: Amount) -> usize {
     let steps = (kind.part(room.memory) * MEMORY_STEPS as i64 + WHOLE / 2) / WHOLE;
     usize::try_from(steps).map_or(0, |steps| steps.min(MEMORY_STEPS))
@@ -95,13 +95,15 @@ impl Filling {
         self.0[1..].iter().any(|shares| shares.count > 0)
     }
 
-    /// A hole takes the first share that fits and becomes a smaller hole, until patience runs out.
+    /// The capacity that each size of fragment can expect to have filled. A fragment takes the first
+    /// share that fits and becomes a smaller fragment, until it has been offered [`PATIENCE`]
+    /// requests.
     fn solve(&self, requests: i64) -> Vec<i64> {
         let sizes = self.0.iter().enumerate().skip(1);
         let sizes: Vec<_> = sizes.filter(|(_, shares)| shares.count > 0).collect();
         let mut filled = vec![0; self.0.len()];
         for free in 1..filled.len() {
-            // Shares that take none of this resource leave the hole as it is.
+            // Shares that take none of this resource leave the fragment as it is.
             let (mut count, mut sum) = (0, self.0[0].size);
             for (steps, shares) in sizes.iter().take_while(|(steps, _)| *steps <= free) {
                 count += shares.count;

@@ -1,4 +1,4 @@
-//! The most recent pods, which stand for those to come.
+//! The mix: the most recent pods, which are used to predict the next ones.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,13 +11,14 @@ use crate::filter::{GpuFilter, ModeKey};
 use crate::gpu_state::{GpuKind, WHOLE};
 use crate::{Count, Pod, Resources};
 
-/// Enough to notice a shape that is one pod in five hundred.
+/// How many pods the mix has. That is enough to notice a shape that is one pod in five hundred.
 const WINDOW: usize = 2048;
 
 #[derive(Debug, Default)]
 pub(super) struct Mix {
     pub pods: VecDeque<Sample>,
-    /// How often each occurs in `pods`. Only sums are taken over it, so its order does not matter.
+    /// How often each shape occurs in `pods`. Only sums are taken over it, so its order does not
+    /// matter.
     pub shapes: HashMap<Arc<Shape>, i64>,
 }
 
@@ -27,7 +28,7 @@ pub(super) struct Sample {
     pub resources: Resources,
 }
 
-/// A request's first choice, without its names.
+/// A request's first alternative, without its names.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(super) struct Shape {
     pub share: Option<Share>,
@@ -66,7 +67,7 @@ impl Sample {
     }
 }
 
-/// The share that an instance comes to, on a GPU with the usual seven compute slices.
+/// The share that a MIG instance roughly equals, on a GPU with the usual seven compute slices.
 fn roughly(mig: &MigSettings) -> Share {
     let slices = mig.profile.as_ref().and_then(|name| name.compute_slices());
     let named = Percent::new(slices.unwrap_or(1).clamp(1, 7) * (100 / 7));
@@ -101,7 +102,7 @@ impl Mix {
 }
 
 impl Shape {
-    /// The capacity that it takes in all, on such cards.
+    /// The total capacity that the shape takes on GPUs of this kind.
     pub fn size(&self, kind: GpuKind) -> i64 {
         let each = kind.greatest_part(kind.books(self.share)).clamp(1, WHOLE);
         each * self.count as i64

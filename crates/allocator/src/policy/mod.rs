@@ -1,9 +1,10 @@
-//! How good a GPU and a node are for a pod, under each policy. Lower is better.
+//! Scores GPUs and nodes for a pod, under each policy. Lower is better.
 //!
-//! `LeastFragmented` minimises the GPU capacity that a placement strands, judged by the recent
-//! pods (`mix`): in holes that their shares would not fill (`fragments`), behind too little CPU or
-//! memory or too few idle neighbours (`stranding`), and on cards that others need more (`scarcity`).
-//! Under MIG, the holes are the runs of slices that could no longer be cut out (`partitions`).
+//! `LeastFragmented` minimises the GPU capacity that a placement strands, which is the capacity that
+//! pods like the recent ones (`mix`) could no longer use. Capacity is stranded in fragments that
+//! their shares would not fill (`fragments`), and on nodes with too little CPU or memory or too few
+//! idle GPUs (`stranding`). Taking a kind of GPU that other pods need more also costs (`scarcity`).
+//! Under MIG, the cost is the runs of slices that could no longer become instances (`partitions`).
 
 mod forecast;
 mod fragments;
@@ -26,7 +27,7 @@ use crate::query::{Query, RequestData, When};
 /// How good one GPU is for one request, and what taking it would change.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct GpuCost {
-    /// By the request's policy.
+    /// The cost under the request's policy.
     cost: i64,
     /// The memory left on it, in MiB.
     left: u64,
@@ -65,7 +66,7 @@ impl Tally {
     }
 }
 
-/// What one request is judged by on one kind of card.
+/// Scores GPUs of one kind for one request.
 pub(crate) struct GpuScorer<'a> {
     policy: Policy,
     books: Amount,
@@ -113,7 +114,7 @@ pub(crate) struct Scorer<'a> {
 }
 
 impl Scorer<'_> {
-    /// The order in which a request tries a node's GPUs.
+    /// The key by which a request's GPUs on a node are sorted, best first.
     pub fn preference(
         &mut self,
         request: &RequestData<'_>,
@@ -132,7 +133,7 @@ impl Scorer<'_> {
         owner.map_or(0, |owner| info.node.fewest_replicas(gpus, owner))
     }
 
-    /// The cost of the GPU at `at`, in the state of `state`.
+    /// The cost of the GPU at `at`, if it is in `state`.
     #[inline]
     pub fn gpu(
         &mut self,
@@ -145,7 +146,8 @@ impl Scorer<'_> {
             _ if request.spec.admin => GpuCost::default(),
             When::Now => self.gpu_scorer(request, state.kind).cost(state),
             When::Vacated => {
-                // A GPU that an earlier request of the pod has is vacated for both.
+                // A GPU that an earlier request of the pod has taken is vacated already, so it costs
+                // nothing more.
                 let cost = info.node.states[at].booked() * i64::from(state.is_idle());
                 GpuCost {
                     cost,

@@ -5,16 +5,19 @@ use aliquot_api::MigMode;
 use crate::filter::GpuFilter;
 use crate::gpu_state::{Amount, GpuState, WHOLE};
 
-/// An H100 is worth 31 slices: eight in each of four sizes, less one that no `1g` can use.
+/// The capacity of one slice of [`worth`](crate::mig::Geometry::worth). An idle H100 is worth 31
+/// slices: eight in each of four sizes, less one that no `1g` can use.
 const PER_SLICE: i64 = WHOLE / 32;
 
 /// The instance that a request would get of one GPU.
 #[derive(Clone, Copy)]
 pub(crate) struct Partition {
     pub books: Amount,
-    /// What could no longer be cut out of the GPU, or no longer be done with it.
+    /// The instances that the GPU could no longer have, plus the cost of committing an idle GPU to
+    /// MIG.
     pub waste: i64,
-    /// For an admin's instance that is larger than needed. It is the last resort of every policy.
+    /// A penalty for an admin's instance that is larger than needed, which makes it every policy's
+    /// last resort.
     pub excess: i64,
 }
 

@@ -1,4 +1,5 @@
-//! A price on the cards that some requests depend on, which steers the others elsewhere.
+//! Puts a price on the kinds of GPU that some requests depend on, which steers other requests
+//! elsewhere.
 
 use foldhash::HashMap;
 
@@ -10,21 +11,23 @@ use crate::filter::ModeKey;
 use crate::gpu_state::{GpuKind, WHOLE};
 use crate::node_info::NodeInfo;
 
-/// What a card costs when the requests that depend on it would just use it up as the cluster fills:
-/// this fraction of the capacity taken. It decides between similar places, not against a good one.
+/// If the requests that depend on a kind would just use it up as the cluster fills, its price is the
+/// capacity taken divided by this. That decides between similar places, but does not outweigh a good
+/// one.
 const PRICE_DIVISOR: i64 = 20;
 
-/// For all the selectors in the mix. Ordinary ones take a few each, since their answers are remembered.
+/// The steps for all the selectors in the mix. Ordinary ones take a few each, since their answers
+/// are cached.
 const SELECTOR_STEPS: usize = 300_000;
 
-/// The spare capacity of each kind of card that has any.
+/// The spare capacity of each kind of GPU that has any.
 #[derive(Debug, Default)]
 pub(crate) struct Supplies(HashMap<GpuKind, Supply>);
 
 #[derive(Debug)]
 struct Supply {
     spare: i64,
-    /// A node, and one such card on it, to try selectors on.
+    /// A node, and the index of one such GPU on it, to try selectors on.
     example: (Node, usize),
 }
 
@@ -59,7 +62,7 @@ impl Supplies {
     }
 }
 
-/// For each card that has a price, what it adds to the cost of one whole GPU.
+/// For each kind of GPU that has a price, what it adds to the cost of one whole GPU.
 pub(super) fn prices(
     mix: &Mix,
     Supplies(supplies): &Supplies,
@@ -73,7 +76,8 @@ pub(super) fn prices(
     let spare = supplies.values().map(|supply| supply.spare).sum();
     let mut pressures: HashMap<GpuKind, i64> = HashMap::default();
     let mut meter = Meter::with(SELECTOR_STEPS);
-    // A request that came once is no trend, and there may be thousands, each with its own selector.
+    // Shapes that occurred once are skipped. They show no trend, and there may be thousands, each
+    // with its own selector.
     for (shape, count) in mix.shapes.iter().filter(|(_, count)| **count > 1) {
         let suitable = supplies.iter().filter(|(kind, supply)| {
             let (node, at) = &supply.example;
@@ -98,7 +102,8 @@ pub(super) fn prices(
             *pressures.entry(*kind).or_default() += pressure;
         }
     }
-    // Beyond twice what there is, no price will make the cards last.
+    // The price is capped where twice the supply is requested, since no price would then make it
+    // last.
     let price = |pressure: i64| pressure.min(2 * WHOLE) / PRICE_DIVISOR;
     pressures
         .into_iter()

@@ -1,33 +1,36 @@
-//! How much of a node's spare GPU capacity the mix could not use, for want of something else.
+//! How much of a node's spare GPU capacity the mix could not use, because the node lacks CPU, memory
+//! or enough idle GPUs.
 
 use super::mix::{Mix, Sample};
 use crate::Resources;
 use crate::gpu_set::GpuSet;
 use crate::gpu_state::{GpuKind, WHOLE};
 
-/// Idle GPUs that are too few for a multi-GPU pod still serve the others, so they count for a tenth.
+/// Idle GPUs that are too few for a multi-GPU pod still serve other pods, so they count for a tenth.
 const SPLIT_DISCOUNT: i64 = 10;
 
-/// A resource per GPU is tabulated in this many steps up to the mix's mean...
+/// The table of a resource's amount per GPU has this many steps up to the mix's mean.
 const STEPS_TO_MEAN: i64 = 64;
-/// ...and on to four times the mean.
+/// The table's length, which reaches four times the mean.
 const STEPS: usize = 256;
-/// Points between two steps, which keep small pods from seeing a flat table.
+/// The table is interpolated at this many points between two steps, so that a small pod still
+/// changes the result.
 const BETWEEN: i64 = 256;
 
-/// 268,000 cores or 256 TiB. It keeps the products here within 64 bits.
+/// Amounts are capped at 268,000 cores or 256 TiB, which keeps the products here within 64 bits.
 const MAX_AMOUNT: i64 = 1 << 28;
 
 #[derive(Debug, Default)]
 pub(super) struct Stranding {
     cpu: Shortage,
     memory: Shortage,
-    /// By the number of idle GPUs: those left over once multi-GPU pods have taken all they can.
+    /// By the number of idle GPUs, the cost of those that are left over once multi-GPU pods have
+    /// taken all they can.
     split: Vec<i64>,
 }
 
 impl Stranding {
-    /// Each pod counts by the GPU capacity that it takes of `typical` cards.
+    /// Each pod is weighted by the capacity that it would take on GPUs of the `typical` kind.
     pub fn new(mix: &Mix, typical: GpuKind) -> Self {
         let size = |pod: &Sample| pod.shapes.iter().map(|shape| shape.size(typical)).sum();
         let pods: Vec<(&Sample, i64)> = mix.pods.iter().map(|pod| (pod, size(pod))).collect();
@@ -60,7 +63,7 @@ impl Stranding {
         }
     }
 
-    /// On a node with `spare` capacity, of which `idle` whole GPUs.
+    /// The capacity stranded on a node that has `spare` capacity, including `idle` whole GPUs.
     #[inline]
     pub fn on(&self, spare: i64, idle: usize, free: Resources) -> i64 {
         self.cpu.strands(spare, cpu_millis(free))
@@ -73,14 +76,15 @@ impl Stranding {
 /// itself, averaged over the mix.
 #[derive(Debug, Default)]
 struct Shortage {
-    /// The amount that the mix takes with one whole GPU.
+    /// The mean amount of the resource that the mix takes for each whole GPU.
     mean: i64,
-    /// By the amount that the node has for each spare GPU.
+    /// The stranded part, by the amount that the node has for each spare GPU.
     part: Vec<i64>,
 }
 
 impl Shortage {
-    /// `pods` are amounts of the resource with the capacity taken beside them, `total` in all.
+    /// Each of `pods` is an amount of the resource and the GPU capacity taken with it. `total` is
+    /// the sum of those capacities.
     fn new(pods: impl Iterator<Item = (i64, i64)> + Clone, total: i64) -> Self {
         let mean = ratio(pods.clone().map(|(amount, _)| amount).sum(), total).min(MAX_AMOUNT);
         if mean == 0 {

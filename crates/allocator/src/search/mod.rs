@@ -17,10 +17,12 @@ use crate::node_info::NodeInfo;
 use crate::policy::Scorer;
 use crate::query::{Offer, Query};
 
-/// The work that one decision may do, in steps of some nanoseconds, so that no claim stalls others.
+/// The work that one decision may do, in steps of a few nanoseconds, so that no claim stalls the
+/// others.
 const STEPS: usize = 1_500_000;
 
-/// One node's part of that. A few hard nodes must not hide an easy one.
+/// The most steps for one node, so that a few hard nodes cannot use them all up before an easy one
+/// is tried.
 const STEPS_ON_A_NODE: usize = STEPS / 10;
 
 /// Searches node after node for one pod, within one bound.
@@ -36,7 +38,8 @@ pub(crate) struct Searcher<'a> {
     pub gave_up: bool,
 }
 
-/// All that the outcome on a node depends on. A cluster has few different ones.
+/// Everything that a search's outcome on a node depends on. A cluster has few distinct ones, so
+/// failures are cached.
 #[derive(PartialEq, Eq, Hash)]
 struct Problem {
     offers: Vec<Offer>,
@@ -72,7 +75,7 @@ impl<'a> Searcher<'a> {
         self.steps == 0
     }
 
-    /// A pick for each request. `offers` is in step with [`Query::all`].
+    /// Finds an assignment for each request. `offers` has one entry for each of [`Query::all`].
     pub fn search(
         &mut self,
         scorer: &mut Scorer<'_>,

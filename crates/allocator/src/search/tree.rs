@@ -25,7 +25,7 @@ pub(super) struct Search<'a, 'j> {
 struct Turn<'a> {
     request: usize,
     offers: &'a [Offer],
-    /// With the earlier picks booked.
+    /// The GPUs, with the earlier assignments booked.
     states: &'a [GpuState],
     /// How many more MPS daemons the node has pod slots for.
     daemons: u64,
@@ -54,7 +54,8 @@ impl Search<'_, '_> {
         possible && alternatives.clone().any(|request| self.take(turn(request)))
     }
 
-    /// Tries the GPUs that are closest to each other first, and among those the policy's favourites.
+    /// Tries the GPUs that are closest to each other first, and among those the ones that the policy
+    /// scores best.
     fn take(&mut self, turn: Turn<'_>) -> bool {
         let query = self.searcher.query;
         let (request, info) = (&query.all[turn.request], self.info);
@@ -79,7 +80,8 @@ impl Search<'_, '_> {
             return self.choose(turn, &order, gpus, GpuSet::EMPTY);
         }
         let mut near: Vec<_> = info.topology.neighbourhoods(gpus, count).collect();
-        // The smallest that will do, which leaves larger ones for larger requests.
+        // The smallest group that will do comes first, which leaves larger groups for larger
+        // requests.
         near.sort_by_key(|(distance, gpus)| (*distance, gpus.len()));
         let mut tried: Vec<GpuSet> = Vec::new();
         near.into_iter().any(|(_, gpus)| {
@@ -149,7 +151,7 @@ impl Search<'_, '_> {
         })
     }
 
-    /// The MIG instances that earlier picks have on a GPU.
+    /// The MIG instances that earlier assignments have on a GPU.
     fn instances_on(&self, at: usize) -> impl Iterator<Item = SpotSet> {
         self.assignments
             .iter()
@@ -182,7 +184,8 @@ impl Search<'_, '_> {
         false
     }
 
-    /// Books `assignment`, if its GPUs suit it as a set. Returns the pod slots left for daemons.
+    /// Books `assignment`, if its GPUs work as a set. Returns the pod slots that are left for MPS
+    /// daemons.
     fn occupy(
         &mut self,
         assignment: &Assignment,
@@ -238,7 +241,7 @@ impl Search<'_, '_> {
             && turn.offers[turn.request..].iter().all(offered_alike)
     }
 
-    /// Whether any steps are left afterwards.
+    /// Spends `steps`, and returns whether any are left.
     fn spend(&mut self, steps: usize) -> bool {
         self.steps = self.steps.saturating_sub(steps);
         self.steps > 0

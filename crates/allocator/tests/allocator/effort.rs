@@ -1,4 +1,4 @@
-//! No question takes long, whatever is asked.
+//! No query takes long, whatever the pod requests.
 
 use aliquot_allocator::{Cluster, NoFit, Node, Pod};
 use aliquot_api::{GpuUuid, Measure};

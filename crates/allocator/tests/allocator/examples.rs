@@ -1,4 +1,4 @@
-//! One rule each.
+//! Each test here shows one rule.
 
 use aliquot_allocator::{ConfigSources, Conflict, NoFit, Node, Pod, Subrequest};
 use aliquot_api::{Bytes, Sharing, Version};

@@ -10,7 +10,7 @@ use aliquot_api::{
 
 use crate::cluster::placement;
 
-/// A request with its GPUs. Those already held have no claim.
+/// A request with its GPUs. One that was granted earlier has no claim.
 #[derive(Clone)]
 pub struct Use<'a> {
     pub claim: Option<usize>,
@@ -123,7 +123,8 @@ fn is_allowed(node: &Inventory, pod: &Pod, uses: &[Use<'_>]) -> bool {
     (on_each.sum::<Option<Bytes>>()).is_some_and(|memory| memory.as_mib() <= most)
 }
 
-/// What the new ones of `uses` take of `gpu`, over every way to add their instances to `made`.
+/// The least memory that the new requests in `uses` take of `gpu`, over every way to add their
+/// instances to `made`.
 fn least_memory(
     node: &Inventory,
     gpu: &Gpu,

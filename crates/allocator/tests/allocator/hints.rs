@@ -43,7 +43,7 @@ impl Request {
         Some(subrequest)
     }
 
-    /// Edits it as a reader of `message` would. `None` if that offers nothing.
+    /// Edits the request as a reader of `message` would. `None` if the message suggests nothing.
     fn following(&self, message: &str) -> Option<Self> {
         let after = |start: &str| {
             let (_, rest) = message.split_once(start)?;
@@ -180,7 +180,7 @@ fn every_hint_can_be_allocated() {
             Ok(())
         });
     outcome.unwrap();
-    // An allocator that offered nothing would pass the rest.
+    // Without this check, an allocator that suggested nothing would pass.
     assert!(seen.iter().all(|times| times.get() >= 30), "{seen:?}");
 }
 

@@ -1,4 +1,4 @@
-//! What a node needs beside free GPUs: resources, the caller's consent, and no holds.
+//! What a node needs beside free GPUs: CPU and memory, the caller's filter, and no holds.
 
 use aliquot_allocator::{Cluster, NoFit, NodeId, Pod, Resources};
 use aliquot_api::GpuUuid;

@@ -1,4 +1,4 @@
-//! `catalog`: what a tenant can order, from the two objects that the controller posts for it.
+//! `catalog`: what a tenant can order, read from the GpuCatalog and the namespace's GpuAllowance.
 
 mod report;
 #[cfg(test)]

@@ -7,7 +7,7 @@ use serde::Serialize;
 #[derive(Serialize)]
 pub struct Report {
     pub namespace: String,
-    /// Absent if the user may not read it.
+    /// `None` if the user may not read the namespace's allowance.
     #[serde(flatten)]
     pub allowance: Option<AllowanceSpec>,
     pub classes: Vec<Class>,
@@ -21,7 +21,7 @@ pub struct Class {
     #[serde(flatten)]
     pub entry: CatalogEntry,
     pub budget: Budget,
-    /// In units. `None` if there is no limit, or if it is unknown.
+    /// How many more units the budget pays for. `None` if there is no limit, or if it is unknown.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub remaining_budget: Option<u64>,
     /// The most units that one pod could get now.
@@ -36,12 +36,12 @@ pub enum Budget {
     Unlimited,
     Available,
     Spent,
-    /// It would pay for no unit even if nothing were in use.
+    /// The budget would not pay for one unit even if nothing were in use.
     TooSmall,
     NotEntitled,
-    /// A budget over the namespace cannot be read, or its line of ancestors is broken.
+    /// A budget of the namespace or an ancestor cannot be read, or the parent labels are broken.
     Blocked,
-    /// The user may not read it, or no GPU tells what a unit would cost.
+    /// The user may not read the allowance, or no GPU shows what a unit would cost.
     Unknown,
 }
 
@@ -105,7 +105,7 @@ impl Class {
     }
 }
 
-/// How many units `remaining` pays for, on the model where they cost least. `None` is any number.
+/// How many units `remaining` pays for, on the model where they cost least. `None` means no limit.
 fn affordable(class: &str, costs: &[Allowance], remaining: &Allowance) -> Option<u64> {
     let on_each_model = costs.iter().map(|cost| {
         let by_measure = cost.iter();

@@ -1,4 +1,4 @@
-//! The catalog, for people.
+//! The text output of `catalog`.
 
 use aliquot_api::{CatalogUnit, Measure};
 use aliquot_dialect::CLASS_PREFIX;

@@ -9,7 +9,7 @@ use aliquot_convert::Input;
 use anyhow::{Context, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-/// For all inputs together, since all are held in memory.
+/// The size limit for all inputs together, since all are held in memory.
 const MOST_MIB: u64 = 64;
 
 pub fn read(paths: &[PathBuf], is_recursive: bool) -> anyhow::Result<Vec<Input>> {
@@ -75,7 +75,7 @@ fn list(directory: &Path, is_recursive: bool) -> io::Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// UTF-8, or UTF-16 with its byte order mark. What it takes is subtracted from `room`.
+/// Reads UTF-8, or UTF-16 with a byte order mark, and subtracts the size from `room`.
 fn decode(source: impl Read, room: &mut u64) -> anyhow::Result<String> {
     let decoder = DecodeReaderBytesBuilder::new()
         .utf8_passthru(true)

@@ -1,4 +1,4 @@
-//! Cluster Autoscaler takes a node for unready if it has its cloud's GPU label and no device plugin.
+//! Cluster Autoscaler treats a node as unready if it has its cloud's GPU label and no device plugin.
 
 use aliquot_api::{Check, GpuLabel};
 use k8s_openapi::api::core::v1::Node;
@@ -7,7 +7,7 @@ use kube::ResourceExt;
 /// On Google Cloud, this label says that a DRA driver has the node's GPUs.
 const GOOGLE_DRA: &str = "cloud.google.com/gke-gpu-dra-driver";
 
-/// Only a warning, since a hosted autoscaler cannot be seen from inside its cluster.
+/// The finding is only a warning, since a hosted autoscaler cannot be seen from inside its cluster.
 pub fn gpu_label(node: &Node) -> Option<Check> {
     let labels = node.labels();
     let label @ GpuLabel(key) = GpuLabel::of(labels)?;

@@ -1,4 +1,4 @@
-//! The checks that concern no one node.
+//! The checks that concern the whole cluster.
 
 use std::collections::BTreeSet;
 
@@ -16,10 +16,10 @@ use crate::{cluster, failure, lists, pods};
 /// The first release with `resource.k8s.io/v1`.
 const OLDEST_KUBERNETES: [u64; 3] = [1, 34, 0];
 
-/// Of both the configuration and the Service.
+/// The name of both the webhook configuration and its Service.
 const WEBHOOK: &str = "aliquot-webhook";
 
-/// The configuration that sees what other webhooks have added.
+/// The webhook configuration that runs last, and so sees what other webhooks have added.
 const LAST_WEBHOOK: &str = "zz-aliquot-webhook";
 
 /// An error means that there is no cluster to check.

@@ -76,7 +76,7 @@ pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The check that cannot be made, because what it needs cannot be read.
+/// Reports a check that cannot be made, because what it needs cannot be read.
 fn unreadable(name: &str, error: &anyhow::Error) -> Check {
     let cause = failure::describe(error);
     match cluster::is_forbidden(error) {

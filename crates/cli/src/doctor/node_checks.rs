@@ -22,8 +22,8 @@ use crate::proxy::Proxy;
 const UNHANG: &str =
     "see dmesg on the node; if nvidia-smi hangs there too, drain the node and reboot it";
 
-/// Also returns a warning of nodes that have lost Aliquot's label, if any has. The error is the
-/// check that keeps any node from being looked at.
+/// Checks every node. It also returns a warning about the nodes that have lost Aliquot's label, if
+/// any has. The error is a check that says why no node can be examined.
 pub async fn all(
     installation: &Installation,
     proxy: &Proxy,
@@ -79,7 +79,7 @@ pub async fn all(
         ];
         checks.extend(validator.check(node));
         checks.extend(gpu_label(node));
-        // The rest would only find that the driver is away.
+        // During an upgrade, the other checks would only find that the driver is missing.
         if closure.is_some_and(|closure| closure.reason == ClosedFor::DriverUpgrade) {
             return NodeReport { name, checks };
         }
@@ -112,7 +112,8 @@ fn checks_path(node: &Node) -> String {
         .and_then(|status| status.node_info.as_ref());
     let runtime = info.and_then(|info| info.container_runtime_version.split_once("://"));
     let (name, version) = runtime.unwrap_or(("unknown", "0"));
-    // A node reports these itself, and must not choose the path that an admin's rights fetch.
+    // The node reports these values itself, so they are sanitised: it must not choose a path that is
+    // fetched with an admin's rights.
     let plain = |text: &str| text.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
     let major = version
         .trim_start_matches('v')
@@ -254,7 +255,7 @@ fn gpu_fault(gpu: &Gpu) -> Option<Check> {
     }
 }
 
-/// The strategies for which one GPU is not offered, though its like are.
+/// Checks for the strategies that this GPU cannot serve, although its model normally can.
 fn gpu_limits(gpu: &Gpu) -> impl Iterator<Item = Check> {
     let index = gpu.index;
     let no_mig = gpu.mig.as_ref().and_then(|mig| mig.refusal.as_ref());

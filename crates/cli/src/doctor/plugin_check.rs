@@ -106,7 +106,8 @@ pub fn plugin(
                 spawner.namespace
             ),
         ),
-        // The API server's own words would name each pod.
+        // The API server's message names the pod, which would keep equal findings from being
+        // grouped.
         (None, Some(error)) if cluster::is_forbidden(error) => Check::skipped(
             NAME,
             "it runs, but its own checks need the rights to get pods/proxy and to create a token",

@@ -15,7 +15,7 @@ const NAME: &str = "GPU Operator";
 pub struct Validator(anyhow::Result<Vec<DaemonSet>>);
 
 impl Validator {
-    /// Asks only if some node needs the check.
+    /// Lists the DaemonSets only if some node needs the check.
     pub async fn read(client: &Client, nodes: &[Node]) -> Self {
         if !nodes.iter().any(lacks_device_plugin) {
             return Self(Ok(Vec::new()));

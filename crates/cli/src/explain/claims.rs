@@ -17,16 +17,16 @@ use crate::share::{Share, bytes};
 
 #[derive(Default)]
 pub struct Claims {
-    /// A sentence for each that does not exist.
+    /// A sentence for each claim that does not exist.
     pub missing: Vec<String>,
-    /// Those that the claims which are not allocated name.
+    /// The DeviceClasses that the unallocated claims name.
     pub unallocated_classes: Vec<String>,
     pub hints: Vec<String>,
-    pub held: Vec<Held>,
+    pub granted: Vec<GrantedShare>,
 }
 
 #[derive(Serialize)]
-pub struct Held {
+pub struct GrantedShare {
     pub claim: String,
     pub node: String,
     /// Such as `gpu-3`.
@@ -70,7 +70,9 @@ pub async fn read(client: &Client, pod: &Pod) -> anyhow::Result<Claims> {
         };
         let results = devices.results.clone().unwrap_or_default();
         if let Some(Allocated { node, grant, .. }) = Allocated::read(devices) {
-            claims.held.extend(Held::all(&node, &grant, &results));
+            claims
+                .granted
+                .extend(GrantedShare::all(&node, &grant, &results));
             claims.hints.extend(hints::unused_claim(pod, &entry.name));
             if let pods @ 2.. = status.reserved_for.map_or(0, |pods| pods.len()) {
                 claims.hints.push(format!(
@@ -116,8 +118,8 @@ fn name<'a>(pod: &'a Pod, entry: &'a PodResourceClaim) -> Option<&'a str> {
     })
 }
 
-impl Held {
-    /// One for each GPU of each request. `results` name a request's GPUs in the grant's order.
+impl GrantedShare {
+    /// Lists each GPU of each request. `results` name a request's GPUs in the grant's order.
     pub fn all(node: &str, grant: &Grant, results: &[DeviceRequestAllocationResult]) -> Vec<Self> {
         let mut all = Vec::new();
         for request in &grant.requests {

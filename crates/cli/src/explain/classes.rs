@@ -4,16 +4,16 @@ use aliquot_api::GpuCatalog;
 use k8s_openapi::api::resource::v1::DeviceClass;
 use kube::{Api, Client};
 
-/// A sentence for each.
+/// A sentence for each class that is not Aliquot's.
 #[derive(Default)]
-pub struct Strangers {
+pub struct OtherClasses {
     pub missing: Vec<String>,
     pub other_drivers: Vec<String>,
-    /// Those that the user may not read, which could be of either kind.
+    /// The classes that the user may not read, which may be missing or another driver's.
     pub unknown: Vec<String>,
 }
 
-impl Strangers {
+impl OtherClasses {
     /// `exists` is `None` if the class could not be looked up.
     pub fn add(&mut self, name: &str, exists: Option<bool>, ours: &[String]) {
         let missing = format!("there is no DeviceClass {name}{}", nearest(name, ours));
@@ -27,20 +27,21 @@ impl Strangers {
     }
 }
 
-/// It goes by the catalog, which any tenant may read, and by the classes if the user may read them.
-pub async fn strangers(client: &Client, classes: &[String]) -> Strangers {
-    let mut strangers = Strangers::default();
+/// Looks `classes` up in the catalog, which any tenant may read, and among the DeviceClasses if the
+/// user may read them.
+pub async fn other_classes(client: &Client, classes: &[String]) -> OtherClasses {
+    let mut other_classes = OtherClasses::default();
     let catalogs = Api::<GpuCatalog>::all(client.clone());
     let Ok(catalog) = catalogs.get(GpuCatalog::NAME).await else {
-        return strangers;
+        return other_classes;
     };
     let ours = Vec::from_iter(catalog.spec.classes.into_iter().map(|class| class.name));
     let all = Api::<DeviceClass>::all(client.clone());
     for name in classes.iter().filter(|name| !ours.contains(name)) {
         let found = all.get_metadata_opt(name).await.ok();
-        strangers.add(name, found.map(|class| class.is_some()), &ours);
+        other_classes.add(name, found.map(|class| class.is_some()), &ours);
     }
-    strangers
+    other_classes
 }
 
 fn nearest(name: &str, ours: &[String]) -> String {

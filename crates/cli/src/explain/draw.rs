@@ -1,6 +1,6 @@
-//! `explain` for people.
+//! The text output of `explain`.
 
-use super::claims::Held;
+use super::claims::GrantedShare;
 use super::rollout::Rollout;
 use super::{Explanation, State};
 use crate::output::{Cell, Screen, Tone, count, percent};
@@ -80,7 +80,7 @@ pub fn draw(explanation: &Explanation, screen: &mut Screen) {
     screen.section("", &header, explanation.shares.iter().map(share_row));
 }
 
-/// What the allocator has counted goes one to a line.
+/// Prints one sentence of the allocator's message. Its counts of ruled-out GPUs get a line each.
 fn draw_sentence(sentence: &str, screen: &mut Screen) {
     let Some((what, counts)) = sentence.split_once(" ruled out: ") else {
         let mut letters = sentence.trim_end_matches('.').chars();
@@ -128,20 +128,20 @@ fn draw_rollout(rollout: &Rollout, namespace: &str, screen: &mut Screen) {
     screen.verbatim(&format!("    {patch}"));
 }
 
-fn share_row(held: &Held) -> [Cell; 8] {
-    let share = &held.share;
+fn share_row(granted: &GrantedShare) -> [Cell; 8] {
+    let share = &granted.share;
     [
-        held.claim.as_str(),
+        granted.claim.as_str(),
         &share.request,
-        held.device.as_deref().unwrap_or(held.uuid.as_str()),
-        held.uuid.as_str(),
+        granted.device.as_deref().unwrap_or(granted.uuid.as_str()),
+        granted.uuid.as_str(),
         share.mode.word(),
         &share.memory(),
         &percent(share.compute_percent),
-        &if held.terms.is_empty() {
+        &if granted.terms.is_empty() {
             "-".into()
         } else {
-            held.terms.join("; ")
+            granted.terms.join("; ")
         },
     ]
     .map(Cell::from)

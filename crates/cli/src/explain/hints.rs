@@ -14,7 +14,7 @@ pub fn resources(pod: &Pod) -> impl Iterator<Item = &ResourceRequirements> {
     containers.filter_map(|container| container.resources.as_ref())
 }
 
-/// For the claim that the pod calls `alias`, if none of its containers gets it.
+/// A hint if no container uses the claim that the pod calls `alias`.
 pub fn unused_claim(pod: &Pod, alias: &str) -> Option<String> {
     let mut used = resources(pod).flat_map(|resources| resources.claims.iter().flatten());
     (!used.any(|claim| claim.name == alias)).then(|| {
@@ -25,7 +25,7 @@ pub fn unused_claim(pod: &Pod, alias: &str) -> Option<String> {
     })
 }
 
-/// `None` too if the namespace's allowance cannot be read.
+/// What the namespace's budgets leave. `None` if there is no limit, or the allowance cannot be read.
 pub async fn budget_left(client: &Client) -> Option<String> {
     let allowances = Api::<GpuAllowance>::default_namespaced(client.clone());
     let allowance = allowances.get(GpuAllowance::NAME).await.ok()?;

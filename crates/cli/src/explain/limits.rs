@@ -18,7 +18,7 @@ enum Label<'a> {
     OnPod(&'a str),
     OnNamespace(&'a str),
     Absent,
-    /// The pod has none, and the user may not read the namespace.
+    /// The pod has no such label, and the user may not read the namespace.
     Unknown,
 }
 
@@ -26,7 +26,7 @@ enum Label<'a> {
 pub enum Finding {
     /// The limits are for Aliquot, so the pod will never start.
     Stuck(String),
-    /// They may be for another system.
+    /// The limits may be meant for another system.
     Foreign(String),
 }
 

@@ -19,8 +19,8 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde::Serialize;
 
-use self::claims::{Claims, Held};
-use self::classes::Strangers;
+use self::claims::{Claims, GrantedShare};
+use self::classes::OtherClasses;
 use self::limits::Finding;
 use self::rollout::Rollout;
 use self::target::Target;
@@ -49,23 +49,23 @@ struct Explanation {
     outages: Vec<String>,
     state: State,
     node: Option<String>,
-    /// One word for the message, as in a condition.
+    /// The message's reason in one word, as in a condition.
     reason: Option<String>,
     message: Option<String>,
     /// The pods that have yet to leave the node where room is being made.
     leaving: Vec<String>,
-    /// What may not be as its author meant, or what to ask for instead.
+    /// Likely mistakes in the manifest, or what to request instead.
     hints: Vec<String>,
     rollout: Option<Rollout>,
-    shares: Vec<Held>,
+    shares: Vec<GrantedShare>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 enum State {
-    /// It asks Aliquot for nothing.
+    /// The pod requests nothing from Aliquot.
     NoClaims,
     Waiting,
-    /// It has its GPUs.
+    /// The pod has its GPUs, but is not running yet.
     Starting,
     Running,
     Ending,
@@ -84,8 +84,8 @@ pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
         if let Some(finding) = limits::find(&client, &pod).await {
             explanation.note_limits(finding);
         }
-        let strangers = classes::strangers(&client, &limits::class_names(&pod)).await;
-        explanation.note_class_limits(strangers);
+        let other_classes = classes::other_classes(&client, &limits::class_names(&pod)).await;
+        explanation.note_class_limits(other_classes);
     }
     if !matches!(explanation.state, State::NoClaims | State::Ended) {
         explanation.outages = outages::find(&client, explanation.node.as_deref()).await;
@@ -97,8 +97,8 @@ pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
             explanation.rollout = Rollout::of(&client, &pod).await;
         }
         (_, Some("Unanswered" | "InvalidClaim")) => {
-            let strangers = classes::strangers(&client, &classes).await;
-            explanation.note_classes(&pod, strangers, classes.len());
+            let other_classes = classes::other_classes(&client, &classes).await;
+            explanation.note_classes(&pod, other_classes, classes.len());
         }
         (_, Some("NoClaim")) => {
             let is_failure = |reason: &str| reason == "FailedResourceClaimCreation";
@@ -134,11 +134,11 @@ impl Explanation {
                 refusal.message.clone(),
             ),
             ("Pending", _) if is_unallocated => said("Unanswered", unanswered(pod)),
-            _ if claims.held.is_empty() => (State::NoClaims, None, None),
+            _ if claims.granted.is_empty() => (State::NoClaims, None, None),
             ("Pending", _) => (State::Starting, None, untried(pod).or(pods::trouble(pod))),
             _ => (State::Running, None, None),
         };
-        let granted_on = claims.held.first().map(|held| held.node.as_str());
+        let granted_on = claims.granted.first().map(|granted| granted.node.as_str());
         Self {
             namespace: pod.namespace().unwrap_or_default(),
             pod: pod.name_any(),
@@ -151,7 +151,7 @@ impl Explanation {
             message,
             hints: claims.hints,
             rollout: None,
-            shares: claims.held,
+            shares: claims.granted,
         }
     }
 
@@ -162,22 +162,22 @@ impl Explanation {
         }
     }
 
-    fn note_class_limits(&mut self, strangers: Strangers) {
-        self.hints.extend(strangers.unknown);
-        if !strangers.missing.is_empty() {
-            self.waits_for("NoClass", strangers.missing.join(". "));
+    fn note_class_limits(&mut self, other_classes: OtherClasses) {
+        self.hints.extend(other_classes.unknown);
+        if !other_classes.missing.is_empty() {
+            self.waits_for("NoClass", other_classes.missing.join(". "));
         }
     }
 
     /// `named` is how many classes the pod's unallocated claims name in all.
-    fn note_classes(&mut self, pod: &Pod, strangers: Strangers, named: usize) {
-        self.hints.extend(strangers.unknown);
+    fn note_classes(&mut self, pod: &Pod, other_classes: OtherClasses, named: usize) {
+        self.hints.extend(other_classes.unknown);
         if self.reason.as_deref() != Some("Unanswered") || !gates(pod).is_empty() {
-            self.hints.extend(strangers.missing);
-        } else if !strangers.missing.is_empty() {
-            self.waits_for("NoClass", strangers.missing.join(". "));
-        } else if strangers.other_drivers.len() == named {
-            self.waits_for("OtherDriver", strangers.other_drivers.join(". "));
+            self.hints.extend(other_classes.missing);
+        } else if !other_classes.missing.is_empty() {
+            self.waits_for("NoClass", other_classes.missing.join(". "));
+        } else if other_classes.other_drivers.len() == named {
+            self.waits_for("OtherDriver", other_classes.other_drivers.join(". "));
         }
     }
 
@@ -193,7 +193,7 @@ fn is_missed(pod: &Pod) -> bool {
     reason == Some("NoClaim") && pods::node(pod).is_none()
 }
 
-/// For a pod that is on no node, and that no scheduler has refused.
+/// Says which scheduler the pod waits for, if it is on no node and no scheduler has refused it.
 fn untried(pod: &Pod) -> Option<String> {
     let name = pod.spec.as_ref()?.scheduler_name.as_deref()?;
     (pods::node(pod).is_none() && pods::unmet(pod, "PodScheduled").is_none())
@@ -273,10 +273,10 @@ mod tests {
     #[test]
     fn a_pod_that_runs() {
         let grants = fixture::ledgers().remove(0).spec.grants;
-        let held = ["serve-1", "large-1", "tune"]
-            .map(|id| Held::all("node-1", &grants[&GrantId::new(id)], &[]));
+        let granted = ["serve-1", "large-1", "tune"]
+            .map(|id| GrantedShare::all("node-1", &grants[&GrantId::new(id)], &[]));
         let claims = Claims {
-            held: held.into_iter().flatten().collect(),
+            granted: granted.into_iter().flatten().collect(),
             ..Claims::default()
         };
         let spec = json!({"containers": [], "nodeName": "node-1"});
@@ -287,7 +287,7 @@ mod tests {
     fn a_pod_that_has_gpus_and_no_node_waits_for_its_scheduler() {
         let grants = fixture::ledgers().remove(0).spec.grants;
         let claims = Claims {
-            held: Held::all("node-1", &grants[&GrantId::new("tune")], &[]),
+            granted: GrantedShare::all("node-1", &grants[&GrantId::new("tune")], &[]),
             ..Claims::default()
         };
         let spec = json!({"containers": [], "schedulerName": "volcano"});
@@ -299,10 +299,10 @@ mod tests {
         let with_class = |gates: Value, exists| {
             let pod = json!({"spec": {"containers": [], "schedulingGates": gates}});
             let pod = serde_json::from_value(pod).unwrap();
-            let mut strangers = Strangers::default();
-            strangers.add("smlal", exists, &["small".into()]);
+            let mut other_classes = OtherClasses::default();
+            other_classes.add("smlal", exists, &["small".into()]);
             let mut explanation = Explanation::new(&pod, unallocated());
-            explanation.note_classes(&pod, strangers, 1);
+            explanation.note_classes(&pod, other_classes, 1);
             explanation
         };
         assert_eq!(

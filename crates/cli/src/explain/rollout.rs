@@ -21,7 +21,7 @@ pub struct Rollout {
 }
 
 impl Rollout {
-    /// `None` too if the pod's owners cannot be read.
+    /// `None` if the pod is no surge pod, or if its owners cannot be read.
     pub async fn of(client: &Client, pod: &Pod) -> Option<Self> {
         let owner = controller(&pod.metadata)?;
         match owner.kind.as_str() {

@@ -26,7 +26,7 @@ pub async fn find(client: &Client, pod: &Pod) -> Vec<String> {
 }
 
 fn leaving(pod: &Pod) -> Option<String> {
-    // This is when its grace period ends.
+    // A pod's deletion timestamp is the end of its grace period.
     let due = pod.metadata.deletion_timestamp.as_ref()?.0;
     if matches!(pods::phase(pod), "Succeeded" | "Failed") {
         return None;

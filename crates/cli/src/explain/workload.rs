@@ -1,4 +1,4 @@
-//! How a workload's pods stand, and which of them most needs explaining.
+//! The state of a workload's pods, and which of them most needs explaining.
 
 use std::fmt;
 
@@ -15,7 +15,7 @@ use crate::pods;
 pub struct Workload {
     kind: &'static str,
     name: String,
-    /// These leave out the pods that are being deleted.
+    /// The counts leave out the pods that are being deleted.
     running: usize,
     pending: usize,
     ended: usize,
@@ -48,7 +48,7 @@ impl Workload {
     }
 }
 
-/// One that waits if there is one, else one that runs, and of those the newest.
+/// Picks a waiting pod if there is one, or else a running one, and of those the newest.
 pub fn most_telling(pods: Vec<Pod>) -> Option<Pod> {
     pods.into_iter().max_by_key(|pod| {
         let phase = pods::phase(pod);

@@ -1,4 +1,5 @@
-//! `inspect` for people. The totals come last, where a long output leaves the eye.
+//! The text output of `inspect`. The totals come last, so that they stay on screen after a long
+//! list.
 
 use aliquot_api::ENABLED_LABEL;
 
@@ -117,7 +118,7 @@ fn gpu_row(node: &Node, gpu: &Gpu) -> Vec<Cell> {
         _ if booked * 10 < bookable * 9 => Tone::Good,
         _ => Tone::Warning,
     };
-    // The gravest comes first. The notes below the table have the others.
+    // The column shows the most serious problem. The notes below the table have the others.
     let health = match gpu {
         Gpu {
             unhealthy: Some(_), ..

@@ -22,7 +22,7 @@ pub struct Gpu {
     pub cordoned: bool,
     /// It takes only the requests that tolerate all of these.
     pub taints: Vec<GpuTaint>,
-    /// Its whole node takes no new claims, for a cause in the node's notes or the report's outage.
+    /// The whole node takes no new claims. The cause is in the node's notes or the report's outage.
     pub node_closed: bool,
     pub used_from_outside: bool,
     pub mps_failure: Option<String>,

@@ -94,7 +94,8 @@ pub async fn pods(
 pub fn list(ledgers: &[Ledger], namespace: Option<&str>, pods: &Pods) -> Vec<Holder> {
     let mut holders = Vec::new();
     for (ledger, grant) in grants(ledgers, namespace) {
-        // A named claim that has let go may have new pods elsewhere.
+        // A releasing grant's claim may already be in use by new pods elsewhere, so those are not
+        // shown.
         let pods = pods.get(&grant.claim.uid).filter(|_| !grant.releasing);
         for request in &grant.requests {
             holders.extend(request.gpus.iter().map(|(uuid, booking)| Holder {

@@ -65,7 +65,8 @@ pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
     args.output.show(&report, draw::draw)
 }
 
-/// The ledgers outlast the controller, and even an uninstall.
+/// Checks for a running controller, since ledgers remain after it stops, and even after an
+/// uninstall.
 async fn outage(client: &Client) -> anyhow::Result<Option<&'static str>> {
     match Installation::find(client).await {
         Ok(installation) => Ok(installation.leader().await?.is_none().then_some(NO_LEADER)),
@@ -79,7 +80,8 @@ async fn pending(client: &Client, namespace: Option<&str>) -> anyhow::Result<Vec
     lists::whole(client, namespace, params).await
 }
 
-/// Whoever may read only the ledgers still sees the GPUs.
+/// Turns a failed read into a warning, so that a user who may read only the ledgers still sees the
+/// GPUs.
 fn or_warn<T: Default>(part: anyhow::Result<T>, name: &str) -> T {
     part.unwrap_or_else(|error| {
         let cause = failure::describe(&error);

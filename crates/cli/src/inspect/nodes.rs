@@ -32,7 +32,7 @@ struct Metadata {
     annotations: BTreeMap<String, String>,
 }
 
-/// Unlabelled nodes too, since one keeps its ledger.
+/// Reads nodes without Aliquot's label too, since such a node keeps its ledger.
 pub async fn read(client: &Client, node: Option<&str>) -> anyhow::Result<Nodes> {
     let rows = lists::rows::<Node, Object>(client, None, lists::named(node), "Metadata").await?;
     let nodes = rows.into_iter().map(|Row { cells, object }| {

@@ -21,7 +21,7 @@ pub struct Report {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub outage: Option<&'static str>,
     pub nodes: Vec<Node>,
-    /// Claims that their node has yet to prepare, or to let go of.
+    /// The claims that their node has yet to prepare or to unprepare.
     pub unsettled: Vec<Unsettled>,
     pub waiting: Vec<Waiting>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -34,7 +34,7 @@ pub struct Report {
 pub struct Node {
     pub name: String,
     pub driver_version: Option<Version>,
-    /// What keeps claims, or some kinds of them, off it.
+    /// What keeps all claims, or some kinds of claim, off the node.
     pub notes: Vec<String>,
     pub gpus: Vec<Gpu>,
 }
@@ -66,7 +66,7 @@ pub struct Waiting {
 pub struct Totals {
     pub gpus: usize,
     pub idle_gpus: usize,
-    /// Those that take no new claims.
+    /// How many GPUs take no new claims.
     pub closed_gpus: usize,
     pub claims: usize,
     pub bookable_memory_bytes: u64,
@@ -171,7 +171,7 @@ impl Node {
         let restrictions = restrictions
             .inspect_err(|error| notes.push(format!("it takes no new claims: {error}")));
         let Restrictions { cordon, strategies } = restrictions.ok().flatten().unwrap_or_default();
-        // Each of the notes so far is a cause.
+        // Each note so far is a reason why the node is closed.
         let is_closed = has_outage || !notes.is_empty();
         notes.extend(inventory.problem.clone());
         if inventory.driver.is_none() && inventory.problem.is_none() {

@@ -12,7 +12,7 @@ use serde::Serialize;
 use crate::ledgers::Ledger;
 use crate::lists;
 
-/// With their names.
+/// Each rule, with its name.
 #[derive(Default)]
 pub struct Rules(Vec<(String, CompiledRule)>);
 
@@ -61,7 +61,7 @@ impl Rules {
     }
 }
 
-/// Empty if the API server does not serve them.
+/// Lists the DeviceTaintRules. The list is empty if the API server does not serve them.
 async fn list(client: &Client) -> kube::Result<Vec<DynamicObject>> {
     for version in TaintRule::apis() {
         let api = Api::<DynamicObject>::all_with(client.clone(), &version);

@@ -1,4 +1,5 @@
-//! Finds the running claims that were granted under the other default, and who could renew them.
+//! Finds the running claims that were granted under the opposite default, and how to reallocate
+//! each.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Debug};
@@ -18,7 +19,7 @@ use crate::cluster::controller;
 use crate::ledgers;
 
 pub struct Difference {
-    /// With its namespace.
+    /// The claim's namespace and name.
     pub claim: String,
     pub remedy: Remedy,
 }
@@ -28,7 +29,8 @@ pub struct Difference {
 pub enum Remedy {
     Roll(Workload),
     RecreatePod(String),
-    /// Pods that name one claim hand it on to each other, so rolling them would change nothing.
+    /// A shared claim stays allocated while any pod uses it, so rolling its pods would change
+    /// nothing.
     StopAllPods,
 }
 
@@ -92,7 +94,7 @@ where
     Ok(by_uid.collect())
 }
 
-/// `None` if the claim is on its way out.
+/// `None` if the claim is about to be released anyway.
 fn remedy(claim: &ObjectMeta, objects: &Objects) -> Option<Remedy> {
     let Some(owner) = controller(claim).filter(|owner| owner.kind == "Pod") else {
         return Some(Remedy::StopAllPods);

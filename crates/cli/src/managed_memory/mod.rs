@@ -77,7 +77,7 @@ async fn read(client: &Client) -> anyhow::Result<AliquotConfig> {
     Ok(config.unwrap_or_else(|| AliquotConfig::new(AliquotConfig::NAME, Default::default())))
 }
 
-/// Applies the one field, so that whatever else is in the object, or is being written to it, stays.
+/// Applies only this field, so that the object's other fields and concurrent edits are kept.
 async fn set(client: &Client, enabled: bool) -> anyhow::Result<AliquotConfig> {
     let patch = Patch::Apply(json!({
         "apiVersion": API_VERSION,
@@ -91,7 +91,7 @@ async fn set(client: &Client, enabled: bool) -> anyhow::Result<AliquotConfig> {
     config.context("cannot write the AliquotConfig")
 }
 
-/// Differs for each change to the config, and for no two runs of the same command.
+/// Identifies this version of the config. Running the same command again gives the same stamp.
 fn stamp(config: &AliquotConfig) -> String {
     let setting = word(config.spec.managed_memory.enabled);
     let uid = config.metadata.uid.as_deref().unwrap_or_default();

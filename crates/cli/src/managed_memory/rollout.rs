@@ -25,7 +25,7 @@ pub async fn roll(
     stamp: &str,
     timeout: Duration,
 ) -> anyhow::Result<()> {
-    // One that cannot be rolled holds up no other.
+    // A workload that cannot be rolled does not hold up the others.
     let mut failures = 0;
     let mut rolling = BTreeMap::new();
     for workload in workloads {

@@ -29,7 +29,7 @@ pub enum Progress {
         available: u64,
         wanted: u64,
     },
-    /// Its owner has said that a new template is not to replace every pod.
+    /// The workload's update strategy keeps a new template from replacing every pod.
     Held(&'static str),
 }
 

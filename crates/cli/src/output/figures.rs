@@ -19,7 +19,8 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
-/// A bar, and then such as `19.8/79.1Gi`. Only nothing looks empty, and only all looks full.
+/// A bar, followed by text such as `19.8/79.1Gi`. The bar is empty only at zero, and full only at
+/// 100%.
 pub fn gauge(part: u64, whole: u64) -> String {
     let cells = match part {
         0 => 0,
@@ -32,7 +33,8 @@ pub fn gauge(part: u64, whole: u64) -> String {
     format!("{bar} {}/{}Gi", gib(part), gib(whole))
 }
 
-/// Rounded down, except that it is all of it when only the MiB that shares are rounded by are left.
+/// The percentage, rounded down. From 99.9% it is 100, since shares are rounded down to whole MiB
+/// and so may leave a few over.
 pub fn percent_of(part: u64, whole: u64) -> u64 {
     let percent = part * 100 / whole.max(1);
     let is_all = part > 0 && part * 1000 >= whole * 999;

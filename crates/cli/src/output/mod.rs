@@ -1,7 +1,7 @@
 //! Everything that reaches the user: formats, colour and standard output.
 //!
-//! Text is always built with its colours, which are dropped on the way out unless a terminal
-//! wants them. Text from the cluster goes through [`safe`], so that it cannot steer the terminal.
+//! Text is always built with its colours, which are stripped unless the output is a terminal that
+//! shows them. Text from the cluster goes through [`safe`], so that it cannot control the terminal.
 
 mod figures;
 mod screen;
@@ -70,7 +70,7 @@ impl Output {
     }
 }
 
-/// The reader has seen enough, as `head` does. That ends the command, but is no failure.
+/// The reader has closed the pipe, as `head` does. That ends the command, but is not a failure.
 #[derive(Debug, thiserror::Error)]
 #[error("standard output is closed")]
 pub struct ClosedPipe;

@@ -110,13 +110,13 @@ impl Screen {
         self.item(Tone::Plain, "", text);
     }
 
-    /// Wrapped prose that hangs behind `label`, which brings its own spaces.
+    /// Wrapped prose, indented to follow `label`. The label must include its own trailing spaces.
     pub fn item(&mut self, tone: Tone, label: &str, text: &str) {
         let (label, indent) = (tone.paint(label), " ".repeat(label.chars().count()));
         let options = textwrap::Options::new(self.width.unwrap_or(USUAL_WIDTH).into())
             .initial_indent(&label)
             .subsequent_indent(&indent)
-            // Names and commands are there to be copied.
+            // Words are never split, so that names and commands can be copied.
             .word_splitter(textwrap::WordSplitter::NoHyphenation)
             .break_words(false);
         self.push(&textwrap::fill(&safe(text), options));

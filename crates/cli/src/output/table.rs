@@ -4,7 +4,7 @@ use comfy_table::{Attribute, Color, ColumnConstraint, ContentArrangement, Table,
 
 use super::{Screen, Tone, safe};
 
-/// Any narrower, and a wrapped column is harder to read than a long line.
+/// The least width of a wrapped column. A narrower one is harder to read than a long line.
 const NARROWEST: u16 = 24;
 
 /// Made from a string, or from a tone and a string.
@@ -42,7 +42,8 @@ impl<T: AsRef<str>> From<T> for Cell {
 }
 
 impl Screen {
-    /// A gap, a title if there is one, and a [table](Self::table). Without rows, nothing.
+    /// Prints a gap, the title if there is one, and a [table](Self::table). It prints nothing
+    /// without rows.
     pub fn section<Row>(&mut self, title: &str, header: &[&str], rows: impl Iterator<Item = Row>)
     where
         Row: IntoIterator<Item = Cell>,

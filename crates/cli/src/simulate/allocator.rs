@@ -11,12 +11,13 @@ use anyhow::Context;
 use super::replay::{Placer, Spot};
 use super::trace::{GPU, Host, Machine, Task};
 
-/// The trace gives no sizes. With this one, every thousandth is a whole number of MiB.
+/// The trace gives no memory sizes. With this one, every thousandth of a GPU is a whole number of
+/// MiB.
 const GPU_MEMORY: Bytes = Bytes::mib(80_000);
 
 pub struct Allocator {
     cluster: Cluster,
-    /// In step with the replay's nodes.
+    /// The allocator's ID for each of the replay's nodes, in the same order.
     ids: Vec<NodeId>,
     policy: Policy,
     selectors: Selectors,

@@ -20,7 +20,8 @@ impl Placer for FirstFit {
     }
 }
 
-/// As published: the least left over, with 128 cores weighing as much as 8 GPUs, in whole points.
+/// Best fit as Weng et al. published it: the node with the least left over, scored in whole points,
+/// with 128 cores weighing as much as 8 GPUs.
 pub struct BestFit;
 
 impl Placer for BestFit {

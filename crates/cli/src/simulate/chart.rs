@@ -59,7 +59,7 @@ pub fn draw(report: &Report, workload: &str) -> String {
     )
 }
 
-/// XML has no way at all to write most control characters.
+/// Escapes `text` for XML, which cannot represent most control characters at all.
 fn escape(text: &str) -> String {
     let printable = text.replace(
         |c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}'),

@@ -14,10 +14,10 @@ const COVERAGE: usize = 95;
 const MAX_KEPT: usize = 512;
 
 pub struct Fgd {
-    /// With their weights, which add up to 1.
+    /// The commonest shapes, with weights that add up to 1.
     typical: Vec<(Task, f64)>,
     ids: HashMap<Task, usize>,
-    /// By node and then by the task's ID, until the node changes.
+    /// Cached scores, by node and then by the task's ID. A node's are dropped when it changes.
     scores: Vec<Vec<Option<Scored>>>,
 }
 

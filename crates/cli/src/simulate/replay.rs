@@ -19,7 +19,7 @@ pub struct Spot {
 }
 
 pub trait Placer {
-    /// The spot will be booked.
+    /// Chooses a place for `task`. The caller always books the answer.
     fn place(&mut self, task: &Task, nodes: &[Machine]) -> anyhow::Result<Option<Spot>>;
 
     /// Says that a node has less free than before.

@@ -16,7 +16,7 @@ pub struct Report {
     nodes: usize,
     gpus: usize,
     pub load_percent: u16,
-    /// Of the GPUs' capacity, once that load has arrived.
+    /// The percentage of the GPUs' capacity that is allocated once all the load has arrived.
     pub allocated_percent: f64,
     replays: Vec<Replay>,
     /// `allocated_percent` at each percent of load, from 0.

@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, anyhow, bail, ensure};
 use csv::{ReaderBuilder, StringRecord, Trim};
 
-/// Room for a million rows of the public trace.
+/// The size limit of a file, which is enough for a million rows of the public trace.
 const MAX_MIB: u64 = 128;
 
 /// How many rows may stand above the header, as a title or notes.
@@ -81,7 +81,7 @@ impl Row<'_> {
         Ok(first)
     }
 
-    /// The cell that names the row, unless the row is a spreadsheet's sum of the others.
+    /// The cell that names the row. A spreadsheet's row of totals is an error.
     pub fn name(&self, column: &str) -> anyhow::Result<&str> {
         let name = self.text(column)?;
         let is_sum = ["total", "totals", "grand total", "sum"].contains(&&*name.to_lowercase());
@@ -94,7 +94,8 @@ impl Row<'_> {
 
     pub fn number(&self, column: &str, range: RangeInclusive<u32>) -> anyhow::Result<u32> {
         let text = self.text(column)?;
-        // Data frames write whole numbers so. `.000` could be a separator of thousands.
+        // Data frames write whole numbers as `8.0`. `8.000` is refused, as it could mean eight
+        // thousand.
         let digits = text.strip_suffix(".0").unwrap_or(text);
         let number = digits.parse().ok().filter(|number| range.contains(number));
         number.ok_or_else(|| {
@@ -103,7 +104,7 @@ impl Row<'_> {
         })
     }
 
-    /// A cell beyond the header means that the others may have shifted.
+    /// Refuses a row with more cells than the header, since its other cells may have shifted.
     fn check_width(&self) -> anyhow::Result<()> {
         let (cells, columns) = (self.cells.len(), self.header.len());
         let mut beyond = self.cells.iter().skip(columns);
@@ -144,7 +145,8 @@ fn names(header: &StringRecord) -> Vec<String> {
     names.collect()
 }
 
-/// The reader's own count is of where it resumed, which is before any blank lines.
+/// The line on which `record` starts. The CSV reader's own line number is that of any blank lines
+/// before it.
 fn line_of(record: &StringRecord, text: &str) -> usize {
     let resumed = record
         .position()

@@ -1,4 +1,4 @@
-//! `top` for people.
+//! The text output of `top`.
 
 use std::collections::BTreeMap;
 

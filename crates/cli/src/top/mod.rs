@@ -38,7 +38,7 @@ pub struct Args {
 pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
     let installation = Installation::find(&connection.client().await?).await?;
     let proxy = Proxy::new(connection, &installation.namespace).await?;
-    // The plugins remember a token, so keeping it spares the API server their reviews.
+    // The plugins cache each token's review, so reusing one token saves requests to the API server.
     let mut token = proxy.token().await?;
     let mut measure = async || {
         if token.is_half_spent() {

@@ -23,7 +23,7 @@ pub struct Gpu {
     pub index: u32,
     pub uuid: GpuUuid,
     pub bookable_memory_bytes: u64,
-    /// To the claims that are prepared.
+    /// What is granted to the claims that are prepared.
     pub granted: Use,
     /// `None` until it has been measured, and while the driver does not answer.
     pub used: Option<Use>,

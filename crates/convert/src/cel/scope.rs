@@ -1,4 +1,4 @@
-//! Which part of NVIDIA's `device` a node of a selector reads, and what stands for it in Aliquot.
+//! Works out which part of NVIDIA's `device` an expression reads, and what replaces that in Aliquot.
 
 use std::collections::BTreeMap;
 
@@ -88,10 +88,10 @@ impl Scope {
         is_memory.then(|| Bytes::mib(bytes.div_ceil(1 << 20).max(1)))
     }
 
-    /// Aliquot's text for a node that reads the device.
+    /// The CEL that replaces `node` in Aliquot, if `node` reads the device.
     pub fn substitute(&self, node: &IdedExpr, device: Device) -> Result<Option<String>, String> {
         let (function, operands) = as_call(node).unwrap_or_default();
-        // The forms that ask whether a field is there, and how each is written around its value.
+        // These forms test whether a field exists. `wrap` rebuilds the form around the replacement.
         let (path, wrap): (_, fn(String) -> String) = match (function, &operands[..]) {
             (op::OPT_SELECT | op::OPT_INDEX, [map, key]) => (self.field(map, key), |value| {
                 format!("optional.of({value})")
@@ -114,10 +114,10 @@ impl Scope {
     }
 }
 
-/// What stands for NVIDIA's value at `path`.
+/// The CEL that replaces NVIDIA's value at `path`.
 fn value(path: &[String], device: Device) -> Result<String, String> {
     match (&parts(path)[..], device) {
-        // A constant keeps any comparison with the driver's name as it was.
+        // Replacing the driver's name with a constant keeps the result of any comparison with it.
         (["driver"], _) => Ok(quote(NVIDIA)),
         (["allowMultipleAllocations"], _) => Ok("false".into()),
         (["attributes", NVIDIA, "type"], Device::Gpu) => Ok(quote("gpu")),

@@ -6,7 +6,7 @@ use cel::{Env, IdedExpr};
 
 use super::quote;
 
-/// The parser recurses with huge frames when it is not optimised. Untouched pages cost nothing.
+/// The parser recurses with huge frames in unoptimised builds. Unused stack pages cost nothing.
 const STACK: usize = 64 << 20;
 
 /// Binary operators, from the loosest to the tightest.
@@ -33,7 +33,7 @@ const UNARY: usize = BINARY.len() + 1;
 const MEMBER: usize = UNARY + 1;
 
 pub fn parse(expression: &str) -> Result<IdedExpr, String> {
-    // This bounds the length and the depth too.
+    // Compiling first also limits the expression's length and depth.
     Selector::compile(expression).map_err(|error| error.to_string())?;
     let parser = Env::default().parser().max_recursion_depth(u16::MAX / 2);
     let parsed = stacker::grow(STACK, || parser.parse(expression));
@@ -95,7 +95,7 @@ type Substitute<'a> = dyn Fn(&IdedExpr) -> Result<Option<String>, String> + 'a;
 pub struct Printer<'a>(pub &'a Substitute<'a>);
 
 impl Printer<'_> {
-    /// In parentheses, if it binds less tightly than `level`.
+    /// Prints `node`, in parentheses if it binds less tightly than `level`.
     pub fn print(&self, node: &IdedExpr, level: usize) -> Result<String, String> {
         if let Some(text) = self.0(node)? {
             return Ok(text);

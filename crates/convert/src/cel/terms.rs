@@ -14,7 +14,7 @@ use crate::nvidia::NVIDIA;
 
 #[derive(Clone, Default)]
 pub struct Terms {
-    /// Each kind of device that a term insists on.
+    /// Each kind of device that some term requires.
     pub devices: Vec<Device>,
     /// For each term on `profile`, the ones that it allows.
     pub profiles: Vec<Vec<String>>,
@@ -26,7 +26,7 @@ pub struct Terms {
 }
 
 pub struct Translation {
-    /// What is left to say about the GPU.
+    /// The remaining terms, which are about the GPU itself.
     pub expression: Option<String>,
     /// The least memory that a MIG instance must have.
     pub memory: Option<Bytes>,

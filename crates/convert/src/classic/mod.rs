@@ -40,7 +40,7 @@ struct Reference {
 }
 
 struct Claim {
-    /// Its place among the objects.
+    /// Its index in the list of objects.
     index: usize,
     parameters: Parameters,
 }
@@ -100,7 +100,7 @@ pub fn convert(objects: &mut [Object], report: &mut Report) {
             &Remark::new("metadata.name", message),
         );
     }
-    // A claim that could not be read would look like a missing one.
+    // References are followed only if every claim was read. An unreadable one would look missing.
     if report.problems.len() == problems {
         ties::merge(objects, &claims, report);
     }
@@ -195,7 +195,8 @@ impl Catalog {
     }
 }
 
-/// One that only makes sense together with others is absorbed, for [`ties`] to merge.
+/// Converts one claim. A claim that only makes sense with others is marked as absorbed, and [`ties`]
+/// merges it later.
 fn convert_claim(object: &mut Object, key: &Key, parameters: &Parameters) {
     const REQUEST: &str = "gpu";
     match parameters

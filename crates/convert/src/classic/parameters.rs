@@ -16,11 +16,11 @@ use crate::report::{Outcome, Remark, Under, refuse, typed};
 pub struct Parameters {
     pub count: usize,
     pub config: Config,
-    /// The selectors for a whole GPU. `None` if only one in MIG mode will do.
+    /// The selectors for a whole GPU. `None` if the claim needs a GPU in MIG mode.
     pub as_whole: Option<Vec<Value>>,
     /// The selectors for the GPU of other claims' MIG instances. `None` if no such GPU will do.
     pub as_parent: Option<Vec<Value>>,
-    /// The claim for this MIG instance's GPU.
+    /// The name of the claim for the GPU that this MIG instance must be on.
     pub parent: Option<String>,
 }
 
@@ -138,7 +138,7 @@ fn selectors(selector: Option<&Selector>, for_mig: bool) -> Outcome<Option<Vec<V
     }
 }
 
-/// Gives the fields their present names.
+/// Renames the classic driver's sharing fields to their current names.
 fn sharing(mut sharing: Value) -> Outcome<Value> {
     if remove(&mut sharing, "/mpsConfig", "maxConnections").is_some() {
         return refuse(
@@ -159,7 +159,7 @@ fn sharing(mut sharing: Value) -> Outcome<Value> {
             "defaultPerDevicePinnedMemoryLimit",
         ),
     ] {
-        // With both names present the old one stays, to be refused as unknown.
+        // If both names are present, the old one is kept, and is later refused as an unknown field.
         let block = sharing.get_mut(block).and_then(Value::as_object_mut);
         if let Some(block) = block.filter(|block| !block.contains_key(new)) {
             rename(block, old, new);

@@ -47,7 +47,8 @@ pub enum Condition {
 }
 
 impl Selector {
-    /// Aliquot chooses a GPU's mode itself, so `migEnabled` is settled by what the GPU is wanted for.
+    /// The selector as a condition. Aliquot switches a GPU's MIG mode itself, so `migEnabled` is
+    /// taken to equal `for_mig`.
     pub fn condition(&self, for_mig: bool) -> Result<Condition, String> {
         Ok(Condition::Expression(match self {
             Self::AndExpression(terms) => return join(terms, true, for_mig),
@@ -60,7 +61,7 @@ impl Selector {
             Self::Architecture(pattern) => glob("architecture", pattern),
             Self::Memory(size) => size.of_memory()?,
             Self::CudaComputeCapability(version) => version.of_version("cudaComputeCapability")?,
-            // As a number, 550.90 has already become 550.9.
+            // YAML has already read an unquoted 550.90 as the number 550.9.
             Self::DriverVersion(version) if version.value.is_f64() => {
                 return Err("the driverVersion is a number; put it in quotes".into());
             }

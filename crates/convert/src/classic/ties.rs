@@ -69,7 +69,7 @@ const NOT_A_PARENT: &str = "it asks for a GPU in MIG mode, but no MIG claim is t
     add the workloads that tie one with -f, or remove migEnabled";
 
 impl Ties<'_> {
-    /// ResourceClaims are tied whichever pods use them. The GPU's claim takes the others in.
+    /// Merges tied ResourceClaims into the GPU's claim. They are tied whichever pods use them.
     fn merge_named_claims(&mut self, objects: &mut [Object], report: &mut Report) {
         let mut families = BTreeMap::<_, Vec<_>>::new();
         for (key, claim) in self.claims {
@@ -188,7 +188,7 @@ impl Ties<'_> {
             groups.entry(tie).or_default().members.push((entry, key));
         }
         for (entry, key, parameters) in others {
-            // A template's claim is known by the pod's name for it.
+            // A claim from a template is referred to by the pod's alias for it.
             let name = if key.kind == Kind::Template {
                 &entry
             } else {

@@ -95,7 +95,7 @@ fn convert_devices(
     Ok(Some(devices))
 }
 
-/// Whether all its classes are NVIDIA's or Aliquot's. It is a problem if only a part of it is.
+/// Whether all the claim's classes are NVIDIA's or Aliquot's. It is an error if only some are.
 fn is_for_aliquot(
     devices: &Value,
     requests: &[Request<'_>],
@@ -147,7 +147,7 @@ fn is_for_aliquot(
 /// Before v1beta2, what is now under `exactly` was beside the name.
 fn upgrade(request: &mut Value) {
     if !items(&request["firstAvailable"]).is_empty() {
-        // A server prints an empty one here.
+        // The API server prints an empty class name here.
         remove(request, "", "deviceClassName");
     } else if request["deviceClassName"].is_string() {
         *request = exactly(request["name"].clone(), request);

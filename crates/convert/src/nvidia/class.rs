@@ -24,11 +24,11 @@ const NO_HAMI_DRA: &str = "claims for HAMi's DRA driver are not converted; \
 pub enum Class {
     Nvidias(Box<Nvidias>),
     Aliquots,
-    /// Another driver's.
+    /// The class belongs to another driver.
     Foreign,
-    /// One that Aliquot has nothing like, and why.
+    /// Aliquot has no equivalent of the class, for the reason given.
     Impossible(&'static str),
-    /// Its problem has been reported.
+    /// The class is invalid, and its problem has already been reported.
     Broken,
 }
 

@@ -1,4 +1,4 @@
-//! NVIDIA's opaque configs, of which a device takes one whole: the last that fits it.
+//! NVIDIA's opaque configs. They are not merged: a device uses the last one that applies to it.
 
 use aliquot_api::names_request;
 use serde::Deserialize;
@@ -11,7 +11,7 @@ use crate::report::{Outcome, Under, refuse, typed};
 
 #[derive(Clone)]
 pub struct Entry {
-    /// For messages.
+    /// The entry's path, for messages.
     pub field: String,
     requests: Vec<String>,
     device: Device,

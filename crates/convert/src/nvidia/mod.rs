@@ -12,7 +12,7 @@ use crate::claim::{GROUP, Kind};
 use crate::object::Object;
 use crate::report::{Remark, Report, Under};
 
-/// Its driver's name, its attributes' domain, and its class of whole GPUs.
+/// NVIDIA's name for its driver, for its attributes' domain, and for its class of whole GPUs.
 pub const NVIDIA: &str = "gpu.nvidia.com";
 
 const NO_IMEX: &str = "Aliquot has no IMEX channels or compute domains; \

@@ -29,11 +29,11 @@ pub struct Converted<'a> {
     pub count: usize,
     /// One for each MIG profile that will do.
     pub configs: Vec<Config>,
-    /// The claim's own entry that it took.
+    /// The entry of the claim's own `config` that applies to it.
     pub entry: Option<&'a Entry>,
 }
 
-/// A claim's requests for NVIDIA's classes, each with what became of it.
+/// A claim's requests for NVIDIA's classes, each with its converted form.
 pub type Taken<'a> = [(&'a Request<'a>, &'a Converted<'a>)];
 
 /// Each request or alternative of a claim's `devices`, in any version.
@@ -90,7 +90,8 @@ impl Request<'_> {
             })
             .collect();
 
-        // NVIDIA lets a claim replace its class's config. What Aliquot's class sets is fixed.
+        // NVIDIA lets a claim replace its class's config, but Aliquot does not let a claim
+        // contradict it.
         let mut fixed = class
             .converted
             .as_ref()
@@ -137,7 +138,8 @@ impl Request<'_> {
 
     fn selection(&self) -> Outcome<Selection> {
         let mut selection = Selection::read(&self.body["selectors"])?;
-        // NVIDIA's devices are not divided, so this only rules the smaller ones out.
+        // NVIDIA's devices cannot be divided, so a capacity request only rules out the smaller
+        // devices.
         let requests = self.body["capacity"]["requests"].as_object();
         for (name, least) in requests.into_iter().flatten() {
             let (domain, short) = name.split_once('/').unwrap_or((NVIDIA, name));

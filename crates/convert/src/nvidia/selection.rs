@@ -48,14 +48,14 @@ impl Selection {
         self.0.iter().any(|(_, terms)| terms.is_nvidias)
     }
 
-    /// A driver that they name, beside NVIDIA's and Aliquot.
+    /// A driver other than NVIDIA's and Aliquot that the selectors name.
     pub fn other_driver(&self) -> Option<&str> {
         let drivers = self.0.iter().flat_map(|(_, terms)| &terms.drivers);
         let mut drivers = drivers.map(String::as_str);
         drivers.find(|driver| ![NVIDIA, DRIVER].contains(driver))
     }
 
-    /// The kind of device that they insist on, or else whole GPUs.
+    /// The kind of device that the selectors require. The default is whole GPUs.
     pub fn device(&self) -> Outcome<Device> {
         let mut found = None;
         for (field, terms) in &self.0 {

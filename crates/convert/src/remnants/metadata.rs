@@ -8,7 +8,7 @@ use crate::object::{Object, items_mut, remove, text, written};
 use crate::pod::CONTAINER_LISTS;
 use crate::report::Remark;
 
-/// Wishes for certain GPUs, which the pod's own dialect did not read.
+/// Annotations that ask for particular GPUs, and that the pod's own dialect did not read.
 const UNREAD: [&str; 13] = [
     "nvidia.com/use-gpu*",
     "nvidia.com/nouse-gpu*",
@@ -25,7 +25,7 @@ const UNREAD: [&str; 13] = [
     "gpu-fraction-container-name",
 ];
 
-/// Their switches, and their records of where they put a pod.
+/// The old systems' switches, and their records of where they placed a pod.
 const OLD: [&str; 9] = [
     "hami.io/*",
     "volcano.sh/vgpu-*",
@@ -38,7 +38,8 @@ const OLD: [&str; 9] = [
     "nvshare.com/*",
 ];
 
-/// The queues and gangs of each scheduler, which count for as long as the pod names it.
+/// Each scheduler's keys for queues and gangs, which still apply as long as the pod names that
+/// scheduler.
 const QUEUES: [(&[&str], &[&str]); 2] = [
     (
         &["volcano"],
@@ -51,7 +52,7 @@ const QUEUES: [(&[&str], &[&str]); 2] = [
     (&kai::SCHEDULERS, &["kai.scheduler/*", "runai/queue"]),
 ];
 
-/// For one that has been translated. A variable that read it gets its value instead.
+/// Removes an annotation that has been translated. A variable that read it gets its value instead.
 pub fn remove_annotation(pod: &mut Value, name: &str) {
     let Some(value) = remove(pod, "/metadata/annotations", name) else {
         return;

@@ -18,7 +18,7 @@ pub const GPU_TAINT: &str = "nvidia.com/gpu";
 
 const REMOVED: &str = "removed, since only the old system needs it";
 
-/// Those that NVIDIA's toolkit and the GPU Operator set up.
+/// The RuntimeClasses that NVIDIA's toolkit and the GPU Operator set up.
 const RUNTIME_CLASSES: [&str; 4] = [
     "nvidia",
     "nvidia-cdi",
@@ -44,8 +44,9 @@ const TAINTS: [&str; 6] = [
     "kai.scheduler/*",
 ];
 
-/// Returns the warnings. `claim` is the spec of the claim that has just been made for the pod, which
-/// may gain selectors. The pod is one of `object`'s.
+/// Translates or removes the remnants in `pod`, which is one of `object`'s, and returns the
+/// warnings. `claim` is the spec of the claim that has just been made for the pod, and may gain
+/// selectors.
 pub fn clear(pod: &mut Value, claim: Option<&mut Value>, object: &Object) -> Outcome<Vec<Remark>> {
     let configs = claim.iter().flat_map(|c| items(&c["devices"]["config"]));
     let mut strategies = configs.map(|one| &one["opaque"]["parameters"]["sharing"]["strategy"]);
@@ -54,7 +55,7 @@ pub fn clear(pod: &mut Value, claim: Option<&mut Value>, object: &Object) -> Out
     let mut warnings = nodes::clear(pod, claim)?;
     warnings.extend(variables::clear(pod, is_mps)?);
     warnings.extend(clear_runtime_class(pod));
-    // Unlike Volcano's and KAI's, this scheduler has no use but the old system's GPUs.
+    // Unlike Volcano's and KAI's schedulers, HAMi's does nothing but place its own GPUs.
     if pod["spec"]["schedulerName"] == "hami-scheduler" {
         remove(pod, "/spec", "schedulerName");
     }
@@ -75,8 +76,8 @@ pub fn clear(pod: &mut Value, claim: Option<&mut Value>, object: &Object) -> Out
     Ok(warnings)
 }
 
-/// The warnings for a pod that gets none of Aliquot's GPUs, and so is left as it is. It may be a part
-/// of the old system, or a monitor beside it.
+/// The warnings for a pod that gets none of Aliquot's GPUs, and so is left as it is. It may be part
+/// of the old system, or a monitor for it.
 pub fn in_unconverted(pod: &Value) -> Vec<Remark> {
     let mut warnings = variables::gpus_without_asking(pod);
     let mut cleared = pod.clone();
@@ -114,7 +115,7 @@ pub fn tolerate(pod: &mut Value) -> bool {
         && append(pod, &["spec", "tolerations"], toleration).is_ok()
 }
 
-/// A pattern is a name, or the start of some and then `*`.
+/// Whether `name` matches one of `patterns`, each of which is a name or a prefix followed by `*`.
 fn is_among(name: &str, patterns: &[&str]) -> bool {
     let mut patterns = patterns.iter();
     patterns.any(|pattern| match pattern.strip_suffix('*') {
@@ -123,7 +124,7 @@ fn is_among(name: &str, patterns: &[&str]) -> bool {
     })
 }
 
-/// Removes the map or list at `pointer` if it is empty, and then those above it that are left so.
+/// Removes the map or list at `pointer` if it is empty, and then each parent that this leaves empty.
 fn prune(value: &mut Value, mut pointer: &str) {
     while let Some((parent, field)) = pointer.rsplit_once('/')
         && value

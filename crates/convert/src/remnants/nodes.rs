@@ -62,7 +62,7 @@ pub fn clear(pod: &mut Value, claim: Option<&mut Value>) -> Outcome<Vec<Remark>>
     for term in terms {
         any_node_does |= clearing.empties(term, REQUIRED, is_alone)?;
     }
-    // Terms are alternatives, and one that has nothing left would match no node instead of all.
+    // Terms are alternatives, and an empty one would match no node instead of every node.
     if any_node_does {
         remove(pod, AFFINITY, REQUIRED);
         prune(pod, AFFINITY);
@@ -82,7 +82,8 @@ pub fn clear(pod: &mut Value, claim: Option<&mut Value>) -> Outcome<Vec<Remark>>
 }
 
 impl Clearing<'_> {
-    /// Clears one of the terms in `list`, and returns whether that has left nothing of it.
+    /// Removes the old system's rules from one of the terms in `list`, and returns whether the term
+    /// is now empty.
     fn empties(&mut self, term: &mut Value, list: &str, must_hold: bool) -> Outcome<bool> {
         let Some(Value::Array(rules)) = term.get_mut("matchExpressions") else {
             return Ok(false);
@@ -98,7 +99,7 @@ impl Clearing<'_> {
         Ok(had_some && *term == json!({}))
     }
 
-    /// Whether a rule on a label stays. Only one that `must_hold` can move into the claim.
+    /// Whether a rule on a label stays. Only a required rule (`must_hold`) can move into the claim.
     fn keeps(&mut self, rule: &Value, field: &str, must_hold: bool) -> Outcome<bool> {
         let key = text(&rule["key"]);
         let values = Vec::from_iter(items(&rule["values"]).iter().map(written));
@@ -146,7 +147,7 @@ impl Clearing<'_> {
             return refuse(field, problem);
         }
         let is_shared = |value: &String| value.ends_with("-SHARED");
-        // To avoid a model's replicas is not to avoid the model.
+        // A pod that avoids a model's shared replicas may still use the model itself.
         let values = (values.iter()).filter(|value| operator == "In" || !is_shared(value));
         let models = Vec::from_iter(values.map(|model| literal(model.trim_end_matches("-SHARED"))));
         let name = attribute("productName");

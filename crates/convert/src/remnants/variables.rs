@@ -1,4 +1,4 @@
-//! The variables by which a container spoke to the old system's library or runtime.
+//! The environment variables by which a container configured the old system's library or runtime.
 
 use serde_json::Value;
 
@@ -29,11 +29,13 @@ const LIBRARIES: [&str; 2] = ["libvgpu.so", "libnvshare.so"];
 enum Verdict {
     Remove(&'static str),
     Keep(&'static str),
-    /// It changes what the container may use, so neither of the others would keep its meaning.
+    /// The variable changes what the container may use, so neither keeping nor removing it keeps its
+    /// meaning.
     Refuse(&'static str),
 }
 
-/// `None` for one that is not the old system's. `is_mps` is whether the pod's new claim is for MPS.
+/// Decides what becomes of a variable. `None` if it is not the old system's. `is_mps` is whether the
+/// pod's new claim is for MPS.
 fn judge(entry: &Value, is_mps: bool) -> Option<Verdict> {
     let name = text(&entry["name"]);
     let value = written(&entry["value"]).to_ascii_lowercase();

@@ -32,7 +32,7 @@ fn selecting(class: &str, expression: &str) -> String {
     json!({"requests": [{"name": "gpu", "exactly": exactly}]}).to_string()
 }
 
-/// Those of the one template in the result.
+/// The `devices` of the one template in the result.
 fn devices(text: &str) -> Value {
     let mut all = objects(text);
     all.retain(|object| object["kind"] == "ResourceClaimTemplate");

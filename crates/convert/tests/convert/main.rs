@@ -56,7 +56,7 @@ fn assert_refused(text: &str, part: &str) {
     );
 }
 
-/// A document. `metadata` follows the name.
+/// A YAML document. `metadata` has the fields that follow the name.
 fn object(api_version: &str, kind: &str, metadata: &str, rest: &str) -> String {
     format!(
         "---\napiVersion: {api_version}\nkind: {kind}\nmetadata: {{name: {metadata}}}\n{rest}\n"

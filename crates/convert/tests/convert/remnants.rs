@@ -1,4 +1,4 @@
-//! What a pod has of its old system beside its limits: nothing is dropped or kept in silence.
+//! What a pod has of its old system beside its limits. Nothing is dropped or kept without a warning.
 
 use aliquot_convert::Options;
 use aliquot_dialect::Dialects;

@@ -1,4 +1,4 @@
-//! Pods that come by more than once.
+//! Pods that pass through the webhook more than once.
 
 use aliquot_dialect::{Dialects, reapply};
 use serde_json::{Value, json};

@@ -1,4 +1,4 @@
-//! Pods under LimitRanges, as they come by twice.
+//! Pods under LimitRanges, which pass through the webhook twice.
 
 use aliquot_dialect::{Dialects, LimitRanges, reapply};
 use serde_json::{Value, json};

@@ -13,7 +13,7 @@ use cel::common::value::{CowVal, StaticVal, Val};
 use super::{Device, FIELDS, Place};
 use crate::library::int;
 
-/// Every key as a value, because an iterator may only lend them.
+/// Every key as a CEL value, because the interpreter's iterator can only return references.
 static KEYS: LazyLock<BTreeMap<&str, CelString<'static>>> = LazyLock::new(|| {
     let attributes = Attribute::ALL.map(|attribute| <[_; 2]>::from(attribute.name()));
     let names = attributes.into_iter().flatten().chain(FIELDS);

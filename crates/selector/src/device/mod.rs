@@ -1,4 +1,4 @@
-//! The variable `device`, which notes what a selector reads of it.
+//! The variable `device`, which records what a selector reads of it.
 
 mod map;
 
@@ -83,8 +83,8 @@ impl Device {
         Self::new(DRIVER, Some((driver.clone(), gpu.clone())))
     }
 
-    /// Any device of `driver`. To read a value is an error, and `&&` and `||` absorb errors, so a
-    /// selector still has an answer if that answer does not depend on the values.
+    /// A device of `driver` whose values are all unknown. Reading a value is an error, but `&&` and
+    /// `||` absorb errors, so a selector still has an answer if that does not depend on the values.
     pub fn unknown(driver: &'static str) -> Self {
         Self::new(driver, None)
     }
@@ -173,7 +173,8 @@ impl Device {
         }))
     }
 
-    /// An unknown device may have the name: a class with a typo is still ours to report.
+    /// The result for a name that GPUs lack. An unknown device may still have it, so that a class
+    /// with a typo counts as Aliquot's and gets its error reported.
     fn misspelt(&self) -> Result<Option<Box<dyn Val>>, ExecutionError> {
         if self.facts.gpu.is_none() {
             self.read(Reads::MEMORY)?;

@@ -15,7 +15,7 @@ pub(super) fn register(env: &mut Env) -> Result<(), DeclarationError> {
     use CelQuantity as Q;
     add_overload!(env, fn quantity: (CelString) -> Result<Q>)?;
     add_overload!(env, fn is_quantity: (CelString) -> CelBool)?;
-    // Kubernetes documents a method and declares a function.
+    // Kubernetes documents `sign` as a method but declares it as a function, so both work.
     add_overload!(env, fn sign: (Q) -> CelInt)?;
     add_member_overload!(env, fn sign: (Q) -> CelInt)?;
     add_member_overload!(env, fn is_integer: (Q) -> CelBool)?;

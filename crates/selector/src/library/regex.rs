@@ -10,13 +10,14 @@ use crate::cost;
 /// Each takes the text and then the pattern.
 pub(crate) const FUNCTIONS: [&str; 3] = ["matches", "find", "findAll"];
 
-/// A compiled pattern does not tell its size, so this finds the first limit that it fits.
+/// A compiled pattern does not report its size, so the first of these limits that it fits stands for
+/// that.
 const SIZE_LIMITS: [usize; 5] = [1 << 10, 1 << 12, 1 << 14, 1 << 16, 1 << 18];
 
 /// About the size of one state of a compiled pattern.
 const STATE_BYTES: usize = 32;
 
-/// In one step, a search takes one state over this much text.
+/// A search is charged one step for each state and each this many bytes of text.
 const TEXT_PER_STEP: usize = 16;
 
 pub(super) fn register(env: &mut Env) -> Result<(), DeclarationError> {
@@ -68,7 +69,7 @@ fn find_all(text: &CelString, pattern: &CelString) -> Result<CelList<'static>, E
     find_some(text, pattern, &CelInt::from(-1))
 }
 
-/// A negative `limit` is none.
+/// Finds up to `limit` matches. A negative `limit` means all of them.
 fn find_some(
     text: &CelString,
     pattern: &CelString,

@@ -5,7 +5,7 @@ use aliquot_selector::Selector;
 
 use crate::fixture::{driver, h100, selector};
 
-/// GPUs that differ in each attribute, out of step with each other.
+/// GPUs whose attributes each vary with a different period.
 fn fleet() -> Vec<(Driver, Gpu)> {
     let vary = |n: u32| {
         let (mut driver, mut gpu) = (driver(), h100(n));

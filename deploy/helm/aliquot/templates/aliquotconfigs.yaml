@@ -34,11 +34,15 @@ spec:
                 properties:
                   enabled:
                     default: false
-                    description: Whether a time-sliced share has it, unless its claim or its class says.
+                    description: >-
+                      Whether a time-sliced share has managed memory, unless its claim or its class
+                      says otherwise.
                     type: boolean
                   quantumSeconds:
                     default: 30
-                    description: How long each has the GPU, when their memory does not fit on it together.
+                    description: >-
+                      How long each claim's turn on the GPU lasts, when their memory does not fit on
+                      it together.
                     format: int32
                     maximum: 3600.0
                     minimum: 1.0

@@ -39,13 +39,15 @@ spec:
             description: Only the controller writes this.
             properties:
               entitlements:
-                description: Those that it and all its ancestors have.
+                description: The entitlements that the namespace and all its ancestors have.
                 items:
                   type: string
                 type: array
               limits:
                 default: {}
-                description: The least of their limits, which is what would remain if nothing were in use.
+                description: >-
+                  The lowest of those budgets' limits, which is what would remain if nothing were
+                  in use.
                 properties:
                   classes:
                     additionalProperties:
@@ -83,16 +85,18 @@ spec:
                   - free
                   - maxFreePerNode
                   type: object
-                description: By class, the room under its own MPS daemons, which the catalog leaves out.
+                description: >-
+                  By class, the room under the namespace's own MPS daemons, which the catalog
+                  leaves out.
                 type: object
               problem:
-                description: Why it gets no more GPUs, whatever remains.
+                description: Why the namespace gets no more GPUs, whatever remains.
                 nullable: true
                 type: string
               remaining:
-                description: >-
-                  The least that its own and its ancestors' budgets leave. What is left out has
-                  no limit.
+                description: |-
+                  The least that the budgets of the namespace and its ancestors leave. What is left out has no
+                  limit.
                 properties:
                   classes:
                     additionalProperties:

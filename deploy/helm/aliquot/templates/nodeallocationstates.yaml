@@ -61,7 +61,9 @@ spec:
                 - reason
                 type: object
               fence:
-                description: A leader changes this so that no write that was decided earlier can land.
+                description: |-
+                  A leader changes this value so that every write that was decided earlier fails with a
+                  conflict.
                 nullable: true
                 type: string
               grants:
@@ -70,8 +72,8 @@ spec:
                   properties:
                     ancestors:
                       description: |-
-                        The namespaces above the claim's when it was made. Their budgets go on paying for it while
-                        the tree is broken.
+                        The ancestors of the claim's namespace when the grant was made. Their budgets go on paying
+                        for it while the tree of namespaces is broken.
                       items:
                         type: string
                       type: array
@@ -91,20 +93,22 @@ spec:
                       type: object
                     releaseBy:
                       description: |-
-                        When the node should have, in seconds since the epoch. After that, no pod that can preempt
-                        waits for it.
+                        When the node should have released the GPUs, in seconds since the epoch. After that, no pod
+                        that can preempt waits for them.
                       format: int64
                       nullable: true
                       type: integer
                     releasing:
-                      description: The claim has let go. The GPUs stay booked until the node has, too.
+                      description: |-
+                        The claim no longer needs the grant. The GPUs stay booked until the node has released them
+                        too.
                       type: boolean
                     requests:
                       items:
                         description: What one of a claim's requests holds.
                         properties:
                           admin:
-                            description: It sees its GPUs as they are, whoever else uses them, and books nothing.
+                            description: "The request has admin access: it sees its GPUs whoever else uses them, and books nothing."
                             type: boolean
                           class:
                             default: ""
@@ -178,9 +182,9 @@ spec:
                             nullable: true
                             type: string
                           setsManagedMemory:
-                            description: >-
-                              Its claim or its class said whether it has managed memory, so the cluster's
-                              default did not.
+                            description: |-
+                              The claim or its class chose whether it has managed memory, so the cluster's default did not
+                              apply.
                             type: boolean
                           sharing:
                             description: How processes take turns on the request's GPUs.
@@ -193,20 +197,22 @@ spec:
                               mps:
                                 properties:
                                   anyUser:
-                                    description: Its pod states no user, so its processes may have any that the daemon admits.
+                                    description: >-
+                                      The pod states no user, so its processes may run as any user that the daemon
+                                      admits.
                                     type: boolean
                                   audience:
                                     description: Whom an MPS daemon serves. Its clients share each other's faults.
                                     properties:
                                       rootOnly:
-                                        description: The daemon is root's, and its claims forbid it to admit others.
+                                        description: The daemon runs as root, and its claims forbid it to admit other users.
                                         type: boolean
                                       scope:
                                         description: "`cluster`, `namespace/<name>` or `claim/<uid>`."
                                         type: string
                                       user:
-                                        description: >-
-                                          The clients' UID. A multi-user daemon has none. Root's admits others too, where
+                                        description: |-
+                                          The clients' UID. A multi-user daemon has none. Root's daemon admits other users too, where
                                           the driver allows.
                                         format: int64
                                         nullable: true
@@ -362,9 +368,9 @@ spec:
                       - mode
                       type: object
                     mpsFailure:
-                      description: >-
-                        Why an MPS daemon on it cannot serve. Meanwhile it takes no new claims, but for
-                        MIG instances.
+                      description: |-
+                        Why an MPS daemon on it cannot serve. Meanwhile it takes no new claims, except for MIG
+                        instances.
                       nullable: true
                       type: string
                     noInterval:
