@@ -121,6 +121,15 @@ pub fn reapply(old: &Value, new: &Value) -> Value {
     pod
 }
 
+/// Takes the claim out of a pod whose records ask for nothing. Kueue has charged for those records,
+/// and not for whatever the claim's entry names.
+pub(crate) fn remove_claim(pod: &mut Value) {
+    for container in pod::containers_mut(pod) {
+        pod::remove_named(container.pointer_mut("/resources/claims"), CLAIM_ALIAS);
+    }
+    pod::remove_named(pod.pointer_mut("/spec/resourceClaims"), CLAIM_ALIAS);
+}
+
 pub(crate) fn names_claim(container: &Value) -> bool {
     pod::named(&container["resources"]["claims"], CLAIM_ALIAS).is_some()
 }

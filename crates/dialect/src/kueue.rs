@@ -7,11 +7,14 @@ use std::collections::BTreeSet;
 use std::hash::Hasher;
 
 use aliquot_api::Quantity;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use crate::CLAIM_ALIAS;
 use crate::admitted::{names_claim, record};
 use crate::pod::{self, text};
+use crate::{CLAIM_ALIAS, Counts, Dialects, Refusal, Translation};
+
+/// Kueue puts this label in a Job's template when it lets the Job start.
+const POD_SET: &str = "kueue.x-k8s.io/podset";
 
 /// The label or annotation of the pods that Kueue admits together.
 const GROUP: &str = "kueue.x-k8s.io/pod-group-name";
@@ -32,27 +35,76 @@ const ROLE_FIELDS: [&str; 8] = [
     "topologySpreadConstraints",
 ];
 
-/// A Workload in which the recorded limits stand in place of each admitted pod's claim.
-///
-/// They go into `overhead`, which Kueue adds to the containers' requests. The containers must stay
-/// as they are, since Kueue replaces a Workload whose containers differ from its pod's.
-pub fn with_recorded_limits(workload: &Value) -> Value {
-    let mut workload = workload.clone();
-    let sets = workload.pointer_mut("/spec/podSets");
-    let sets = sets.and_then(Value::as_array_mut).into_iter().flatten();
-    for template in sets.filter_map(|set| set.get_mut("template")) {
-        if let Some(overhead) = overhead(template) {
+impl Dialects {
+    /// A Workload in which the recorded limits stand in place of each admitted pod's claim.
+    ///
+    /// They go into `overhead`, which Kueue adds to the containers' requests. The containers must
+    /// stay as they are, since Kueue replaces a Workload whose containers differ from its pod's.
+    pub fn with_recorded_limits(&self, workload: &Value) -> Value {
+        let mut workload = workload.clone();
+        let sets = workload.pointer_mut("/spec/podSets");
+        let sets = sets.and_then(Value::as_array_mut).into_iter().flatten();
+        for template in sets.filter_map(|set| set.get_mut("template")) {
+            let Some(mut overhead) = overhead(template) else {
+                continue;
+            };
+            let own = pod::containers(template).map(|(_, one)| pod::amounts(one, |_| true));
+            let amounts = Vec::from_iter(own.chain([overhead.clone()]));
+            for count in self.cancelling_counts(&amounts) {
+                overhead.insert(count.into(), "1".into());
+            }
             json_patch::merge(template, &json!({"spec": {"overhead": overhead}}));
             pod::remove_named(template.pointer_mut("/spec/resourceClaims"), CLAIM_ALIAS);
         }
+        workload
     }
-    workload
+
+    /// Refuses a pod that Kueue has let start, if it was charged nothing for some container's GPU.
+    ///
+    /// `pod` is as it came for review, since that has the amounts which Kueue has read.
+    pub fn check_charged(&self, pod: &Value, admitted: &Translation) -> Result<(), Refusal> {
+        if !pod["metadata"]["labels"][POD_SET].is_string() {
+            return Ok(());
+        }
+        let pairs = pod::containers(pod).zip(pod::containers(&admitted.pod));
+        let amounts = Vec::from_iter(pairs.map(|((_, written), (_, container))| {
+            let mut amounts = pod::amounts(written, |_| true);
+            // A container that names a class is charged for that, as a claim would be.
+            let has_class = record(container).is_some_and(|taken| !taken.classes.is_empty());
+            if has_class || !names_claim(container) {
+                amounts.retain(|name, _| self.counts(name) == Some(Counts::Devices));
+            }
+            amounts
+        }));
+        let mut counts = self.cancelling_counts(&amounts);
+        (counts.next()).map_or(Ok(()), |count| Err(Refusal::Uncharged(count.into())))
+    }
+
+    /// The counts that add up to zero in `amounts`, beside a memory or compute of their dialect.
+    /// Kueue multiplies those by the count, unless the count is missing altogether.
+    fn cancelling_counts<'a>(
+        &'a self,
+        amounts: &'a [Map<String, Value>],
+    ) -> impl Iterator<Item = &'a str> {
+        let all = move |name: &'a str| amounts.iter().filter_map(move |one| one.get(name));
+        let is_asked = move |name: &'a str| !all(name).all(pod::is_zero);
+        self.iter().filter_map(move |(_, dialect)| {
+            let count = dialect.count.as_deref()?;
+            let sizes = [
+                &dialect.memory,
+                &dialect.memory_percentage,
+                &dialect.compute,
+            ];
+            let has_size = sizes.into_iter().flatten().any(|name| is_asked(name));
+            (has_size && all(count).next().is_some() && !is_asked(count)).then_some(count)
+        })
+    }
 }
 
 /// The pod's overhead of each recorded resource, plus the most that its containers have at one time.
 /// `None` if the pod was not admitted, or a record cannot be read.
-fn overhead(pod: &Value) -> Option<Value> {
-    pod::named(&pod["spec"]["resourceClaims"], CLAIM_ALIAS)?;
+fn overhead(pod: &Value) -> Option<Map<String, Value>> {
+    pod::named(&pod["spec"]["resourceClaims"], CLAIM_ALIAS)?["resourceClaimName"].as_str()?;
     let asking = pod::containers(pod).filter(|(_, container)| names_claim(container));
     let records = asking.map(|(role, container)| Some((role, record(container)?.limits)));
     let records = records.collect::<Option<Vec<_>>>()?;
@@ -66,9 +118,10 @@ fn overhead(pod: &Value) -> Option<Value> {
             (records.iter()).map(|(role, limits)| Some((*role, units(limits.get(name))?)));
         let peak = pod::peak(amounts.collect::<Option<Vec<_>>>()?);
         let total = peak.saturating_add(units(pod["spec"]["overhead"].get(name))?);
-        Some((name, total.to_string()))
+        Some((name.clone(), total.to_string().into()))
     });
-    totals.collect()
+    let totals = totals.collect::<Option<Map<_, _>>>()?;
+    (!totals.is_empty()).then_some(totals)
 }
 
 /// Sets the role hash of an admitted pod in a group. Kueue's own hash would cover the claim's name,

@@ -24,7 +24,6 @@ pub use admitted::{ADMITTED_LABEL, CLAIM_ALIAS, Owed, reapply};
 pub use cel::{any_model, attribute, literal};
 pub use classes::{CLASS_PREFIX, Class, Classes, extended_resources, recorded_classes};
 pub use data::{Dialect, Dialects, InvalidDialect, SHORT_FORM, is_other_systems};
-pub use kueue::with_recorded_limits;
 pub use quotas::Counts;
 pub use ranges::LimitRanges;
 pub use refusal::Refusal;

@@ -25,6 +25,11 @@ pub enum Refusal {
          name now"
     )]
     ClassGone(String),
+    #[error(
+        "Kueue charges nothing for this pod's GPUs, since its containers' {0} add up to 0; \
+         write that count in each container that asks for memory or compute"
+    )]
+    Uncharged(String),
     #[error("there is no dialect {name:?}; there are {known}")]
     NoDialect { name: String, known: String },
     #[error("{0} is not a list")]

@@ -250,6 +250,10 @@ impl Dialects {
     /// GPU](Self::translate), as from a chart with a count of zero. They would keep the pod pending.
     pub fn without_limits(&self, pod: &Value, dialect: Option<&str>) -> Result<Value, Refusal> {
         let mut rest = pod.clone();
+        // Only with no dialect chosen has the pod been read in that of its own records.
+        if dialect.is_none() {
+            crate::admitted::remove_claim(&mut rest);
+        }
         for (_, dialect) in self.spoken(dialect)? {
             let is_own = |resource: &str| dialect.has_name(resource);
             if pod::containers(pod).any(|(_, one)| !pod::amounts(one, is_own).is_empty()) {

@@ -58,6 +58,7 @@ pub fn admit(
         checked.with_context(|| format!("the pod does not suit DeviceClass {classes}"))?;
     }
     ranges.check(dialects, &admitted)?;
+    dialects.check_charged(&pod.object, &admitted)?;
     ranges.leave_zeros(&written, &mut admitted.pod);
     let changed = Admitted::changed(&pod.object, &admitted.pod);
     let hidden = hidden_shm(cluster, &admitted);

@@ -63,13 +63,6 @@ pub fn routes(client: Client, cluster: Cluster, dialects: Arc<Dialects>) -> Rout
     let router = Router::new()
         .route("/joiners", post(joiners))
         .route("/reapplied-pods", route(|_, pod| Ok(pods::reapply(pod))))
-        .route(
-            "/kueue-workloads",
-            route(|_, workload| {
-                let counted = aliquot_dialect::with_recorded_limits(&workload.object);
-                Ok(Admitted::changed(&workload.object, &counted))
-            }),
-        )
         .route("/capacity", route(gated::keep_capacity))
         .route("/gated-claims", route(gated::review_claim))
         .route("/budgets", route(budgets::check))
@@ -94,6 +87,7 @@ pub fn routes(client: Client, cluster: Cluster, dialects: Arc<Dialects>) -> Rout
         );
     router
         .route("/gated-classes", post(gated_class))
+        .route("/kueue-workloads", post(kueue_workload))
         .route("/pods/{dialect}", post(pod_in_dialect))
         .route("/class-names", post(pod_with_class_name))
         .route("/extended-resources", post(pod_with_extended_resource))
@@ -104,6 +98,13 @@ pub fn routes(client: Client, cluster: Cluster, dialects: Arc<Dialects>) -> Rout
 async fn gated_class(State((cluster, dialects)): Shared, review: Review) -> Review {
     answer(review, |class| {
         gated::keep_extended_name(&cluster, &dialects, class)
+    })
+}
+
+async fn kueue_workload(State((_, dialects)): Shared, review: Review) -> Review {
+    answer(review, |workload| {
+        let counted = dialects.with_recorded_limits(&workload.object);
+        Ok(Admitted::changed(&workload.object, &counted))
     })
 }
 
