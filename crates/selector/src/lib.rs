@@ -1,6 +1,7 @@
 //! CEL device selectors, with the meaning that Kubernetes gives them.
 //!
-//! The API server has type-checked a selector before we see it, so there is no type checker here.
+//! There is no type checker here. The API server has checked a request's or a class's selector, but
+//! not one in a GpuConfig, where a wrong type is an error when the selector is evaluated.
 //! What this crate lacks is refused by name, and every evaluation has a budget.
 #![forbid(unsafe_code)]
 

@@ -15,6 +15,7 @@ use crate::request::{self, Classes};
 pub fn check_claim(cluster: &Cluster, subject: &Subject) -> anyhow::Result<Admitted> {
     let (path, devices) = devices(subject)?;
     configs(subject, path)?;
+    request::check_config_selectors(&devices).with_context(|| format!("{path}.config"))?;
     gated::check_admin_access(subject, &devices)?;
     classes(cluster, &devices).check_configs(&devices)?;
     Ok(Admitted::default())

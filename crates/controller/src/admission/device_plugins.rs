@@ -1,14 +1,16 @@
 //! The nodes on which a device plugin offers a resource that one of Aliquot's classes has named too.
 //!
 //! Kubernetes would choose between the two on each node, but a pod's limits become a claim before it
-//! has a node. So a pod that may go to such a node is left to the device plugin. Nodes are watched
-//! only once some name has been asked about, and only those that offer one are kept.
+//! has a node. So a pod that may go to such a node is left to the device plugin. Under another
+//! system's name, so is a pod that may go to none of Aliquot's nodes, since its pool may be empty just
+//! now. Nodes are watched only once some name has been asked about, and only those that matter are kept.
 
 use std::collections::{BTreeSet, HashMap};
 use std::future::pending;
 use std::pin::pin;
 
-use aliquot_api::Guarded;
+use aliquot_api::{ENABLED_LABEL, Guarded};
+use aliquot_dialect::is_other_systems;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{self as core, PodSpec};
 use kube::runtime::WatchStreamExt;
@@ -25,7 +27,7 @@ pub struct DevicePlugins {
     known: watch::Receiver<Known>,
 }
 
-/// All the nodes that offer any of these resources.
+/// All the nodes that offer any of these resources, and Aliquot's if any is another system's.
 #[derive(Default)]
 struct Known {
     resources: BTreeSet<String>,
@@ -61,7 +63,7 @@ impl DevicePlugins {
         drop(listed.await);
     }
 
-    /// Whether the pod may go to a node that offers `resource`.
+    /// Whether the pod is left to a device plugin for `resource`.
     pub async fn can_serve(&self, resource: &str, pod: &PodSpec) -> bool {
         self.learn(resource).await;
         self.known.borrow().can_serve(resource, pod)
@@ -71,8 +73,11 @@ impl DevicePlugins {
 impl Known {
     fn put(&mut self, node: Guarded<core::Node>) {
         self.nodes.remove(&node.name_any());
-        let offers = |node: &Node| self.resources.iter().any(|name| node.offers(name));
-        if let Some(node) = node.0.ok().map(Node::from).filter(offers) {
+        let matters = |node: &Node| {
+            let mut names = self.resources.iter();
+            names.any(|name| node.offers(name) || (is_other_systems(name) && node.is_served()))
+        };
+        if let Some(node) = node.0.ok().map(Node::from).filter(matters) {
             self.nodes.insert(node.name.clone(), node);
         }
     }
@@ -80,11 +85,15 @@ impl Known {
     fn can_serve(&self, resource: &str, pod: &PodSpec) -> bool {
         let named = pod.node_name.as_ref().filter(|name| !name.is_empty());
         let rules = Rules::new("", "", &Labels::new(), pod.clone());
-        self.nodes.values().any(|node| {
-            named.is_none_or(|name| *name == node.name)
-                && node.offers(resource)
-                && rules.selects(node)
-        })
+        let allowed = || {
+            let nodes = self.nodes.values();
+            nodes.filter(|node| named.is_none_or(|name| *name == node.name) && rules.selects(node))
+        };
+        // Aliquot's pool may be empty too.
+        let chooses_ours = (pod.node_selector.as_ref())
+            .is_some_and(|labels| labels.get(ENABLED_LABEL).is_some_and(|it| it == "true"));
+        allowed().any(|node| node.offers(resource))
+            || (is_other_systems(resource) && !chooses_ours && !allowed().any(Node::is_served))
     }
 }
 
@@ -127,7 +136,8 @@ mod tests {
             ..Known::default()
         };
         let put = |known: &mut Known, name: &str, gpus: &str| {
-            let metadata = json!({"name": name, "labels": {"pool": name}});
+            let labels = json!({"pool": name, ENABLED_LABEL: (name == "new").to_string()});
+            let metadata = json!({"name": name, "labels": labels});
             let node = json!({"metadata": metadata, "status": {"allocatable": {GPU: gpus}}});
             known.put(Guarded(Ok(from_value(node).unwrap())));
         };
@@ -149,5 +159,10 @@ mod tests {
 
         put(&mut known, "old", "0");
         assert!(!can_serve(&known, GPU, json!({})));
+        let pooled = json!({"nodeSelector": {"pool": "old"}});
+        assert!(can_serve(&known, GPU, pooled.clone()));
+        assert!(!can_serve(&known, "example.com/gpu", pooled));
+        let ours = json!({"nodeSelector": {"pool": "empty", ENABLED_LABEL: "true"}});
+        assert!(!can_serve(&known, GPU, ours));
     }
 }

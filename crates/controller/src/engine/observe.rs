@@ -152,6 +152,7 @@ impl Engine {
         let versions = cluster.cache.claim(&key).zip(claim.as_ref());
         if versions.is_none_or(|(old, new)| old.uid != new.uid || old.version < new.version) {
             self.scheduler.observe_claim(&key, claim.as_ref(), cluster);
+            (cluster.quotas).put_claim(&key, cluster.cache.claim(&key), claim.as_ref());
             cluster.cache.put_claim(key, claim, &mut cluster.work);
         }
     }

@@ -33,6 +33,11 @@ impl Node {
         amount_of(&self.other_allocatable, resource) > 0
     }
 
+    /// Whether it offers the resource, or has had a device plugin for GPUs of that name.
+    pub fn lists(&self, resource: &str) -> bool {
+        self.offers(resource) || (self.device_plugin_gpus.iter()).any(|(name, _)| name == resource)
+    }
+
     pub fn is_served(&self) -> bool {
         self.labels
             .get(ENABLED_LABEL)

@@ -18,7 +18,7 @@ pub use self::limit::{Barred, Ceiling, Limit};
 use self::resource_quota::{ResourceQuotas, payer};
 use self::usage::{Charges, Trend, Usage};
 use crate::cache::Cache;
-use crate::model::{Class, Key, Pod, ResourceQuota};
+use crate::model::{Claim, Class, Key, Pod, ResourceQuota};
 use crate::request::{self, Classes};
 
 pub struct Quotas {
@@ -72,6 +72,12 @@ impl Quotas {
             self.counted.clear();
             self.note_change(&key.namespace);
             self.resource_quotas.put(key, Some(quota));
+        }
+    }
+
+    pub fn put_claim(&mut self, key: &Key, old: Option<&Claim>, new: Option<&Claim>) {
+        if self.resource_quotas.put_claim(key, old, new) {
+            self.note_change(&key.namespace);
         }
     }
 

@@ -5,7 +5,7 @@
 //!
 //! A key on a class's extended resource is charged for that class's units. Kubernetes may count the
 //! same claims under it, depending on its version and on the quota's other keys. Each count then
-//! holds by itself, and the two are never added up.
+//! holds by itself, and no claim is counted twice.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -17,8 +17,8 @@ use aliquot_dialect::{CLASS_PREFIX, Counts, Dialects};
 use super::limit::{Ceiling, Limit};
 use super::usage::Usage;
 use crate::cache::Cache;
-use crate::model::{Key, Origin, ResourceQuota};
-use crate::request::Classes;
+use crate::model::{Claim, Key, Origin, ResourceQuota};
+use crate::request::{self, Classes};
 
 pub struct ResourceQuotas {
     dialects: Arc<Dialects>,
@@ -28,6 +28,8 @@ pub struct ResourceQuotas {
     written: HashMap<Key, ResourceQuota>,
     /// Those quotas with only their keys on a dialect's or a class's resource, by namespace and name.
     all: HashMap<Arc<str>, BTreeMap<Arc<str>, ResourceQuota>>,
+    /// By namespace, the units of each class in the claims that were made from limits.
+    claimed: HashMap<Arc<str>, Charge>,
 }
 
 /// Those of Aliquot's classes that have one resource name.
@@ -46,6 +48,9 @@ struct Account<'a> {
     resource: &'a str,
     counts: Counts,
     classes: Option<&'a ClassGroup>,
+    /// `Some` if the resource is a dialect's too. Kubernetes counts a device plugin's pods under it,
+    /// but not the dialect's, so only this account can hold the two together.
+    claimed: Option<&'a Charge>,
 }
 
 impl ResourceQuotas {
@@ -55,6 +60,7 @@ impl ResourceQuotas {
             classes: HashMap::new(),
             written: HashMap::new(),
             all: HashMap::new(),
+            claimed: HashMap::new(),
         }
     }
 
@@ -73,6 +79,7 @@ impl ResourceQuotas {
 
     fn accounts(&self, namespace: &str) -> impl Iterator<Item = Account<'_>> {
         let quotas = self.all.get(namespace).into_iter().flatten();
+        let claimed = self.claimed.get(namespace);
         quotas.flat_map(move |(name, quota)| {
             quota.hard.keys().filter_map(move |key| {
                 let resource = resource(key);
@@ -83,6 +90,7 @@ impl ResourceQuotas {
                     resource,
                     counts: self.counts(resource)?,
                     classes: self.classes.get(resource),
+                    claimed: claimed.filter(|_| self.dialects.counts(resource).is_some()),
                 })
             })
         })
@@ -216,6 +224,24 @@ impl ResourceQuotas {
         changes
     }
 
+    /// Returns whether an account of the namespace depends on the change.
+    pub fn put_claim(&mut self, key: &Key, old: Option<&Claim>, new: Option<&Claim>) -> bool {
+        let [old, new] = [old, new].map(|claim| {
+            let from_limits = claim.filter(|claim| claim.origin.is_some());
+            from_limits.map(request::units).unwrap_or_default()
+        });
+        if old == new {
+            return false;
+        }
+        let mut claimed = self.claimed.remove(&key.namespace).unwrap_or_default();
+        claimed.subtract(&old);
+        claimed.extend(new.iter());
+        if claimed != Charge::default() {
+            self.claimed.insert(key.namespace.clone(), claimed);
+        }
+        (self.accounts(&key.namespace)).any(|it| it.classes.is_some() && it.claimed.is_some())
+    }
+
     /// The pod that a claim was made for, if it was made from limits and its namespace has a quota.
     pub fn origin<'a>(&self, claim: &ClaimRef, cache: &'a Cache) -> Option<&'a Origin> {
         self.all.get(&*claim.namespace)?;
@@ -311,9 +337,17 @@ impl Account<'_> {
             (self.counts).in_measure(list.get(self.key).copied().unwrap_or(0))
         };
         let granted = usage.of(&payer(namespace, self.name, self.key), &self.measure(""));
-        let others = match self.classes {
-            Some(classes) if classes.is_known_to_kubernetes => 0,
-            _ => amount(&self.quota.used),
+        let counted = amount(&self.quota.used);
+        let classes = self.classes.filter(|it| it.is_known_to_kubernetes);
+        let others = match (classes, self.claimed) {
+            (None, _) => counted,
+            (Some(_), None) => 0,
+            // Kubernetes counts no claim under a quota that has scopes.
+            (Some(_), Some(_)) if !self.quota.scopes.is_empty() => counted,
+            (Some(classes), Some(claimed)) => {
+                let units = |class: &String| claimed.get(&Measure::Class(class.clone()));
+                counted.saturating_sub(classes.names.iter().map(units).sum())
+            }
         };
         Ceiling {
             object: Key::new(namespace, self.name),

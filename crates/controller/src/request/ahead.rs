@@ -2,6 +2,7 @@
 
 use aliquot_allocator::Subrequest;
 use aliquot_api::{DRIVER, GpuConfig, InvalidConfig, MAX_DEVICES, ManagedMemory, Sharing};
+use aliquot_selector::Selector;
 use k8s_openapi::api::resource::v1::{
     CELDeviceSelector, DeviceClaim, DeviceClaimConfiguration, DeviceRequest, DeviceSelector,
     ExactDeviceRequest, OpaqueDeviceConfiguration,
@@ -11,10 +12,10 @@ use serde_json::json;
 
 use super::Classes;
 use super::claim::{
-    alternatives, capacity_requests, config_for, configs_for, constraint, only, size_selectors,
-    with_capacity,
+    alternatives, capacity_requests, config_selectors, configs_for, constraint, only,
+    size_selectors, with_capacity,
 };
-use super::invalid::Problem;
+use super::invalid::{MAX_CEL_KIB, Problem};
 use crate::model::Class;
 
 #[derive(Debug, thiserror::Error)]
@@ -127,8 +128,11 @@ fn size_config(
     let Some((_, memory)) = capacity_requests(exact).next() else {
         return Ok(None);
     };
-    let own = config_for(spec, request)?;
-    if with_capacity(own.clone(), exact, class)? == own {
+    let mut is_said = true;
+    for own in configs_for(spec, request)? {
+        is_said &= with_capacity(own.clone(), exact, class)? == own;
+    }
+    if is_said {
         return Ok(None);
     }
     Ok(Some(DeviceClaimConfiguration {
@@ -153,6 +157,18 @@ fn add_selector(request: &mut DeviceRequest, alternative: usize, expression: Str
     if !selectors.contains(&selector) {
         selectors.push(selector);
     }
+}
+
+/// Compiles the selectors in a claim's configs, which the API server does not read.
+pub fn check_config_selectors(spec: &DeviceClaim) -> Result<(), Problem> {
+    let expressions = config_selectors(spec);
+    if expressions.iter().map(String::len).sum::<usize>() > MAX_CEL_KIB << 10 {
+        return Err(Problem::TooMuchCel);
+    }
+    for expression in expressions {
+        Selector::compile(&expression)?;
+    }
+    Ok(())
 }
 
 /// Refuses a class's config that no claim could complete. It may leave the strategy to its claims.
@@ -257,5 +273,48 @@ mod tests {
         assert!(check(json!({"mpsConfig": {"scope": "Claim"}})).is_ok());
         assert!(check(json!({"timeSlicingConfig": {}})).is_ok());
         assert!(check(json!({"strategy": "TimeSlicing", "mpsConfig": {}})).is_err());
+    }
+
+    fn entry(fields: Value) -> Value {
+        json!({"opaque": {"driver": DRIVER, "parameters": config(fields)}})
+    }
+
+    #[test]
+    fn a_capacity_must_agree_with_each_alternative_in_a_config() {
+        let spell = |second: Value| {
+            let exactly = sized(DRIVER, json!({"memory": "10Gi"}));
+            let listed = json!({"firstAvailable": [{"memory": "10Gi"}, second]});
+            spell_out(
+                json!({"name": "gpu", "exactly": exactly}),
+                json!([entry(listed)]),
+            )
+        };
+        let error = spell(json!({"memory": "30Gi"})).unwrap_err();
+        assert!(error.to_string().contains("different amounts"), "{error}");
+        let spelled = spell(json!({"compute": 10})).unwrap();
+        assert_eq!(
+            spelled["config"][1]["opaque"]["parameters"]["memory"],
+            "10Gi"
+        );
+    }
+
+    #[test]
+    fn the_selectors_in_configs_are_compiled_unless_they_are_too_long() {
+        let check = |expressions: &[String]| {
+            let configs = Value::from_iter(expressions.iter().map(|expression| {
+                let selectors = json!([{"cel": {"expression": expression}}]);
+                entry(json!({"firstAvailable": [{"selectors": selectors}]}))
+            }));
+            let spec = serde_json::from_value(json!({"config": configs})).unwrap();
+            check_config_selectors(&spec).map_err(|error| error.to_string())
+        };
+        assert_eq!(check(&["device.driver != ''".into()]), Ok(()));
+        assert!(
+            check(&["device.driver ==".into()])
+                .unwrap_err()
+                .contains("syntax")
+        );
+        let long = Vec::from_iter((0..8).map(|n| format!("{n} == 0 //{:9000}", "")));
+        assert!(check(&long).unwrap_err().contains("64 KiB"));
     }
 }

@@ -1,6 +1,6 @@
 //! Reads one claim, with nothing yet of the pod that names it.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use aliquot_allocator::{Claim, ConfigSources, Constraint, Count, Relation, Subrequest};
 use aliquot_api::{Attribute, ClaimRef, DRIVER, GpuConfig, InvalidConfig, MAX_DEVICES, request_of};
@@ -20,10 +20,7 @@ pub(super) fn cel_bytes(claims: &[NamedClaim<'_>]) -> usize {
         ClaimState::Pending(spec) => Some(spec),
         ClaimState::Allocated(_) | ClaimState::Foreign(_) => None,
     });
-    let entries = specs.clone().flat_map(|spec| spec.config.iter().flatten());
-    let configs = Vec::from_iter(entries.filter_map(|one| gpu_config(one.opaque.as_ref()?)?.ok()));
-    let alternatives = configs.iter().flat_map(GpuConfig::first_available);
-    let in_configs = (configs.iter().chain(alternatives)).flat_map(GpuConfig::selectors);
+    let in_configs = Vec::from_iter(specs.clone().flat_map(|spec| config_selectors(spec)));
 
     let requests = specs.flat_map(|spec| spec.requests.iter().flatten());
     let selectors = requests.flat_map(|request| {
@@ -32,8 +29,18 @@ pub(super) fn cel_bytes(claims: &[NamedClaim<'_>]) -> usize {
         exact.chain(alternatives.map(|sub| &sub.selectors))
     });
     let cel = selectors.flatten().flatten().filter_map(|s| s.cel.as_ref());
+    let in_configs = in_configs.iter().map(String::as_str);
     let different: HashSet<_> = cel.map(|cel| &*cel.expression).chain(in_configs).collect();
     different.into_iter().map(str::len).sum()
+}
+
+/// The different selectors in those of the claim's configs that can be read.
+pub(super) fn config_selectors(spec: &DeviceClaim) -> BTreeSet<String> {
+    let entries = spec.config.iter().flatten();
+    let configs = Vec::from_iter(entries.filter_map(|one| gpu_config(one.opaque.as_ref()?)?.ok()));
+    let alternatives = configs.iter().flat_map(GpuConfig::first_available);
+    let all = (configs.iter().chain(alternatives)).flat_map(GpuConfig::selectors);
+    all.map(String::from).collect()
 }
 
 impl Classes {

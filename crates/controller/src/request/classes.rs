@@ -5,6 +5,7 @@ use aliquot_api::{Charge, ClusterDefaults, Measure};
 use aliquot_selector::Selectors;
 use k8s_openapi::api::resource::v1::DeviceClaim;
 
+use super::claim::alternatives;
 use crate::model::{Allocation, Claim, ClaimState, Class, ExtendedNames};
 
 const STEPS_PER_CEL_BYTE: usize = 300;
@@ -32,6 +33,24 @@ pub fn allocated<'a>(claims: impl IntoIterator<Item = &'a Claim>) -> Charge {
     let allocations = claims.into_iter().filter_map(Claim::allocation);
     let grants = allocations.map(Allocation::grant);
     Charge::of(&Vec::from_iter(grants.flat_map(|grant| grant.requests)))
+}
+
+/// The units of each class that a claim has, or asks for with each request's first alternative.
+pub fn units(claim: &Claim) -> Charge {
+    let ClaimState::Pending(spec) = &claim.state else {
+        let all = allocated([claim]);
+        let units = all
+            .iter()
+            .filter(|(measure, _)| matches!(measure, Measure::Class(_)));
+        return units.collect();
+    };
+    let requests = spec.requests.iter().flatten();
+    let units = requests.filter_map(|request| {
+        let (_, exact) = alternatives(request).next()?;
+        let count = u8::try_from(exact.count.unwrap_or(1)).ok()?;
+        Some((Measure::Class(exact.device_class_name), count.into()))
+    });
+    units.collect()
 }
 
 impl Classes {

@@ -39,6 +39,8 @@ pub enum Problem {
     Config(#[from] InvalidConfig),
     #[error("selector: {0}")]
     Selector(#[from] InvalidSelector),
+    #[error("the selectors come to more than {MAX_CEL_KIB} KiB")]
+    TooMuchCel,
     #[error("DeviceClass {class}: {problem}")]
     Class { class: String, problem: String },
     #[error("DeviceClass {0} is not one of Aliquot's; ask for its devices in a claim of their own")]

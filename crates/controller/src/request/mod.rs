@@ -8,7 +8,7 @@ mod invalid;
 mod named;
 mod pod;
 
-pub use self::ahead::check_class_config;
-pub use self::classes::{Classes, OverMaximum, allocated, class_names};
+pub use self::ahead::{check_class_config, check_config_selectors};
+pub use self::classes::{Classes, OverMaximum, allocated, class_names, units};
 pub use self::named::NamedClaim;
 pub use self::pod::Requests;

@@ -174,3 +174,69 @@ fn pods_that_another_system_may_serve_are_left_alone() {
     assert_eq!(Vec::from_iter(world.conditions.keys()), ["pinned"]);
     assert!(world.evicted.is_empty());
 }
+
+const PLUGINS: &str = "nvidia.com/gpu";
+
+fn class_with_a_device_plugins_name(world: &mut World) {
+    class(world, true);
+    world.edit("class", "small", |class| {
+        class["spec"]["extendedResourceName"] = PLUGINS.into()
+    });
+}
+
+#[test]
+fn a_device_plugins_pods_count_under_its_name_though_a_class_has_that_too() {
+    let mut world = World::new(&[4]);
+    class_with_a_device_plugins_name(&mut world);
+    // Kubernetes counts one pod of the device plugin's, and the claim on the class.
+    cap(&mut world, PLUGINS, "3", "2");
+    assert!(ask(&mut world, "named", &["small"]) && ask(&mut world, "first", &[DRIVER]));
+    assert!(!ask(&mut world, "second", &[DRIVER]));
+
+    world.remove("first");
+    world.remove("second");
+    // It counts a claim before that is allocated.
+    cap(&mut world, PLUGINS, "3", "3");
+    assert!(ask(&mut world, "last", &["small"]));
+}
+
+#[test]
+fn a_pod_for_a_device_plugins_empty_pool_is_left_alone() {
+    let mut world = World::new(&[1]);
+    class_with_a_device_plugins_name(&mut world);
+    let mut pooled = owned();
+    pooled["spec"]["nodeSelector"]["pool"] = "old".into();
+    unadmitted(&mut world, "pooled", PLUGINS, pooled);
+    unadmitted(&mut world, "anywhere", PLUGINS, owned());
+    world.wait(20);
+    assert_eq!(world.evicted, ["anywhere"]);
+    assert!(!world.conditions.contains_key("pooled"));
+}
+
+#[test]
+fn a_missed_pod_that_has_a_node_is_told_unless_a_device_plugin_served_it() {
+    let mut world = World::new(&[1, 0]);
+    class_with_a_device_plugins_name(&mut world);
+    world.edit("node", "n1", |node| {
+        node["status"]["allocatable"][PLUGINS] = "0".into()
+    });
+    for (name, resource, node) in [
+        ("direct", DIRECT, "n1"),
+        ("named", PLUGINS, "n0"),
+        ("plugin", PLUGINS, "n1"),
+    ] {
+        let mut pod = owned();
+        pod["spec"]["nodeName"] = node.into();
+        unadmitted(&mut world, name, resource, pod);
+    }
+    world.wait(20);
+    assert_eq!(Vec::from_iter(world.conditions.keys()), ["direct", "named"]);
+    assert_eq!(world.conditions["named"].reason, "NoClaim");
+    assert!(world.evicted.is_empty());
+    let writes = world.writes;
+    world.edit("pod", "named", |pod| {
+        pod["status"]["phase"] = "Running".into()
+    });
+    world.wait(20);
+    assert_eq!(world.writes, writes);
+}

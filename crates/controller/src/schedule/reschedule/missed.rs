@@ -2,13 +2,13 @@
 //!
 //! The API server admits such a pod while the webhook is down, since the name could be another
 //! driver's. The pod may also be older than its class. Its limits can no longer become a claim, so it
-//! is told that, and is evicted if it has a controller to replace it.
+//! is told that, and is evicted if it waits for a node and has a controller to replace it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aliquot_dialect::CLASS_PREFIX;
+use aliquot_dialect::{CLASS_PREFIX, is_other_systems};
 
 use crate::cluster::Cluster;
 use crate::model::{Condition, EvictionCause, Key, Labels, Pod, PodInfo, PodRef, Rules, Write};
@@ -22,11 +22,17 @@ const PERIOD: Duration = Duration::from_secs(5);
 const FIRST_PAUSE: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1800);
 
+/// For how many seconds a bound pod is watched, in case its class is being applied with it. After that
+/// it is looked at only when it changes, so that a cluster's running pods take no memory here.
+const NEW_FOR: i64 = 60;
+
+const REASON: &str = "NoClaim";
+
 #[derive(Default)]
 pub struct Missed {
     /// Without a webhook, a replacement would do no better.
     has_webhook: bool,
-    /// Every pod that waits for a node and has an extended resource.
+    /// The pods that have an extended resource, and wait for a node or have lately changed.
     pods: HashMap<Key, Waiting>,
     /// By the UID of a pod's controller: when its pods were last evicted, and the pause since then.
     evicted: HashMap<String, (Instant, Duration)>,
@@ -37,8 +43,27 @@ struct Waiting {
     uid: String,
     owner: Option<String>,
     info: Arc<PodInfo>,
-    rules: Box<Rules>,
+    place: Place,
     is_told: bool,
+}
+
+enum Place {
+    Wanted(Box<Rules>),
+    /// A kubelet starts a pod without the extended resources that its node does not list.
+    Bound {
+        node: String,
+        created: i64,
+    },
+}
+
+impl Place {
+    fn of(pod: &Pod) -> Option<Self> {
+        let bound = pod.node.clone().map(|node| Self::Bound {
+            node,
+            created: pod.created,
+        });
+        bound.or_else(|| pod.rules.clone().map(Self::Wanted))
+    }
 }
 
 impl Missed {
@@ -55,14 +80,16 @@ impl Missed {
         let is_extended = |(name, _): &(Box<str>, u64)| name.contains('/');
         if let Some(pod) = pod.filter(|pod| !pod.is_inactive)
             && pod.info.other_resources.iter().any(is_extended)
-            && let Some(rules) = pod.rules.clone()
+            && let Some(place) = Place::of(pod)
         {
+            let has_reason = (pod.condition.as_ref()).is_some_and(|it| it.reason == REASON);
             let waiting = Waiting {
                 uid: pod.uid.clone(),
                 owner: pod.owner.clone(),
                 info: pod.info.clone(),
-                rules,
-                is_told: old.is_some_and(|old| old.uid == pod.uid && old.is_told),
+                place,
+                is_told: old.is_some_and(|old| old.uid == pod.uid && old.is_told)
+                    || (pod.node.is_some() && has_reason),
             };
             self.pods.insert(key.clone(), waiting);
         }
@@ -82,16 +109,26 @@ impl Missed {
             let missed = resources.find_map(|(resource, _)| {
                 let class = cache.classes.extended_names.class_for(resource);
                 let class = class.filter(|class| cache.classes.is_ours(class))?;
-                let nodes = offering.entry(resource.clone()).or_insert_with(|| {
-                    Vec::from_iter(cache.nodes.values().filter(|node| node.offers(resource)))
-                });
                 let labels = [
                     Some(&waiting.info.labels),
                     cache.namespaces.get(&*key.namespace),
                 ];
-                let is_left_alone = !resource.starts_with(CLASS_PREFIX)
-                    && (labels.into_iter().flatten().any(opts_out)
-                        || nodes.iter().any(|node| waiting.rules.selects(node)));
+                let is_direct = resource.starts_with(CLASS_PREFIX);
+                let is_left_alone = match &waiting.place {
+                    _ if !is_direct && labels.into_iter().flatten().any(opts_out) => true,
+                    Place::Bound { node, .. } => {
+                        (cache.served_node(node)).is_none_or(|node| node.lists(resource))
+                    }
+                    Place::Wanted(_) if is_direct => false,
+                    Place::Wanted(rules) => {
+                        let nodes = offering.entry(resource.clone()).or_insert_with(|| {
+                            Vec::from_iter(cache.nodes.values().filter(|it| it.offers(resource)))
+                        });
+                        let mut served = cache.nodes.values().filter(|node| node.is_served());
+                        nodes.iter().any(|node| rules.selects(node))
+                            || (is_other_systems(resource) && !served.any(|it| rules.selects(it)))
+                    }
+                };
                 (!is_left_alone).then(|| {
                     format!(
                         "its limit {resource} is for DeviceClass {class}, but was not turned into \
@@ -106,7 +143,9 @@ impl Missed {
             };
             if !std::mem::replace(&mut waiting.is_told, true) {
                 work.writes.push(report(pod, &missed, self.has_webhook));
-            } else if let Some(owner) = waiting.owner.as_ref().filter(|_| self.has_webhook) {
+            } else if let Some(owner) = waiting.owner.as_ref().filter(|_| self.has_webhook)
+                && matches!(waiting.place, Place::Wanted(_))
+            {
                 let (then, pause) =
                     *(self.evicted.entry(owner.clone())).or_insert((now, FIRST_PAUSE));
                 if now >= then + pause {
@@ -119,6 +158,10 @@ impl Missed {
                     .evict(pod, EvictionCause::MissedByWebhook(missed), now, work);
             }
         }
+        self.pods.retain(|_, pod| match pod.place {
+            Place::Wanted(_) => true,
+            Place::Bound { created, .. } => cache.time_of_day < created + NEW_FOR,
+        });
     }
 }
 
@@ -138,7 +181,7 @@ fn report(pod: PodRef, missed: &str, has_webhook: bool) -> Write {
         pod,
         condition: Condition {
             allocated: false,
-            reason: "NoClaim".into(),
+            reason: REASON.into(),
             message: format!("{missed}. {advice}"),
         },
         new_reason: true,
