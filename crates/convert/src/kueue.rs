@@ -9,6 +9,7 @@ use aliquot_api::{DRIVER, GpuConfig};
 use serde_json::{Map, Value, json};
 
 use crate::claim::{Key, Kind, MOST};
+use crate::nvidia::mentions;
 use crate::object::{Fate, Object, children, items, text};
 use crate::pod;
 use crate::report::{Remark, Report};
@@ -34,6 +35,7 @@ pub fn may_queue(object: &Object) -> bool {
 pub fn adapt(objects: &mut [Object], report: &mut Report) {
     let keys = objects.iter().map(Key::of).enumerate();
     let places: BTreeMap<_, _> = keys.filter_map(|(at, key)| Some((key?, at))).collect();
+    let own_classes = own_classes(objects);
     let mut classes = BTreeSet::new();
     for user in 0..objects.len() {
         if !may_queue(&objects[user]) {
@@ -50,7 +52,10 @@ pub fn adapt(objects: &mut [Object], report: &mut Report) {
                 continue;
             };
             let mut spec = key.kind.spec(&claim.value).clone();
-            let is_aliquots = || class_names(&spec).eq([DRIVER]);
+            let is_aliquots = || {
+                let mut names = class_names(&spec).peekable();
+                names.peek().is_some() && names.all(|name| own_classes.contains(name))
+            };
             if !(claim.fate == Fate::Changed || is_queued && is_aliquots()) {
                 continue;
             }
@@ -70,6 +75,14 @@ pub fn adapt(objects: &mut [Object], report: &mut Report) {
     report.warnings.extend(classes.iter().map(|class| {
         format!("Kueue admits these workloads once its resources.deviceClassMappings lists the class {class}")
     }));
+}
+
+/// The default class, and those among `objects` that select Aliquot's driver.
+fn own_classes(objects: &[Object]) -> BTreeSet<String> {
+    let classes = (objects.iter())
+        .filter(|it| it.kind() == "DeviceClass" && mentions(&it.value["spec"], DRIVER));
+    let names = classes.map(Object::name).chain([DRIVER]);
+    names.map(String::from).collect()
 }
 
 /// The claims and templates that the object's pods name.

@@ -95,16 +95,18 @@ impl Classes {
     }
 }
 
+/// Whether any selector in a class's spec has the driver's name.
+pub fn mentions(spec: &Value, driver: &str) -> bool {
+    let mut selectors = items(&spec["selectors"]).iter();
+    selectors.any(|selector| text(&selector["cel"]["expression"]).contains(driver))
+}
+
 fn read(object: &mut Object, is_stock: bool) -> Outcome<Class> {
     let spec = &object.value["spec"];
-    let mentions = |driver| {
-        let mut selectors = items(&spec["selectors"]).iter();
-        selectors.any(|selector| text(&selector["cel"]["expression"]).contains(driver))
-    };
     // Another driver's selectors may use functions that Aliquot's parser lacks.
-    let selection = mentions(NVIDIA).then(|| Selection::read(&spec["selectors"]));
+    let selection = mentions(spec, NVIDIA).then(|| Selection::read(&spec["selectors"]));
     let Some(selection) = selection.transpose()?.filter(Selection::is_nvidias) else {
-        return Ok(if mentions(DRIVER) {
+        return Ok(if mentions(spec, DRIVER) {
             Class::Aliquots
         } else {
             Class::Foreign

@@ -8,6 +8,7 @@ mod request;
 mod selection;
 
 use self::class::Classes;
+pub use self::class::mentions;
 use crate::claim::{GROUP, Kind};
 use crate::object::Object;
 use crate::report::{Remark, Report, Under};

@@ -166,3 +166,14 @@ fn only_a_workload_that_names_its_queue_hears_of_kueue() {
     };
     assert_eq!([QUEUED, ""].map(mentions), [true, false]);
 }
+
+#[test]
+fn selectors_move_for_any_class_that_the_input_shows_to_be_aliquots() {
+    for (driver, moves) in [("gpu.aliquot.dev", true), ("nic.example.com", false)] {
+        let selector = format!("{{cel: {{expression: device.driver == '{driver}'}}}}");
+        let spec = format!("spec: {{selectors: [{selector}]}}");
+        let class = object("resource.k8s.io/v1", "DeviceClass", "small-gpu", &spec);
+        let text = class + &job_with(&selecting("small-gpu", "device.driver != ''"));
+        assert_eq!(is_admissible(&devices(&text)), moves, "{driver}");
+    }
+}
