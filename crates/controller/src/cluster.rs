@@ -7,6 +7,7 @@ use std::mem::take;
 use std::sync::Arc;
 use std::time::Instant;
 
+use aliquot_api::Allowance;
 use aliquot_dialect::Dialects;
 
 use crate::cache::Cache;
@@ -14,7 +15,8 @@ use crate::evict::Evictions;
 use crate::ledger::Ledgers;
 use crate::model::{EvictionCause, Key, PodRef};
 use crate::nodes::{Availability, Drains};
-use crate::quota::Quotas;
+use crate::quota::{Limit, Quotas};
+use crate::request::Requests;
 use crate::work::Work;
 
 pub struct Cluster {
@@ -37,17 +39,16 @@ impl Cluster {
             quotas: Quotas::new(dialects),
             ledgers: Ledgers::default(),
             evictions: Evictions::default(),
-            nodes: Availability::new(namespace),
+            nodes: Availability::new(namespace.into()),
             drains: Drains::default(),
             work: Work::default(),
         }
     }
 
     pub fn reconcile(&mut self, node: &str) {
-        let (cache, work) = (&self.cache, &mut self.work);
-        self.nodes
-            .review(node, self.now, cache, &mut self.ledgers, work);
-        self.ledgers.reconcile(node, cache, &mut self.quotas, work);
+        let (cache, ledgers, work) = (&self.cache, &mut self.ledgers, &mut self.work);
+        self.nodes.review(node, self.now, cache, ledgers, work);
+        ledgers.reconcile(node, cache, &mut self.quotas, work);
     }
 
     /// The nodes that have changed since the last call, or that have gained or lost a pod.
@@ -56,10 +57,15 @@ impl Cluster {
         take(&mut self.work.nodes)
     }
 
+    /// What the pod's budgets and ResourceQuotas leave for its requests.
+    pub fn remaining(&self, pod: &Key, requests: &Requests) -> Allowance {
+        let limits = self.quotas.shared_limits(pod, requests, &self.cache);
+        limits.iter().map(Limit::left).collect()
+    }
+
     pub fn deallocate(&mut self, claim: &Key) -> bool {
-        self.ledgers
-            .claims
-            .deallocate(claim, &self.cache, &mut self.work)
+        let claims = &mut self.ledgers.claims;
+        claims.deallocate(claim, &self.cache, &mut self.work)
     }
 
     pub fn evict(&mut self, pod: PodRef, cause: EvictionCause) -> bool {

@@ -87,12 +87,9 @@ impl Evictions {
         work: &mut Work,
     ) -> Option<bool> {
         let Eviction { pod, cause } = eviction;
-        let request = self
-            .requests
-            .get_mut(&pod.key)
-            .filter(|it| it.uid == pod.uid);
+        let request = self.requests.get_mut(&pod.key);
         let is_leaving = matches!(result, Ok(Evicted::Yes) | Err(Failure::Conflict));
-        match (request, result) {
+        match (request.filter(|it| it.uid == pod.uid), result) {
             (None, _) => {}
             (Some(request), Err(Failure::Error(_))) if request.failures + 1 < MAX_FAILURES => {
                 request.failures += 1;

@@ -39,8 +39,10 @@ mod telemetry;
 mod uninstall;
 mod work;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aliquot_dialect::Dialects;
 use anyhow::Context;
 use futures::{FutureExt, StreamExt};
 use k8s_openapi::jiff::Timestamp;
@@ -75,8 +77,13 @@ pub struct Args {
     #[arg(long, default_value_t = aliquot_api::HTTP_PORT)]
     http_port: u16,
 
-    #[command(flatten)]
-    admission: admission::Args,
+    /// The port of the admission webhook. Without one, no webhook is served.
+    #[arg(long)]
+    webhook_port: Option<u16>,
+
+    /// Changes to the built-in dialects, as a JSON merge patch.
+    #[arg(long, default_value = "{}", value_parser = dialects)]
+    dialects: Arc<Dialects>,
 
     #[arg(long, default_value = "info")]
     log_level: tracing::Level,
@@ -91,35 +98,29 @@ enum Command {
     CheckUninstall,
 }
 
+fn dialects(json: &str) -> anyhow::Result<Arc<Dialects>> {
+    Ok(Arc::new(Dialects::new(&serde_json::from_str(json)?)?))
+}
+
 /// Serves the webhook until SIGTERM, and allocates whenever this replica leads.
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    tracing_subscriber::fmt()
-        .with_max_level(args.log_level)
-        .init();
+    let log = tracing_subscriber::fmt().with_max_level(args.log_level);
+    log.init();
     let mut terminate = signal(SignalKind::terminate())?;
-    let client = Client::try_default()
-        .await
-        .context("cannot reach Kubernetes")?;
+    let client = Client::try_default().await;
+    let client = client.context("cannot reach Kubernetes")?;
     if let Some(Command::CheckUninstall) = args.command {
         return uninstall::check(client, &args.namespace).await;
     }
     let telemetry = Telemetry::new();
-    let admission::Args {
-        webhook_port,
-        dialects,
-    } = &args.admission;
-    // Tasks of their own, so that they answer while the main loop is busy.
+    // The servers have tasks of their own, so that they answer while the main loop is busy.
     let mut servers = JoinSet::new();
-    if let Some(port) = *webhook_port {
+    if let Some(port) = args.webhook_port {
         telemetry.set_awaiting_webhook(true);
         let (client, namespace) = (client.clone(), args.namespace.clone());
-        servers.spawn(admission::serve(
-            client,
-            namespace,
-            port,
-            dialects.clone(),
-            telemetry.clone(),
-        ));
+        let (dialects, telemetry) = (args.dialects.clone(), telemetry.clone());
+        let webhook = admission::serve(client, namespace, port, dialects, telemetry);
+        servers.spawn(webhook);
     }
     servers.spawn(telemetry.clone().serve(args.http_port, client.clone()));
 
@@ -142,7 +143,7 @@ async fn compete(
 ) -> anyhow::Error {
     loop {
         let term = candidate.acquire().await;
-        let dialects = args.admission.dialects.clone();
+        let dialects = args.dialects.clone();
         tokio::select! {
             () = term.until_over() => {}
             error = admission::make_claims(client.clone(), dialects, &args.identity) => return error,
@@ -164,9 +165,9 @@ async fn allocate(
 ) -> anyhow::Result<()> {
     let writer = Writer::new(client.clone(), &args.namespace, &args.identity).await?;
     let mut changes = watch::all(&client);
-    let dialects = args.admission.dialects.clone();
+    let dialects = args.dialects.clone();
     let mut engine = Engine::new(&args.namespace, dialects, Instant::now(), Timestamp::now());
-    if args.admission.webhook_port.is_some() {
+    if args.webhook_port.is_some() {
         engine.expect_webhook();
     }
     let mut writing = JoinSet::new();

@@ -110,11 +110,8 @@ impl Subject for Telemetry {
 
     async fn measure(&self, registry: &mut Registry) {
         let last = self.last();
-        registry.register(
-            "leader",
-            "Whether this replica allocates",
-            ConstGauge::new(i64::from(last.is_some())),
-        );
+        let leads = ConstGauge::new(i64::from(last.is_some()));
+        registry.register("leader", "Whether this replica allocates", leads);
         registry.register(
             "allocation_duration_seconds",
             "From a pod's arrival to the allocation of its claims",
@@ -129,9 +126,8 @@ impl Subject for Telemetry {
         let waiting = Family::<[(&str, String); 1], Gauge>::default();
         for reason in Reason::ALL {
             let claims = pods.claims.get(&reason).copied().unwrap_or(0);
-            waiting
-                .get_or_create(&[("reason", reason.to_string())])
-                .set(claims);
+            let labels = [("reason", reason.to_string())];
+            waiting.get_or_create(&labels).set(claims);
         }
         registry.register("claims_waiting", "Claims that wait for GPUs", waiting);
         let now = k8s_openapi::jiff::Timestamp::now().as_second();

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 use crate::io::set_daemon_budget;
 use crate::model::{KeptFrom, ScaleDownAnnotations};
 
-/// Well within the 5 minutes that Helm gives a hook.
+/// This is well within the 5 minutes that Helm gives a hook.
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Kubernetes takes a moment to deallocate the claim of a pod that has just gone.
@@ -55,9 +55,8 @@ pub async fn check(client: Client, namespace: &str) -> anyhow::Result<()> {
             );
         }
 
-        let daemons = pods
-            .list_metadata(&ListParams::default().labels(MPS_DAEMON_LABEL))
-            .await;
+        let labelled = ListParams::default().labels(MPS_DAEMON_LABEL);
+        let daemons = pods.list_metadata(&labelled).await;
         let daemons = daemons.context("cannot list the MPS daemons' pods")?;
         let mut left = claims(|_| true);
         left.extend(daemons.iter().map(|pod| format!("pod {}", pod.name_any())));

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use crate::model::{Event, Key, Write};
+use crate::model::{Event, Key, PodPatch, PodRef, Write};
 
 #[derive(Default)]
 pub struct Work {
@@ -28,6 +28,10 @@ impl Work {
 
     pub fn open(&mut self, node: &str) {
         self.opened.insert(node.into());
+    }
+
+    pub fn patch_pod(&mut self, pod: PodRef, patch: PodPatch) {
+        self.writes.push(Write::PatchPod(pod, patch));
     }
 
     pub fn record(&mut self, event: Event) {

@@ -8,6 +8,9 @@ use std::time::Duration;
 use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, KeyPair, date_time_ymd};
 use serde::{Deserialize, Serialize};
 
+/// The name of the webhook's Service, of its Secret and of its main configurations.
+pub const NAME: &str = "aliquot-webhook";
+
 const HOUR: u64 = 60 * 60;
 const DAY: u64 = 24 * HOUR;
 
@@ -22,7 +25,7 @@ const SKEW: u64 = DAY;
 #[derive(Default, Serialize, Deserialize)]
 pub struct Certificates(Vec<Certificate>);
 
-/// In PEM.
+/// The certificate and its key are in PEM.
 #[derive(Serialize, Deserialize)]
 pub struct Certificate {
     issued: u64,
@@ -34,9 +37,7 @@ impl Certificate {
     fn new(host: &str, now: u64) -> Result<Self, rcgen::Error> {
         let time = |seconds| date_time_ymd(1970, 1, 1) + Duration::from_secs(seconds);
         let mut params = CertificateParams::new([host.to_owned()])?;
-        params
-            .distinguished_name
-            .push(DnType::CommonName, super::NAME);
+        params.distinguished_name.push(DnType::CommonName, NAME);
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.not_before = time(now.saturating_sub(SKEW));
         params.not_after = time(now + LIFETIME);
@@ -73,10 +74,8 @@ impl Certificates {
     pub fn served(&self, now: u64) -> Option<&Certificate> {
         // One in its last hour could expire before the next look at the time.
         let lasting = (self.0.iter()).filter(|one| !one.is_older_than(LIFETIME - HOUR, now));
-        let known = lasting
-            .clone()
-            .rfind(|one| one.is_older_than(SERVED_AFTER, now));
-        known.or(lasting.clone().next())
+        let is_known = |one: &&Certificate| one.is_older_than(SERVED_AFTER, now);
+        lasting.clone().rfind(is_known).or(lasting.clone().next())
     }
 }
 

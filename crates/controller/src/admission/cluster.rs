@@ -1,12 +1,12 @@
 //! The little that a review needs to know of the cluster, kept by watches.
 
-use std::fmt::Debug;
+use std::collections::BTreeSet;
 use std::future::ready;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use aliquot_api::{GpuCatalog, Guarded, Listing};
-use aliquot_dialect::LimitRanges;
+use aliquot_dialect::{Dialects, LimitRanges};
 use futures::future::{BoxFuture, join_all, select_all};
 use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::LimitRange;
@@ -14,18 +14,22 @@ use k8s_openapi::api::resource::v1::DeviceClass;
 use kube::runtime::reflector::{self, ObjectRef, Store};
 use kube::runtime::watcher::Event;
 use kube::runtime::{WatchStreamExt, watcher};
-use kube::{Api, Client, Resource, ResourceExt};
-use serde::de::DeserializeOwned;
+use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 use tracing::warn;
 
 use super::device_plugins::DevicePlugins;
+use crate::io::watch::Kind;
 use crate::model::{Class, ExtendedName, ExtendedNames};
+use crate::request::Classes;
 
 /// How long after its review a class may still be on its way to the watch.
 const CLASS_EXPECTED_FOR: Duration = Duration::from_secs(1);
 
+type Watches = Vec<BoxFuture<'static, ()>>;
+
 pub struct Cluster {
+    pub dialects: Arc<Dialects>,
     classes: Store<DeviceClass>,
     ranges: Store<LimitRange>,
     catalogs: Store<GpuCatalog>,
@@ -35,11 +39,15 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// It is up to date while the future runs.
-    pub fn watch(client: &Client) -> (Self, impl Future<Output = ()> + use<>) {
+    /// The cluster stays up to date for as long as the returned future runs.
+    pub fn watch(
+        client: &Client,
+        dialects: Arc<Dialects>,
+    ) -> (Self, impl Future<Output = ()> + use<>) {
         let (device_plugins, nodes) = DevicePlugins::watch(client);
         let mut watches = vec![nodes.boxed()];
         let cluster = Self {
+            dialects,
             device_plugins,
             class_reviewed: Mutex::default(),
             classes: mirror(client, &mut watches),
@@ -64,6 +72,16 @@ impl Cluster {
     pub fn class(&self, name: &str) -> Option<Class> {
         let class = self.classes.get(&ObjectRef::new(name))?;
         Some(DeviceClass::clone(&class).into())
+    }
+
+    /// Those of the named classes that exist.
+    pub fn classes<'a>(&self, names: impl IntoIterator<Item = &'a String>) -> Classes {
+        let mut classes = Classes::default();
+        for name in BTreeSet::from_iter(names) {
+            let found = self.class(name).map(|class| (name.clone(), class));
+            classes.by_name.extend(found);
+        }
+        classes
     }
 
     /// Whether any class sets a maximum for each pod.
@@ -94,26 +112,17 @@ impl Cluster {
 
     pub fn limit_ranges(&self, namespace: &str) -> LimitRanges {
         let all = self.ranges.state().into_iter();
-        let own = all.filter(|range| is_in(&**range, namespace));
+        let own = all.filter(|range| range.metadata.namespace.as_deref() == Some(namespace));
         LimitRanges(own.map(|range| json!(*range)).collect())
     }
 
     /// Whether MPS would hide a pod's own `/dev/shm` on some node.
     pub fn mps_hides_shm(&self) -> bool {
-        self.catalogs
-            .find(|catalog| catalog.spec.mps_hides_shm)
-            .is_some()
+        self.catalogs.find(|it| it.spec.mps_hides_shm).is_some()
     }
 }
 
-fn is_in(object: &impl Resource, namespace: &str) -> bool {
-    object.meta().namespace.as_deref() == Some(namespace)
-}
-
-pub fn mirror<K>(client: &Client, watches: &mut Vec<BoxFuture<'static, ()>>) -> Store<K>
-where
-    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
-{
+pub fn mirror<K: Kind + 'static>(client: &Client, watches: &mut Watches) -> Store<K> {
     let (store, writer) = reflector::store();
     let events = watcher(Api::all(client.clone()), watcher::Config::default())
         .default_backoff()

@@ -7,20 +7,16 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::future::pending;
-use std::pin::pin;
 
-use aliquot_api::{ENABLED_LABEL, Guarded};
+use aliquot_api::ENABLED_LABEL;
 use aliquot_dialect::is_other_systems;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{self as core, PodSpec};
-use kube::runtime::WatchStreamExt;
-use kube::runtime::watcher::{self, Event, watcher};
-use kube::{Api, Client, ResourceExt};
+use kube::Client;
 use tokio::sync::watch;
-use tracing::warn;
 
-use crate::model::Node;
-use crate::model::{Labels, Rules};
+use crate::io::watch::deltas_of;
+use crate::model::{Delta, Key, Labels, Node, Rules};
 
 pub struct DevicePlugins {
     wanted: watch::Sender<BTreeSet<String>>,
@@ -31,11 +27,11 @@ pub struct DevicePlugins {
 #[derive(Default)]
 struct Known {
     resources: BTreeSet<String>,
-    nodes: HashMap<String, Node>,
+    nodes: HashMap<Key, Node>,
 }
 
 impl DevicePlugins {
-    /// It can answer while the future runs.
+    /// The answers stay up to date for as long as the returned future runs.
     pub fn watch(client: &Client) -> (Self, impl Future<Output = ()> + use<>) {
         let (wanted, mut changes) = watch::channel(BTreeSet::new());
         let (sender, known) = watch::channel(Known::default());
@@ -71,14 +67,19 @@ impl DevicePlugins {
 }
 
 impl Known {
-    fn put(&mut self, node: Guarded<core::Node>) {
-        self.nodes.remove(&node.name_any());
+    /// Takes in a change from the watch that was started for `wanted`.
+    fn observe(&mut self, delta: Delta<Node>, wanted: &BTreeSet<String>) {
         let matters = |node: &Node| {
-            let mut names = self.resources.iter();
+            let mut names = wanted.iter();
             names.any(|name| node.offers(name) || (is_other_systems(name) && node.is_served()))
         };
-        if let Some(node) = node.0.ok().map(Node::from).filter(matters) {
-            self.nodes.insert(node.name.clone(), node);
+        let objects = delta.objects(|| self.nodes.keys().cloned());
+        let is_list = objects.each(|key, node| {
+            self.nodes.remove(&key);
+            self.nodes.extend(node.filter(matters).map(|it| (key, it)));
+        });
+        if is_list {
+            self.resources.clone_from(wanted);
         }
     }
 
@@ -101,23 +102,9 @@ async fn follow(client: &Client, resources: BTreeSet<String>, known: &watch::Sen
     if resources.is_empty() {
         return pending().await;
     }
-    let events = watcher(Api::all(client.clone()), watcher::Config::default());
-    let mut events = pin!(events.default_backoff());
-    let mut listing = Known::default();
-    while let Some(event) = events.next().await {
-        match event {
-            Ok(Event::Init) => {
-                listing.nodes.clear();
-                listing.resources.clone_from(&resources);
-            }
-            Ok(Event::InitApply(node)) => listing.put(node),
-            Ok(Event::InitDone) => drop(known.send_replace(std::mem::take(&mut listing))),
-            Ok(Event::Apply(node)) => known.send_modify(|known| known.put(node)),
-            Ok(Event::Delete(node)) => {
-                known.send_modify(|known| drop(known.nodes.remove(&node.name_any())));
-            }
-            Err(error) => warn!(kind = "Node", %error, "watch failed"),
-        }
+    let mut deltas = deltas_of::<core::Node, Node>(client);
+    while let Some(delta) = deltas.next().await {
+        known.send_modify(|known| known.observe(delta, &resources));
     }
 }
 
@@ -131,15 +118,14 @@ mod tests {
 
     #[test]
     fn a_device_plugin_keeps_the_pods_that_may_go_to_its_nodes() {
-        let mut known = Known {
-            resources: [GPU.into(), "example.com/gpu".into()].into(),
-            ..Known::default()
-        };
+        let mut known = Known::default();
+        let wanted = [GPU.into(), "example.com/gpu".into()].into();
         let put = |known: &mut Known, name: &str, gpus: &str| {
             let labels = json!({"pool": name, ENABLED_LABEL: (name == "new").to_string()});
             let metadata = json!({"name": name, "labels": labels});
             let node = json!({"metadata": metadata, "status": {"allocatable": {GPU: gpus}}});
-            known.put(Guarded(Ok(from_value(node).unwrap())));
+            let node = Node::from(from_value::<core::Node>(node).unwrap());
+            known.observe(Delta::Put(Key::new("", name), node.into()), &wanted);
         };
         put(&mut known, "old", "8");
         put(&mut known, "new", "0");
@@ -150,11 +136,8 @@ mod tests {
         assert!(can_serve(&known, GPU, json!({})));
         assert!(can_serve(&known, GPU, json!({"nodeName": "old"})));
         assert!(!can_serve(&known, GPU, json!({"nodeName": "new"})));
-        assert!(!can_serve(
-            &known,
-            GPU,
-            json!({"nodeSelector": {"pool": "new"}})
-        ));
+        let selecting = json!({"nodeSelector": {"pool": "new"}});
+        assert!(!can_serve(&known, GPU, selecting));
         assert!(!can_serve(&known, "example.com/gpu", json!({})));
 
         put(&mut known, "old", "0");

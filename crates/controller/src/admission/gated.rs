@@ -5,25 +5,26 @@
 //! attribute, is invalid, so the API server refuses those itself.
 //! A request that has lost its `tolerations` only stays off more GPUs.
 
-use aliquot_dialect::{Dialects, SHORT_FORM};
+use aliquot_dialect::SHORT_FORM;
 use anyhow::ensure;
 use k8s_openapi::api::resource::v1::{DeviceClaim, DeviceClass};
 use kube::ResourceExt;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::claims::{classes, devices};
 use super::cluster::Cluster;
-use super::review::{Admitted, Subject};
+use super::review::{Admitted, Subject, Verdict};
 use crate::model::{Class, EXTENDED_NAME, is_extended_resource};
+use crate::request::class_names;
 
 /// Tells the validating review that a request had `adminAccess`.
 const ADMIN_ACCESS: &str = "aliquot.dev/admin-access";
 
 /// Writes what `capacity.requests` says into fields that no API server drops.
-pub fn keep_capacity(cluster: &Cluster, subject: &Subject) -> anyhow::Result<Admitted> {
-    let (path, before) = devices(subject)?;
-    let after = classes(cluster, &before).spell_out_capacity(&before)?;
+pub fn keep_capacity(cluster: &Cluster, subject: &Subject) -> Verdict {
+    let (path, before) = subject.devices()?;
+    let classes = cluster.classes(class_names(&before));
+    let after = classes.spell_out_capacity(&before)?;
     // Both sides lack the fields that our types do not know, so the patch leaves those alone.
     let [before, after] = [before, after].map(|devices| {
         let keys = path.rsplit('.');
@@ -33,18 +34,14 @@ pub fn keep_capacity(cluster: &Cluster, subject: &Subject) -> anyhow::Result<Adm
 }
 
 /// Refuses the other such fields that Aliquot cannot serve, and notes `adminAccess`.
-pub fn review_claim(cluster: &Cluster, subject: &Subject) -> anyhow::Result<Admitted> {
-    let (_, devices) = devices(subject)?;
-    let classes = classes(cluster, &devices);
+pub fn review_claim(cluster: &Cluster, subject: &Subject) -> Verdict {
+    let (_, devices) = subject.devices()?;
+    let classes = cluster.classes(class_names(&devices));
     classes.check_gated_fields(&devices)?;
     let mut noted = subject.object.clone();
-    let metadata = &mut noted["metadata"];
     if classes.asks_for_admin_access(&devices) {
-        metadata["annotations"][ADMIN_ACCESS] = "true".into();
-    } else if let Some(all) = metadata
-        .get_mut("annotations")
-        .and_then(|it| it.as_object_mut())
-    {
+        noted["metadata"]["annotations"][ADMIN_ACCESS] = "true".into();
+    } else if let Some(Value::Object(all)) = noted["metadata"].get_mut("annotations") {
         // A manifest that was copied from such a claim still has the note.
         all.remove(ADMIN_ACCESS);
     }
@@ -63,11 +60,7 @@ pub fn check_admin_access(subject: &Subject, devices: &DeviceClaim) -> anyhow::R
 }
 
 /// Repeats a class's `extendedResourceName` in an annotation, and takes that away with the field.
-pub fn keep_extended_name(
-    cluster: &Cluster,
-    dialects: &Dialects,
-    subject: &Subject,
-) -> anyhow::Result<Admitted> {
+pub fn keep_extended_name(cluster: &Cluster, subject: &Subject) -> Verdict {
     let class = DeviceClass::deserialize(&subject.object)?;
     let name = class.name_any();
     if !Class::from(class).is_ours() {
@@ -80,7 +73,7 @@ pub fn keep_extended_name(
         let note = json!({"metadata": {"annotations": {EXTENDED_NAME: field}}});
         json_patch::merge(&mut noted, &note);
     }
-    let mut admitted = Admitted::changed(&subject.object, &noted);
+    let admitted = Admitted::changed(&subject.object, &noted);
     let Some(resource) = noted["metadata"]["annotations"][EXTENDED_NAME].as_str() else {
         return Ok(admitted);
     };
@@ -90,14 +83,13 @@ pub fn keep_extended_name(
          example.com/gpu"
     );
     ensure!(
-        !(dialects.get(SHORT_FORM)).is_some_and(|short| short.has_name(resource)),
+        !(cluster.dialects.get(SHORT_FORM)).is_some_and(|short| short.has_name(resource)),
         "extendedResourceName: {resource} is one of the short form's own names; choose another"
     );
     cluster.expect_class();
     let names = cluster.extended_names();
     let other = names.class_for(resource).filter(|other| *other != name);
-    admitted.warnings.extend(other.map(|other| {
+    Ok(admitted.warning(other.map(|other| {
         format!("DeviceClass {other} has the name {resource} too; pods get the newer of the two")
-    }));
-    Ok(admitted)
+    })))
 }

@@ -25,8 +25,7 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
-use super::NAME;
-use super::certificates::Certificates;
+use super::certificates::{Certificates, NAME};
 use super::other_classes::OtherClasses;
 
 const KEY: &str = "certificates.json";
@@ -63,13 +62,11 @@ impl Identity {
     /// Tries until there is a certificate that the API server has been told to trust.
     pub async fn establish(&self) -> RustlsConfig {
         loop {
-            match self.pass().await {
+            let error = match self.pass().await {
                 Ok(tls) => return tls,
-                Err(error) => warn!(
-                    error = format!("{error:#}"),
-                    "cannot set up the certificate"
-                ),
-            }
+                Err(error) => format!("{error:#}"),
+            };
+            warn!(error, "cannot set up the certificate");
             tokio::time::sleep(RETRY_DELAY).await;
         }
     }
@@ -95,9 +92,8 @@ impl Identity {
         let bundle = json!(ByteString(certificates.bundle().into()));
         let others = (OtherClasses::read(&self.classes).await).context("DeviceClasses")?;
         for (api, name) in &self.configurations {
-            complete(api, name, &bundle, &others)
-                .await
-                .context("webhook configuration")?;
+            let completed = complete(api, name, &bundle, &others).await;
+            completed.context("webhook configuration")?;
         }
         let served = certificates.served(now).context("none is valid")?;
         let (certificate, key) = (served.certificate.clone(), served.key.clone());
@@ -139,11 +135,8 @@ async fn complete(
     let Some(configuration) = api.get_opt(name).await? else {
         return Ok(());
     };
-    let webhooks = configuration.data["webhooks"]
-        .as_array()
-        .into_iter()
-        .flatten();
-    let updated = Vec::from_iter(webhooks.filter_map(|webhook| {
+    let webhooks = configuration.data["webhooks"].as_array();
+    let updated = Vec::from_iter(webhooks.into_iter().flatten().filter_map(|webhook| {
         let mut update = json!({"name": webhook["name"], "clientConfig": {"caBundle": bundle}});
         match others.missing_from(webhook) {
             Some(condition) => update["matchConditions"] = json!([condition]),

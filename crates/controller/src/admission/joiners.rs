@@ -13,15 +13,15 @@ use aliquot_api::{Charge, Guarded, Measure};
 use anyhow::ensure;
 use futures::{StreamExt, stream};
 use k8s_openapi::api::resource::v1::ResourceClaim;
-use kube::core::DynamicObject;
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client};
+use serde_json::Value;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
 use super::cluster::Cluster;
-use super::review::Admitted;
+use super::review::{Admitted, Subject, Verdict};
 use crate::model::Claim;
-use crate::request::{self, Classes};
+use crate::request;
 
 /// Kubernetes sets no limit, but a pod's claims must all be met by one node. A pod with more is
 /// refused, since it could hide a claim among those that were not read.
@@ -48,12 +48,12 @@ impl Reader {
 
     /// What the claims that the pod names hold. One that is missing, or is not read in time, counts
     /// as nothing.
-    pub async fn charge(&self, pod: Option<&DynamicObject>) -> anyhow::Result<Charge> {
-        let namespace = pod.and_then(ResourceExt::namespace);
-        let Some((pod, namespace)) = pod.zip(namespace.filter(|name| is_name(name))) else {
+    async fn charge(&self, pod: &Value) -> anyhow::Result<Charge> {
+        let namespace = pod["metadata"]["namespace"].as_str();
+        let Some(namespace) = namespace.filter(|name| is_name(name)) else {
             return Ok(Charge::default());
         };
-        let entries = pod.data["spec"]["resourceClaims"].as_array();
+        let entries = pod["spec"]["resourceClaims"].as_array();
         let names =
             (entries.into_iter().flatten()).filter_map(|it| it["resourceClaimName"].as_str());
         let names = BTreeSet::from_iter(names.filter(|name| is_name(name)));
@@ -63,12 +63,9 @@ impl Reader {
              their classes' maximums",
             names.len()
         );
-        let reads = Vec::from_iter(names.into_iter().map(|name| self.read(&namespace, name)));
-        let claims: Vec<_> = stream::iter(reads)
-            .buffer_unordered(MAX_READS_AT_ONCE / 2)
-            .take_until(sleep(DEADLINE))
-            .collect()
-            .await;
+        let reads = Vec::from_iter(names.into_iter().map(|name| self.read(namespace, name)));
+        let reads = stream::iter(reads).buffer_unordered(MAX_READS_AT_ONCE / 2);
+        let claims: Vec<_> = reads.take_until(sleep(DEADLINE)).collect().await;
         Ok(request::allocated(claims.iter().flatten()))
     }
 
@@ -87,16 +84,15 @@ fn is_name(text: &str) -> bool {
         && text.chars().all(|c| is_plain(c) || c == '-' || c == '.')
 }
 
-pub fn check(cluster: &Cluster, allocated: &Charge) -> anyhow::Result<Admitted> {
-    let mut classes = Classes::default();
-    for (measure, _) in allocated.iter() {
-        if let Measure::Class(name) = measure {
-            classes
-                .by_name
-                .extend(cluster.class(&name).map(|class| (name, class)));
-        }
+pub async fn check(reader: Reader, cluster: Arc<Cluster>, pod: Subject) -> Verdict {
+    if cluster.has_maximums() {
+        let allocated = reader.charge(&pod.object).await?;
+        let names = Vec::from_iter(allocated.iter().filter_map(|(measure, _)| match measure {
+            Measure::Class(name) => Some(name),
+            _ => None,
+        }));
+        cluster.classes(&names).check_maximums(&allocated)?;
     }
-    classes.check_maximums(allocated)?;
     Ok(Admitted::default())
 }
 
@@ -109,11 +105,11 @@ mod tests {
     use axum::http::{Request, StatusCode, Uri};
     use axum::{Json, Router};
     use futures::future::join_all;
-    use serde_json::{Value, json};
+    use serde_json::json;
     use tokio::time::{Instant, timeout};
 
     use super::*;
-    use crate::admission::review::routes;
+    use crate::admission::routes::routes;
 
     /// A reader whose API server has no claims, and how many requests that has had.
     fn reader(hangs: bool) -> (Reader, impl Fn() -> usize) {
@@ -129,28 +125,24 @@ mod tests {
             }
         };
         let client = Client::new(Router::new().fallback(answer), "");
-        (Reader::new(client), move || {
-            requests.load(Ordering::Relaxed)
-        })
+        let count = move || requests.load(Ordering::Relaxed);
+        (Reader::new(client), count)
     }
 
-    fn naming(prefix: &str, count: usize) -> DynamicObject {
+    fn naming(prefix: &str, count: usize) -> Value {
         let claims = (0..count).map(|at| json!({"resourceClaimName": format!("{prefix}{at}")}));
         let spec = json!({"resourceClaims": Vec::from_iter(claims)});
-        serde_json::from_value(json!({"metadata": {"namespace": "web"}, "spec": spec})).unwrap()
+        json!({"metadata": {"namespace": "web"}, "spec": spec})
     }
 
     #[tokio::test(start_paused = true)]
     async fn only_claims_that_a_pod_could_have_are_read() {
         let (reader, requests) = reader(false);
-        let refusal = reader
-            .charge(Some(&naming("a", MAX_CLAIMS + 1)))
-            .await
-            .err();
+        let refusal = reader.charge(&naming("a", MAX_CLAIMS + 1)).await.err();
         assert!(refusal.unwrap().to_string().contains("at most 256"));
-        reader.charge(Some(&naming("a/../", 2))).await.unwrap();
+        reader.charge(&naming("a/../", 2)).await.unwrap();
         assert_eq!(requests(), 0);
-        reader.charge(Some(&naming("a", MAX_CLAIMS))).await.unwrap();
+        reader.charge(&naming("a", MAX_CLAIMS)).await.unwrap();
         assert_eq!(requests(), MAX_CLAIMS);
     }
 
@@ -165,10 +157,10 @@ mod tests {
             Json(json!({"metadata": {"resourceVersion": "1"}, "items": items}))
         };
         let client = Client::new(Router::new().fallback(answer), "");
-        let (cluster, watches) = Cluster::watch(&client);
+        let (cluster, watches) = Cluster::watch(&client, Dialects::built_in().into());
         tokio::spawn(watches);
         cluster.listed().await.unwrap();
-        let webhook = Client::new(routes(client, cluster, Dialects::built_in().into()), "");
+        let webhook = Client::new(routes(client, cluster), "");
         let review = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": {
             "uid": "1", "name": "a", "operation": "CREATE", "userInfo": {},
             "kind": {"group": "", "version": "v1", "kind": "Pod"},
@@ -190,7 +182,7 @@ mod tests {
     async fn reviews_share_a_few_reads_and_end_in_time() {
         let (reader, requests) = reader(true);
         let (pod, start) = (naming("a", 100), Instant::now());
-        let reviews = join_all((0..10).map(|_| reader.charge(Some(&pod))));
+        let reviews = join_all((0..10).map(|_| reader.charge(&pod)));
         let midway = async {
             sleep(DEADLINE / 2).await;
             requests()

@@ -1,9 +1,8 @@
 //! The admission webhook, which every replica serves, and the claims of the pods that it admits.
 //!
-//! A review creates nothing, and but for [`joiners`] reads only what watches keep. The leader makes
-//! an admitted pod's claim once the pod exists, so that the pod can own it.
+//! A review creates nothing, and all but those of [`joiners`] read only what watches keep. The leader
+//! makes an admitted pod's claim once the pod exists, so that the pod can own it.
 
-mod budgets;
 mod certificates;
 mod claims;
 mod cluster;
@@ -12,10 +11,12 @@ mod extended;
 mod gated;
 mod identity;
 mod joiners;
+mod limits;
 mod other_classes;
 mod owed;
 mod pods;
 mod review;
+mod routes;
 
 use std::sync::Arc;
 
@@ -31,25 +32,6 @@ use self::identity::Identity;
 pub use self::owed::make_claims;
 use crate::telemetry::Telemetry;
 
-/// Of the webhook's Service, its Secret and its main configurations.
-const NAME: &str = "aliquot-webhook";
-
-#[derive(Debug, clap::Args)]
-#[group(id = "admission")]
-pub struct Args {
-    /// The port of the admission webhook. Without one, no webhook is served.
-    #[arg(long)]
-    pub webhook_port: Option<u16>,
-
-    /// Changes to the built-in dialects, as a JSON merge patch.
-    #[arg(long, default_value = "{}", value_parser = dialects)]
-    pub dialects: Arc<Dialects>,
-}
-
-fn dialects(json: &str) -> anyhow::Result<Arc<Dialects>> {
-    Ok(Arc::new(Dialects::new(&serde_json::from_str(json)?)?))
-}
-
 /// Runs until it fails. It is ready once it has read the cluster and the API server trusts it.
 pub async fn serve(
     client: Client,
@@ -58,7 +40,7 @@ pub async fn serve(
     dialects: Arc<Dialects>,
     telemetry: Arc<Telemetry>,
 ) -> anyhow::Result<()> {
-    let (cluster, watches) = Cluster::watch(&client);
+    let (cluster, watches) = Cluster::watch(&client, dialects);
     let serve = async {
         let identity = Identity::new(client.clone(), namespace);
         let tls = identity.establish().await;
@@ -68,7 +50,7 @@ pub async fn serve(
         // Nagle's algorithm would hold an answer back for 40 ms.
         let acceptor = RustlsAcceptor::new(tls.clone()).acceptor(NoDelayAcceptor);
         let server = axum_server::from_tcp(listener.into_std()?)?.acceptor(acceptor);
-        let routes = review::routes(client, cluster, dialects).into_make_service();
+        let routes = routes::routes(client, cluster).into_make_service();
         info!(port, "serving the webhook");
         telemetry.set_awaiting_webhook(false);
         tokio::select! {

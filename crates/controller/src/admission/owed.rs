@@ -17,7 +17,7 @@ use k8s_openapi::api::resource::v1::{DeviceClass, ResourceClaim};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::PostParams;
 use kube::runtime::controller::{self, Action, Controller};
-use kube::runtime::events::{Event, EventType, Recorder};
+use kube::runtime::events::Recorder;
 use kube::runtime::reflector::{ObjectRef, Store};
 use kube::runtime::watcher;
 use kube::{Api, Client, Resource, ResourceExt};
@@ -25,8 +25,8 @@ use serde_json::json;
 use tracing::{info, warn};
 
 use super::cluster::mirror;
-use crate::io::{note, recorder};
-use crate::model::{Class, GENERATED, ORIGIN, Origin};
+use crate::io::{record, recorder};
+use crate::model::{Class, Event, GENERATED, Key, ORIGIN, Origin, PodRef};
 
 /// Enough to keep up with the workload controllers, whose pods these are.
 const MAX_IN_FLIGHT: u16 = 16;
@@ -104,20 +104,11 @@ async fn reconcile(pod: Arc<Guarded<Pod>>, maker: Arc<Maker>) -> Result<Action, 
     let Err(error) = maker.make(pod).await else {
         return Ok(Action::requeue(RECHECK));
     };
-    // The reason that Kubernetes gives when it cannot make a claim from a template.
-    let event = Event {
-        type_: EventType::Warning,
-        reason: "FailedResourceClaimCreation".into(),
-        note: Some(note(&error.to_string())),
-        action: "CreateClaim".into(),
-        secondary: None,
-    };
-    // Events are merged into a series only while they refer to the same thing.
-    let mut regarding = pod.object_ref(&());
-    regarding.resource_version = None;
-    if let Err(error) = maker.recorder.publish(&event, &regarding).await {
-        warn!(pod = pod.name_any(), %error, "cannot record event");
-    }
+    let pod = PodRef::new(&Key::of(&pod.metadata), &pod.uid().unwrap_or_default());
+    // Kubernetes gives this reason when it cannot make a claim from a template.
+    let reason = "FailedResourceClaimCreation";
+    let event = Event::warning(pod, reason, error.to_string());
+    record(&maker.recorder, "CreateClaim", event).await;
     Err(error)
 }
 
@@ -159,12 +150,8 @@ impl Maker {
         let claim = serde_json::from_value(json!({"metadata": metadata, "spec": owed.spec}));
         let claim = claim.expect("a translation is a claim");
         claims.create(&PostParams::default(), &claim).await?;
-        info!(
-            namespace,
-            pod = pod.name_any(),
-            claim = owed.name,
-            "made claim"
-        );
+        let (pod, claim) = (pod.name_any(), owed.name);
+        info!(namespace, pod, claim, "made claim");
         Ok(())
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! As in kube-scheduler, a pod can be assumed on a node before it is bound there.
 
+mod groups;
 mod other_systems;
 mod pod;
 mod pods_by_node;
@@ -12,6 +13,7 @@ mod volumes;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
+pub use self::groups::edit_group;
 use self::other_systems::OtherSystems;
 pub use self::other_systems::Sign;
 pub use self::pod::{BoundBy, CachedPod, QueueOrder};
@@ -78,6 +80,11 @@ impl Cache {
         self.claim(claim)?.allocation()
     }
 
+    /// The allocations of the pod's claims.
+    pub fn allocations_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Allocation> {
+        pod.claim_keys().filter_map(|key| self.allocation(key))
+    }
+
     /// Those of the pod's claims that exist.
     pub fn claims_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = (&'a Key, &'a Claim)> {
         (pod.claim_keys()).filter_map(|key| Some((key, self.claim(key)?)))
@@ -129,7 +136,7 @@ impl Cache {
 
     /// Whether the scheduler waits for one of the pod's volumes to be made where its GPUs are.
     pub fn is_provisioning(&self, pod: &Pod) -> bool {
-        let mut allocations = pod.claim_keys().filter_map(|key| self.allocation(key));
+        let mut allocations = self.allocations_of(pod);
         self.with_volumes.contains(&pod.key)
             && allocations.any(|it| self.volumes.is_provisioning(pod, &it.node))
     }

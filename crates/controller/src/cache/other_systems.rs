@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use aliquot_api::{ClosedFor, Closure, DEVICE_PLUGIN_LABEL, ENABLED_LABEL, SKIP_PLUGIN_VALIDATION};
 
+use super::groups::edit_group;
 use crate::model::{Key, Node, OtherGpus};
 use crate::work::Work;
 
@@ -21,7 +22,7 @@ pub enum Sign {
     Pod(Key),
 }
 
-/// It covers all nodes, since any may be handed to Aliquot at any time.
+/// This covers all nodes, since any may be handed to Aliquot at any time.
 #[derive(Default)]
 pub struct OtherSystems {
     nodes: HashMap<Sign, String>,
@@ -29,21 +30,16 @@ pub struct OtherSystems {
 }
 
 impl OtherSystems {
-    pub fn slices(&self) -> Vec<Key> {
-        let slices = self.nodes.keys().filter_map(|sign| match sign {
+    pub fn slices(&self) -> impl Iterator<Item = Key> {
+        self.nodes.keys().filter_map(|sign| match sign {
             Sign::Slice(key) => Some(key.clone()),
             _ => None,
-        });
-        slices.collect()
+        })
     }
 
     pub fn put(&mut self, sign: Sign, gpus: Option<Box<OtherGpus>>, work: &mut Work) {
         if let Some(node) = self.nodes.remove(&sign) {
-            let others = self.on.entry(node.clone()).or_default();
-            others.remove(&sign);
-            if others.is_empty() {
-                self.on.remove(&node);
-            }
+            edit_group(&mut self.on, node.clone(), |signs| signs.remove(&sign));
             work.reconcile(&node);
         }
         if let Some(OtherGpus { node, names }) = gpus.map(|gpus| *gpus) {
@@ -68,7 +64,7 @@ impl OtherSystems {
         };
         if let Some((name, _)) = node.device_plugin_gpus.iter().find(|(_, has_any)| *has_any) {
             let cause = format!("a device plugin offers its GPUs as {name}");
-            if !has_label(node, DEVICE_PLUGIN_LABEL, "true") {
+            if !node.has_label(DEVICE_PLUGIN_LABEL, "true") {
                 return Some(advertised(cause, "plugin"));
             }
             let fix = format!(
@@ -77,18 +73,15 @@ impl OtherSystems {
             );
             return Some(closure(ClosedFor::GpusAdvertised, cause, &fix));
         }
-        if node.labels.contains_key(MIG_STATE) && !has_label(node, MIG_MANAGER, "false") {
+        if node.labels.contains_key(MIG_STATE) && !node.has_label(MIG_MANAGER, "false") {
             let cause = "NVIDIA's mig-manager manages its GPUs";
             let fix = format!("stop mig-manager there, and label the node {MIG_MANAGER}=false");
             return Some(closure(ClosedFor::MigManager, cause.into(), &fix));
         }
         let held = |holder: String, name: &str| {
             let cause = format!("{holder} holds its GPUs through {name}");
-            closure(
-                ClosedFor::GpusHeld,
-                cause,
-                "delete that, or wait for it to end",
-            )
+            let fix = "delete that, or wait for it to end";
+            closure(ClosedFor::GpusHeld, cause, fix)
         };
         // A kubelet admits a pod that asks for a resource which the node has never had, and gives
         // it nothing. Any tenant could close a node that way.
@@ -104,8 +97,4 @@ impl OtherSystems {
             Sign::Pod(key) => Some(held(format!("pod {key}"), names.iter().find(was_offered)?)),
         })
     }
-}
-
-fn has_label(node: &Node, key: &str, value: &str) -> bool {
-    node.labels.get(key).is_some_and(|found| found == value)
 }

@@ -5,17 +5,19 @@ use std::sync::Arc;
 
 use aliquot_allocator::Resources;
 
+use super::groups::edit_group;
 use crate::model::{Key, PodInfo, PodOnNode};
 
 /// For each group of equal pods, how many of them each node has.
-type Groups = HashMap<Arc<PodInfo>, HashMap<String, usize>>;
+type Groups = HashMap<Arc<PodInfo>, CountByNode>;
+type CountByNode = HashMap<String, u64>;
 
 #[derive(Debug, Default)]
 pub struct PodsByNode {
     nodes: HashMap<Key, String>,
     by_node: HashMap<String, BTreeMap<Key, PodOnNode>>,
     /// How many pods that could be preempted have each priority.
-    priorities: BTreeMap<i32, usize>,
+    priorities: BTreeMap<i32, u64>,
     /// These are kept apart from the others, because every placement has to look at them.
     with_anti_affinity: Groups,
     others: Groups,
@@ -50,14 +52,7 @@ impl PodsByNode {
 
     /// The pod must not be on any node yet.
     pub fn add(&mut self, pod: Key, node: &str, on_node: PodOnNode) {
-        let info = &on_node.info;
-        if !info.is_immovable {
-            *self.priorities.entry(info.priority).or_default() += 1;
-        }
-        let group = self.groups_like(info).entry(info.clone()).or_default();
-        *group.entry(node.into()).or_default() += 1;
-        let used = &mut self.used.entry(node.into()).or_default()[usize::from(info.has_claims)];
-        *used = combine(*used, info.resources(), u64::wrapping_add);
+        self.count(&on_node.info, node, u64::wrapping_add);
         self.nodes.insert(pod.clone(), node.into());
         (self.by_node.entry(node.into()).or_default()).insert(pod, on_node);
     }
@@ -65,32 +60,25 @@ impl PodsByNode {
     /// Returns the node that the pod was on.
     pub fn remove(&mut self, pod: &Key) -> Option<String> {
         let node = self.nodes.remove(pod)?;
-        let neighbours = self.by_node.get_mut(&node)?;
-        let PodOnNode { info, .. } = neighbours.remove(pod)?;
-        if neighbours.is_empty() {
-            self.by_node.remove(&node);
-        }
+        let on_node = edit_group(&mut self.by_node, node.clone(), |pods| pods.remove(pod))?;
+        self.count(&on_node.info, &node, u64::wrapping_sub);
+        Some(node)
+    }
+
+    /// Adds one pod to every total, or takes one away. Sums wrap, so a removal undoes any overflow.
+    fn count(&mut self, info: &Arc<PodInfo>, node: &str, with: fn(u64, u64) -> u64) {
+        let step = |count: &mut u64| *count = with(*count, 1);
         if !info.is_immovable {
-            *self.priorities.get_mut(&info.priority)? -= 1;
+            step(self.priorities.entry(info.priority).or_default());
             self.priorities.retain(|_, count| *count > 0);
         }
-        let groups = self.groups_like(&info);
-        let group = groups.get_mut(&info)?;
-        let count = group.get_mut(&node)?;
-        *count -= 1;
-        if *count == 0 {
-            group.remove(&node);
-        }
-        if group.is_empty() {
-            groups.remove(&info);
-        }
-        let both = self.used.entry(node.clone()).or_default();
-        let used = &mut both[usize::from(info.has_claims)];
-        *used = combine(*used, info.resources(), u64::wrapping_sub);
-        if *both == <[Resources; 2]>::default() {
-            self.used.remove(&node);
-        }
-        Some(node)
+        edit_group(self.groups_like(info), info.clone(), |nodes| {
+            edit_group(nodes, node.into(), step)
+        });
+        edit_group(&mut self.used, node.into(), |both| {
+            let used = &mut both[usize::from(info.has_claims)];
+            *used = combine(*used, info.resources(), with);
+        });
     }
 
     pub fn pods(&self) -> impl Iterator<Item = &Key> {
@@ -104,21 +92,18 @@ impl PodsByNode {
         (vacated, vacated.saturating_sub(with_claims))
     }
 
-    pub fn all(&self) -> impl Iterator<Item = (&Arc<PodInfo>, &HashMap<String, usize>)> {
+    pub fn all(&self) -> impl Iterator<Item = (&Arc<PodInfo>, &CountByNode)> {
         self.with_anti_affinity.iter().chain(&self.others)
     }
 
-    pub fn with_anti_affinity(
-        &self,
-    ) -> impl Iterator<Item = (&Arc<PodInfo>, &HashMap<String, usize>)> {
+    pub fn with_anti_affinity(&self) -> impl Iterator<Item = (&Arc<PodInfo>, &CountByNode)> {
         self.with_anti_affinity.iter()
     }
 
     fn groups_like(&mut self, info: &PodInfo) -> &mut Groups {
-        if info.anti_affinity.is_empty() {
-            &mut self.others
-        } else {
-            &mut self.with_anti_affinity
+        match info.anti_affinity.is_empty() {
+            true => &mut self.others,
+            false => &mut self.with_anti_affinity,
         }
     }
 }

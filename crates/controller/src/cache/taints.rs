@@ -5,18 +5,20 @@ use std::collections::{BTreeMap, HashMap};
 use aliquot_allocator::CompiledRule;
 use aliquot_api::TaintRule;
 
-use crate::model::{Class, Key};
+use super::groups::edit_group;
+use crate::model::Key;
+use crate::request::Classes;
 
 #[derive(Default)]
 pub struct TaintRules {
     written: BTreeMap<Key, TaintRule>,
-    /// Those that can taint a GPU, by the one node that they reach, or by `None` if they reach all.
+    /// The rules that can taint a GPU, by the one node that they reach, or by `None` if they reach all.
     compiled: HashMap<Option<String>, BTreeMap<Key, CompiledRule>>,
 }
 
 impl TaintRules {
-    pub fn keys(&self) -> Vec<Key> {
-        self.written.keys().cloned().collect()
+    pub fn keys(&self) -> impl Iterator<Item = Key> {
+        self.written.keys().cloned()
     }
 
     pub fn reaching(&self, node: &str) -> impl Iterator<Item = &CompiledRule> {
@@ -29,18 +31,13 @@ impl TaintRules {
         &mut self,
         key: Key,
         rule: Option<TaintRule>,
-        classes: &HashMap<String, Class>,
+        classes: &Classes,
     ) -> Vec<CompiledRule> {
-        let selectors = |class: &str| match classes.get(class)? {
-            Class::Ours(terms) => Some(terms.as_ref().ok()?.selectors.clone()),
-            Class::Foreign => None,
-        };
+        let selectors = |class: &str| Some(classes.valid(class)?.selectors.clone());
         let new = (rule.as_ref()).and_then(|rule| CompiledRule::new(rule, selectors));
         let group = (self.written.remove(&key)).and_then(|old| old.device_selector);
-        let old = group.and_then(|old| self.compiled.get_mut(&old.pool)?.remove(&key));
-        if let Some(old) = old.as_ref().filter(|it| self.compiled[&it.node].is_empty()) {
-            self.compiled.remove(&old.node);
-        }
+        let old =
+            group.and_then(|it| edit_group(&mut self.compiled, it.pool, |all| all.remove(&key)));
         if let Some(new) = &new {
             let group = self.compiled.entry(new.node.clone()).or_default();
             group.insert(key.clone(), new.clone());

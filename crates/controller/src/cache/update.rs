@@ -5,15 +5,14 @@ use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Cache, CachedPod, Sign};
-use crate::model::{Claim, Key, Labels, NamedClass, Node, Pod, Volume, VolumeClaim, Write};
+use super::{Cache, CachedPod, Sign, edit_group};
+use crate::model::{Claim, Key, Labels, NamedClass, Node, Pod, PodPatch, Volume, VolumeClaim};
 use crate::work::Work;
 
 impl Cache {
     pub fn put_pod(&mut self, key: Key, mut pod: Option<Pod>, now: Instant, work: &mut Work) {
-        let other_gpus = pod.as_mut().and_then(|pod| pod.other_gpus.take());
-        self.other_systems
-            .put(Sign::Pod(key.clone()), other_gpus, work);
+        let gpus = pod.as_mut().and_then(|pod| pod.other_gpus.take());
+        self.other_systems.put(Sign::Pod(key.clone()), gpus, work);
         let old = self.remove_pod(&key, work);
         let Some(mut pod) = pod else {
             return self.leave_node(&key, work);
@@ -56,11 +55,8 @@ impl Cache {
         let old = self.pods.remove(key)?;
         self.with_volumes.remove(key);
         for claim in old.claim_keys() {
-            let consumers = self.consumers.entry(claim.clone()).or_default();
-            consumers.retain(|consumer| consumer != key);
-            if consumers.is_empty() {
-                self.consumers.remove(claim);
-            }
+            let leave = |pods: &mut Vec<Key>| pods.retain(|pod| pod != key);
+            edit_group(&mut self.consumers, claim.clone(), leave);
             // The claim may have been left allocated for this pod's sake alone.
             let unreserved = self.claim(claim).filter(|it| it.reserved_for.is_empty());
             if let Some(allocation) = unreserved.and_then(Claim::allocation) {
@@ -104,29 +100,20 @@ impl Cache {
             }
         }
         if !erased.is_empty() && self.claims_of(new).any(|(_, it)| self.classes.covers(it)) {
-            work.writes.push(Write::NameClaims(new.reference(), erased));
+            work.patch_pod(new.reference(), PodPatch::NameClaims(erased));
         }
     }
 
     pub fn put_claim(&mut self, key: Key, mut claim: Option<Claim>, work: &mut Work) {
-        let other_gpus = claim.as_mut().and_then(|claim| claim.other_gpus.take());
-        self.other_systems
-            .put(Sign::Claim(key.clone()), other_gpus, work);
+        let gpus = claim.as_mut().and_then(|claim| claim.other_gpus.take());
+        self.other_systems.put(Sign::Claim(key.clone()), gpus, work);
         work.requeue(self.consumers.get(&key).into_iter().flatten());
         let old = self.claims.remove(&key);
         let before = old.as_ref().and_then(Claim::allocation);
         let after = claim.as_ref().and_then(Claim::allocation);
-        let (lost, gained) = if before == after {
-            (None, None)
-        } else {
-            (before, after)
-        };
+        let [lost, gained] = [before, after].map(|it| it.filter(|_| before != after));
         if let Some(lost) = lost {
-            let claims = self.allocated.entry(lost.node.clone()).or_default();
-            claims.remove(&key);
-            if claims.is_empty() {
-                self.allocated.remove(&lost.node);
-            }
+            edit_group(&mut self.allocated, lost.node.clone(), |it| it.remove(&key));
         }
         if let Some(gained) = gained {
             let claims = self.allocated.entry(gained.node.clone()).or_default();

@@ -30,36 +30,33 @@ pub struct Engine {
     publisher: Publisher,
     autoscalers: Autoscalers,
     daemon_budget: DaemonBudget,
+    /// There has been a tick since the last decision.
+    has_ticked: bool,
 }
 
 impl Engine {
     pub fn new(namespace: &str, dialects: Arc<Dialects>, now: Instant, time: Timestamp) -> Self {
         let mut cluster = Cluster::new(namespace, dialects, now);
         cluster.cache.time_of_day = time.as_second();
-        let (listed, scheduler, publisher, autoscalers) = Default::default();
         Self {
-            listed,
+            listed: HashSet::new(),
             cluster,
-            scheduler,
-            publisher,
-            autoscalers,
+            scheduler: Scheduler::default(),
+            publisher: Publisher::default(),
+            autoscalers: Autoscalers::default(),
             daemon_budget: DaemonBudget::new(namespace),
+            has_ticked: false,
         }
     }
 
     /// Says that this controller serves the webhook.
     pub fn expect_webhook(&mut self) {
-        self.scheduler.missed.expect_webhook();
+        self.scheduler.missed.has_webhook = true;
     }
 
     /// The writes that bring the cluster closer to what it should be.
     pub fn decide(&mut self, now: Instant) -> Vec<Write> {
-        let Self {
-            cluster,
-            scheduler,
-            publisher,
-            ..
-        } = self;
+        let (cluster, scheduler) = (&mut self.cluster, &mut self.scheduler);
         cluster.now = now;
         if !cluster.cache.has_synced {
             return Vec::new();
@@ -70,15 +67,14 @@ impl Engine {
 
         cluster.work.writes.extend(self.daemon_budget.write(now));
         let (changed, must_recount) = cluster.quotas.take_changed();
-        for (node, _) in cluster.ledgers.iter().take_while(|_| must_recount) {
-            cluster
-                .ledgers
-                .count(node, &cluster.cache, &mut cluster.quotas);
+        let ledgers = &cluster.ledgers;
+        for (node, _) in ledgers.iter().take_while(|_| must_recount) {
+            ledgers.count(node, &cluster.cache, &mut cluster.quotas);
         }
         if !changed.is_empty() {
             scheduler.requeue_below(&changed, cluster);
         }
-        // Ledgers come first, so that a grant that one has lost is back before its GPU is offered.
+        // Ledgers come first, so that a lost grant is back before another pod can take its GPU.
         for node in cluster.work.ledgers.clone() {
             cluster.reconcile(&node);
             scheduler.observe_ledger(&node, cluster);
@@ -88,22 +84,23 @@ impl Engine {
         }
 
         scheduler.run(cluster);
+        let has_ticked = take(&mut self.has_ticked);
+        if has_ticked {
+            scheduler.retry_preemption(cluster);
+        }
 
         for node in take(&mut cluster.work.ledgers) {
             cluster.work.writes.extend(cluster.ledgers.flush(&node));
         }
-        publisher.publish(cluster, &mut scheduler.snapshot);
+        if has_ticked {
+            self.publisher.publish(cluster, &mut scheduler.snapshot);
+        }
         take(&mut cluster.work.writes)
     }
 
     /// Takes in how a write went.
     pub fn complete(&mut self, outcome: Outcome, now: Instant) {
-        let Self {
-            cluster,
-            scheduler,
-            publisher,
-            ..
-        } = self;
+        let (cluster, scheduler) = (&mut self.cluster, &mut self.scheduler);
         cluster.now = now;
         let (cache, ledgers, work) = (&cluster.cache, &mut cluster.ledgers, &mut cluster.work);
         match outcome {
@@ -118,10 +115,8 @@ impl Engine {
                 }
                 // The watch may have shown since that the claim is gone.
                 if let Ok(claim) = result
-                    && cluster
-                        .cache
-                        .claim(&key)
-                        .is_some_and(|it| it.uid == claim.uid)
+                    && let Some(cached) = cluster.cache.claim(&key)
+                    && cached.uid == claim.uid
                 {
                     self.put_claim(key, Some(*claim));
                 }
@@ -131,9 +126,13 @@ impl Engine {
                     scheduler.eviction_ended(&eviction, is_leaving, cluster);
                 }
             }
-            Outcome::Condition(pod, result) => scheduler.condition_written(&pod, result, cluster),
-            Outcome::Replacement(pod, read) => scheduler.replacement_read(&pod, read),
-            Outcome::Published(object, result) => publisher.written(&object, result.is_ok()),
+            Outcome::Condition(pod, result) => {
+                if let Some(pod) = cache.same_pod(&pod) {
+                    scheduler.conditions.written(pod, result, work);
+                }
+            }
+            Outcome::Replacement(pod, read) => scheduler.stuck.replacement_read(&pod, read),
+            Outcome::Published(object, result) => self.publisher.written(&object, result.is_ok()),
             Outcome::Leads(leads) => ledgers.fence.lease_read(leads),
             Outcome::NodeUpdate(node) => self.autoscalers.written(&node),
             Outcome::Done => {}
@@ -142,13 +141,8 @@ impl Engine {
 
     /// Acts on every deadline that has passed.
     pub fn tick(&mut self, now: Instant, time: Timestamp) {
-        let Self {
-            cluster,
-            scheduler,
-            publisher,
-            ..
-        } = self;
-        cluster.now = now;
+        let (cluster, scheduler) = (&mut self.cluster, &mut self.scheduler);
+        (cluster.now, self.has_ticked) = (now, true);
         let before = replace(&mut cluster.cache.time_of_day, time.as_second());
         if cluster.cache.has_synced && before != time.as_second() {
             for node in cluster.ledgers.pass_deadlines(before, &cluster.cache) {
@@ -158,22 +152,15 @@ impl Engine {
         if cluster.evictions.expire(now) {
             scheduler.observe_change();
         }
-        let Cluster {
-            cache,
-            ledgers,
-            nodes,
-            evictions,
-            work,
-            ..
-        } = cluster;
-        nodes.tick(now, work);
-        for pod in nodes.blocking_upgrades(cache, ledgers) {
-            evictions.evict(pod.reference(), EvictionCause::DriverUpgrade, now, work);
+        let (cache, ledgers, work) = (&cluster.cache, &cluster.ledgers, &mut cluster.work);
+        cluster.nodes.tick(now, work);
+        for pod in cluster.nodes.blocking_upgrades(cache, ledgers) {
+            let cause = EvictionCause::DriverUpgrade;
+            cluster.evictions.evict(pod.reference(), cause, now, work);
         }
         cluster.drains.tick(now, cache, work);
         self.autoscalers.tick(now, cache, ledgers, work);
         scheduler.tick(cluster);
-        publisher.tick();
     }
 
     pub fn stats(&mut self) -> Stats {

@@ -7,14 +7,13 @@ use std::time::Instant;
 use aliquot_api::{AliquotConfig, GpuAllowance, GpuCatalog, TaintRule, Tenant};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::ResourceExt;
+use serde_json::Value;
 use tracing::info;
 
 use super::Engine;
 use crate::cache::Sign;
 use crate::cluster::Cluster;
-use crate::model::{
-    Budget, Change, Claim, Delta, KINDS, Key, NamedClass, OtherGpus, Pod, Slice, Status,
-};
+use crate::model::{Change, Claim, Delta, KINDS, Key, NamedClass, OtherGpus, Pod, Slice, Status};
 
 impl Engine {
     pub fn observe(&mut self, change: Change, now: Instant) {
@@ -34,11 +33,8 @@ impl Engine {
                     _ => {}
                 }
                 let cache = &self.cluster.cache;
-                let others = cache
-                    .pods_by_node
-                    .pods()
-                    .chain(self.scheduler.missed.pods());
-                let known = || cache.pod_keys().chain(others).cloned();
+                let (placed, missed) = (cache.pods_by_node.pods(), self.scheduler.missed.pods());
+                let known = || cache.pod_keys().chain(placed).chain(missed).cloned();
                 delta.objects(known).each(|key, pod| self.put_pod(key, pod))
             }
             Change::Claim(delta) => (delta.objects(|| cache.claim_keys().cloned()))
@@ -49,17 +45,17 @@ impl Engine {
                 .each(|_, config| self.put_config(config)),
             Change::Namespace(delta) => (delta.objects(|| keys(&cache.namespaces)))
                 .each(|key, namespace| self.put_namespace(&key, namespace)),
-            Change::Budget(delta) => {
-                let delta = match delta {
-                    Delta::Unreadable(key, why) => Delta::Put(key, Budget::unreadable(why).into()),
-                    delta => delta,
-                };
-                delta.objects(|| publisher.budgets()).each(|key, budget| {
-                    let (limits, status) = budget.map(|it| (it.limits, it.status)).unzip();
-                    cluster.quotas.put_budget(&key, limits);
-                    publisher.observe(Status::Budget(key), status);
-                })
+            // A budget that cannot be decoded must not pass for no budget.
+            Change::Budget(Delta::Unreadable(key, why)) => {
+                cluster.quotas.put_budget(&key, Some(Err(why)));
+                publisher.observe(Status::Budget(key), Some(Value::Null));
+                false
             }
+            Change::Budget(delta) => delta.objects(|| publisher.budgets()).each(|key, budget| {
+                let (limits, status) = budget.map(|it| (it.limits, it.status)).unzip();
+                cluster.quotas.put_budget(&key, limits);
+                publisher.observe(Status::Budget(key), status);
+            }),
             Change::Node(delta) => (delta.objects(|| keys(&cache.nodes))).each(|key, mut node| {
                 let annotations = node.as_mut().map(|node| take(&mut node.scale_down));
                 self.autoscalers.put_node(&key.name, annotations);
@@ -77,11 +73,8 @@ impl Engine {
                 .objects(|| cluster.quotas.resource_quota_keys()))
             .each(|key, quota| cluster.quotas.put_resource_quota(key, quota)),
             Change::Slice(delta) => {
-                let known = || {
-                    self.autoscalers
-                        .slices()
-                        .chain(cache.other_systems.slices())
-                };
+                let others = &cache.other_systems;
+                let known = || self.autoscalers.slices().chain(others.slices());
                 delta.objects(known).each(|key, slice| {
                     let is_ours = slice.as_ref().is_some_and(Slice::is_ours);
                     self.autoscalers.put_slice(&key.name, is_ours);
@@ -94,32 +87,26 @@ impl Engine {
                 .each(|key, rule| self.put_taint_rule(key, rule)),
             Change::Disruption(delta) => {
                 let budgets = &mut cache.disruption_budgets;
-                delta
-                    .objects(|| budgets.keys().cloned())
-                    .each(|key, budget| {
-                        self.daemon_budget.observe_budget(&key, budget.as_ref());
-                        budgets.remove(&key);
-                        budgets.extend(budget.map(|budget| (key, budget)));
-                    })
+                let objects = delta.objects(|| budgets.keys().cloned());
+                objects.each(|key, budget| {
+                    self.daemon_budget.observe_budget(&key, budget.as_ref());
+                    budgets.remove(&key);
+                    budgets.extend(budget.map(|budget| (key, budget)));
+                })
             }
-            Change::Allowance(delta) => {
-                delta
-                    .objects(|| publisher.allowances())
-                    .each(|key, allowance| {
-                        if *key.name == *GpuAllowance::NAME {
-                            let object = Status::Allowance(key.namespace.to_string());
-                            publisher.observe(object, allowance.map(|it| it.spec));
-                        }
-                    })
-            }
+            Change::Allowance(delta) => delta.objects(|| publisher.allowances()).each(|key, it| {
+                if *key.name == *GpuAllowance::NAME {
+                    let object = Status::Allowance(key.namespace.to_string());
+                    publisher.observe(object, it.map(|allowance| allowance.spec));
+                }
+            }),
             Change::Catalog(delta) => {
-                delta
-                    .objects(|| [Key::new("", GpuCatalog::NAME)])
-                    .each(|key, catalog| {
-                        if *key.name == *GpuCatalog::NAME {
-                            publisher.observe(Status::Catalog, catalog.map(|it| it.spec));
-                        }
-                    })
+                let only = Key::new("", GpuCatalog::NAME);
+                delta.objects(|| [only.clone()]).each(|key, catalog| {
+                    if key.name == only.name {
+                        publisher.observe(Status::Catalog, catalog.map(|it| it.spec));
+                    }
+                })
             }
         };
         if is_list && self.listed.insert(kind) && self.listed.len() == KINDS {
@@ -132,18 +119,16 @@ impl Engine {
 
     fn put_pod(&mut self, key: Key, mut pod: Option<Pod>) {
         let cluster = &mut self.cluster;
+        let (cache, work) = (&cluster.cache, &mut cluster.work);
         if let Some(pod) = &mut pod {
-            cluster.cache.restore_claim_names(pod, &mut cluster.work);
+            cache.restore_claim_names(pod, work);
         }
-        cluster
-            .ledgers
-            .observe_pod(&key, pod.as_ref(), &cluster.cache);
-        (cluster.nodes).observe_pod(&key, pod.as_ref(), &cluster.cache, &mut cluster.work);
+        cluster.ledgers.observe_pod(&key, pod.as_ref(), cache);
+        cluster.nodes.observe_pod(&key, pod.as_ref(), cache, work);
         self.daemon_budget.observe_pod(&key, pod.as_ref());
         self.scheduler.observe_pod(&key, pod.as_ref(), cluster);
-        cluster
-            .cache
-            .put_pod(key, pod, cluster.now, &mut cluster.work);
+        let (cache, work) = (&mut cluster.cache, &mut cluster.work);
+        cache.put_pod(key, pod, cluster.now, work);
     }
 
     /// A write's reply and the watch's event may come in either order, so the later version wins.
@@ -174,7 +159,7 @@ impl Engine {
 
     fn put_taint_rule(&mut self, key: Key, rule: Option<TaintRule>) {
         let Cluster { cache, work, .. } = &mut self.cluster;
-        for rule in cache.taint_rules.put(key, rule, &cache.classes.by_name) {
+        for rule in cache.taint_rules.put(key, rule, &cache.classes) {
             let all = rule.node.is_none().then(|| cache.nodes.keys());
             for node in rule.node.iter().chain(all.into_iter().flatten()) {
                 // These pods may be waiting for GPUs that they can no longer have.

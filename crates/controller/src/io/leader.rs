@@ -30,7 +30,7 @@ const RENEW_DEADLINE: Duration = Duration::from_secs(12);
 
 const RETRY_PERIOD: Duration = Duration::from_secs(2);
 
-/// It is short enough that a request which hangs leaves time for another.
+/// This is short, so that a request which hangs leaves time for another.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// This replica's part in the election.
@@ -43,7 +43,7 @@ pub struct Candidate {
 /// The time for which this replica leads. Dropping it ends the renewals.
 pub struct Term {
     deadline: watch::Receiver<Instant>,
-    /// They have a task of their own, so that a long decision does not cost the lease.
+    /// The renewals have a task of their own, so that a long decision does not cost the lease.
     _renewals: JoinSet<()>,
 }
 
@@ -191,10 +191,8 @@ fn holder(lease: &Lease) -> Option<&str> {
 
 /// Asks the API server, since this machine's clock may have stood still.
 pub async fn holds_lease(client: Client, namespace: &str, identity: &str) -> kube::Result<bool> {
-    let lease = Api::<Lease>::namespaced(client, namespace)
-        .get(LEASE)
-        .await?;
-    Ok(holder(&lease) == Some(identity))
+    let leases = Api::<Lease>::namespaced(client, namespace);
+    Ok(holder(&leases.get(LEASE).await?) == Some(identity))
 }
 
 #[cfg(test)]

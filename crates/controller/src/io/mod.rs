@@ -5,4 +5,4 @@ pub mod watch;
 mod write;
 
 pub use self::leader::{Candidate, Term};
-pub use self::write::{Writer, note, recorder, set_daemon_budget};
+pub use self::write::{Writer, record, recorder, set_daemon_budget};

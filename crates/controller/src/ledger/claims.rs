@@ -44,8 +44,7 @@ impl ClaimWrites {
 
     /// Takes a claim's allocation back whoever has reserved it, unless it is being written.
     pub fn revoke(&mut self, key: &Key, claim: &Claim, work: &mut Work) -> bool {
-        let (claim, version) = (key.clone(), claim.version);
-        self.start(key, Write::Deallocate { claim, version }, work)
+        self.start(key, Write::Deallocate(key.clone(), claim.version), work)
     }
 
     /// Makes sure that `grant` can no longer reach the claim, and then has `node` reconciled.
@@ -59,16 +58,7 @@ impl ClaimWrites {
     ) {
         let nodes = self.blocked_nodes.entry(key.clone()).or_default();
         nodes.insert(node.into());
-        let (claim, version) = (key.clone(), claim.version);
-        self.start(
-            key,
-            Write::Void {
-                claim,
-                version,
-                grant,
-            },
-            work,
-        );
+        self.start(key, Write::Void(key.clone(), claim.version, grant), work);
     }
 
     fn start(&mut self, claim: &Key, write: Write, work: &mut Work) -> bool {
@@ -83,8 +73,8 @@ impl ClaimWrites {
     /// Ends the claim's write, however it went. Returns the allocation, if it was one.
     pub fn end(&mut self, claim: &Key, cache: &Cache, work: &mut Work) -> Option<Allocate> {
         work.requeue(cache.consumers(claim).map(|pod| &pod.key));
-        work.ledgers
-            .extend(self.blocked_nodes.remove(claim).into_iter().flatten());
+        let blocked = self.blocked_nodes.remove(claim);
+        work.ledgers.extend(blocked.into_iter().flatten());
         let allocate = self.in_flight.remove(claim).flatten();
         let assumed = allocate.as_ref().map(|it| &it.allocation);
         if let Some(allocation) = assumed.or(cache.allocation(claim)) {

@@ -16,12 +16,8 @@ impl Ledgers {
     pub fn observe_pod(&mut self, key: &Key, new: Option<&Pod>, cache: &Cache) {
         if let Some(new) = new {
             self.observe_binding(new);
-            (self.with_deadlines).extend(
-                new.node
-                    .iter()
-                    .filter(|_| new.info.is_terminating())
-                    .cloned(),
-            );
+            let node = new.node.as_ref().filter(|_| new.info.is_terminating());
+            self.with_deadlines.extend(node.cloned());
         }
         if let Some(old) = cache.pod(key).filter(|old| !old.finished)
             && new.is_none_or(|new| new.uid != old.uid || new.finished)
@@ -95,13 +91,11 @@ impl Ledgers {
     /// terminating pod's, has passed `since` then.
     pub fn pass_deadlines(&mut self, since: i64, cache: &Cache) -> Vec<String> {
         let now = cache.time_of_day;
-        let mut passed = Vec::new();
+        let (mut passed, default) = (Vec::new(), release_deadline(None, now));
         for node in take(&mut self.with_deadlines) {
             let ledger = self.of(&node);
             let of_grants = Vec::from_iter(ledger.grants().map(|grant| {
-                let deadline = ledger
-                    .deadline(grant)
-                    .unwrap_or(release_deadline(None, now));
+                let deadline = ledger.deadline(grant).unwrap_or(default);
                 let is_abandoned = self.is_abandoned(grant, &node, cache);
                 (grant.claim.uid.clone(), is_abandoned.then_some(deadline))
             }));

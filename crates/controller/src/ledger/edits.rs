@@ -85,11 +85,10 @@ impl Ledgers {
             return;
         };
         let mut edits = Vec::new();
-        for (id, grant) in stored
-            .grants
-            .iter()
-            .filter(|(id, _)| !ledger.is_editing(id))
-        {
+        for (id, grant) in &stored.grants {
+            if ledger.is_editing(id) {
+                continue;
+            }
             if grant.releasing {
                 edits.extend(stored.status.released.get(id).cloned().map(Edit::Remove));
                 continue;
@@ -159,13 +158,10 @@ impl Ledgers {
                 .any(|(id, grant)| *id == allocation.id && quotas.is_exceeded_by(grant));
             // When a binding fails, the scheduler removes the reservation and leaves the allocation.
             // If several pods name the claim, it may be binding another, so their timeouts decide.
-            let is_abandoned = cache
-                .claim(key)
-                .is_some_and(|it| it.reserved_for.is_empty())
-                && cache.consumers(key).count() <= 1
-                && !cache
-                    .consumers(key)
-                    .any(|pod| pod.node.as_deref() == Some(node));
+            let (claim, mut pods) = (cache.claim(key), cache.consumers(key));
+            let is_abandoned = claim.is_some_and(|it| it.reserved_for.is_empty())
+                && pods.clone().count() <= 1
+                && !pods.any(|pod| pod.node.as_deref() == Some(node));
             let is_unhealthy = has_unhealthy && ledger.books_unhealthy_gpu(allocation);
             if is_over_budget || is_abandoned || is_unhealthy {
                 self.claims.deallocate(key, cache, work);

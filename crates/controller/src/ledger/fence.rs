@@ -101,11 +101,8 @@ impl Fence {
     /// Notes how far one ledger has come.
     pub(super) fn review(&mut self, node: &str, ledger: &NodeLedger, work: &mut Work) {
         let is_unwritable = ledger.is_unwritable();
-        include(
-            &mut self.open,
-            node,
-            !ledger.is_fenced(&self.mark) && !is_unwritable,
-        );
+        let is_open = !ledger.is_fenced(&self.mark) && !is_unwritable;
+        include(&mut self.open, node, is_open);
         include(&mut self.failing, node, ledger.failures().is_some());
         if include(&mut self.unwritable, node, is_unwritable) {
             match is_unwritable {
@@ -143,9 +140,8 @@ impl Fence {
 
 /// Returns whether that changed the set.
 fn include(set: &mut BTreeSet<String>, node: &str, is_in: bool) -> bool {
-    if is_in {
-        set.insert(node.into())
-    } else {
-        set.remove(node)
+    match is_in {
+        true => set.insert(node.into()),
+        false => set.remove(node),
     }
 }

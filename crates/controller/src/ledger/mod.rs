@@ -29,7 +29,7 @@ use crate::work::Work;
 pub struct Ledgers {
     pub claims: ClaimWrites,
     pub fence: Fence,
-    /// It has each node that has a ledger, should have one, or has claims allocated on it.
+    /// This has each node that has a ledger, should have one, or has claims allocated on it.
     nodes: HashMap<String, NodeLedger>,
     empty: NodeLedger,
     /// The grants that this leader made, and none of whose pods has been seen on the node.
@@ -102,11 +102,8 @@ impl Ledgers {
                 Edit::Close(closure) if result.is_ok() => announce(node, closure, work),
                 Edit::Add(id, grant) => {
                     let claim = Key::from(&grant.claim);
-                    match self
-                        .claims
-                        .allocating(&claim)
-                        .filter(|it| it.allocation.id == id)
-                    {
+                    let assumed = self.claims.allocating(&claim);
+                    match assumed.filter(|it| it.allocation.id == id) {
                         // A grant that was put back into a ledger is in its claim already.
                         None => {}
                         Some(it) if result.is_ok() => {
@@ -157,10 +154,5 @@ fn announce(node: &str, closure: Option<Closure>, work: &mut Work) {
     };
     info!(node, reason, detail = message, "node opened or closed");
     let about = Subject::Node(node.into());
-    work.record(Event {
-        about,
-        type_,
-        reason,
-        message,
-    });
+    work.record(Event::new(about, type_, reason, message));
 }

@@ -54,37 +54,31 @@ impl NodeLedger {
 
     /// Every grant that counts.
     pub fn grants(&self) -> impl Iterator<Item = &Grant> {
-        let stored = self.stored.iter().flat_map(|stored| stored.grants.values());
-        let is_stored = |id| {
-            self.stored
-                .as_ref()
-                .is_some_and(|stored| stored.grants.contains_key(id))
-        };
-        stored.chain(self.edits().filter_map(move |edit| match edit {
-            Edit::Add(id, grant) if !is_stored(id) => Some(grant),
+        let added = self.edits().filter_map(|edit| match edit {
+            Edit::Add(id, grant) if !self.is_stored(id) => Some(grant),
             _ => None,
-        }))
+        });
+        self.stored_grants().chain(added)
+    }
+
+    /// The requests in those grants.
+    pub fn requests(&self) -> impl Iterator<Item = &GrantedRequest> {
+        self.grants().flat_map(|grant| &grant.requests)
     }
 
     /// The GPUs, with those grants on them.
     pub fn gpus(&self) -> Node {
-        let requests = self.grants().flat_map(|grant| &grant.requests);
-        self.stored
-            .as_ref()
-            .map(|stored| {
-                Node::with_profiles(&stored.status.inventory, &stored.mig_profiles, requests)
-            })
-            .unwrap_or_default()
+        self.stored().map_or_else(Node::default, |it| {
+            Node::with_profiles(&it.status.inventory, &it.mig_profiles, self.requests())
+        })
     }
 
     /// [`Self::gpus`], for checking a grant that may be older than an admin's reservation.
     pub fn unreserved_gpus(&self) -> Node {
-        let requests = self.grants().flat_map(|grant| &grant.requests);
-        let node = self.stored.as_ref().map(|stored| {
-            let inventory = stored.status.inventory.clone().without_reservations();
-            Node::with_profiles(&inventory, &stored.mig_profiles, requests)
-        });
-        node.unwrap_or_default()
+        self.stored().map_or_else(Node::default, |it| {
+            let inventory = it.status.inventory.clone().without_reservations();
+            Node::with_profiles(&inventory, &it.mig_profiles, self.requests())
+        })
     }
 
     /// Whether the node cannot prepare this grant, because a GPU refuses the change that it needs.
@@ -101,31 +95,22 @@ impl NodeLedger {
     }
 
     pub fn books_any(&self, gpus: &[GpuUuid]) -> bool {
-        let requests = self.grants().flat_map(|grant| &grant.requests);
-        let mut booked = (requests.filter(|it| !it.admin)).flat_map(|it| it.gpus.keys());
+        let booking = self.requests().filter(|request| !request.admin);
+        let mut booked = booking.flat_map(|request| request.gpus.keys());
         booked.any(|gpu| gpus.contains(gpu))
     }
 
     pub fn books_unhealthy_gpu(&self, allocation: &Allocation) -> bool {
-        self.inventory()
-            .filter(|gpu| gpu.unhealthy.is_some())
-            .any(|gpu| {
-                let mut requests = allocation.grant().requests.into_iter();
-                requests.any(|request| !request.admin && request.gpus.contains_key(&gpu.uuid))
-            })
-    }
-
-    /// How many MPS daemons the grants need.
-    pub fn daemons(&self) -> u64 {
-        daemons(self.grants().flat_map(|grant| &grant.requests))
+        let mut unhealthy = self.inventory().filter(|gpu| gpu.unhealthy.is_some());
+        unhealthy.any(|gpu| {
+            let mut requests = allocation.grant().requests.into_iter();
+            requests.any(|request| !request.admin && request.gpus.contains_key(&gpu.uuid))
+        })
     }
 
     /// Whether the ledger has a grant of this claim.
     pub fn has(&self, claim: &ClaimUid) -> bool {
-        self.stored
-            .iter()
-            .flat_map(|stored| stored.grants.values())
-            .any(|grant| grant.claim.uid == *claim)
+        self.stored_grants().any(|grant| grant.claim.uid == *claim)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -144,7 +129,7 @@ impl NodeLedger {
 
     /// Whether this grant is stored, or on its way.
     pub fn knows(&self, id: &GrantId) -> bool {
-        (self.stored.iter()).any(|stored| stored.grants.contains_key(id)) || self.is_editing(id)
+        self.is_stored(id) || self.is_editing(id)
     }
 
     /// Whether only the writes that the leader with `mark` has under way can land.
@@ -230,10 +215,8 @@ impl NodeLedger {
     /// The write that stores the queued edits, if there are any and none is under way.
     pub(super) fn flush(&mut self, node: &str) -> Option<Write> {
         (self.writing.is_none() && !self.queued.is_empty()).then(|| {
-            let edits = self
-                .writing
-                .insert(std::mem::take(&mut self.queued))
-                .clone();
+            let edits = std::mem::take(&mut self.queued);
+            self.writing = Some(edits.clone());
             let (uid, generation) = self.base.clone();
             Write::EditLedger {
                 node: node.into(),
@@ -250,10 +233,8 @@ impl NodeLedger {
         self.failures = None;
         self.base = (ledger.uid.clone(), ledger.generation);
         // The watch may have shown since that this ledger is gone, and a reply must not undo that.
-        let current = self
-            .stored
-            .as_ref()
-            .map_or(edits.is_empty(), |stored| stored.uid == ledger.uid);
+        let stored = self.stored();
+        let current = stored.map_or(edits.is_empty(), |stored| stored.uid == ledger.uid);
         let grew = current && self.store(Some(ledger));
         self.rebase();
         (edits, grew)
@@ -284,6 +265,14 @@ impl NodeLedger {
         self.late = late.filter(|id| self.knows(id)).collect();
         let deadlines = std::mem::take(&mut self.deadlines).into_iter();
         self.deadlines = deadlines.filter(|(claim, _)| self.has(claim)).collect();
+    }
+
+    fn stored_grants(&self) -> impl Iterator<Item = &Grant> {
+        self.stored.iter().flat_map(|stored| stored.grants.values())
+    }
+
+    fn is_stored(&self, id: &GrantId) -> bool {
+        self.stored().is_some_and(|it| it.grants.contains_key(id))
     }
 
     fn edits(&self) -> impl Iterator<Item = &Edit> {

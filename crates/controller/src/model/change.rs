@@ -34,7 +34,7 @@ pub const KINDS: usize = 16;
 
 pub enum Delta<T> {
     Put(Key, Box<T>),
-    /// With the object's last state, if that can be read.
+    /// This has the object's last state, if that can be read.
     Gone(Key, Option<Box<T>>),
     /// It exists, but cannot be decoded, for this reason.
     Unreadable(Key, String),
@@ -55,12 +55,10 @@ impl<T> Delta<T> {
         match self {
             Self::Put(key, object) => Objects::One(key, Some(object)),
             Self::Gone(key, _) | Self::Unreadable(key, _) => Objects::One(key, None),
-            Self::Listed(keys) => Objects::Unlisted(
-                known()
-                    .into_iter()
-                    .filter(|key| !keys.contains(key))
-                    .collect(),
-            ),
+            Self::Listed(keys) => {
+                let known = known().into_iter();
+                Objects::Unlisted(known.filter(|key| !keys.contains(key)).collect())
+            }
         }
     }
 }

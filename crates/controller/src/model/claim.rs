@@ -22,7 +22,7 @@ pub struct Claim {
     pub deleting: bool,
     /// It was made for one pod, from a template or from its limits.
     pub generated: bool,
-    /// `Some` if that was from its limits.
+    /// This is `Some` if it was made from its pod's limits.
     pub origin: Option<Box<Origin>>,
     /// What the finalizers must become before the claim is allocated, unless they are so already.
     pub missing_finalizers: Option<Vec<String>>,
@@ -48,7 +48,7 @@ pub enum ClaimState {
 pub struct Allocation {
     pub node: String,
     pub id: GrantId,
-    /// As JSON, which takes a quarter of the memory. It is seldom read.
+    /// The grant is seldom read, so it is kept as JSON, which takes a quarter of the memory.
     grant: Box<str>,
 }
 
@@ -58,7 +58,7 @@ pub struct Device {
     pub request: String,
     pub name: String,
     pub admin: bool,
-    /// The request's. Kubernetes' eviction for a taint reads them from the allocation alone.
+    /// These are copied from the request, since Kubernetes reads only the allocation when it evicts.
     pub tolerations: Vec<Toleration>,
 }
 
@@ -83,6 +83,7 @@ impl From<ResourceClaim> for Claim {
         let status = claim.status.unwrap_or_default();
         let version = super::key::version(&claim.metadata);
         let mut finalizers = claim.metadata.finalizers.unwrap_or_default();
+        let reservations = status.reserved_for.into_iter().flatten();
         let protected = finalizers.iter().any(|finalizer| finalizer == FINALIZER);
         finalizers.push(FINALIZER.into());
         Self {
@@ -93,12 +94,7 @@ impl From<ResourceClaim> for Claim {
             origin,
             past_grant,
             missing_finalizers: (!protected).then_some(finalizers),
-            reserved_for: status
-                .reserved_for
-                .into_iter()
-                .flatten()
-                .map(|pod| pod.uid)
-                .collect(),
+            reserved_for: reservations.map(|pod| pod.uid).collect(),
             other_gpus: (status.allocation.as_ref())
                 .and_then(|result| OtherGpus::of_claim(result.devices.as_ref()?)),
             state: match status.allocation {

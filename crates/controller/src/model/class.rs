@@ -1,12 +1,12 @@
-use aliquot_api::{DRIVER, GpuConfig, Listing};
-use aliquot_selector::Selector;
-use k8s_openapi::api::resource::v1::DeviceClass;
+//! DeviceClasses, and the configs in them and in claims.
 
-use super::gpu_config;
+use aliquot_api::{API_VERSION, DRIVER, GpuConfig, InvalidConfig, Listing};
+use aliquot_selector::Selector;
+use k8s_openapi::api::resource::v1::{DeviceClass, OpaqueDeviceConfiguration};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Class {
-    /// Or why it cannot be used.
+    /// The error says why the class cannot be used.
     Ours(Result<Box<OwnClass>, String>),
     Foreign,
 }
@@ -28,23 +28,15 @@ impl Class {
 impl From<DeviceClass> for Class {
     fn from(class: DeviceClass) -> Self {
         let spec = class.spec.unwrap_or_default();
-        let expressions: Vec<_> = spec
-            .selectors
-            .into_iter()
-            .flatten()
-            .filter_map(|s| s.cel)
-            .collect();
-        let selectors: Vec<_> = expressions
-            .iter()
-            .map(|cel| Selector::compile(&cel.expression))
-            .collect();
-        let is_ours = selectors
-            .iter()
-            .zip(&expressions)
-            .any(|(selector, cel)| match selector {
+        let (mut selectors, mut is_ours) = (Vec::new(), false);
+        for cel in spec.selectors.into_iter().flatten().filter_map(|it| it.cel) {
+            let selector = Selector::compile(&cel.expression);
+            is_ours |= match &selector {
                 Ok(selector) => selector.targets_aliquot(),
                 Err(_) => cel.expression.contains(DRIVER),
-            });
+            };
+            selectors.push(selector);
+        }
         if !is_ours {
             return Self::Foreign;
         }
@@ -66,4 +58,19 @@ impl From<DeviceClass> for Class {
             (_, Err(error), _) | (.., Err(error)) => Err(error.to_string()),
         })
     }
+}
+
+/// The config in one entry of a claim or a class. `None` if it is meant for another driver.
+pub fn gpu_config(opaque: &OpaqueDeviceConfiguration) -> Option<Result<GpuConfig, InvalidConfig>> {
+    let OpaqueDeviceConfiguration { driver, parameters } = opaque;
+    if driver == DRIVER {
+        return Some(GpuConfig::parse(&parameters.0));
+    }
+    // Passing over a misspelt driver would turn a share into a whole GPU.
+    (parameters.0["apiVersion"] == API_VERSION).then(|| {
+        Err(InvalidConfig::Field {
+            field: "driver".into(),
+            problem: format!("a GpuConfig is for {DRIVER}, not {driver:?}"),
+        })
+    })
 }

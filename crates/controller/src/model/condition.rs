@@ -6,7 +6,7 @@ use kube::runtime::events::EventType;
 
 use super::{Event, PodRef};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_new::new)]
 pub struct Condition {
     pub allocated: bool,
     pub reason: String,

@@ -31,16 +31,13 @@ impl Container {
     /// Whether it gets the devices of `request`, in the claim that it knows as `alias`.
     pub fn names(&self, alias: &str, request: &str) -> bool {
         self.claims.iter().any(|claim| {
-            claim.name == alias
-                && claim
-                    .request
-                    .as_deref()
-                    .is_none_or(|r| r.is_empty() || r == request)
+            let named = claim.request.as_deref().unwrap_or_default();
+            claim.name == alias && (named.is_empty() || named == request)
         })
     }
 }
 
-pub(super) fn all_containers(spec: &PodSpec) -> impl Iterator<Item = &core::Container> {
+pub fn all_containers(spec: &PodSpec) -> impl Iterator<Item = &core::Container> {
     (spec.init_containers.iter().flatten()).chain(&spec.containers)
 }
 
@@ -69,13 +66,10 @@ pub(super) fn reads_gpu(spec: &PodSpec) -> bool {
 pub(super) fn containers(spec: &PodSpec, pod_user: Option<u32>) -> Box<[Container]> {
     let containers = all_containers(spec).filter_map(|container| {
         let claims = container.resources.as_ref()?.claims.clone()?;
-        let user = container
-            .security_context
-            .as_ref()
-            .and_then(|context| context.run_as_user);
+        let context = container.security_context.as_ref();
         Some(Container {
             name: container.name.clone(),
-            user: uid(user).or(pod_user),
+            user: uid(context.and_then(|it| it.run_as_user)).or(pod_user),
             shm: shm_limit(spec, container),
             claims,
         })
@@ -86,19 +80,10 @@ pub(super) fn containers(spec: &PodSpec, pod_user: Option<u32>) -> Box<[Containe
 fn shm_limit(spec: &PodSpec, container: &core::Container) -> Option<Bytes> {
     let mut mounts = container.volume_mounts.iter().flatten();
     let mount = mounts.find(|mount| mount.mount_path.trim_end_matches('/') == "/dev/shm")?;
-    let volume = spec
-        .volumes
-        .iter()
-        .flatten()
-        .find(|volume| volume.name == mount.name)?;
-    volume
-        .empty_dir
-        .as_ref()?
-        .size_limit
-        .as_ref()?
-        .0
-        .parse()
-        .ok()
+    let mut volumes = spec.volumes.iter().flatten();
+    let volume = volumes.find(|volume| volume.name == mount.name)?;
+    let limit = volume.empty_dir.as_ref()?.size_limit.as_ref()?;
+    limit.0.parse().ok()
 }
 
 pub(super) fn uid(run_as_user: Option<i64>) -> Option<u32> {

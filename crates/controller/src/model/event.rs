@@ -2,7 +2,7 @@ use kube::runtime::events::EventType;
 
 use super::PodRef;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, derive_new::new)]
 pub struct Event {
     pub about: Subject,
     pub type_: EventType,
@@ -18,11 +18,7 @@ pub enum Subject {
 
 impl Event {
     pub fn warning(pod: PodRef, reason: impl ToString, message: String) -> Self {
-        Self {
-            about: Subject::Pod(pod),
-            type_: EventType::Warning,
-            reason: reason.to_string(),
-            message,
-        }
+        let (about, reason) = (Subject::Pod(pod), reason.to_string());
+        Self::new(about, EventType::Warning, reason, message)
     }
 }

@@ -1,6 +1,6 @@
 //! Every reason for which the controller evicts a pod.
 
-use super::key::PodRef;
+use super::{Event, PodRef};
 
 #[derive(Clone, Debug)]
 pub struct Eviction {
@@ -10,10 +10,8 @@ pub struct Eviction {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum EvictionCause {
-    Preempted {
-        by: PodRef,
-        node: String,
-    },
+    /// The pod makes room for this preemptor on this node.
+    Preempted(PodRef, String),
     DriverUpgrade,
     MigRefused,
     IntervalRefused,
@@ -31,34 +29,33 @@ pub enum Evicted {
     Protected(String),
 }
 
-impl EvictionCause {
-    /// The reason and the message of the event that an evicted pod gets.
-    pub fn event(&self) -> (&'static str, String) {
+impl Eviction {
+    /// The event that the pod gets once it has been evicted.
+    pub fn event(&self) -> Event {
+        use EvictionCause::*;
         let moved = |why| format!("evicted, so that it can be placed elsewhere: {why}");
-        match self {
+        let (reason, message) = match &self.cause {
             // The preemptor's name could tell one tenant of another's work.
-            Self::Preempted { by, node } => (
+            Preempted(PodRef { uid, .. }, node) => (
                 "Preempted",
-                format!(
-                    "preempted on node {node} by a pod of higher priority, with the UID {}",
-                    by.uid
-                ),
+                format!("preempted on node {node} by a pod of higher priority, with the UID {uid}"),
             ),
-            Self::DriverUpgrade => (
+            DriverUpgrade => (
                 "DriverUpgrade",
                 "evicted, so that the node's NVIDIA driver can be replaced".into(),
             ),
-            Self::MigRefused => ("MIGRefused", moved("its GPU refused a MIG change")),
-            Self::IntervalRefused => (
+            MigRefused => ("MIGRefused", moved("its GPU refused a MIG change")),
+            IntervalRefused => (
                 "IntervalRefused",
                 moved("its GPU refused the time-slice interval"),
             ),
-            Self::NoAllocation => ("Displaced", moved("its node has no GPUs for it")),
-            Self::MissedByWebhook(why) => (
+            NoAllocation => ("Displaced", moved("its node has no GPUs for it")),
+            MissedByWebhook(why) => (
                 "MissedByWebhook",
                 format!("evicted, so that its controller replaces it: {why}"),
             ),
-            Self::NodeUnavailable => ("NodeUnavailable", moved("its node cannot prepare GPUs")),
-        }
+            NodeUnavailable => ("NodeUnavailable", moved("its node cannot prepare GPUs")),
+        };
+        Event::warning(self.pod.clone(), reason, message)
     }
 }

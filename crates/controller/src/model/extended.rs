@@ -27,16 +27,14 @@ pub struct ExtendedName {
     pub is_in_spec: bool,
 }
 
-/// Those of all drivers' classes, by class.
+/// The extended resources of all drivers' classes, by class.
 #[derive(Clone, Debug, Default)]
 pub struct ExtendedNames(BTreeMap<String, ExtendedName>);
 
 impl From<DeviceClass> for NamedClass {
     fn from(class: DeviceClass) -> Self {
-        Self {
-            extended: ExtendedName::of(&class),
-            class: class.into(),
-        }
+        let (extended, class) = (ExtendedName::of(&class), class.into());
+        Self { class, extended }
     }
 }
 

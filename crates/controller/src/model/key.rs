@@ -18,12 +18,17 @@ pub struct PodRef {
     pub uid: String,
 }
 
+impl PodRef {
+    pub fn new(key: &Key, uid: &str) -> Self {
+        let (key, uid) = (key.clone(), uid.into());
+        Self { key, uid }
+    }
+}
+
 impl Key {
     pub fn new(namespace: &str, name: &str) -> Self {
-        Self {
-            namespace: namespace.into(),
-            name: name.into(),
-        }
+        let (namespace, name) = (namespace.into(), name.into());
+        Self { namespace, name }
     }
 
     pub fn of(metadata: &ObjectMeta) -> Self {
@@ -33,10 +38,8 @@ impl Key {
 
     /// The key of another object in the same namespace.
     pub fn sibling(&self, name: &str) -> Self {
-        Self {
-            namespace: self.namespace.clone(),
-            name: name.into(),
-        }
+        let (namespace, name) = (self.namespace.clone(), name.into());
+        Self { namespace, name }
     }
 }
 

@@ -11,7 +11,7 @@ pub type Labels = BTreeMap<String, String>;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Selector(Vec<Requirement>);
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, derive_new::new)]
 struct Requirement {
     key: String,
     operator: String,
@@ -37,9 +37,8 @@ impl Requirement {
 
 impl Selector {
     pub fn matches(&self, labels: &Labels) -> bool {
-        self.0
-            .iter()
-            .all(|required| required.holds(labels.get(&required.key).map(String::as_str)))
+        let value = |key| labels.get(key).map(String::as_str);
+        self.0.iter().all(|it| it.holds(value(&it.key)))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -48,37 +47,25 @@ impl Selector {
 
     /// This selector, narrowed to objects that have all of `labels`.
     pub fn and(mut self, labels: impl IntoIterator<Item = (String, String)>) -> Self {
-        let equals = |(key, value)| Requirement {
-            key,
-            operator: "In".into(),
-            values: vec![value],
-        };
+        let equals = |(key, value)| Requirement::new(key, "In".into(), vec![value]);
         self.0.extend(labels.into_iter().map(equals));
         self
     }
 
     fn of_nodes(requirements: Option<Vec<NodeSelectorRequirement>>) -> Self {
-        let requirements = requirements.into_iter().flatten().map(|r| Requirement {
-            key: r.key,
-            operator: r.operator,
-            values: r.values.unwrap_or_default(),
-        });
-        Self(requirements.collect())
+        let all = requirements.into_iter().flatten();
+        let all =
+            all.map(|it| Requirement::new(it.key, it.operator, it.values.unwrap_or_default()));
+        Self(all.collect())
     }
 }
 
 impl From<LabelSelector> for Selector {
     fn from(selector: LabelSelector) -> Self {
-        let requirements = selector
-            .match_expressions
-            .into_iter()
-            .flatten()
-            .map(|r| Requirement {
-                key: r.key,
-                operator: r.operator,
-                values: r.values.unwrap_or_default(),
-            });
-        Self(requirements.collect()).and(selector.match_labels.unwrap_or_default())
+        let all = selector.match_expressions.into_iter().flatten();
+        let all =
+            all.map(|it| Requirement::new(it.key, it.operator, it.values.unwrap_or_default()));
+        Self(all.collect()).and(selector.match_labels.unwrap_or_default())
     }
 }
 
@@ -102,10 +89,8 @@ impl NodeTerms {
 impl From<NodeSelector> for NodeTerms {
     fn from(selector: NodeSelector) -> Self {
         let terms = selector.node_selector_terms.into_iter().map(|term| {
-            (
-                Selector::of_nodes(term.match_expressions),
-                Selector::of_nodes(term.match_fields),
-            )
+            let by_labels = Selector::of_nodes(term.match_expressions);
+            (by_labels, Selector::of_nodes(term.match_fields))
         });
         // An empty term matches no node, unlike an empty label selector.
         Self(terms.filter(|term| *term != Default::default()).collect())

@@ -18,7 +18,7 @@ pub struct Ledger {
     pub fence: Option<String>,
     pub closed: Option<Closure>,
     pub status: LedgerStatus,
-    /// Taken out of `status`, so that nodes of one make can share them.
+    /// These are taken out of `status`, so that nodes of one make can share them.
     pub mig_profiles: Arc<MigProfiles>,
 }
 
@@ -34,9 +34,7 @@ impl From<NodeAllocationState> for Ledger {
         }
         Self {
             uid: ledger.metadata.uid.unwrap_or_default(),
-            owner: owners
-                .find(|owner| owner.kind == "Node")
-                .map(|owner| owner.uid),
+            owner: owners.find(|it| it.kind == "Node").map(|it| it.uid),
             version,
             generation: ledger.metadata.generation.unwrap_or(0),
             grants,

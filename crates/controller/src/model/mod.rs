@@ -2,17 +2,16 @@
 //!
 //! An object is converted once, on the way in, and only the fields that some decision needs are kept.
 
-mod budget;
 mod change;
 mod claim;
 mod class;
 mod condition;
-mod config;
 mod container;
 mod disruption;
 mod event;
 mod eviction;
 mod extended;
+mod interval;
 mod key;
 mod labels;
 mod ledger;
@@ -30,17 +29,16 @@ mod scheduling;
 mod volume;
 mod write;
 
-pub use budget::Budget;
 pub use change::{Change, Delta, KINDS};
 pub use claim::{Allocation, Claim, ClaimState, Device, GENERATED, VOID_GRANT};
-pub use class::Class;
+pub use class::{Class, OwnClass, gpu_config};
 pub use condition::{Condition, Reason};
-pub use config::gpu_config;
-pub use container::Container;
+pub use container::{Container, all_containers};
 pub use disruption::DisruptionBudget;
 pub use event::{Event, Subject};
 pub use eviction::{Evicted, Eviction, EvictionCause};
 pub use extended::{EXTENDED_NAME, ExtendedName, ExtendedNames, NamedClass, is_extended_resource};
+pub use interval::Interval;
 pub use key::{Key, PodRef};
 pub use labels::{Labels, NodeTerms};
 pub use ledger::{Ledger, MigProfiles};
@@ -49,11 +47,13 @@ pub use node_update::{NodeUpdate, node_of_slice, slice_name};
 pub use other_system::{OtherGpus, Slice};
 pub use pod::{Pod, PodClaim};
 pub use pod_info::{PodInfo, PodOnNode, Termination, release_deadline};
-pub use quota::{ORIGIN, Origin, ResourceQuota};
+pub use quota::{Budget, ORIGIN, Origin, ResourceQuota};
 pub use replacement::{LATE_GRANT, Replacement};
 pub use resources::{OtherResources, amount_of};
 pub use rules::{PodTerm, Rules, Spread};
 pub use scale_down::{KeptFrom, ScaleDownAnnotations};
 pub use scheduling::Attempt;
 pub use volume::{Volume, VolumeClaim};
-pub use write::{Allocate, DAEMON_BUDGET, DRAINABLE_LABEL, Edit, Failure, Outcome, Status, Write};
+pub use write::{
+    Allocate, DAEMON_BUDGET, DRAINABLE_LABEL, Edit, Failure, Outcome, PodPatch, Status, Write,
+};

@@ -14,7 +14,7 @@ pub struct Node {
     pub name: String,
     pub uid: String,
     pub labels: Labels,
-    /// Those that keep new pods away. A cordon and a node that is not ready are among them.
+    /// The taints that keep new pods away. A cordon and a node that is not ready are among them.
     pub taints: Vec<Taint>,
     pub is_ready: bool,
     pub allocatable: Resources,
@@ -39,41 +39,34 @@ impl Node {
     }
 
     pub fn is_served(&self) -> bool {
-        self.labels
-            .get(ENABLED_LABEL)
-            .is_some_and(|value| value == "true")
+        self.has_label(ENABLED_LABEL, "true")
+    }
+
+    pub fn has_label(&self, key: &str, value: &str) -> bool {
+        self.labels.get(key).is_some_and(|found| found == value)
     }
 }
 
 impl From<core::Node> for Node {
     fn from(node: core::Node) -> Self {
         let scale_down = ScaleDownAnnotations::of(&node.metadata);
-        let (spec, status) = (
-            node.spec.unwrap_or_default(),
-            node.status.unwrap_or_default(),
-        );
+        let spec = node.spec.unwrap_or_default();
+        let status = node.status.unwrap_or_default();
         let mut taints = spec.taints.unwrap_or_default();
         taints.retain(|taint| taint.effect != "PreferNoSchedule");
 
         // Kubernetes turns these into taints too, but a moment later.
         let mut conditions = status.conditions.iter().flatten();
-        let not_ready =
-            conditions.any(|condition| condition.type_ == "Ready" && condition.status != "True");
+        let not_ready = conditions.any(|it| it.type_ == "Ready" && it.status != "True");
         let is_cordoned = spec.unschedulable == Some(true);
-        let states = [("not-ready", not_ready), ("unschedulable", is_cordoned)];
-        taints.extend(
-            states
-                .into_iter()
-                .filter(|(_, holds)| *holds)
-                .map(|(state, _)| Taint {
-                    key: format!("node.kubernetes.io/{state}"),
-                    effect: "NoSchedule".into(),
-                    ..Taint::default()
-                }),
-        );
+        for (state, holds) in [("not-ready", not_ready), ("unschedulable", is_cordoned)] {
+            taints.extend(holds.then(|| Taint {
+                key: format!("node.kubernetes.io/{state}"),
+                effect: "NoSchedule".into(),
+                ..Taint::default()
+            }));
+        }
 
-        let [cpu_millis, memory_bytes, pods] =
-            amounts(status.allocatable.as_ref()).map(Option::unwrap_or_default);
         let labels = node.metadata.labels.unwrap_or_default();
         Self {
             name: node.metadata.name.unwrap_or_default(),
@@ -86,11 +79,7 @@ impl From<core::Node> for Node {
             is_ready: !not_ready,
             restrictions: Restrictions::of(&node.metadata.annotations.unwrap_or_default()),
             other_allocatable: other_amounts(status.allocatable.as_ref()),
-            allocatable: Resources {
-                cpu_millis,
-                memory_bytes,
-                pods,
-            },
+            allocatable: amounts(status.allocatable.as_ref()),
         }
     }
 }

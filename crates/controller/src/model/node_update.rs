@@ -7,7 +7,7 @@ const MAX_NAME: usize = 253;
 
 const SLICE_SUFFIX: &str = "-gpu.aliquot.dev";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, derive_new::new)]
 pub struct NodeUpdate {
     pub node: String,
     /// Creates the slice, or deletes it.

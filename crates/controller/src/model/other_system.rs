@@ -91,9 +91,7 @@ impl OtherGpus {
     }
 
     fn new(node: &str, names: Box<[String]>) -> Option<Box<Self>> {
-        (!names.is_empty()).then(|| {
-            let node = node.into();
-            Box::new(Self { node, names })
-        })
+        let node = (!names.is_empty()).then(|| node.into())?;
+        Some(Box::new(Self { node, names }))
     }
 }

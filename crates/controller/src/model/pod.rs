@@ -72,10 +72,7 @@ pub struct PodClaim {
 
 impl Pod {
     pub fn reference(&self) -> PodRef {
-        PodRef {
-            key: self.key.clone(),
-            uid: self.uid.clone(),
-        }
+        PodRef::new(&self.key, &self.uid)
     }
 
     /// The claims that the pod names, and those that have been made from its templates so far.
@@ -102,20 +99,12 @@ impl From<core::Pod> for Pod {
         let (key, metadata) = (Key::of(&pod.metadata), pod.metadata);
         let (spec, status) = (pod.spec.unwrap_or_default(), pod.status.unwrap_or_default());
         let condition = |name: &str| status.conditions.iter().flatten().find(|c| c.type_ == name);
-        let user = uid(spec
-            .security_context
-            .as_ref()
-            .and_then(|context| context.run_as_user));
+        let user = uid(spec.security_context.as_ref().and_then(|it| it.run_as_user));
         let finished = matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));
-        let gated = spec
-            .scheduling_gates
-            .as_ref()
-            .is_some_and(|gates| !gates.is_empty());
+        let gated = spec.scheduling_gates.iter().any(|gates| !gates.is_empty());
         let mut owners = metadata.owner_references.into_iter().flatten();
         let owner = owners.find(|owner| owner.controller == Some(true));
-        let outlasts_drain = owner
-            .as_ref()
-            .is_some_and(|owner| owner.kind == "DaemonSet")
+        let outlasts_drain = owner.as_ref().is_some_and(|it| it.kind == "DaemonSet")
             || (metadata.annotations.as_ref()).is_some_and(|all| all.contains_key(MIRROR));
         let priority = spec.priority.unwrap_or(0);
         let nominated = (status.nominated_node_name.clone()).filter(|name| !name.is_empty());
@@ -126,10 +115,8 @@ impl From<core::Pod> for Pod {
         let [cpu_millis, memory_bytes] =
             ["cpu", "memory"].map(|name| pod_request(&spec, &status, name));
         // A deletion by force cuts the grace period to 0, but the kubelet may go on with the pod's own.
-        let granted = metadata.deletion_grace_period_seconds.unwrap_or(0);
-        let own_grace = spec
-            .termination_grace_period_seconds
-            .unwrap_or(DEFAULT_GRACE);
+        let granted = metadata.deletion_grace_period_seconds.filter(|it| *it > 0);
+        let own_grace = spec.termination_grace_period_seconds;
         let holds = |name| condition(name).is_some_and(|c| c.status == "True");
         let labels = metadata.labels.unwrap_or_default();
         let is_plugin = labels.get(PLUGIN.0).is_some_and(|it| it == PLUGIN.1);
@@ -150,16 +137,14 @@ impl From<core::Pod> for Pod {
             is_victim: condition("DisruptionTarget")
                 .is_some_and(|c| c.reason.as_deref() == Some("PreemptionByScheduler")),
             terminating_since: (metadata.deletion_timestamp.as_ref())
-                .map(|end| end.0.as_second().saturating_sub(granted)),
-            grace_seconds: if granted > 0 { granted } else { own_grace },
+                .map(|end| end.0.as_second().saturating_sub(granted.unwrap_or(0))),
+            grace_seconds: granted.or(own_grace).unwrap_or(DEFAULT_GRACE),
         });
         let mut pod = Self {
             uid: metadata.uid.unwrap_or_default(),
             priority,
             preempts: spec.preemption_policy.as_deref() != Some("Never"),
-            created: metadata
-                .creation_timestamp
-                .map_or(0, |time| time.0.as_second()),
+            created: metadata.creation_timestamp.map_or(0, |it| it.0.as_second()),
             is_inactive: info.is_terminating() || finished || gated,
             scheduler: (spec.scheduler_name.as_deref())
                 .filter(|name| *name != "default-scheduler")
@@ -205,17 +190,10 @@ impl From<core::Pod> for Pod {
 }
 
 fn anti_affinity(namespace: &str, spec: &PodSpec) -> Vec<PodTerm> {
-    let anti_affinity = spec
-        .affinity
-        .as_ref()
-        .and_then(|affinity| affinity.pod_anti_affinity.clone());
-    let terms =
-        anti_affinity.and_then(|terms| terms.required_during_scheduling_ignored_during_execution);
-    terms
-        .into_iter()
-        .flatten()
-        .map(|term| PodTerm::new(namespace, term))
-        .collect()
+    let apart = spec.affinity.iter().flat_map(|it| &it.pod_anti_affinity);
+    let terms = apart.flat_map(|it| &it.required_during_scheduling_ignored_during_execution);
+    let terms = terms.flatten().cloned();
+    terms.map(|term| PodTerm::new(namespace, term)).collect()
 }
 
 fn claims(pod: &Key, spec: &PodSpec, status: &PodStatus) -> Box<[PodClaim]> {

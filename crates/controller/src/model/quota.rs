@@ -1,8 +1,8 @@
-//! ResourceQuotas on extended resources, and what they need to know of a claim's pod.
+//! GpuBudgets, ResourceQuotas on extended resources, and what those need to know of a claim's pod.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use aliquot_api::Quantity;
+use aliquot_api::{Allowance, BudgetStatus, GpuBudget, Quantity};
 use k8s_openapi::api::core::v1::{self as core, ScopedResourceSelectorRequirement as Requirement};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity as Written;
 use serde::{Deserialize, Serialize};
@@ -119,4 +119,18 @@ fn crosses_namespaces(affinity: core::Affinity) -> bool {
     terms.any(|term| {
         term.namespace_selector.is_some() || term.namespaces.is_some_and(|all| !all.is_empty())
     })
+}
+
+#[derive(Clone, Debug)]
+pub struct Budget {
+    /// The error says why they cannot be read.
+    pub limits: Result<Allowance, String>,
+    pub status: Option<BudgetStatus>,
+}
+
+impl From<GpuBudget> for Budget {
+    fn from(budget: GpuBudget) -> Self {
+        let (limits, status) = (budget.limits(), budget.status);
+        Self { limits, status }
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use aliquot_allocator::Resources;
 use aliquot_api::Quantity;
 use k8s_openapi::api::core::v1::{Container, PodSpec, PodStatus, ResourceRequirements};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity as Written;
@@ -13,12 +14,17 @@ pub type OtherResources = Box<[(Box<str>, u64)]>;
 
 type List = BTreeMap<String, Written>;
 
-/// Those that the allocator counts itself.
+/// The resources that the allocator counts itself.
 const COUNTED: [&str; 3] = ["cpu", "memory", "pods"];
 
-/// The CPU in thousandths, the memory in bytes, and the pods, that a resource list names.
-pub fn amounts(list: Option<&List>) -> [Option<u64>; 3] {
-    COUNTED.map(|name| amount(list, name))
+/// The CPU, the memory and the pods in a resource list.
+pub fn amounts(list: Option<&List>) -> Resources {
+    let [cpu_millis, memory_bytes, pods] = COUNTED.map(|name| amount(list, name).unwrap_or(0));
+    Resources {
+        cpu_millis,
+        memory_bytes,
+        pods,
+    }
 }
 
 /// Whatever else the list has some of.
@@ -126,9 +132,8 @@ mod tests {
         let mut sidecar = asks("100m");
         sidecar["restartPolicy"] = json!("Always");
         let with_init = |init| {
-            cpu(
-                json!({"initContainers": [sidecar, asks(init)], "containers": [asks("1"), asks("1")]}),
-            )
+            let containers = [asks("1"), asks("1")];
+            cpu(json!({"initContainers": [sidecar, asks(init)], "containers": containers}))
         };
         assert_eq!(with_init("1"), 2100);
         assert_eq!(with_init("3"), 3100);

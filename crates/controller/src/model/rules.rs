@@ -20,7 +20,7 @@ pub struct Rules {
     pub volumes: Vec<String>,
 }
 
-/// Some pods, and the node label whose value tells near them from far.
+/// Selects some pods. A node counts as near one if it has the same value of `topology_key`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PodTerm {
     pods: Option<Selector>,
@@ -42,48 +42,37 @@ pub struct Spread {
 impl Rules {
     pub fn new(namespace: &str, name: &str, labels: &Labels, spec: PodSpec) -> Self {
         let affinity = spec.affinity.unwrap_or_default();
-        let near = affinity
-            .pod_affinity
-            .and_then(|a| a.required_during_scheduling_ignored_during_execution);
-        let nodes = affinity
-            .node_affinity
-            .and_then(|a| a.required_during_scheduling_ignored_during_execution);
+        let near = affinity.pod_affinity.unwrap_or_default();
+        let near = near.required_during_scheduling_ignored_during_execution;
+        let near = near.into_iter().flatten();
+        let nodes = affinity.node_affinity.unwrap_or_default();
+        let nodes = nodes.required_during_scheduling_ignored_during_execution;
         let spreads = spec.topology_spread_constraints.into_iter().flatten();
+        let hard = spreads.filter(|spread| spread.when_unsatisfiable == "DoNotSchedule");
         let volumes = spec.volumes.into_iter().flatten().filter_map(|volume| {
             let generated = volume.ephemeral.map(|_| format!("{name}-{}", volume.name));
-            volume
-                .persistent_volume_claim
-                .map(|claim| claim.claim_name)
-                .or(generated)
+            let named = volume.persistent_volume_claim.map(|claim| claim.claim_name);
+            named.or(generated)
         });
         Self {
             node_selector: Selector::default().and(spec.node_selector.unwrap_or_default()),
             node_affinity: nodes.map(NodeTerms::from),
             tolerations: spec.tolerations.unwrap_or_default(),
-            affinity: near
-                .into_iter()
-                .flatten()
-                .map(|term| PodTerm::new(namespace, term))
-                .collect(),
-            spreads: (spreads.filter(|spread| spread.when_unsatisfiable == "DoNotSchedule"))
-                .map(|spread| Spread::new(namespace, labels, spread))
-                .collect(),
+            affinity: near.map(|term| PodTerm::new(namespace, term)).collect(),
+            spreads: hard.map(|it| Spread::new(namespace, labels, it)).collect(),
             volumes: volumes.collect(),
         }
     }
 
     pub fn selects(&self, node: &Node) -> bool {
+        let affinity = self.node_affinity.as_ref();
         self.node_selector.matches(&node.labels)
-            && self
-                .node_affinity
-                .as_ref()
-                .is_none_or(|terms| terms.matches(&node.name, &node.labels))
+            && affinity.is_none_or(|terms| terms.matches(&node.name, &node.labels))
     }
 
     pub fn tolerates(&self, node: &Node) -> bool {
-        node.taints
-            .iter()
-            .all(|taint| self.tolerations.iter().any(|t| tolerates(t, taint)))
+        let is_tolerated = |taint| self.tolerations.iter().any(|it| tolerates(it, taint));
+        node.taints.iter().all(is_tolerated)
     }
 }
 
@@ -124,13 +113,11 @@ impl Spread {
         let keys = spread.match_label_keys.into_iter().flatten();
         let own = keys.filter_map(|key| labels.get(&key).cloned().map(|value| (key, value)));
         let count = |number: i32| usize::try_from(number).unwrap_or(1);
+        let pods = spread.label_selector.map(|it| Selector::from(it).and(own));
         Self {
             term: PodTerm {
                 // Here, unlike anywhere else, the scheduler takes an empty selector to match no pod.
-                pods: (spread
-                    .label_selector
-                    .map(|selector| Selector::from(selector).and(own)))
-                .filter(|selector| !selector.is_empty()),
+                pods: pods.filter(|selector| !selector.is_empty()),
                 namespaces: vec![namespace.into()],
                 more_namespaces: None,
                 topology_key: spread.topology_key,

@@ -3,7 +3,7 @@
 use kube::api::ObjectMeta;
 use serde_json::{Value, json};
 
-/// Cluster Autoscaler's, and Karpenter's.
+/// The first is Cluster Autoscaler's, and the second is Karpenter's.
 const KEYS: [&str; 2] = [
     "cluster-autoscaler.kubernetes.io/scale-down-disabled",
     "karpenter.sh/do-not-disrupt",

@@ -38,11 +38,8 @@ impl From<PersistentVolumeClaim> for VolumeClaim {
 
 impl From<PersistentVolume> for Volume {
     fn from(volume: PersistentVolume) -> Self {
-        Self {
-            reach: volume
-                .spec
-                .and_then(|spec| spec.node_affinity?.required)
-                .map(NodeTerms::from),
-        }
+        let required = volume.spec.and_then(|spec| spec.node_affinity?.required);
+        let reach = required.map(NodeTerms::from);
+        Self { reach }
     }
 }

@@ -30,16 +30,10 @@ pub enum Write {
         edits: Vec<Edit>,
     },
     Allocate(Box<Allocate>),
-    Deallocate {
-        claim: Key,
-        version: u64,
-    },
-    /// Marks the claim, so that no earlier write to it can land.
-    Void {
-        claim: Key,
-        version: u64,
-        grant: GrantId,
-    },
+    /// Takes the allocation out of a claim that is still at this version.
+    Deallocate(Key, u64),
+    /// Marks a claim that is still at this version, so that no earlier write of the grant can land.
+    Void(Key, u64, GrantId),
     /// Sets the pod's condition. A new reason gets an event too.
     SetCondition {
         pod: PodRef,
@@ -51,20 +45,25 @@ pub enum Write {
     /// Reads the Lease.
     ConfirmLead,
     Evict(Eviction),
-    /// Sets a pod's `nominatedNodeName`, or clears it.
-    Nominate(PodRef, Option<String>),
-    /// Adds to a pod's `resourceClaimStatuses`.
-    NameClaims(PodRef, Vec<PodClaim>),
-    /// Gives an MPS daemon's pod the label that lets it be evicted, or takes it away.
-    LabelDrainable(PodRef, bool),
+    PatchPod(PodRef, PodPatch),
     /// Creates the MPS daemons' disruption budget, or deletes it.
     DaemonBudget(bool),
     /// Reads a bound pod and these claims, since the cache no longer has what they asked for.
     ReadReplacement(PodRef, Vec<Key>),
-    /// Has the pod's kubelet try it again.
-    Wake(PodRef),
     Event(Box<Event>),
     UpdateNode(NodeUpdate),
+}
+
+#[derive(Clone, Debug)]
+pub enum PodPatch {
+    /// Sets its `nominatedNodeName`, or clears that.
+    Nominate(Option<String>),
+    /// Adds to its `resourceClaimStatuses`.
+    NameClaims(Vec<PodClaim>),
+    /// Gives an MPS daemon's pod the label that lets it be evicted, or takes that away.
+    Drainable(bool),
+    /// Has its kubelet try it again.
+    Wake,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -145,20 +144,12 @@ impl From<kube::core::Status> for Failure {
         let mut causes = status.details.iter().flat_map(|details| &details.causes);
         // A JSON patch whose test fails gets a 422 with only these words. A validation error or a
         // policy's refusal has the same code, but would be the same again on a second try.
-        let has_changed = match status.code {
-            404 | 409 => true,
-            422 => {
-                status
-                    .message
-                    .starts_with("the server rejected our request")
-                    || causes.any(|cause| cause.field == "metadata.uid")
-            }
-            _ => false,
-        };
-        if has_changed {
-            Self::Conflict
-        } else {
-            Self::Error(status.message)
+        const FAILED_TEST: &str = "the server rejected our request";
+        let has_failed_test = status.message.starts_with(FAILED_TEST);
+        match status.code {
+            404 | 409 => Self::Conflict,
+            422 if has_failed_test || causes.any(|it| it.field == "metadata.uid") => Self::Conflict,
+            _ => Self::Error(status.message),
         }
     }
 }

@@ -17,7 +17,8 @@ use aliquot_api::{DRIVER, GpuLabel};
 use crate::cache::Cache;
 use crate::ledger::{Ledgers, NodeLedger};
 use crate::model::{
-    KeptFrom, Key, Node, NodeUpdate, ScaleDownAnnotations, Write, node_of_slice, slice_name,
+    Interval, KeptFrom, Key, Node, NodeUpdate, ScaleDownAnnotations, Write, node_of_slice,
+    slice_name,
 };
 use crate::work::Work;
 
@@ -48,7 +49,7 @@ pub struct Autoscalers {
     /// Since when each node has been waiting for a change of its annotations that is not urgent.
     delayed: HashMap<String, Instant>,
     writing: HashSet<String>,
-    looked: Option<Instant>,
+    interval: Interval,
 }
 
 impl Autoscalers {
@@ -68,7 +69,7 @@ impl Autoscalers {
             self.sliced.insert(node.into());
         } else if self.sliced.remove(node) {
             // A kubelet deletes it once when it starts, and once 30 s after it has lost the plugin.
-            self.looked = None;
+            self.interval = Interval::default();
         }
     }
 
@@ -81,10 +82,9 @@ impl Autoscalers {
     }
 
     pub fn tick(&mut self, now: Instant, cache: &Cache, ledgers: &Ledgers, work: &mut Work) {
-        if !cache.has_synced || self.looked.is_some_and(|looked| now < looked + INTERVAL) {
+        if !cache.has_synced || !self.interval.restart(INTERVAL, now) {
             return;
         }
-        self.looked = Some(now);
 
         // No slice is made without the default DeviceClass, which is to own it.
         let has_class = cache.classes.by_name.contains_key(DRIVER);
@@ -108,19 +108,11 @@ impl Autoscalers {
             let since = delayed.get(name).copied().unwrap_or(now);
             let annotations = self.annotate(name, is_busy, is_loaded, since, now);
             if has_slice.is_some() || annotations.is_some() {
-                updates.push(NodeUpdate {
-                    node: name.clone(),
-                    has_slice,
-                    annotations,
-                });
+                updates.push(NodeUpdate::new(name.clone(), has_slice, annotations));
             }
         }
         let gone = (self.sliced.iter()).filter(|node| !cache.nodes.contains_key(*node));
-        updates.extend(gone.map(|node| NodeUpdate {
-            node: node.clone(),
-            has_slice: Some(false),
-            annotations: None,
-        }));
+        updates.extend(gone.map(|node| NodeUpdate::new(node.clone(), Some(false), None)));
         updates.retain(|update| self.writing.insert(update.node.clone()));
         (work.writes).extend(updates.into_iter().map(Write::UpdateNode));
     }
@@ -164,12 +156,11 @@ fn group(node: &Node) -> Option<&String> {
 /// a dead node whose pods have been deleted, since only its removal ends those. A DaemonSet's pod
 /// is never deleted from a dead node.
 fn is_busy(node: &Node, ledger: &NodeLedger, cache: &Cache) -> bool {
-    let mut requests = ledger.grants().flat_map(|grant| &grant.requests);
     let has_live_pod = || {
         let mut pods = cache.pods_by_node.on(&node.name).map(|(_, pod)| &pod.info);
         pods.any(|pod| pod.has_claims && !pod.is_terminating() && !pod.outlasts_drain)
     };
-    requests.any(|request| !request.admin) && (node.is_ready || has_live_pod())
+    ledger.requests().any(|request| !request.admin) && (node.is_ready || has_live_pod())
 }
 
 /// Whether Cluster Autoscaler would keep the node if it had no slice, at its default threshold.

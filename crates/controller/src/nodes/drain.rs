@@ -10,17 +10,17 @@ use std::time::{Duration, Instant};
 use aliquot_api::{MPS_DAEMON_LABEL, removing_autoscaler};
 
 use crate::cache::Cache;
-use crate::model::{CORDON, DRAINABLE_LABEL, PodRef, Write};
+use crate::model::{CORDON, DRAINABLE_LABEL, Interval, PodPatch, PodRef};
 use crate::work::Work;
 
-/// Long enough for the watch to show a write, and shorter than a drain's pause between tries.
+/// This is long enough for the watch to show a write, and shorter than a drain's pause between tries.
 const INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Drains {
     /// The nodes that have changed, until their daemons' labels are seen to be right.
     changed: BTreeSet<String>,
-    looked: Option<Instant>,
+    interval: Interval,
 }
 
 impl Drains {
@@ -29,10 +29,9 @@ impl Drains {
     }
 
     pub fn tick(&mut self, now: Instant, cache: &Cache, work: &mut Work) {
-        if self.looked.is_some_and(|looked| now < looked + INTERVAL) {
+        if !self.interval.restart(INTERVAL, now) {
             return;
         }
-        self.looked = Some(now);
         self.changed.retain(|name| {
             let pods = cache.pods_by_node.on(name);
             let is_drained = cache.nodes.get(name).is_some_and(|node| {
@@ -47,10 +46,10 @@ impl Drains {
                     && pod.info.labels.contains_key(DRAINABLE_LABEL) != is_drainable
             });
             let before = work.writes.len();
-            work.writes.extend(mislabelled.map(|(key, pod)| {
-                let (key, uid) = (key.clone(), pod.uid.to_string());
-                Write::LabelDrainable(PodRef { key, uid }, is_drainable)
-            }));
+            for (key, pod) in mislabelled {
+                let patch = PodPatch::Drainable(is_drainable);
+                work.patch_pod(PodRef::new(key, &pod.uid), patch);
+            }
             work.writes.len() > before
         });
     }

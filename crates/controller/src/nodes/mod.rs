@@ -20,26 +20,20 @@ pub use self::drain::Drains;
 pub use self::outage::{Cause, Outage, Stage};
 use crate::cache::{Cache, CachedPod};
 use crate::ledger::Ledgers;
-use crate::model::{Key, Node, Pod, Write};
+use crate::model::{Key, Node, Pod, PodPatch};
 use crate::work::Work;
 
-#[derive(Default)]
+#[derive(derive_new::new)]
 pub struct Availability {
     /// Aliquot's own namespace, where the plugins' pods are.
     namespace: String,
+    #[new(default)]
     closed: HashMap<String, ClosedFor>,
+    #[new(default)]
     outages: HashMap<String, Outage>,
 }
 
 impl Availability {
-    pub fn new(namespace: &str) -> Self {
-        let namespace = namespace.into();
-        Self {
-            namespace,
-            ..Self::default()
-        }
-    }
-
     pub fn closed_for(&self, node: &str) -> Option<ClosedFor> {
         self.closed.get(node).copied()
     }
@@ -50,8 +44,7 @@ impl Availability {
 
     /// Whether the node has an outage from which it may be back soon.
     pub fn is_awaited(&self, node: &str) -> bool {
-        self.outage(node)
-            .is_some_and(|it| it.stage != Stage::GivenUp)
+        self.outage(node).and_then(Outage::awaited_until).is_some()
     }
 
     /// Looks at a change to a pod, before the cache takes it in. It may begin or end an outage, or
@@ -93,8 +86,9 @@ impl Availability {
         } else if self.outages.remove(name).is_some() {
             work.open(name);
             // Their kubelet has tried them in vain, and would try again only in a minute or more.
-            let unstarted = unstarted(name, cache).filter(|_| node.is_some());
-            (work.writes).extend(unstarted.map(|pod| Write::Wake(pod.reference())));
+            for pod in unstarted(name, cache).filter(|_| node.is_some()) {
+                work.patch_pod(pod.reference(), PodPatch::Wake);
+            }
         }
         let outage = self.outages.get(name);
         if outage.is_some_and(|outage| outage.stage != Stage::New) {
@@ -118,8 +112,7 @@ impl Availability {
         if self.closed.remove(name) != reason {
             work.open(name);
         }
-        self.closed
-            .extend(reason.map(|reason| (name.into(), reason)));
+        self.closed.extend(reason.map(|it| (name.into(), it)));
         if !may_pass || (ledgers.of(name).stored()).is_some_and(|it| it.closed.is_some()) {
             ledgers.set_closed(name, closure);
         }

@@ -13,8 +13,10 @@ const ANNOUNCE_AFTER: Duration = Duration::from_secs(15);
 /// This is long enough to replace a plugin's pod, with the pull of its image.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(30);
 
+#[derive(derive_new::new)]
 pub struct Outage {
     pub cause: Cause,
+    #[new(value = "Stage::New")]
     pub stage: Stage,
     since: Instant,
 }
@@ -40,15 +42,6 @@ pub enum Stage {
 }
 
 impl Outage {
-    pub(super) fn new(cause: Cause, since: Instant) -> Self {
-        let stage = Stage::New;
-        Self {
-            cause,
-            stage,
-            since,
-        }
-    }
-
     /// Returns whether the outage has reached its next stage.
     pub(super) fn advance(&mut self, now: Instant) -> bool {
         self.stage = match self.stage {

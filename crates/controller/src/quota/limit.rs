@@ -53,6 +53,7 @@ impl Ceiling {
 }
 
 pub enum Limit {
+    /// The namespace lacks the entitlement that this class needs.
     Entitlement {
         class: String,
         entitlement: String,
@@ -111,20 +112,14 @@ impl Limit {
                 not_entitled(&format!("DeviceClass {class}"), entitlement)
             }
             Self::PerPod { class, most, used } => {
-                let over = OverMaximum {
-                    class: class.clone(),
-                    most: *most,
-                    units: used + needed,
-                };
+                let (class, most, units) = (class.clone(), *most, used + needed);
+                let over = OverMaximum { class, most, units };
                 (Reason::OverClassMaximum, over.to_string())
             }
-            Self::Budget(Ceiling {
-                object,
-                measure,
-                most,
-                used,
-            }) => {
-                let [most, used, needed] = [*most, *used, needed].map(|n| measure.show(n));
+            Self::Budget(ceiling) => {
+                let (object, measure) = (&ceiling.object, &ceiling.measure);
+                let amounts = [ceiling.most, ceiling.used, needed];
+                let [most, used, needed] = amounts.map(|amount| measure.show(amount));
                 let message = format!(
                     "GpuBudget {object} limits {measure} to {most}, with {used} in use; \
                      the pod needs {needed}"

@@ -18,8 +18,8 @@ pub use self::limit::{Barred, Ceiling, Limit};
 use self::resource_quota::{ResourceQuotas, payer};
 use self::usage::{Charges, Trend, Usage};
 use crate::cache::Cache;
-use crate::model::{Claim, Class, Key, Pod, ResourceQuota};
-use crate::request::{self, Classes};
+use crate::model::{Claim, Key, Pod, ResourceQuota};
+use crate::request::{Classes, Requests, allocated};
 
 pub struct Quotas {
     tenants: Tenants,
@@ -110,39 +110,23 @@ impl Quotas {
     }
 
     /// Replaces what is counted for `node`.
-    pub fn count<'a>(
-        &mut self,
-        node: &str,
-        grants: impl Iterator<Item = &'a Grant>,
-        cache: &Cache,
-    ) {
+    pub fn count<'a>(&mut self, node: &str, all: impl Iterator<Item = &'a Grant>, cache: &Cache) {
         let mut charges = Charges::new();
-        for grant in grants {
+        for grant in all {
             let namespace = &grant.claim.namespace;
             if self.has_limits() && !self.counted.contains_key(namespace) {
-                self.counted
-                    .insert(namespace.clone(), self.payers(namespace));
+                let payers = self.payers(namespace);
+                self.counted.insert(namespace.clone(), payers);
             }
             for payer in self.tenants.payers_of(grant) {
                 let charge = charges.entry(payer.into()).or_default();
                 charge.extend(Charge::of(&grant.requests).iter());
             }
-            for (payer, cost) in self.resource_quota_charges(grant, cache) {
+            for (payer, cost) in self.resource_quotas.charges(grant, cache) {
                 charges.entry(payer).or_default().extend(cost.iter());
             }
         }
         self.version += u64::from(self.usage.set(node, charges));
-    }
-
-    /// As in Kubernetes, a pod that is gone has left its ResourceQuota, whatever its node says.
-    fn resource_quota_charges(&self, grant: &Grant, cache: &Cache) -> Vec<(String, Charge)> {
-        let (quotas, namespace) = (&self.resource_quotas, &grant.claim.namespace);
-        let origin = quotas
-            .origin(&grant.claim, cache)
-            .filter(|_| !grant.releasing);
-        origin.map_or(Vec::new(), |it| {
-            quotas.charges(namespace, it, &grant.requests)
-        })
     }
 
     pub fn tenants(&self) -> &Tenants {
@@ -205,15 +189,11 @@ impl Quotas {
     pub fn limits(
         &self,
         pod: &Pod,
-        requests: &aliquot_allocator::Pod,
+        requests: &Requests,
         cache: &Cache,
     ) -> Result<Vec<Limit>, Barred> {
-        let subrequests = requests
-            .claims
-            .iter()
-            .flat_map(|claim| &claim.requests)
-            .flatten();
-        let namespace = &pod.key.namespace;
+        let (claims, namespace) = (requests.pod.claims.iter(), &pod.key.namespace);
+        let subrequests = claims.flat_map(|claim| &claim.requests).flatten();
         if !self.tenants.is_active(namespace) {
             return Err(Barred::ForNow);
         }
@@ -231,7 +211,7 @@ impl Quotas {
 
         let mut limits = Vec::new();
         for class in classes {
-            let Some(Class::Ours(Ok(own))) = cache.classes.by_name.get(class) else {
+            let Some(own) = cache.classes.valid(class) else {
                 continue;
             };
             let lacking = (own.listing.entitlement.clone())
@@ -242,39 +222,21 @@ impl Quotas {
             }));
             limits.extend(own.listing.max_per_pod.map(|most| {
                 let claims = BTreeSet::from_iter(pod.claim_keys());
-                let used =
-                    request::allocated(claims.into_iter().filter_map(|key| cache.claim(key)));
+                let used = allocated(claims.into_iter().filter_map(|key| cache.claim(key)));
                 let (used, class) = (used.get(&Measure::Class(class.clone())), class.clone());
                 Limit::PerPod { class, most, used }
             }));
         }
-        limits.extend(self.shared_limits(namespace, requests, cache));
+        limits.extend(self.shared_limits(&pod.key, requests, cache));
         Ok(limits)
     }
 
-    /// What the namespace's budgets and ResourceQuotas leave for these requests.
-    pub fn remaining(
-        &self,
-        namespace: &str,
-        requests: &aliquot_allocator::Pod,
-        cache: &Cache,
-    ) -> Allowance {
-        self.shared_limits(namespace, requests, cache)
-            .map(|it| it.left())
-            .collect()
-    }
-
-    fn shared_limits(
-        &self,
-        namespace: &str,
-        requests: &aliquot_allocator::Pod,
-        cache: &Cache,
-    ) -> impl Iterator<Item = Limit> {
+    /// The limits from the pod's budgets and ResourceQuotas, which other pods count against too.
+    pub fn shared_limits(&self, pod: &Key, requests: &Requests, cache: &Cache) -> Vec<Limit> {
+        let (namespace, quotas) = (&pod.namespace, &self.resource_quotas);
         let budgets = self.ceilings(namespace).into_iter().map(Limit::Budget);
-        budgets.chain(
-            self.resource_quotas
-                .limits(namespace, requests, &self.usage, cache),
-        )
+        let quotas = quotas.limits(namespace, &requests.pod, &self.usage, cache);
+        budgets.chain(quotas).collect()
     }
 
     /// Changes `limit` as if `namespace` were granted `requests`.
@@ -292,19 +254,16 @@ impl Quotas {
     /// Changes `limit` as if the grant's pods had gone. A budget gains only if the node `releases` it.
     pub fn refund(&self, limit: &mut Limit, grant: &Grant, releases: bool, cache: &Cache) {
         match limit {
-            Limit::Budget(ceiling)
-                if releases
-                    && self
-                        .tenants
-                        .payers_of(grant)
-                        .contains(&&*ceiling.object.namespace) =>
-            {
-                let cost = Charge::of(&grant.requests).get(&ceiling.measure);
-                ceiling.used = ceiling.used.saturating_sub(cost);
+            Limit::Budget(ceiling) if releases => {
+                let payers = self.tenants.payers_of(grant);
+                if payers.contains(&&*ceiling.object.namespace) {
+                    let cost = Charge::of(&grant.requests).get(&ceiling.measure);
+                    ceiling.used = ceiling.used.saturating_sub(cost);
+                }
             }
             Limit::ResourceQuota { ceiling, key, .. } => {
                 let account = payer(&ceiling.object.namespace, &ceiling.object.name, key);
-                let charges = self.resource_quota_charges(grant, cache);
+                let charges = self.resource_quotas.charges(grant, cache);
                 let paid = charges.iter().filter(|(payer, _)| *payer == account);
                 let cost = paid.flat_map(|(_, it)| it.iter()).map(|(_, amount)| amount);
                 ceiling.used = ceiling.used.saturating_sub(cost.sum());

@@ -11,12 +11,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use aliquot_allocator::{Count, Subrequest};
-use aliquot_api::{Charge, ClaimRef, GrantedRequest, Measure, Memory};
+use aliquot_api::{Charge, ClaimRef, Grant, Measure, Memory};
 use aliquot_dialect::{CLASS_PREFIX, Counts, Dialects};
 
 use super::limit::{Ceiling, Limit};
 use super::usage::Usage;
-use crate::cache::Cache;
+use crate::cache::{Cache, edit_group};
 use crate::model::{Claim, Key, Origin, ResourceQuota};
 use crate::request::{self, Classes};
 
@@ -112,8 +112,8 @@ impl ResourceQuotas {
         paying
     }
 
-    /// Of the accounts that can count a request, the ones on its own dialect's names pay, or all if
-    /// there are none, since a pod chooses its own names.
+    /// The accounts on a request's own dialect's names pay for it. If there are none, all that can
+    /// count it pay, since a pod could otherwise dodge its quota by choosing other names.
     fn paying_by_dialect(
         &self,
         namespace: &str,
@@ -141,7 +141,7 @@ impl ResourceQuotas {
             (names.iter()).any(|name| self.dialects.have_dialect_in_common(name, account.resource))
         };
         if is_named {
-            // One that counts as a GPU pays wherever a GPU of that name would.
+            // An instance that counts as a GPU pays wherever a GPU of that name would.
             let gpus = (accounts.iter())
                 .filter(|account| account.counts == Counts::Devices && is_own(&names, account));
             let gpus = Vec::from_iter(gpus.map(|account| account.resource));
@@ -152,15 +152,15 @@ impl ResourceQuotas {
         if own.is_empty() { others } else { own }
     }
 
-    /// What each of a claim's requests costs each account that pays for it, by the name of its payer.
-    pub fn charges(
-        &self,
-        namespace: &str,
-        origin: &Origin,
-        requests: &[GrantedRequest],
-    ) -> Vec<(String, Charge)> {
-        let mut charges = Vec::new();
-        for request in requests {
+    /// What each of a grant's requests costs each account that pays for it, by the name of its payer.
+    /// As in Kubernetes, a pod that is gone has left its ResourceQuota, whatever its node says.
+    pub fn charges(&self, grant: &Grant, cache: &Cache) -> Vec<(String, Charge)> {
+        let (namespace, mut charges) = (&grant.claim.namespace, Vec::new());
+        let origin = self.origin(&grant.claim, cache);
+        let Some(origin) = origin.filter(|_| !grant.releasing) else {
+            return charges;
+        };
+        for request in &grant.requests {
             let instance = request.gpus.values().find_map(|gpu| gpu.mig.as_ref());
             let profile = instance.map(|mig| &*mig.profile);
             for account in self.paying(namespace, origin, &request.class, profile) {
@@ -179,10 +179,8 @@ impl ResourceQuotas {
         for class in own.by_name.keys().filter(|name| own.is_ours(name)) {
             let named = own.extended_names.of_class(class);
             let named = named.map(|name| (name.resource.clone(), name.is_in_spec));
-            for (resource, is_known) in named
-                .into_iter()
-                .chain([(format!("{CLASS_PREFIX}{class}"), true)])
-            {
+            let implicit = (format!("{CLASS_PREFIX}{class}"), true);
+            for (resource, is_known) in named.into_iter().chain([implicit]) {
                 let classes = all.entry(resource).or_default();
                 classes.names.insert(class.clone());
                 classes.is_known_to_kubernetes |= is_known;
@@ -190,9 +188,7 @@ impl ResourceQuotas {
         }
         let has_changed = std::mem::replace(&mut self.classes, all) != self.classes;
         let written = self.written.iter().filter(|_| has_changed);
-        written
-            .map(|(key, quota)| (key.clone(), quota.clone()))
-            .collect()
+        Vec::from_iter(written.map(|(key, quota)| (key.clone(), quota.clone())))
     }
 
     /// Returns whether the quota has changed at all, and whether it now counts other grants.
@@ -200,28 +196,22 @@ impl ResourceQuotas {
         self.written.remove(&key);
         let quota = quota.filter(|quota| !quota.hard.is_empty());
         self.written
-            .extend(quota.clone().map(|quota| (key.clone(), quota)));
+            .extend(quota.clone().map(|it| (key.clone(), it)));
         let is_ours = |key: &String, _: &mut u64| self.counts(resource(key)).is_some();
         let new = quota.and_then(|mut quota| {
             quota.hard.retain(is_ours);
             quota.used.retain(is_ours);
             (!quota.hard.is_empty()).then_some(quota)
         });
-        let mut quotas = self.all.remove(&key.namespace).unwrap_or_default();
-        let old = quotas.remove(&key.name);
-        let terms = |quota: &ResourceQuota| {
-            let keys = Vec::from_iter(quota.hard.keys().cloned());
-            (keys, quota.scopes.clone())
-        };
-        let changes = (
-            old != new,
-            old.as_ref().map(terms) != new.as_ref().map(terms),
-        );
-        quotas.extend(new.map(|quota| (key.name, quota)));
-        if !quotas.is_empty() {
-            self.all.insert(key.namespace, quotas);
-        }
-        changes
+        let counted =
+            |it: &ResourceQuota| (Vec::from_iter(it.hard.keys().cloned()), it.scopes.clone());
+        edit_group(&mut self.all, key.namespace, |quotas| {
+            let old = quotas.remove(&key.name);
+            let counts_others = old.as_ref().map(counted) != new.as_ref().map(counted);
+            let has_changed = old != new;
+            quotas.extend(new.map(|quota| (key.name, quota)));
+            (has_changed, counts_others)
+        })
     }
 
     /// Returns whether an account of the namespace depends on the change.
@@ -233,17 +223,15 @@ impl ResourceQuotas {
         if old == new {
             return false;
         }
-        let mut claimed = self.claimed.remove(&key.namespace).unwrap_or_default();
-        claimed.subtract(&old);
-        claimed.extend(new.iter());
-        if claimed != Charge::default() {
-            self.claimed.insert(key.namespace.clone(), claimed);
-        }
+        edit_group(&mut self.claimed, key.namespace.clone(), |claimed| {
+            claimed.subtract(&old);
+            claimed.extend(new.iter());
+        });
         (self.accounts(&key.namespace)).any(|it| it.classes.is_some() && it.claimed.is_some())
     }
 
     /// The pod that a claim was made for, if it was made from limits and its namespace has a quota.
-    pub fn origin<'a>(&self, claim: &ClaimRef, cache: &'a Cache) -> Option<&'a Origin> {
+    fn origin<'a>(&self, claim: &ClaimRef, cache: &'a Cache) -> Option<&'a Origin> {
         self.all.get(&*claim.namespace)?;
         cache.claim(&claim.into())?.origin.as_deref()
     }

@@ -1,4 +1,5 @@
-//! What the webhook makes of a claim or a class ahead of any pod, by the rules of allocation.
+//! The checks that the webhook makes on a claim or a class before any pod uses it. They follow the
+//! same rules as allocation.
 
 use aliquot_allocator::Subrequest;
 use aliquot_api::{DRIVER, GpuConfig, InvalidConfig, MAX_DEVICES, ManagedMemory, Sharing};
@@ -63,10 +64,8 @@ impl Classes {
 
     /// Refuses what allocation would refuse, but might never see, since an API server may drop it.
     pub fn check_gated_fields(&self, spec: &DeviceClaim) -> Result<(), Problem> {
-        if self
-            .own_requests(spec)
-            .any(|it| it.derived_attributes.is_some())
-        {
+        let mut requests = self.own_requests(spec);
+        if requests.any(|it| it.derived_attributes.is_some()) {
             return Err(Problem::Unsupported("derivedAttributes"));
         }
         if self.own_requests(spec).next().is_some() {
@@ -99,10 +98,8 @@ impl Classes {
                     continue;
                 }
                 let is_ours = class.is_some() || exact.device_class_name == DRIVER;
-                let fixed = match class {
-                    Some(Class::Ours(Ok(terms))) => &terms.config,
-                    _ => &GpuConfig::default(),
-                };
+                let own = self.valid(&exact.device_class_name);
+                let fixed = &own.map(|own| own.config.clone()).unwrap_or_default();
                 match size_config(spec, &request, &exact, fixed) {
                     Ok(config) => config.map(|c| spelled.config.get_or_insert_default().push(c)),
                     Err(problem @ Problem::TwoSizes) => Err(InvalidRequest { request, problem })?,
@@ -245,9 +242,8 @@ mod tests {
     fn a_field_that_could_be_dropped_unheeded_is_refused_on_our_classes_alone() {
         let mut classes = Classes::default();
         classes.by_name.insert("theirs".into(), Class::Foreign);
-        classes
-            .by_name
-            .insert("ours".into(), Class::Ours(Err("any".into())));
+        let ours = Class::Ours(Err("any".into()));
+        classes.by_name.insert("ours".into(), ours);
         let derived = json!([{"name": "a.example/b", "expression": "1"}]);
         let both = json!([{"matchAttribute": "a.example/b", "distinctAttribute": "a.example/c"}]);
         for (derived, constraints, field) in [
@@ -284,18 +280,14 @@ mod tests {
         let spell = |second: Value| {
             let exactly = sized(DRIVER, json!({"memory": "10Gi"}));
             let listed = json!({"firstAvailable": [{"memory": "10Gi"}, second]});
-            spell_out(
-                json!({"name": "gpu", "exactly": exactly}),
-                json!([entry(listed)]),
-            )
+            let request = json!({"name": "gpu", "exactly": exactly});
+            spell_out(request, json!([entry(listed)]))
         };
         let error = spell(json!({"memory": "30Gi"})).unwrap_err();
         assert!(error.to_string().contains("different amounts"), "{error}");
         let spelled = spell(json!({"compute": 10})).unwrap();
-        assert_eq!(
-            spelled["config"][1]["opaque"]["parameters"]["memory"],
-            "10Gi"
-        );
+        let added = &spelled["config"][1]["opaque"]["parameters"];
+        assert_eq!(added["memory"], "10Gi");
     }
 
     #[test]
@@ -309,11 +301,8 @@ mod tests {
             check_config_selectors(&spec).map_err(|error| error.to_string())
         };
         assert_eq!(check(&["device.driver != ''".into()]), Ok(()));
-        assert!(
-            check(&["device.driver ==".into()])
-                .unwrap_err()
-                .contains("syntax")
-        );
+        let error = check(&["device.driver ==".into()]).unwrap_err();
+        assert!(error.contains("syntax"), "{error}");
         let long = Vec::from_iter((0..8).map(|n| format!("{n} == 0 //{:9000}", "")));
         assert!(check(&long).unwrap_err().contains("64 KiB"));
     }

@@ -1,18 +1,20 @@
-//! Reads one claim, with nothing yet of the pod that names it.
+//! Reads one claim by itself. What its pod's containers add is in [`containers`](super::containers).
 
 use std::collections::{BTreeSet, HashSet};
 
 use aliquot_allocator::{Claim, ConfigSources, Constraint, Count, Relation, Subrequest};
-use aliquot_api::{Attribute, ClaimRef, DRIVER, GpuConfig, InvalidConfig, MAX_DEVICES, request_of};
+use aliquot_api::{
+    Attribute, Charge, ClaimRef, DRIVER, GpuConfig, InvalidConfig, MAX_DEVICES, Measure, request_of,
+};
 use k8s_openapi::api::resource::v1::{
-    DeviceClaim, DeviceConstraint, DeviceRequest, DeviceSubRequest, ExactDeviceRequest,
+    DeviceClaim, DeviceConstraint, DeviceRequest, ExactDeviceRequest,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde_json::{Map, Value, json};
 
 use super::invalid::Problem;
-use super::{Classes, NamedClaim};
-use crate::model::{ClaimState, Class, gpu_config};
+use super::{Classes, NamedClaim, allocated};
+use crate::model::{self, ClaimState, Class, gpu_config};
 
 /// The length of the different selectors in those of `claims` that are not allocated.
 pub(super) fn cel_bytes(claims: &[NamedClaim<'_>]) -> usize {
@@ -43,12 +45,22 @@ pub(super) fn config_selectors(spec: &DeviceClaim) -> BTreeSet<String> {
     all.map(String::from).collect()
 }
 
+/// The units of each class that a claim has, or asks for with each request's first alternative.
+pub fn units(claim: &model::Claim) -> Charge {
+    let ClaimState::Pending(spec) = &claim.state else {
+        let is_unit = |(measure, _): &(Measure, u64)| matches!(measure, Measure::Class(_));
+        return allocated([claim]).iter().filter(is_unit).collect();
+    };
+    let units = spec.requests.iter().flatten().filter_map(|request| {
+        let (_, exact) = alternatives(request).next()?;
+        let count = u8::try_from(exact.count.unwrap_or(1)).ok()?;
+        Some((Measure::Class(exact.device_class_name), count.into()))
+    });
+    units.collect()
+}
+
 impl Classes {
-    pub(super) fn read(
-        &self,
-        named: &NamedClaim<'_>,
-        spec: &DeviceClaim,
-    ) -> Result<Claim, Problem> {
+    pub(super) fn read(&self, named: &NamedClaim, spec: &DeviceClaim) -> Result<Claim, Problem> {
         let mut requests = Vec::new();
         for request in spec.requests.iter().flatten() {
             let mut subrequests = Vec::new();
@@ -63,6 +75,7 @@ impl Classes {
         if requests.iter().filter_map(fewest).sum::<usize>() > MAX_DEVICES {
             return Err(Problem::TooMany);
         }
+        let constraints = spec.constraints.iter().flatten();
         Ok(Claim {
             claim: ClaimRef {
                 namespace: named.key.namespace.to_string(),
@@ -70,9 +83,7 @@ impl Classes {
                 uid: named.claim.uid.clone(),
             },
             requests,
-            constraints: (spec.constraints.iter().flatten())
-                .map(constraint)
-                .collect::<Result<_, _>>()?,
+            constraints: constraints.map(constraint).collect::<Result<_, _>>()?,
         })
     }
 
@@ -92,24 +103,19 @@ impl Classes {
         exact: &ExactDeviceRequest,
     ) -> Result<Subrequest, Problem> {
         let class = exact.device_class_name.clone();
-        let terms = match self.by_name.get(&class) {
-            Some(Class::Ours(Ok(terms))) => terms,
-            Some(Class::Ours(Err(problem))) => {
-                return Err(Problem::Class {
-                    class,
-                    problem: problem.clone(),
-                });
-            }
+        let own = match self.by_name.get(&class) {
+            Some(Class::Ours(Ok(own))) => own,
+            Some(Class::Ours(Err(problem))) => return Err(Problem::Class(class, problem.clone())),
             Some(Class::Foreign) => return Err(Problem::OtherDriver(class)),
             None => return Err(Problem::NoClass(class)),
         };
         if exact.derived_attributes.is_some() {
             return Err(Problem::Unsupported("derivedAttributes"));
         }
-        let mut selectors = terms.selectors.clone();
-        let own = exact.selectors.iter().flatten();
-        let own = own.filter_map(|selector| Some(&*selector.cel.as_ref()?.expression));
-        for expression in own.chain(config.selectors()) {
+        let mut selectors = own.selectors.clone();
+        let written = exact.selectors.iter().flatten();
+        let written = written.filter_map(|selector| Some(&*selector.cel.as_ref()?.expression));
+        for expression in written.chain(config.selectors()) {
             selectors.push(self.selectors.borrow_mut().get(expression)?);
         }
 
@@ -117,41 +123,32 @@ impl Classes {
             Some("All") => (Count::All, MAX_DEVICES),
             Some("ExactCount") | None => {
                 // One more than the most is refused like any number above it, and cannot overflow.
-                let count = usize::try_from(exact.count.unwrap_or(1))
-                    .unwrap_or(1)
-                    .min(MAX_DEVICES + 1);
+                let count = usize::try_from(exact.count.unwrap_or(1)).unwrap_or(1);
+                let count = count.min(MAX_DEVICES + 1);
                 (Count::Exactly(count), count)
             }
             Some(_) => return Err(Problem::Unsupported("this allocationMode")),
         };
-        let config = with_capacity(config, exact, &terms.config)?;
+        let config = with_capacity(config, exact, &own.config)?;
         for large_enough in size_selectors(exact) {
             selectors.push(self.selectors.borrow_mut().get(&large_enough)?);
         }
         let sources = ConfigSources {
             config,
-            class: terms.config.clone(),
+            class: own.config.clone(),
             managed_memory: self.defaults.managed_memory,
         };
         let resolved = sources.resolve(at_most)?;
+        let tolerations = exact.tolerations.iter().flatten().cloned();
+        let policy = resolved.placement.gpu.or(self.defaults.placement.gpu);
         Ok(Subrequest {
             name,
             class,
             count,
             admin: exact.admin_access == Some(true),
-            tolerations: exact
-                .tolerations
-                .iter()
-                .flatten()
-                .cloned()
-                .map(Into::into)
-                .collect(),
+            tolerations: tolerations.map(Into::into).collect(),
             selectors,
-            policy: resolved
-                .placement
-                .gpu
-                .or(self.defaults.placement.gpu)
-                .unwrap_or_default(),
+            policy: policy.unwrap_or_default(),
             config: resolved,
             sources: Some(sources.into()),
             most_claims: self.defaults.max_claims_per_gpu,
@@ -174,40 +171,22 @@ fn at_least(count: Count) -> usize {
 pub(super) fn alternatives(
     request: &DeviceRequest,
 ) -> impl Iterator<Item = (String, ExactDeviceRequest)> {
-    let listed = request
-        .first_available
-        .iter()
-        .flatten()
-        .cloned()
-        .map(|sub| {
-            let DeviceSubRequest {
-                name,
-                allocation_mode,
-                capacity,
-                count,
-                derived_attributes,
-                device_class_name,
-                selectors,
-                tolerations,
-            } = sub;
-            let exact = ExactDeviceRequest {
-                admin_access: None,
-                allocation_mode,
-                capacity,
-                count,
-                derived_attributes,
-                device_class_name,
-                selectors,
-                tolerations,
-            };
-            (format!("{}/{name}", request.name), exact)
-        });
-    request
-        .exactly
-        .clone()
-        .map(|exact| (request.name.clone(), exact))
-        .into_iter()
-        .chain(listed)
+    let listed = request.first_available.iter().flatten().cloned();
+    let listed = listed.map(|sub| {
+        let exact = ExactDeviceRequest {
+            admin_access: None,
+            allocation_mode: sub.allocation_mode,
+            capacity: sub.capacity,
+            count: sub.count,
+            derived_attributes: sub.derived_attributes,
+            device_class_name: sub.device_class_name,
+            selectors: sub.selectors,
+            tolerations: sub.tolerations,
+        };
+        (format!("{}/{}", request.name, sub.name), exact)
+    });
+    let exact = request.exactly.clone().into_iter();
+    exact.map(|it| (request.name.clone(), it)).chain(listed)
 }
 
 pub(super) fn constraint(written: &DeviceConstraint) -> Result<Constraint, Problem> {
@@ -232,18 +211,17 @@ pub(super) fn config_for(spec: &DeviceClaim, name: &str) -> Result<GpuConfig, In
     let applying = spec.config.iter().flatten().filter_map(|config| {
         let listed = config.requests.as_deref().unwrap_or_default();
         let lists = |name: &str| listed.iter().any(|listed| listed == name);
-        let rank = [listed.is_empty(), lists(request), lists(name)]
-            .iter()
-            .rposition(|applies| *applies)?;
+        let applies = [listed.is_empty(), lists(request), lists(name)];
+        let rank = applies.iter().rposition(|applies| *applies)?;
         Some((rank, gpu_config(config.opaque.as_ref()?)?))
     });
     let mut applying: Vec<_> = applying.collect();
     applying.sort_by_key(|(rank, _)| *rank);
-    applying
-        .into_iter()
-        .try_fold(GpuConfig::default(), |earlier, (_, later)| {
-            Ok(earlier.overridden_by(&later?))
-        })
+    let mut merged = GpuConfig::default();
+    for (_, later) in applying {
+        merged = merged.overridden_by(&later?);
+    }
+    Ok(merged)
 }
 
 /// The alternatives in [`config_for`], best first. An allocation gives them all the request's name.
@@ -283,7 +261,7 @@ pub(super) fn with_capacity(
     Ok(config)
 }
 
-/// As in Kubernetes, a GPU that is too small is not among all, nor open to admin access.
+/// As in Kubernetes, a request for all GPUs or for admin access leaves out those that are too small.
 pub(super) fn size_selectors(exact: &ExactDeviceRequest) -> impl Iterator<Item = String> {
     let applies =
         exact.admin_access == Some(true) || exact.allocation_mode.as_deref() == Some("All");

@@ -5,8 +5,7 @@ use aliquot_api::{Charge, ClusterDefaults, Measure};
 use aliquot_selector::Selectors;
 use k8s_openapi::api::resource::v1::DeviceClaim;
 
-use super::claim::alternatives;
-use crate::model::{Allocation, Claim, ClaimState, Class, ExtendedNames};
+use crate::model::{Allocation, Claim, ClaimState, Class, ExtendedNames, OwnClass};
 
 const STEPS_PER_CEL_BYTE: usize = 300;
 
@@ -35,28 +34,18 @@ pub fn allocated<'a>(claims: impl IntoIterator<Item = &'a Claim>) -> Charge {
     Charge::of(&Vec::from_iter(grants.flat_map(|grant| grant.requests)))
 }
 
-/// The units of each class that a claim has, or asks for with each request's first alternative.
-pub fn units(claim: &Claim) -> Charge {
-    let ClaimState::Pending(spec) = &claim.state else {
-        let all = allocated([claim]);
-        let units = all
-            .iter()
-            .filter(|(measure, _)| matches!(measure, Measure::Class(_)));
-        return units.collect();
-    };
-    let requests = spec.requests.iter().flatten();
-    let units = requests.filter_map(|request| {
-        let (_, exact) = alternatives(request).next()?;
-        let count = u8::try_from(exact.count.unwrap_or(1)).ok()?;
-        Some((Measure::Class(exact.device_class_name), count.into()))
-    });
-    units.collect()
-}
-
 impl Classes {
     /// Whether a class of that name exists, and is Aliquot's.
     pub fn is_ours(&self, name: &str) -> bool {
         self.by_name.get(name).is_some_and(Class::is_ours)
+    }
+
+    /// The class of that name, if it is Aliquot's and can be used.
+    pub fn valid(&self, name: &str) -> Option<&OwnClass> {
+        match self.by_name.get(name)? {
+            Class::Ours(own) => own.as_deref().ok(),
+            Class::Foreign => None,
+        }
     }
 
     /// What compiling selectors has cost since the last call, in the allocator's steps.
@@ -77,8 +66,8 @@ impl Classes {
     pub fn check_maximums(&self, allocated: &Charge) -> Result<(), OverMaximum> {
         for (measure, units) in allocated.iter() {
             if let Measure::Class(class) = measure
-                && let Some(Class::Ours(Ok(terms))) = self.by_name.get(&class)
-                && let Some(most) = terms.listing.max_per_pod.filter(|most| units > *most)
+                && let Some(own) = self.valid(&class)
+                && let Some(most) = own.listing.max_per_pod.filter(|most| units > *most)
             {
                 return Err(OverMaximum { class, most, units });
             }
@@ -89,15 +78,8 @@ impl Classes {
 
 pub fn class_names(spec: &DeviceClaim) -> impl Iterator<Item = &String> {
     spec.requests.iter().flatten().flat_map(|request| {
-        let alternatives = request
-            .first_available
-            .iter()
-            .flatten()
-            .map(|sub| &sub.device_class_name);
-        request
-            .exactly
-            .iter()
-            .map(|exact| &exact.device_class_name)
-            .chain(alternatives)
+        let exact = request.exactly.iter().map(|it| &it.device_class_name);
+        let alternatives = request.first_available.iter().flatten();
+        exact.chain(alternatives.map(|it| &it.device_class_name))
     })
 }

@@ -8,8 +8,8 @@ pub(super) const MAX_CEL_KIB: usize = 64;
 /// Why a pod's claims cannot be served, however much room there is.
 #[derive(Debug, thiserror::Error)]
 pub enum InvalidClaims {
-    #[error("claim {claim}: {problem}")]
-    Claim { claim: String, problem: Problem },
+    #[error("claim {0}: {1}")]
+    Claim(String, Problem),
     #[error(
         "container {0} names an MPS request beside another GPU request, but a process can reach \
          only one MPS daemon; name one request, with the count of GPUs that it needs"
@@ -41,8 +41,8 @@ pub enum Problem {
     Selector(#[from] InvalidSelector),
     #[error("the selectors come to more than {MAX_CEL_KIB} KiB")]
     TooMuchCel,
-    #[error("DeviceClass {class}: {problem}")]
-    Class { class: String, problem: String },
+    #[error("DeviceClass {0}: {1}")]
+    Class(String, String),
     #[error("DeviceClass {0} is not one of Aliquot's; ask for its devices in a claim of their own")]
     OtherDriver(String),
     #[error("DeviceClass {0} does not exist")]

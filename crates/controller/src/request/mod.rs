@@ -9,6 +9,7 @@ mod named;
 mod pod;
 
 pub use self::ahead::{check_class_config, check_config_selectors};
-pub use self::classes::{Classes, OverMaximum, allocated, class_names, units};
+pub use self::claim::units;
+pub use self::classes::{Classes, OverMaximum, allocated, class_names};
 pub use self::named::NamedClaim;
 pub use self::pod::Requests;

@@ -2,6 +2,7 @@ use super::Classes;
 use crate::model::{Claim, Key, Pod};
 
 /// One of a pod's claims.
+#[derive(derive_new::new)]
 pub struct NamedClaim<'a> {
     pub key: &'a Key,
     pub claim: &'a Claim,
@@ -22,13 +23,10 @@ impl<'a> NamedClaim<'a> {
             let key = entry.key.as_ref()?;
             let claim =
                 find(key).filter(|it| !it.deleting || it.reserved_for.contains(&pod.uid))?;
+            let aliases = vec![&*entry.alias];
             match all.iter_mut().find(|named| named.key == key) {
-                Some(named) => named.aliases.push(&entry.alias),
-                None => all.push(Self {
-                    key,
-                    claim,
-                    aliases: vec![&entry.alias],
-                }),
+                Some(named) => named.aliases.extend(aliases),
+                None => all.push(Self::new(key, claim, aliases)),
             }
         }
         all.retain(|named| classes.covers(named.claim));

@@ -17,11 +17,7 @@ pub struct Requests {
 
 impl Requests {
     /// Resolves those of `claims` that are not allocated yet.
-    pub fn new(
-        pod: &Pod,
-        claims: &[NamedClaim<'_>],
-        classes: &Classes,
-    ) -> Result<Self, InvalidClaims> {
+    pub fn new(pod: &Pod, claims: &[NamedClaim], classes: &Classes) -> Result<Self, InvalidClaims> {
         if cel_bytes(claims) > MAX_CEL_KIB << 10 {
             return Err(InvalidClaims::TooMuchCel);
         }
@@ -36,14 +32,8 @@ impl Requests {
                     return Err(InvalidClaims::TwoNodes(claim()));
                 }
                 ClaimState::Pending(spec) => {
-                    let read = classes.read(named, spec);
-                    wanted.push((
-                        named,
-                        read.map_err(|problem| InvalidClaims::Claim {
-                            claim: claim(),
-                            problem,
-                        })?,
-                    ));
+                    let invalid = |problem| InvalidClaims::Claim(claim(), problem);
+                    wanted.push((named, classes.read(named, spec).map_err(invalid)?));
                 }
                 ClaimState::Allocated(_) | ClaimState::Foreign(_) => {}
             }
@@ -51,23 +41,20 @@ impl Requests {
         connect(pod, claims, &mut wanted)?;
 
         let claims: Vec<_> = wanted.into_iter().map(|(_, claim)| claim).collect();
-        let mut subrequests = claims
-            .iter()
-            .flat_map(|claim| claim.requests.iter().flatten());
-        let policy = subrequests
-            .find_map(|it| it.config.placement.node)
-            .or(classes.defaults.placement.node);
+        let mut subrequests = claims.iter().flat_map(|it| &it.requests).flatten();
+        let policy = subrequests.find_map(|it| it.config.placement.node);
         let pod = aliquot_allocator::Pod {
             claims,
             // A pod that is bound has been counted on its node already.
-            resources: if pod.node.is_some() {
-                Resources::default()
-            } else {
-                pod.info.resources()
+            resources: match pod.node {
+                Some(_) => Resources::default(),
+                None => pod.info.resources(),
             },
             priority: pod.priority,
             owner: pod.owner.clone(),
-            policy: policy.unwrap_or_default(),
+            policy: policy
+                .or(classes.defaults.placement.node)
+                .unwrap_or_default(),
             allowance: Default::default(),
         };
         Ok(Self { pod, node })

@@ -65,10 +65,8 @@ impl Pause {
             Some(last) => (last.length * 2).min(longest),
             None => first,
         };
-        Self {
-            length,
-            until: now + length,
-        }
+        let until = now + length;
+        Self { length, until }
     }
 }
 
@@ -84,7 +82,7 @@ impl Backoff {
         self.pause(node, cause, FIRST_EVICTION_PAUSE, now);
     }
 
-    /// A failed write says nothing about whether the node suits the pod.
+    /// A failed write does not mean that the node is infeasible, so the pod may still preempt there.
     pub fn add_failed_write(&mut self, node: &str, cause: String, now: Instant) {
         if let Some(evictions) = self.evictions.as_mut().filter(|it| it.has_room_made) {
             evictions.failed_writes += 1;
@@ -148,11 +146,9 @@ impl Backoff {
 
     /// When the pod may be tried on `node` again, if that is still to come.
     pub fn paused_until(&self, node: &str, now: Instant) -> Option<Instant> {
-        let here = self.nodes.get(node).map(|refusal| &refusal.pause);
-        (here.into_iter().chain(&self.everywhere))
-            .map(|pause| pause.until)
-            .max()
-            .filter(|until| *until > now)
+        let here = self.nodes.get(node).map(|refusal| refusal.pause);
+        let ends = here.into_iter().chain(self.everywhere).map(|it| it.until);
+        ends.max().filter(|until| *until > now)
     }
 
     pub fn last_cause(&self) -> &str {

@@ -7,11 +7,12 @@ use crate::work::Work;
 
 #[derive(Default)]
 pub struct Conditions {
-    /// It has only the pods whose condition this leader has written.
+    /// This has only the pods whose condition this leader has written.
     pods: HashMap<Key, Entry>,
 }
 
 /// A pod has one write under way at a time, so its writes cannot land out of order.
+#[derive(derive_new::new)]
 struct Entry {
     written: Option<Condition>,
     wanted: Condition,
@@ -20,28 +21,15 @@ struct Entry {
 
 impl Conditions {
     pub fn set_waiting(&mut self, pod: &Pod, reason: Reason, message: String, work: &mut Work) {
-        let (allocated, reason) = (false, reason.to_string());
-        self.set(
-            pod,
-            Condition {
-                allocated,
-                reason,
-                message,
-            },
-            work,
-        );
+        let condition = Condition::new(false, reason.to_string(), message);
+        self.set(pod, condition, work);
     }
 
     pub fn set_allocated(&mut self, pod: &Pod, work: &mut Work) {
-        if pod.condition.as_ref().is_some_and(|it| !it.allocated)
-            || self.pods.contains_key(&pod.key)
-        {
-            let condition = Condition {
-                allocated: true,
-                reason: "Allocated".into(),
-                message: "the pod's claims have their GPUs".into(),
-            };
-            self.set(pod, condition, work);
+        let says_waiting = pod.condition.as_ref().is_some_and(|it| !it.allocated);
+        if says_waiting || self.pods.contains_key(&pod.key) {
+            let message = "the pod's claims have their GPUs".into();
+            self.set(pod, Condition::new(true, "Allocated".into(), message), work);
         }
     }
 
@@ -62,15 +50,7 @@ impl Conditions {
             Some(entry) => (entry.written, entry.is_writing),
             None => (pod.condition.clone(), false),
         };
-        self.store(
-            pod,
-            Entry {
-                written,
-                wanted,
-                is_writing,
-            },
-            work,
-        );
+        self.store(pod, Entry::new(written, wanted, is_writing), work);
     }
 
     fn store(&mut self, pod: &Pod, mut entry: Entry, work: &mut Work) {

@@ -47,7 +47,7 @@ impl Scheduler {
         let unopened = node.filter(|id| !self.snapshot.opened.contains(id));
         let released = self.snapshot.release(key);
         let (previous, mut queued) = self.queue.pop(key);
-        // What other questions have cost, such as the catalog's, is no pod's to pay for.
+        // The pod must not be charged for the allocator's earlier work, such as on the catalog.
         self.snapshot.allocator.take_effort();
 
         let mut cycle = Cycle {
@@ -74,7 +74,7 @@ impl Scheduler {
         if !(self.snapshot.holds.of(key)).is_some_and(|new| new.keeps_the_same(&old)) {
             hints::pass_on(&old, &self.queue, cluster, &mut self.snapshot);
         } else if let Some(id) = unopened {
-            // The cycle freed a preemptor's CPU, but only to take it again.
+            // The cycle freed a preemptor's CPU and took it again, so the node has no new room.
             self.snapshot.opened.remove(&id);
         }
     }
@@ -145,13 +145,14 @@ impl Cycle<'_> {
         let (pod, scheduler, cluster) = (self.pod, &mut *self.scheduler, &mut *self.cluster);
         if !replace(&mut self.queued.is_learned, true) {
             scheduler.snapshot.allocator.learn(&requests.pod);
-            // These must hold their GPUs before this pod, the first that they outrank, can take one.
+            // Waiting pods hold GPUs only against lower priorities. If this pod is the first of a
+            // lower one, they must take their holds before it is placed.
             for outranking in scheduler.queue.note_priority(pod.priority) {
                 scheduler.schedule(&outranking, cluster);
             }
         }
         let snapshot = &mut scheduler.snapshot;
-        let limits = Trial::new(pod.priority, cluster, snapshot).limits(pod, &requests.pod);
+        let limits = Trial::new(pod.priority, cluster, snapshot).limits(pod, &requests);
         let limits = match limits {
             Ok(limits) => limits,
             Err(barred) => match barred.explain() {
@@ -213,10 +214,7 @@ impl Cycle<'_> {
     fn preempt(&mut self, candidate: Candidate, requests: Requests, mut why: Diagnosis) -> Phase {
         let (pod, queued, cluster) = (self.pod, &mut *self.queued, &mut *self.cluster);
         let (plan, snapshot) = (candidate.plan, &mut self.scheduler.snapshot);
-        let (by, node) = (
-            pod.reference(),
-            snapshot.nodes.name(candidate.node).to_owned(),
-        );
+        let node = snapshot.nodes.name(candidate.node).to_owned();
         if !plan.victims.is_empty() {
             let frees_gpus = (plan.victims.iter()).any(|it| cluster.cache.pod(&it.key).is_some());
             queued.backoff.begin_round(frees_gpus);
@@ -226,15 +224,15 @@ impl Cycle<'_> {
         queued.nomination.set(pod, &node, &mut cluster.work);
         why.reason = Reason::Preempting;
         why.message = format!("room on node {node} is held for the pod until others have left");
-        plan.commit(&EvictionCause::Preempted { by, node }, cluster, snapshot);
+        let cause = EvictionCause::Preempted(pod.reference(), node);
+        plan.commit(&cause, cluster, snapshot);
         Phase::Preempting(self.wait(requests, why))
     }
 
     fn wait(&mut self, requests: Requests, mut diagnosis: Diagnosis) -> Box<Waiting> {
         self.tell_to_wait(diagnosis.reason, std::mem::take(&mut diagnosis.message));
-        let Cluster { quotas, cache, .. } = &*self.cluster;
         Box::new(Waiting {
-            remaining: quotas.remaining(&self.pod.key.namespace, &requests.pod, cache),
+            remaining: self.cluster.remaining(&self.pod.key, &requests),
             requests,
             diagnosis,
             tried_at: self.scheduler.snapshot.version(),

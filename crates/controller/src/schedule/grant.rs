@@ -20,11 +20,8 @@ pub fn assume(
 ) {
     let node = snapshot.nodes.name(placement.node).to_owned();
     let gpus = snapshot.allocator.gpus(placement.node);
-    let first = placement
-        .claims
-        .iter()
-        .flatten()
-        .find_map(|it| it.gpus.keys().next());
+    let mut granted = placement.claims.iter().flatten();
+    let first = granted.find_map(|it| it.gpus.keys().next());
     let described = first.filter(|_| pod.reads_gpu).and_then(|it| gpus.gpu(it));
     let annotations = described.map(gpu_annotations);
     let lineage = cluster.quotas.tenants().lineage(&pod.key.namespace);
@@ -64,10 +61,9 @@ pub fn assume(
         };
         cluster.ledgers.assume(grant, allocate, &mut cluster.work);
     }
-    cluster.cache.assume(pod, &node, &mut cluster.work);
-    cluster
-        .ledgers
-        .count(&node, &cluster.cache, &mut cluster.quotas);
+    let Cluster { cache, work, .. } = cluster;
+    cache.assume(pod, &node, work);
+    cluster.ledgers.count(&node, cache, &mut cluster.quotas);
     snapshot.sync_gpus(&node, cluster);
     snapshot.sync_pods(cluster);
 

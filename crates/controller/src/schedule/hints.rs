@@ -37,13 +37,12 @@ impl Timers {
             (have_neighbours_changed && diagnosis.depends_on_neighbours)
                 || diagnosis.until.is_some_and(|until| until <= now)
         });
-        let outdated = queue
-            .waiting()
-            .filter(|(_, it)| it.tried_at < snapshot.version());
+        let latest = snapshot.version();
+        let outdated = queue.waiting().filter(|(_, it)| it.tried_at < latest);
         let oldest = outdated.min_by_key(|(_, it)| it.tried_at);
         cluster.work.requeue(due.chain(oldest).map(|(pod, _)| pod));
 
-        // A node that has gone wakes nobody.
+        // A node that has gone is never opened, so its preemptors have to be found here.
         let is_lost = |pod: &&Key| {
             (snapshot.holds.of(pod)).is_none_or(|it| snapshot.nodes.id(&it.node).is_none())
         };
@@ -75,9 +74,8 @@ pub fn preemptors_on<'a>(
 /// Gives other waiting pods their turn at a released hold's GPUs, before any of lower priority.
 pub fn pass_on(hold: &Hold, queue: &Queue, cluster: &mut Cluster, snapshot: &mut Snapshot) {
     snapshot.open(&hold.node);
-    let next = queue
-        .waiting()
-        .filter(|(_, it)| it.diagnosis.is_next_to_hold);
+    let waiting = queue.waiting();
+    let next = waiting.filter(|(_, it)| it.diagnosis.is_next_to_hold);
     let next = next.filter_map(|(pod, _)| Some((cluster.cache.pod(pod)?.order(), pod)));
     let next = BTreeSet::from_iter(next).into_iter().take(hold.gpus.len());
     cluster.work.requeue(next.map(|(_, pod)| pod));
@@ -97,11 +95,8 @@ pub fn fitting(
     let allocator = &mut snapshot.allocator;
     allocator.take_effort();
     let fitting = queue.waiting().filter(|(key, waiting)| {
-        if !cluster
-            .cache
-            .pod(key)
-            .is_some_and(|pod| throttle.admits(pod))
-        {
+        let pod = cluster.cache.pod(key);
+        if !pod.is_some_and(|pod| throttle.admits(pod)) {
             return false;
         }
         let fits = allocator.place_among(&waiting.requests.pod, opened, |_| true);
@@ -115,26 +110,14 @@ pub fn fitting(
 /// The waiting pods that freed quota may help. This also requeues the pods that hold GPUs which they
 /// may no longer be able to afford.
 pub fn limited(queue: &Queue, cluster: &mut Cluster, snapshot: &Snapshot) -> Vec<Key> {
-    let Cluster {
-        quotas,
-        cache,
-        work,
-        ..
-    } = cluster;
-    let trend = quotas.take_trend();
-    let limited = queue
-        .waiting()
-        .filter(|(_, it)| !it.remaining.is_unlimited());
+    let (trend, waiting) = (cluster.quotas.take_trend(), queue.waiting());
+    let limited = waiting.filter(|(_, it)| !it.remaining.is_unlimited());
     if trend.has_risen {
-        let poorer = limited.clone().filter(|(pod, it)| {
-            snapshot.holds.of(pod).is_some()
-                && !(it.remaining).is_within(&quotas.remaining(
-                    &pod.namespace,
-                    &it.requests.pod,
-                    cache,
-                ))
-        });
-        work.requeue(poorer.map(|(pod, _)| pod));
+        let poorer = Vec::from_iter(limited.clone().filter(|(pod, it)| {
+            let now = || cluster.remaining(pod, &it.requests);
+            snapshot.holds.of(pod).is_some() && !it.remaining.is_within(&now())
+        }));
+        cluster.work.requeue(poorer.iter().map(|(pod, _)| *pod));
     }
     let helped = trend.has_fallen.then_some(limited).into_iter().flatten();
     helped.map(|(pod, _)| pod.clone()).collect()
@@ -142,15 +125,10 @@ pub fn limited(queue: &Queue, cluster: &mut Cluster, snapshot: &Snapshot) -> Vec
 
 /// Whether more quota remains than when the waiting pod was last tried, and enough of what it lacked.
 pub fn has_more_quota(pod: &Key, queue: &Queue, cluster: &Cluster) -> bool {
-    queue
-        .get(pod)
-        .and_then(|it| it.phase().waiting())
-        .is_some_and(|waiting| {
-            let now =
-                (cluster.quotas).remaining(&pod.namespace, &waiting.requests.pod, &cluster.cache);
-            let is_left =
-                |(measure, needed): &(_, u64)| now.get(measure).is_none_or(|left| left >= *needed);
-            !now.is_within(&waiting.remaining)
-                && waiting.diagnosis.short_of.as_ref().is_none_or(is_left)
-        })
+    let Some(waiting) = queue.get(pod).and_then(|it| it.phase().waiting()) else {
+        return false;
+    };
+    let now = cluster.remaining(pod, &waiting.requests);
+    let is_left = |(measure, needed): &(_, u64)| now.get(measure).is_none_or(|it| it >= *needed);
+    !now.is_within(&waiting.remaining) && waiting.diagnosis.short_of.as_ref().is_none_or(is_left)
 }

@@ -48,7 +48,9 @@ use crate::telemetry::Stats;
 #[derive(Default)]
 pub struct Scheduler {
     pub snapshot: Snapshot,
+    pub conditions: Conditions,
     pub missed: Missed,
+    pub stuck: Stuck,
     queue: Queue,
     throttle: Throttle,
     timers: Timers,
@@ -56,10 +58,6 @@ pub struct Scheduler {
     bindings: BindingTimeouts,
     schedulers: Schedulers,
     displaced: Displaced,
-    stuck: Stuck,
-    conditions: Conditions,
-    /// There has been a tick since the last run.
-    has_ticked: bool,
     /// How long each pod took that has been allocated since the last statistics.
     allocations: Vec<Duration>,
 }
@@ -76,14 +74,9 @@ impl Scheduler {
             let node = self.snapshot.nodes.name(*id);
             (cluster.work).requeue(hints::preemptors_on(node, &self.queue, &self.snapshot));
         }
-        let limited = hints::limited(&self.queue, cluster, &self.snapshot);
-        let fitting = hints::fitting(
-            &opened,
-            &self.queue,
-            &mut self.throttle,
-            cluster,
-            &mut self.snapshot,
-        );
+        let (queue, snapshot) = (&self.queue, &mut self.snapshot);
+        let limited = hints::limited(queue, cluster, snapshot);
+        let fitting = hints::fitting(&opened, queue, &mut self.throttle, cluster, snapshot);
         let requeued = take(&mut cluster.work.pods);
         let pods = requeued.iter().chain(&fitting).chain(&limited);
         let pods = pods.filter_map(|key| Some((cluster.cache.pod(key)?.order(), key)));
@@ -99,9 +92,6 @@ impl Scheduler {
         while let Some(pod) = self.throttle.call() {
             self.schedule(&pod, cluster);
         }
-        if take(&mut self.has_ticked) {
-            self.retry_preemption(cluster);
-        }
     }
 
     /// Whether one of `nodes` has room for the waiting pod, and may be feasible for it.
@@ -112,13 +102,11 @@ impl Scheduler {
     }
 
     /// Searches again for the pods whose last search is the oldest, as far as this tick's work goes.
-    fn retry_preemption(&mut self, cluster: &mut Cluster) {
+    pub fn retry_preemption(&mut self, cluster: &mut Cluster) {
         let version = Some(self.preemption.version(&self.snapshot));
         let mut due = Vec::from_iter(self.queue.waiting().filter_map(|(key, waiting)| {
-            let may_preempt = cluster
-                .cache
-                .pods_by_node
-                .has_any_below(waiting.requests.pod.priority)
+            let priority = waiting.requests.pod.priority;
+            let may_preempt = cluster.cache.pods_by_node.has_any_below(priority)
                 && waiting.diagnosis.until.is_none()
                 && !self.snapshot.holds.is_preemptor(key);
             let pod = may_preempt.then(|| cluster.cache.pod(key))??;
@@ -144,22 +132,20 @@ impl Scheduler {
 
     /// Acts on every deadline that has passed.
     pub fn tick(&mut self, cluster: &mut Cluster) {
-        self.has_ticked = true;
-        self.timers.tick(&self.queue, cluster, &self.snapshot);
+        let (queue, snapshot) = (&mut self.queue, &mut self.snapshot);
+        self.timers.tick(queue, cluster, snapshot);
         self.throttle.tick();
-        self.bindings.expire(&mut self.queue, cluster);
-        (self.schedulers).tick(cluster.now, &cluster.cache, &mut cluster.work);
+        self.bindings.expire(queue, cluster);
+        self.schedulers.tick(cluster);
         self.preemption.tick(cluster.now);
-        self.displaced
-            .tick(&self.queue, cluster, &mut self.snapshot);
+        self.displaced.tick(queue, cluster, snapshot);
         self.missed.tick(cluster);
-        self.stuck.tick(cluster, &mut self.snapshot);
+        self.stuck.tick(cluster, snapshot);
     }
 
     /// Requeues the pods that wait and lie at or below one of these namespaces.
     pub fn requeue_below(&self, namespaces: &BTreeSet<String>, cluster: &mut Cluster) {
-        let waits =
-            |it: &Phase| it.reason().is_some() || matches!(it, Phase::AwaitingBudgets { .. });
+        let waits = |it: &Phase| it.reason().is_some() || it.awaits_budgets();
         let below = self.queue.in_phase(waits).filter(|pod| {
             let lineage = cluster.quotas.tenants().lineage(&pod.namespace);
             lineage.iter().any(|name| namespaces.contains(*name))
@@ -168,16 +154,13 @@ impl Scheduler {
     }
 
     pub fn requeue_awaiting_budgets(&self, cluster: &mut Cluster) {
-        let pods = self
-            .queue
-            .in_phase(|it| matches!(it, Phase::AwaitingBudgets { .. }));
+        let pods = self.queue.in_phase(Phase::awaits_budgets);
         cluster.work.requeue(pods);
     }
 
     pub fn requeue_waiting(&self, cluster: &mut Cluster) {
-        cluster
-            .work
-            .requeue(self.queue.waiting().map(|(pod, _)| pod));
+        let pods = self.queue.waiting().map(|(pod, _)| pod);
+        cluster.work.requeue(pods);
     }
 
     pub fn stats(&mut self, cluster: &Cluster) -> Stats {

@@ -1,7 +1,7 @@
 //! A pod's `nominatedNodeName`. The scheduler tries that node first, and keeps the pod's CPU and
 //! memory there from pods of no higher priority.
 
-use crate::model::{Pod, Write};
+use crate::model::{Pod, PodPatch};
 use crate::work::Work;
 
 /// The scheduler filters every node for a pod whose claim is tied to one. From about this many nodes,
@@ -29,7 +29,7 @@ impl Nomination {
     pub fn set(&mut self, pod: &Pod, node: &str, work: &mut Work) {
         self.is_ours |= pod.node.is_none();
         if pod.node.is_none() && pod.nominated.as_deref() != Some(node) {
-            (work.writes).push(Write::Nominate(pod.reference(), Some(node.into())));
+            work.patch_pod(pod.reference(), PodPatch::Nominate(Some(node.into())));
         }
     }
 
@@ -40,7 +40,7 @@ impl Nomination {
 
     pub fn clear(&self, pod: &Pod, work: &mut Work) {
         if self.is_ours && pod.node.is_none() && pod.nominated.is_some() {
-            work.writes.push(Write::Nominate(pod.reference(), None));
+            work.patch_pod(pod.reference(), PodPatch::Nominate(None));
         }
     }
 }

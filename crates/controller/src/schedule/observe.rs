@@ -4,9 +4,7 @@
 use super::binding::is_binding;
 use super::{Scheduler, hints};
 use crate::cluster::Cluster;
-use crate::model::{
-    Allocate, Claim, Condition, Eviction, EvictionCause, Failure, Key, Pod, PodRef, Replacement,
-};
+use crate::model::{Allocate, Claim, Eviction, EvictionCause, Failure, Key, Pod};
 
 impl Scheduler {
     /// Any change at all might let a pod preempt that could not before.
@@ -18,10 +16,8 @@ impl Scheduler {
         self.missed.observe(key, new);
         let new = new.filter(|pod| !pod.claims.is_empty());
         let mut old = cluster.cache.pod(key).cloned();
-        if old
-            .take_if(|old| new.is_none_or(|new| new.uid != old.uid))
-            .is_some()
-        {
+        let gone = old.take_if(|old| new.is_none_or(|new| new.uid != old.uid));
+        if gone.is_some() {
             self.queue.pop(key);
             self.schedulers.forget(key);
             self.conditions.forget(key);
@@ -31,8 +27,7 @@ impl Scheduler {
         }
         let Some(new) = new else { return };
         let old = old.as_deref().map(|old| &**old);
-        self.schedulers
-            .observe(old, new, cluster.now, &mut cluster.work);
+        self.schedulers.observe(old, new, cluster);
         self.observe_binding(new, cluster);
         if let Some(old) = old.filter(|old| old.node.is_none()) {
             let queued = self.queue.entry(key);
@@ -102,10 +97,9 @@ impl Scheduler {
         let Some(pod) = cluster.cache.same_pod(&allocate.pod) else {
             return;
         };
+        let writes = &cluster.ledgers.claims;
         match failure {
-            None if pod
-                .claim_keys()
-                .any(|it| cluster.ledgers.claims.is_writing(it)) => {}
+            None if pod.claim_keys().any(|it| writes.is_writing(it)) => {}
             None => self.allocations.push(cluster.now - pod.arrived),
             Some(Failure::Conflict) => {}
             Some(Failure::Error(error)) => {
@@ -116,37 +110,17 @@ impl Scheduler {
         }
     }
 
-    pub fn eviction_ended(
-        &mut self,
-        Eviction { pod, cause }: &Eviction,
-        is_leaving: bool,
-        cluster: &mut Cluster,
-    ) {
-        match cause {
-            EvictionCause::Preempted { by, .. }
+    pub fn eviction_ended(&mut self, eviction: &Eviction, is_leaving: bool, cluster: &mut Cluster) {
+        match &eviction.cause {
+            EvictionCause::Preempted(by, _)
                 if is_leaving && cluster.cache.same_pod(by).is_some() =>
             {
                 self.queue.entry(&by.key).backoff.note_eviction(cluster.now);
             }
             _ if is_leaving => {}
             // The preemptors there must plan again, without this victim.
-            EvictionCause::Preempted { node, .. } => cluster.work.open(node),
-            _ => self.stuck.eviction_refused(pod),
+            EvictionCause::Preempted(_, node) => cluster.work.open(node),
+            _ => self.stuck.eviction_refused(&eviction.pod),
         }
-    }
-
-    pub fn condition_written(
-        &mut self,
-        pod: &PodRef,
-        result: Result<Condition, Failure>,
-        cluster: &mut Cluster,
-    ) {
-        if let Some(pod) = cluster.cache.same_pod(pod) {
-            self.conditions.written(pod, result, &mut cluster.work);
-        }
-    }
-
-    pub fn replacement_read(&mut self, pod: &PodRef, replacement: Option<Box<Replacement>>) {
-        self.stuck.replacement_read(pod, replacement);
     }
 }

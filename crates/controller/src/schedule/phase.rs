@@ -51,22 +51,18 @@ pub struct Waiting {
     pub tried_at: u64,
 }
 
+#[derive(derive_new::new)]
 pub struct Binding {
     /// When the pod got its GPUs, or the last other thing that its scheduler waited for.
     pub since: Instant,
+    #[new(default)]
     pub was_provisioning: bool,
 }
 
-impl Binding {
-    pub fn new(since: Instant) -> Self {
-        Self {
-            since,
-            was_provisioning: false,
-        }
-    }
-}
-
 impl Phase {
+    pub fn awaits_budgets(&self) -> bool {
+        matches!(self, Self::AwaitingBudgets { .. })
+    }
     pub fn waiting(&self) -> Option<&Waiting> {
         match self {
             Self::Unschedulable(waiting) | Self::Preempting(waiting) => Some(waiting),

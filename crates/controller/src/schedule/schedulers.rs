@@ -6,9 +6,8 @@ use std::collections::HashMap;
 use std::mem::replace;
 use std::time::{Duration, Instant};
 
-use crate::cache::Cache;
-use crate::model::{Attempt, Key, Pod};
-use crate::work::Work;
+use crate::cluster::Cluster;
+use crate::model::{Attempt, Interval, Key, Pod};
 
 /// How long a scheduler gets to answer for a pod, or for any other of its pods.
 const ANSWER_WITHIN: Duration = Duration::from_secs(45);
@@ -23,32 +22,31 @@ pub struct Schedulers {
     answered: HashMap<Box<str>, Instant>,
     /// The pods that their scheduler has yet to try, unless that is the default one.
     untried: HashMap<Key, Untried>,
-    retried: Option<Instant>,
+    retries: Interval,
 }
 
+#[derive(derive_new::new)]
 struct Untried {
     since: Instant,
+    #[new(default)]
     is_given_up: bool,
 }
 
 impl Schedulers {
     /// Looks at a change to a pod that has claims. `old` is `None` for a new pod.
-    pub fn observe(&mut self, old: Option<&Pod>, pod: &Pod, now: Instant, work: &mut Work) {
+    pub fn observe(&mut self, old: Option<&Pod>, pod: &Pod, cluster: &mut Cluster) {
         let Some(name) = &pod.scheduler else { return };
         if old.is_some_and(|old| old.attempt != pod.attempt) {
-            self.answered.insert(name.clone(), now);
+            self.answered.insert(name.clone(), cluster.now);
         }
         // From Kubernetes 1.35, a scheduler nominates the node before a binding that may be slow.
         let is_untried =
             pod.attempt == Attempt::Untried && pod.nominated.is_none() && !pod.is_inactive;
         if is_untried != self.is_in_doubt(&pod.key) {
-            work.requeue([&pod.key]);
+            cluster.work.requeue([&pod.key]);
             self.forget(&pod.key);
-            let untried = Untried {
-                since: now,
-                is_given_up: false,
-            };
-            (self.untried).extend(is_untried.then(|| (pod.key.clone(), untried)));
+            let untried = is_untried.then(|| (pod.key.clone(), Untried::new(cluster.now)));
+            self.untried.extend(untried);
         }
     }
 
@@ -65,11 +63,9 @@ impl Schedulers {
         self.untried.get(pod).is_some_and(|pod| pod.is_given_up)
     }
 
-    pub fn tick(&mut self, now: Instant, cache: &Cache, work: &mut Work) {
-        let retries = *self.retried.get_or_insert(now) + RETRY_EVERY <= now;
-        if retries {
-            self.retried = Some(now);
-        }
+    pub fn tick(&mut self, cluster: &mut Cluster) {
+        let (now, cache, work) = (cluster.now, &cluster.cache, &mut cluster.work);
+        let retries = self.retries.restart(RETRY_EVERY, now);
         for (key, untried) in &mut self.untried {
             let Some(pod) = cache.pod(key) else { continue };
             if (retries && untried.is_given_up) || cache.is_provisioning(pod) {

@@ -24,28 +24,12 @@ const NOT_READY: [&str; 2] = [
 ];
 
 /// A pod that needs GPUs.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, derive_new::new)]
 pub struct Pending<'a> {
     pub pod: &'a CachedPod,
     pub requests: &'a Requests,
     pub backoff: &'a Backoff,
     pub cluster: &'a Cluster,
-}
-
-impl<'a> Pending<'a> {
-    pub fn new(
-        pod: &'a CachedPod,
-        requests: &'a Requests,
-        backoff: &'a Backoff,
-        cluster: &'a Cluster,
-    ) -> Self {
-        Self {
-            pod,
-            requests,
-            backoff,
-            cluster,
-        }
-    }
 }
 
 /// Why a pod has to wait.
@@ -103,7 +87,7 @@ impl<'a> Search<'a> {
         })
     }
 
-    /// A node that has refused the pod comes last, or two such could hide a third for ever.
+    /// Nodes that have refused the pod are tried last, or it could go back and forth between two.
     /// The pod's allowance must be the least of `limits`.
     pub fn place(&mut self, limits: &[Limit]) -> Result<Placement, Diagnosis> {
         let (backoff, index, now) = (self.backoff, self.nodes.index, self.nodes.cluster.now);
@@ -219,16 +203,13 @@ impl<'a> Search<'a> {
         let cordoned = self.nodes.ruled_out_for(|node, why| {
             why == Infeasible::Taint && node.taints.iter().any(|taint| taint.key == CORDON)
         });
-        let is_feasible = |id| {
-            self.nodes
-                .check_without(self.nodes.node(id), &[CORDON])
-                .is_ok()
-        };
+        let nodes = &self.nodes;
+        let is_feasible = |id| nodes.check_without(nodes.node(id), &[CORDON]).is_ok();
+        let (allocator, wanted) = (&mut *self.allocator, self.wanted);
         !cordoned.is_empty()
-            && (self
-                .allocator
-                .place_among(self.wanted, &cordoned, is_feasible))
-            .is_some()
+            && allocator
+                .place_among(wanted, &cordoned, is_feasible)
+                .is_some()
     }
 
     /// A node that has room for the pod, but also an outage. One that may be back soon is preferred.
@@ -243,15 +224,10 @@ impl<'a> Search<'a> {
         });
         let is_awaited = |id: &NodeId| cluster.nodes.is_awaited(index.name(*id));
         let (awaited, given_up): (Vec<_>, Vec<_>) = closed.into_iter().partition(is_awaited);
-        let mut groups = [awaited, given_up]
-            .into_iter()
-            .filter(|ids| !ids.is_empty());
-        groups.find_map(|ids| {
-            let node = index.name(
-                self.allocator
-                    .place_among(self.wanted, &ids, |_| true)?
-                    .node,
-            );
+        let groups = [awaited, given_up].into_iter();
+        groups.filter(|ids| !ids.is_empty()).find_map(|ids| {
+            let placement = self.allocator.place_among(self.wanted, &ids, |_| true)?;
+            let node = index.name(placement.node);
             Some((node, cluster.nodes.outage(node)?))
         })
     }

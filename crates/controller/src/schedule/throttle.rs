@@ -20,7 +20,7 @@ const CREDIT: usize = 8 * STEPS_PER_TICK;
 
 #[derive(Default)]
 pub struct Throttle {
-    /// It has only the namespaces that owe something, or have pods in line.
+    /// This has only the namespaces that owe something, or have pods in line.
     namespaces: HashMap<Arc<str>, Debt>,
     /// The pod whose turn it is.
     called: Option<Key>,
@@ -55,19 +55,15 @@ impl Throttle {
 
     pub fn charge(&mut self, pod: &Key, steps: usize) {
         if steps > FREE_STEPS {
-            self.namespaces
-                .entry(pod.namespace.clone())
-                .or_default()
-                .owed += steps - FREE_STEPS;
+            let debt = self.namespaces.entry(pod.namespace.clone()).or_default();
+            debt.owed += steps - FREE_STEPS;
         }
     }
 
     /// The next pod in a line whose namespace can afford it. The pod may be gone by now.
     pub fn call(&mut self) -> Option<Key> {
-        let mut affording = self
-            .namespaces
-            .values_mut()
-            .filter(|debt| debt.owed <= CREDIT);
+        let debts = self.namespaces.values_mut();
+        let mut affording = debts.filter(|debt| debt.owed <= CREDIT);
         self.called = affording.find_map(|debt| Some(debt.line.pop_first()?.1));
         self.called.clone()
     }

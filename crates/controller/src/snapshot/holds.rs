@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use aliquot_api::{GpuUuid, GrantedRequest};
 
+use crate::cache::edit_group;
 use crate::model::Key;
 
 #[derive(Clone, Debug)]
@@ -73,11 +74,7 @@ impl Holds {
     pub(super) fn remove(&mut self, pod: &Key) -> Option<Hold> {
         let hold = self.by_pod.remove(pod)?;
         self.preemptors.remove(pod);
-        let others = self.by_node.get_mut(&hold.node)?;
-        others.remove(pod);
-        if others.is_empty() {
-            self.by_node.remove(&hold.node);
-        }
+        edit_group(&mut self.by_node, hold.node.clone(), |it| it.remove(pod));
         Some(hold)
     }
 }

@@ -11,6 +11,7 @@ use aliquot_allocator::{NodeId, Resources};
 pub use self::holds::{Hold, Holds};
 use crate::cache::Cache;
 use crate::cluster::Cluster;
+use crate::ledger::daemons;
 use crate::model::Key;
 
 #[derive(Default)]
@@ -20,7 +21,7 @@ pub struct Snapshot {
     pub holds: Holds,
     /// The nodes that may take a pod that they would not take at the last decision.
     pub opened: BTreeSet<NodeId>,
-    /// Counts the changes to all this.
+    /// Counts the changes to the snapshot.
     version: u64,
 }
 
@@ -85,7 +86,8 @@ impl Snapshot {
         if *self.allocator.gpus(id) != gpus {
             self.allocator.set_gpus(id, gpus);
             self.version += 1;
-            (self.nodes.by_name.entry(name.into())).and_modify(|it| it.daemons = ledger.daemons());
+            let entry = self.nodes.by_name.entry(name.into());
+            entry.and_modify(|it| it.daemons = daemons(ledger.requests()));
             self.sync_resources(name, &cluster.cache);
         }
     }

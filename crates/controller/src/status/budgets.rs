@@ -31,13 +31,20 @@ pub fn status(key: &Key, cluster: &Cluster) -> Option<BudgetStatus> {
             gpus,
             classes: Vec::from_iter(classes).join(","),
         },
-        problem: quotas
-            .broken(&key.namespace, &cluster.cache)
-            .map(|b| b.to_string()),
+        problem: problem(&key.namespace, cluster),
     })
 }
 
-/// `None` if it would say nothing.
+fn problem(namespace: &str, cluster: &Cluster) -> Option<String> {
+    Some(
+        cluster
+            .quotas
+            .broken(namespace, &cluster.cache)?
+            .to_string(),
+    )
+}
+
+/// Returns `None` if the allowance would say nothing.
 pub fn allowance(
     namespace: &str,
     own_rooms: &OwnRooms,
@@ -52,9 +59,7 @@ pub fn allowance(
         limits: least(|it| it.most).iter().collect(),
         remaining: least(Ceiling::left).iter().collect(),
         entitlements: tenants.entitlements(namespace),
-        problem: quotas
-            .broken(namespace, &cluster.cache)
-            .map(|broken| broken.to_string()),
+        problem: problem(namespace, cluster),
         own_room: (own_rooms.get(namespace).cloned()).unwrap_or_default(),
     };
     (spec != AllowanceSpec::default()).then_some(spec)

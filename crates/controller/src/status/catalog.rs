@@ -7,7 +7,6 @@ use aliquot_allocator::{NodeId, Subrequest, UnitKind};
 use aliquot_api::{CatalogEntry, CatalogSpec, CatalogUnit, Charge, OwnRoom, Sharing, Strategy};
 
 use crate::cluster::Cluster;
-use crate::model::Class;
 use crate::schedule::check_open;
 use crate::snapshot::Snapshot;
 
@@ -21,26 +20,21 @@ const NOBODY: &str = "";
 pub type OwnRooms = BTreeMap<String, BTreeMap<String, OwnRoom>>;
 
 pub(super) fn catalog(cluster: &Cluster, snapshot: &mut Snapshot) -> CatalogSpec {
-    let mut names = Vec::from_iter(cluster.cache.classes.by_name.keys().cloned());
-    names.sort();
-    let classes = names
-        .into_iter()
-        .filter_map(|name| entry(name, cluster, snapshot));
-    let classes = classes.collect();
+    let names = BTreeSet::from_iter(cluster.cache.classes.by_name.keys()).into_iter();
+    let classes = names.filter_map(|name| entry(name, cluster, snapshot));
     let ledgers = cluster.ledgers.iter().filter_map(|(_, it)| it.stored());
     let mut drivers = ledgers.filter_map(|ledger| ledger.status.inventory.driver.as_ref());
     CatalogSpec {
-        classes,
+        classes: classes.collect(),
         mps_hides_shm: drivers.any(|driver| driver.mps && driver.version.mps_shares_shm()),
     }
 }
 
 /// The room that only one namespace has, under the MPS daemons that it already runs.
 pub(super) fn own_rooms(cluster: &Cluster, snapshot: &mut Snapshot) -> OwnRooms {
-    let names = Vec::from_iter(cluster.cache.classes.by_name.keys().cloned());
-    let units = (names.into_iter())
-        .filter_map(|name| Some((cluster.cache.classes.unit(&name).ok()?, name)));
-    let mut units = Vec::from_iter(units);
+    let classes = &cluster.cache.classes;
+    let names = classes.by_name.keys();
+    let mut units = Vec::from_iter(names.filter_map(|it| Some((classes.unit(it).ok()?, it))));
     units.retain(|(unit, _)| matches!(unit.config.sharing, Sharing::Mps(_)));
     let mut rooms = OwnRooms::new();
     if units.is_empty() {
@@ -56,10 +50,8 @@ pub(super) fn own_rooms(cluster: &Cluster, snapshot: &mut Snapshot) -> OwnRooms 
                     free: own.total - common.total,
                     max_free_per_node: own.most_on_a_node,
                 };
-                rooms
-                    .entry(namespace.clone())
-                    .or_default()
-                    .insert(class.clone(), room);
+                let by_class = rooms.entry(namespace.clone()).or_default();
+                by_class.insert(class.to_string(), room);
             }
         }
     }
@@ -67,19 +59,17 @@ pub(super) fn own_rooms(cluster: &Cluster, snapshot: &mut Snapshot) -> OwnRooms 
 }
 
 /// `None` for a class that is another driver's, or invalid.
-fn entry(name: String, cluster: &Cluster, snapshot: &mut Snapshot) -> Option<CatalogEntry> {
-    let unit = cluster.cache.classes.unit(&name).ok()?;
-    let Class::Ours(Ok(own)) = cluster.cache.classes.by_name.get(&name)? else {
-        return None;
-    };
+fn entry(name: &str, cluster: &Cluster, snapshot: &mut Snapshot) -> Option<CatalogEntry> {
+    let classes = &cluster.cache.classes;
+    let (unit, own) = (classes.unit(name).ok()?, classes.valid(name)?);
     let is_feasible = |id| is_usable(snapshot.nodes.name(id), cluster);
     let units = snapshot.allocator.free_units(NOBODY, &unit, is_feasible);
     let kinds = units.kinds.into_iter();
-    let names = &cluster.cache.classes.extended_names;
-    let extended = names.of_class(&name).map(|it| it.resource.clone());
+    let names = &classes.extended_names;
+    let extended = names.of_class(name).map(|it| it.resource.clone());
     Some(CatalogEntry {
-        extended_resource_name: extended.filter(|it| names.class_for(it) == Some(&name)),
-        name,
+        extended_resource_name: extended.filter(|it| names.class_for(it) == Some(name)),
+        name: name.into(),
         listing: own.listing.clone(),
         free: units.total,
         max_free_per_node: units.most_on_a_node,
@@ -89,11 +79,8 @@ fn entry(name: String, cluster: &Cluster, snapshot: &mut Snapshot) -> Option<Cat
 
 /// Whether the node is open to claims, and neither cordoned nor failing.
 fn is_usable(name: &str, cluster: &Cluster) -> bool {
-    let node = cluster
-        .cache
-        .nodes
-        .get(name)
-        .filter(|_| check_open(name, cluster).is_ok());
+    let is_open = check_open(name, cluster).is_ok();
+    let node = cluster.cache.nodes.get(name).filter(|_| is_open);
     node.is_some_and(|node| !node.taints.iter().any(|t| t.key.starts_with(UNUSABLE)))
 }
 
@@ -107,10 +94,8 @@ fn mps_nodes(cluster: &Cluster, snapshot: &Snapshot) -> BTreeMap<String, Vec<Nod
         let namespaces = BTreeSet::from_iter(with_mps.map(|grant| &grant.claim.namespace));
         if !namespaces.is_empty() && is_usable(name, cluster) {
             for namespace in namespaces {
-                nodes
-                    .entry(namespace.clone())
-                    .or_default()
-                    .extend(snapshot.nodes.id(name));
+                let ids = nodes.entry(namespace.clone()).or_default();
+                ids.extend(snapshot.nodes.id(name));
             }
         }
     }

@@ -7,8 +7,8 @@ mod budgets;
 mod catalog;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::mem::{replace, take};
-use std::time::{Duration, Instant};
+use std::mem::replace;
+use std::time::Duration;
 
 use aliquot_api::GpuAllowance;
 use serde::Serialize;
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use self::catalog::OwnRooms;
 use crate::cluster::Cluster;
-use crate::model::{Key, Status, Write};
+use crate::model::{Interval, Key, Status, Write};
 use crate::snapshot::Snapshot;
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -27,8 +27,6 @@ const MAX_IN_FLIGHT: usize = 8;
 
 #[derive(Default)]
 pub struct Publisher {
-    /// There has been a tick since the last decision.
-    has_ticked: bool,
     /// What the watches show.
     published: BTreeMap<Status, Value>,
     /// The objects that have yet to be compared with that.
@@ -40,7 +38,7 @@ pub struct Publisher {
     quotas_from: Option<u64>,
     /// These are as they were when the catalog was last made.
     own_rooms: OwnRooms,
-    looked: Option<Instant>,
+    interval: Interval,
 }
 
 impl Publisher {
@@ -81,16 +79,9 @@ impl Publisher {
         }
     }
 
-    pub fn tick(&mut self) {
-        self.has_ticked = true;
-    }
-
+    /// The engine calls this once after each tick.
     pub fn publish(&mut self, cluster: &mut Cluster, snapshot: &mut Snapshot) {
-        if !take(&mut self.has_ticked) {
-            return;
-        }
-        if self.looked.is_none_or(|at| at + INTERVAL <= cluster.now) {
-            self.looked = Some(cluster.now);
+        if self.interval.restart(INTERVAL, cluster.now) {
             self.find_due(cluster, snapshot);
         }
         while self.writing.len() < MAX_IN_FLIGHT

@@ -61,11 +61,8 @@ fn a_claim_does_not_return_to_a_node_that_still_holds_it() {
     world.edit("claim", "a", |claim| claim["status"] = json!({}));
     world.pod("next", &["a"], any());
     world.wait(10);
-    assert!(
-        world.conditions["next"]
-            .message
-            .contains("still letting go")
-    );
+    let message = &world.conditions["next"].message;
+    assert!(message.contains("still letting go"), "{message}");
 
     world.acknowledge("n0");
     world.settle();
@@ -177,11 +174,8 @@ fn a_config_for_a_misspelt_driver_is_refused_rather_than_given_a_whole_gpu() {
     });
     world.settle();
     assert_eq!(world.node_of("a"), None);
-    assert!(
-        world.conditions["a"]
-            .message
-            .contains("is for gpu.aliquot.dev")
-    );
+    let message = &world.conditions["a"].message;
+    assert!(message.contains("is for gpu.aliquot.dev"), "{message}");
 }
 
 #[test]
@@ -276,11 +270,8 @@ fn an_alternative_gets_its_own_config_over_its_requests() {
 #[test]
 fn the_clusters_policy_applies_unless_a_claim_has_its_own() {
     let mut world = World::new(&[1, 1]);
-    world.put(
-        "config",
-        "default",
-        json!({"spec": {"placement": {"node": "Spread"}}}),
-    );
+    let config = json!({"spec": {"placement": {"node": "Spread"}}});
+    world.put("config", "default", config);
     world.submit("a", json!({"memory": "1Gi"}), any());
     world.settle();
     world.submit(
@@ -305,10 +296,8 @@ fn a_configs_selectors_and_alternatives_mean_what_a_requests_do() {
     let booked = ["a", "b", "c"].map(|name| {
         world.submit(name, config.clone(), any());
         world.settle();
-        let grant = world
-            .grants("n1")
-            .into_iter()
-            .find(|it| it.claim.name == name);
+        let mut grants = world.grants("n1").into_iter();
+        let grant = grants.find(|it| it.claim.name == name);
         grant.map(|grant| {
             let request = &grant.requests[0];
             let (gpu, booking) = request.gpus.first_key_value().unwrap();
@@ -359,10 +348,8 @@ fn what_cannot_be_served_is_refused_with_the_reason() {
         world.submit("a", whole(), any());
         let nic = json!({"name": "nic", "exactly": {"deviceClassName": "nic"}});
         world.edit("claim", "a", |claim| {
-            claim["spec"]["devices"]["requests"]
-                .as_array_mut()
-                .unwrap()
-                .push(nic)
+            let requests = &mut claim["spec"]["devices"]["requests"];
+            requests.as_array_mut().unwrap().push(nic)
         });
     });
     let two_lists = refusal(&|world| {

@@ -60,14 +60,14 @@ fn a_pod_keeps_its_gpu_for_as_long_as_its_volume_is_being_made() {
     world.try_too_early("a");
     world.settle();
     let binding = world.begin_binding("a");
-    world.submit("rival", whole(), json!({}));
+    world.submit("second", whole(), json!({}));
     world.wait(HOUR);
     world.restart();
     world.wait(HOUR);
     world.finish_binding(binding);
     world.settle();
     assert_eq!(world.conditions.get("a"), None);
-    assert_eq!(world.node_of("rival"), None);
+    assert_eq!(world.node_of("second"), None);
 }
 
 #[test]
@@ -90,11 +90,11 @@ fn a_binding_that_is_slow_for_no_visible_reason_gets_longer_than_the_scheduler_w
     let mut world = World::new(&[1]);
     world.submit("a", whole(), json!({}));
     world.try_too_early("a");
-    world.submit("rival", whole(), json!({}));
+    world.submit("second", whole(), json!({}));
     world.wait(25 * 60);
     assert_eq!(world.conditions.get("a"), None);
     world.wait(6 * 60);
-    assert_eq!(world.node_of("rival"), Some("n0"));
+    assert_eq!(world.node_of("second"), Some("n0"));
 }
 
 #[test]

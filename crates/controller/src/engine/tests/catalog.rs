@@ -7,7 +7,7 @@ use super::budgets::{limit, tree};
 use super::world::World;
 
 /// The class `small`, of 10Gi shares.
-fn offer(world: &mut World, annotations: Value) {
+fn put_class(world: &mut World, annotations: Value) {
     let parameters = json!({"apiVersion": API_VERSION, "kind": "GpuConfig", "memory": "10Gi"});
     let spec = json!({
         "selectors": [{"cel": {"expression": format!("device.driver == '{DRIVER}'")}}],
@@ -29,10 +29,7 @@ fn claim(world: &mut World, name: &str, count: u32) {
 fn order<'a>(world: &'a mut World, pod: &str, claims: &[&str]) -> Option<&'a str> {
     world.pod(pod, claims, json!({}));
     world.settle();
-    world
-        .conditions
-        .get(pod)
-        .map(|condition| condition.reason.as_str())
+    Some(&world.conditions.get(pod)?.reason)
 }
 
 fn entitle(world: &mut World, namespace: &str) {
@@ -45,7 +42,7 @@ fn entitle(world: &mut World, namespace: &str) {
 #[test]
 fn a_namespace_is_entitled_only_if_its_ancestors_are_too() {
     let mut world = tree(&[1], json!({"gpus": 1}));
-    offer(&mut world, json!({"aliquot.dev/entitlement": "gold"}));
+    put_class(&mut world, json!({"aliquot.dev/entitlement": "gold"}));
     entitle(&mut world, "a");
     for name in ["a/c", "b/c"] {
         claim(&mut world, name, 1);
@@ -58,17 +55,14 @@ fn a_namespace_is_entitled_only_if_its_ancestors_are_too() {
 #[test]
 fn an_alternative_that_is_not_allowed_is_passed_over() {
     let mut world = World::new(&[1]);
-    offer(&mut world, json!({"aliquot.dev/entitlement": "gold"}));
+    put_class(&mut world, json!({"aliquot.dev/entitlement": "gold"}));
     let alternatives = json!([
         {"name": "first", "deviceClassName": "small"},
         {"name": "second", "deviceClassName": DRIVER},
     ]);
     let requests = json!([{"name": "gpu", "firstAvailable": alternatives}]);
-    world.put(
-        "claim",
-        "c",
-        json!({"spec": {"devices": {"requests": requests}}}),
-    );
+    let claim = json!({"spec": {"devices": {"requests": requests}}});
+    world.put("claim", "c", claim);
     assert_eq!(order(&mut world, "p", &["c"]), None);
     assert_eq!(world.grants("n0")[0].requests[0].name, "gpu/second");
 }
@@ -76,7 +70,7 @@ fn an_alternative_that_is_not_allowed_is_passed_over() {
 #[test]
 fn the_maximum_per_pod_covers_all_its_claims_even_one_that_is_allocated() {
     let mut world = World::new(&[8]);
-    offer(&mut world, json!({"aliquot.dev/max-per-pod": "2"}));
+    put_class(&mut world, json!({"aliquot.dev/max-per-pod": "2"}));
     for (name, count) in [("two", 2), ("one", 1), ("three", 3)] {
         claim(&mut world, name, count);
     }
@@ -91,7 +85,7 @@ fn the_maximum_per_pod_covers_all_its_claims_even_one_that_is_allocated() {
 #[test]
 fn a_maximum_that_cannot_be_read_closes_its_class_alone() {
     let mut world = World::new(&[1]);
-    offer(&mut world, json!({"aliquot.dev/max-per-pod": "two"}));
+    put_class(&mut world, json!({"aliquot.dev/max-per-pod": "two"}));
     claim(&mut world, "c", 1);
     assert_eq!(order(&mut world, "p", &["c"]), Some("InvalidClaim"));
     world.wait(2);
@@ -105,7 +99,7 @@ fn a_maximum_that_cannot_be_read_closes_its_class_alone() {
 #[test]
 fn a_class_budget_counts_each_gpu_of_a_claim() {
     let mut world = tree(&[4], json!({"classes": {"small": 2}}));
-    offer(&mut world, json!({}));
+    put_class(&mut world, json!({}));
     claim(&mut world, "a/c", 3);
     assert_eq!(order(&mut world, "a/p", &["c"]), Some("OverBudget"));
 }
@@ -123,7 +117,7 @@ fn a_budget_that_names_a_missing_class_says_so_and_gives_nothing_until_it_exists
     assert_eq!(problem(&mut world), missing);
     assert_eq!(world.conditions["a/p"].reason, "InvalidBudget");
 
-    offer(&mut world, json!({}));
+    put_class(&mut world, json!({}));
     assert_eq!(problem(&mut world), Value::Null);
     assert_eq!(world.node_of("a/p"), Some("n0"));
     world.delete("class", "small");
@@ -133,7 +127,7 @@ fn a_budget_that_names_a_missing_class_says_so_and_gives_nothing_until_it_exists
 #[test]
 fn no_way_of_asking_gets_more_than_a_classs_size_for_each_unit() {
     let mut world = tree(&[4], json!({"classes": {"small": 2}}));
-    offer(&mut world, json!({}));
+    put_class(&mut world, json!({}));
     let capacity = json!({"requests": {"memory": "20Gi"}});
     for (mut request, config, reason, field) in [
         (
@@ -175,7 +169,7 @@ fn no_way_of_asking_gets_more_than_a_classs_size_for_each_unit() {
 #[test]
 fn the_catalog_counts_what_is_free_on_nodes_that_take_pods() {
     let mut world = World::new(&[2, 1, 4]);
-    offer(&mut world, json!({"aliquot.dev/display-name": "Small"}));
+    put_class(&mut world, json!({"aliquot.dev/display-name": "Small"}));
     world.edit("node", "n2", |node| {
         node["spec"]["unschedulable"] = json!(true)
     });
@@ -197,15 +191,14 @@ fn the_catalog_counts_what_is_free_on_nodes_that_take_pods() {
 #[test]
 fn room_under_an_mps_daemon_is_posted_for_its_namespace_alone() {
     let mut world = World::new(&[2]);
-    offer(&mut world, json!({}));
+    put_class(&mut world, json!({}));
     world.edit("class", "small", |class| {
         class["spec"]["config"][0]["opaque"]["parameters"]["sharing"] = json!({"strategy": "MPS"});
     });
     world.wait(3);
     let free = |world: &World| {
-        world.get("catalog", "default")["spec"]["classes"][1]["free"]
-            .as_u64()
-            .unwrap()
+        let classes = &world.get("catalog", "default")["spec"]["classes"];
+        classes[1]["free"].as_u64().unwrap()
     };
     let all = free(&world);
     claim(&mut world, "c", 1);
@@ -248,7 +241,7 @@ fn an_allowance_is_the_least_over_all_ancestors_and_goes_with_the_last_budget() 
 }
 
 #[test]
-fn a_burst_costs_one_write_of_each_notice_and_rest_costs_none() {
+fn a_burst_costs_one_write_of_each_status_and_rest_costs_none() {
     let mut world = tree(&[8], json!({"gpus": 8}));
     world.wait(3);
     let before = world.published;

@@ -164,10 +164,8 @@ fn happen(
         Event::Restart => late.extend(world.restart()),
         Event::TimeOut => late.extend(world.time_out()),
         Event::LateWrites => {
-            for write in late
-                .drain(..)
-                .filter(|write| matches!(write, Write::EditLedger { .. } | Write::Allocate(_)))
-            {
+            late.retain(|write| matches!(write, Write::EditLedger { .. } | Write::Allocate(_)));
+            for write in late.drain(..) {
                 world.carry_out(write);
             }
         }

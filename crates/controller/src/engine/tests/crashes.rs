@@ -60,15 +60,14 @@ impl Run {
 
     /// Those claims are on one node, and no other has a grant.
     fn assert_held(&self, claims: &[&str]) {
-        let home = claims
-            .first()
-            .map(|claim| self.world.node_of(claim).unwrap());
-        assert!(claims.iter().all(|claim| self.world.node_of(claim) == home));
+        let node_of = |claim: &&str| self.world.node_of(claim);
+        let first = claims.first().map(|claim| node_of(claim).unwrap());
+        assert!(claims.iter().all(|claim| node_of(claim) == first));
         for node in NODES {
             let grants = self.world.grants(node).into_iter();
             let mut held: Vec<_> = grants.map(|g| (g.claim.name, g.releasing)).collect();
             held.sort();
-            let own = claims.iter().filter(|_| home == Some(node));
+            let own = claims.iter().filter(|_| first == Some(node));
             assert_eq!(
                 held,
                 Vec::from_iter(own.map(|name| (name.to_string(), false)))
@@ -112,11 +111,8 @@ fn dies_and_recovers(writes: usize, fate: Fate) -> bool {
 
 #[test]
 fn wherever_the_controller_dies_the_next_one_overbooks_nothing_and_leaves_nothing_behind() {
-    for fate in [0, 1, 2, 3, 20]
-        .map(Fate::LandAfter)
-        .into_iter()
-        .chain([Fate::Lost])
-    {
+    let landing = [0, 1, 2, 3, 20].map(Fate::LandAfter);
+    for fate in landing.into_iter().chain([Fate::Lost]) {
         let writes = (0..).take_while(|writes| dies_and_recovers(*writes, fate));
         assert!(writes.count() >= 9);
     }

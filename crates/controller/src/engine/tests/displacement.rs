@@ -7,7 +7,7 @@ use super::world::World;
 /// A world whose first node has a bound pod, with an instance of GPU 0 that has been refused.
 fn refused(gpus: u32, has_controller: bool, was_prepared: bool) -> World {
     let mut world = World::new(&[gpus, 1]);
-    offer_mig(&mut world, "n0");
+    enable_mig(&mut world, "n0");
     world.submit("pod", json!({"mig": {}}), json!({}));
     world.edit("pod", "pod", |pod| {
         let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web",
@@ -31,7 +31,7 @@ fn refused(gpus: u32, has_controller: bool, was_prepared: bool) -> World {
     world
 }
 
-fn offer_mig(world: &mut World, node: &str) {
+fn enable_mig(world: &mut World, node: &str) {
     world.edit("ledger", node, |ledger| {
         let half = json!({"name": "3g.40gb", "memory": "39Gi", "compute": 42, "size": 4,
             "starts": [0, 4], "most": 2});
@@ -61,7 +61,7 @@ fn it_is_evicted_only_once_another_node_has_room() {
     world.wait(10);
     assert!(gpu(&world).is_null());
     assert_eq!(world.evicted, [""; 0]);
-    offer_mig(&mut world, "n1");
+    enable_mig(&mut world, "n1");
     world.wait(2);
     assert_eq!(world.evicted, ["pod"]);
 }
@@ -78,7 +78,7 @@ fn it_is_evicted_if_its_node_still_holds_its_grant() {
 #[test]
 fn one_that_nothing_would_replace_waits_for_the_gpu_instead() {
     let mut world = refused(1, false, false);
-    offer_mig(&mut world, "n1");
+    enable_mig(&mut world, "n1");
     world.wait(10);
     assert!((world.conditions["pod"].message).contains("no MIG instance can be made"));
     world.edit("ledger", "n0", |ledger| {

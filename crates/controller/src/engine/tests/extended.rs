@@ -15,11 +15,8 @@ fn class(world: &mut World, has_gate: bool) {
     let selector = json!({"cel": {"expression": format!("device.driver == '{DRIVER}'")}});
     let spec = json!({"selectors": [selector], "extendedResourceName": has_gate.then_some(NAMED)});
     let metadata = json!({"annotations": {EXTENDED_NAME: NAMED}});
-    world.put(
-        "class",
-        "small",
-        json!({"metadata": metadata, "spec": spec}),
-    );
+    let class = json!({"metadata": metadata, "spec": spec});
+    world.put("class", "small", class);
 }
 
 /// Whether a pod gets a share from each of `classes`, for limits that became a claim.
@@ -124,11 +121,8 @@ fn a_pod_that_is_older_than_its_class_is_told_and_replaced_if_it_can_be() {
     class(&mut world, true);
     world.wait(11);
     assert_eq!(world.conditions["bare"].reason, "NoClaim");
-    assert!(
-        world.conditions["bare"]
-            .message
-            .ends_with("Create the pod again")
-    );
+    let message = &world.conditions["bare"].message;
+    assert!(message.ends_with("Create the pod again"), "{message}");
     world.evicted.sort();
     assert_eq!(world.evicted, ["web-1", "web-2"]);
     let writes = world.writes;

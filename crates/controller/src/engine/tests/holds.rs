@@ -3,14 +3,11 @@
 use serde_json::{Value, json};
 
 use super::budgets::tree;
+use super::nominations::nominated;
 use super::preemption::{
     URGENT, WHOLE, ask, at, evicted, exit, four_quarters, protect, run, run_plain, with_cpu,
 };
 use super::world::World;
-
-fn nominated<'a>(world: &'a World, pod: &str) -> &'a Value {
-    &world.get("pod", pod)["status"]["nominatedNodeName"]
-}
 
 fn two_whole_gpus() -> World {
     let mut world = World::new(&[2]);

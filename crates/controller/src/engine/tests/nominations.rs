@@ -14,7 +14,7 @@ fn among(nodes: usize) -> World {
     world
 }
 
-fn nominated<'a>(world: &'a World, pod: &str) -> &'a Value {
+pub fn nominated<'a>(world: &'a World, pod: &str) -> &'a Value {
     &world.get("pod", pod)["status"]["nominatedNodeName"]
 }
 

@@ -366,11 +366,8 @@ fn no_pod_is_evicted_that_has_started_or_could_not_be_replaced_elsewhere() {
 fn a_pod_whose_budget_would_not_pay_for_a_replacement_stays() {
     for (gpus, victims) in [(1, ""), (2, "pod")] {
         let mut world = World::new(&[1, 0]);
-        world.put(
-            "budget",
-            "total",
-            json!({"spec": {"limits": {"gpus": gpus}}}),
-        );
+        let budget = json!({"spec": {"limits": {"gpus": gpus}}});
+        world.put("budget", "total", budget);
         bind_replica(&mut world, "pod", WHOLE, json!({}));
         world.publish_gpus("n1", 1);
         set_ready(&mut world, "False");

@@ -269,11 +269,8 @@ fn a_disruption_budget_is_asked_about_the_whole_set_first() {
         protect(&mut world, "kept", pods, allowed);
         ask(&mut world, "urgent", WHOLE, at(URGENT));
         assert_eq!(evicted(&mut world), "");
-        assert!(
-            world.conditions["urgent"]
-                .message
-                .contains("PodDisruptionBudget")
-        );
+        let message = &world.conditions["urgent"].message;
+        assert!(message.contains("PodDisruptionBudget"), "{message}");
         world.edit("pdb", "kept", |budget| {
             budget["status"]["disruptionsAllowed"] = json!(allowed + 1);
         });

@@ -164,11 +164,8 @@ fn anti_affine_replicas_take_a_node_each_and_the_last_waits_for_one() {
     }
     world.settle();
     assert_ne!(world.node_of("a").unwrap(), world.node_of("b").unwrap());
-    assert!(
-        world.conditions["c"]
-            .message
-            .contains("2 against pod anti-affinity")
-    );
+    let message = &world.conditions["c"].message;
+    assert!(message.contains("2 against pod anti-affinity"), "{message}");
     world.edit("pod", "a", |pod| {
         pod["metadata"]["labels"] = json!({});
         pod["spec"]["affinity"] = json!({});
@@ -186,11 +183,8 @@ fn a_pod_waits_for_its_volume_and_then_goes_where_it_is() {
     world.settle();
     assert_eq!(world.node_of("a"), None);
     let on_n1 = json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": "host", "operator": "In", "values": ["n1"]}]}]});
-    world.put(
-        "pv",
-        "disk",
-        json!({"spec": {"nodeAffinity": {"required": on_n1}}}),
-    );
+    let volume = json!({"spec": {"nodeAffinity": {"required": on_n1}}});
+    world.put("pv", "disk", volume);
     world.put("pvc", "data", json!({"spec": {"volumeName": "disk"}}));
     world.settle();
     assert_eq!(world.node_of("a"), Some("n1"));
@@ -291,11 +285,8 @@ fn a_waiting_pod_gets_the_clusters_new_defaults() {
     world.submit("large", json!({"memory": "100Gi"}), json!({}));
     world.wait(1);
     assert_eq!(world.node_of("large"), None);
-    world.put(
-        "config",
-        "default",
-        json!({"spec": {"managedMemory": {"enabled": true}}}),
-    );
+    let config = json!({"spec": {"managedMemory": {"enabled": true}}});
+    world.put("config", "default", config);
     world.settle();
     assert_eq!(world.node_of("large"), Some("n0"));
 }

@@ -136,11 +136,8 @@ fn what_kubernetes_counts_of_another_systems_pods_is_in_use_too() {
     let mut world = World::new(&[4]);
     let gpus = |count: &str| json!({"requests.nvidia.com/gpu": count});
     let status = json!({"used": gpus("1")});
-    world.put(
-        "quota",
-        "ns/gpus",
-        json!({"spec": {"hard": gpus("2")}, "status": status}),
-    );
+    let quota = json!({"spec": {"hard": gpus("2")}, "status": status});
+    world.put("quota", "ns/gpus", quota);
     let got = ["1", "2"].map(|pod| ask_as(&mut world, pod, "nvidia.com/gpu", json!({})));
     assert_eq!(got, [true, false]);
 }

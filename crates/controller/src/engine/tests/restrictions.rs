@@ -42,7 +42,7 @@ fn a_waiting_pod_is_served_as_soon_as_a_gpu_is_back() {
 }
 
 #[test]
-fn uncordoning_a_node_is_offered_only_where_it_would_be_enough() {
+fn uncordoning_a_node_is_suggested_only_where_it_would_be_enough() {
     let told = |taints: Value| {
         let mut world = World::new(&[1, 1]);
         world.edit("node", "n1", |node| {
@@ -101,11 +101,8 @@ fn each_mig_instance_under_mps_takes_a_pod_slot_for_its_daemon() {
 fn the_clusters_most_claims_on_a_gpu_reach_waiting_pods() {
     let mut world = World::new(&[1]);
     for most in [1, 2] {
-        world.put(
-            "config",
-            "default",
-            json!({"spec": {"maxClaimsPerGpu": most}}),
-        );
+        let config = json!({"spec": {"maxClaimsPerGpu": most}});
+        world.put("config", "default", config);
         for name in ["a", "b"] {
             world.submit(
                 &format!("{name}{most}"),

@@ -18,7 +18,7 @@ fn results<'a>(world: &'a World, claim: &str) -> &'a Value {
 }
 
 /// The GPUs that get a pod each, when more pods than that ask.
-fn offered(world: &mut World) -> String {
+fn usable(world: &mut World) -> String {
     let pods = ["a", "b", "c", "d", "e"];
     pods.iter().for_each(|pod| ask(world, pod, WHOLE, at(0)));
     let mut gpus = Vec::from_iter(pods.iter().filter_map(|pod| {
@@ -64,7 +64,7 @@ fn a_rule_closes_the_gpus_that_match_all_of_its_selector_if_its_effect_is_known(
     ] {
         let mut world = World::new(&[2, 2]);
         taint(&mut world, selector.clone(), effect);
-        assert_eq!(offered(&mut world), left, "{selector} {effect}");
+        assert_eq!(usable(&mut world), left, "{selector} {effect}");
     }
 }
 
@@ -117,11 +117,8 @@ fn each_result_carries_the_tolerations_of_the_alternative_that_was_served() {
         {"name": "pair", "firstAvailable": [alternative("other"), alternative("repair")]},
         {"name": "plain", "exactly": {"deviceClassName": DRIVER}},
     ]);
-    world.put(
-        "claim",
-        "pod",
-        json!({"spec": {"devices": {"requests": requests}}}),
-    );
+    let claim = json!({"spec": {"devices": {"requests": requests}}});
+    world.put("claim", "pod", claim);
     world.pod("pod", &["pod"], json!({}));
     world.settle();
     let results = results(&world, "pod").as_array().unwrap().iter();
@@ -187,7 +184,7 @@ fn a_rule_follows_the_class_that_it_names() {
     );
     let class = world.get("class", DRIVER).clone();
     world.put("class", "later", class);
-    assert_eq!(offered(&mut world), "");
+    assert_eq!(usable(&mut world), "");
     world.delete("class", "later");
     world.settle();
     assert_eq!(world.node_of("a"), Some("n0"));

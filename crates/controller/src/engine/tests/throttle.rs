@@ -7,10 +7,8 @@ use super::world::World;
 const UUID: &str = "device.attributes['gpu.aliquot.dev'].uuid";
 
 fn selecting(expressions: impl IntoIterator<Item = String>) -> Value {
-    let selectors = expressions
-        .into_iter()
-        .map(|text| json!({"cel": {"expression": text}}));
-    json!({"selectors": selectors.collect::<Value>()})
+    let selector = |text| json!({"cel": {"expression": text}});
+    json!({"selectors": Value::from_iter(expressions.into_iter().map(selector))})
 }
 
 /// Spends 18,000 steps on each GPU, and matches none. No two are the same selector.
@@ -31,11 +29,8 @@ fn a_namespace_full_of_costly_claims_waits_for_itself_and_holds_up_no_other() {
     world.pod("other/web", &["web"], json!({}));
     world.settle();
     let refused = |world: &World| {
-        world
-            .conditions
-            .keys()
-            .filter(|pod| pod.starts_with("costly"))
-            .count()
+        let told = world.conditions.keys();
+        told.filter(|pod| pod.starts_with("costly")).count()
     };
     assert!(world.node_of("other/web").is_some());
     assert_eq!((refused(&world), world.node_of("late")), (4, None));

@@ -77,8 +77,8 @@ async fn renewals_that_fail_or_hang_are_repeated_within_the_lease() {
         sleep(Duration::from_secs(seconds)).await;
         server.set_fault(None);
 
-        let rival = server.candidate("b");
-        assert!(timeout(4 * LEASE_DURATION, rival.acquire()).await.is_err());
+        let other = server.candidate("b");
+        assert!(timeout(4 * LEASE_DURATION, other.acquire()).await.is_err());
         assert!(term.is_current());
     }
 }

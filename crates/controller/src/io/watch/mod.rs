@@ -9,8 +9,8 @@ use std::future::ready;
 use aliquot_api::{
     AliquotConfig, GpuAllowance, GpuBudget, GpuCatalog, Guarded, NodeAllocationState,
 };
-use futures::StreamExt;
 use futures::stream::{BoxStream, select_all};
+use futures::{Stream, StreamExt};
 use k8s_openapi::api::{core::v1 as core, policy::v1 as policy, resource::v1 as resource};
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event, watcher};
@@ -20,7 +20,10 @@ use tracing::{error, warn};
 
 use crate::model::{Change, Delta, KINDS, Key, Slice};
 
-pub fn all(client: &Client) -> impl futures::Stream<Item = Change> + Unpin + use<> {
+type Deltas<T> = BoxStream<'static, Delta<T>>;
+
+pub fn all(client: &Client) -> impl Stream<Item = Change> + Unpin + use<> {
+    let taint_rules = deltas("DeviceTaintRule", taint_rules::events(client.clone()));
     let streams: [_; KINDS] = [
         changes::<core::Pod, _>(client, Change::Pod),
         changes::<resource::ResourceClaim, _>(client, Change::Claim),
@@ -37,31 +40,37 @@ pub fn all(client: &Client) -> impl futures::Stream<Item = Change> + Unpin + use
         changes::<GpuCatalog, _>(client, Change::Catalog),
         changes::<policy::PodDisruptionBudget, _>(client, Change::Disruption),
         changes::<Slice, _>(client, Change::Slice),
-        deltas(
-            "DeviceTaintRule".into(),
-            taint_rules::events(client.clone()),
-            Change::TaintRule,
-        ),
+        taint_rules.map(Change::TaintRule).boxed(),
     ];
     select_all(streams)
 }
 
-fn changes<K, T>(client: &Client, wrap: fn(Delta<T>) -> Change) -> BoxStream<'static, Change>
-where
-    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
-    T: From<K> + 'static,
+/// An API object that can be watched.
+pub trait Kind:
+    Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync
 {
-    let api = Api::<Guarded<K>>::all(client.clone());
-    let events = watcher(api, watcher::Config::default()).default_backoff();
-    deltas(K::kind(&()).into(), events, wrap)
 }
+impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync> Kind for K {}
 
-/// An object that cannot be read harms no other.
-fn deltas<K: Resource + 'static, T: From<K> + 'static>(
-    kind: String,
-    events: impl futures::Stream<Item = watcher::Result<Event<Guarded<K>>>> + Send + 'static,
+fn changes<K: Kind + 'static, T: From<K> + Send + 'static>(
+    client: &Client,
     wrap: fn(Delta<T>) -> Change,
 ) -> BoxStream<'static, Change> {
+    deltas_of::<K, T>(client).map(wrap).boxed()
+}
+
+/// Watches all objects of one kind, and converts each to a `T`.
+pub fn deltas_of<K: Kind + 'static, T: From<K> + Send + 'static>(client: &Client) -> Deltas<T> {
+    let api = Api::<Guarded<K>>::all(client.clone());
+    let events = watcher(api, watcher::Config::default()).default_backoff();
+    deltas(&K::kind(&()), events)
+}
+
+/// An object that cannot be read is logged, and the watch goes on.
+fn deltas<K: Resource + 'static, T: From<K> + Send + 'static>(
+    kind: &str,
+    events: impl Stream<Item = watcher::Result<Event<Guarded<K>>>> + Send + 'static,
+) -> Deltas<T> {
     let convert = |kind: &str, object: Guarded<K>| {
         let key = Key::of(object.meta());
         let object = object.0.inspect_err(|error| {
@@ -74,7 +83,7 @@ fn deltas<K: Resource + 'static, T: From<K> + 'static>(
         (key, Err(invalid)) => Delta::Unreadable(key, invalid.error),
     };
 
-    let mut listed = HashSet::new();
+    let (kind, mut listed) = (kind.to_owned(), HashSet::new());
     let deltas = events.map(move |event| match event {
         Ok(Event::Init) => {
             listed.clear();
@@ -95,8 +104,5 @@ fn deltas<K: Resource + 'static, T: From<K> + 'static>(
             None
         }
     });
-    deltas
-        .map(move |delta| delta.map(wrap))
-        .filter_map(ready)
-        .boxed()
+    deltas.filter_map(ready).boxed()
 }

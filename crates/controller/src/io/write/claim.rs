@@ -6,10 +6,10 @@ use kube::api::{Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
-use super::pod::{annotate, nominate};
-use crate::model::{Allocate, Key, VOID_GRANT};
+use super::pod;
+use crate::model::{Allocate, Key, PodPatch, VOID_GRANT};
 
-pub(super) async fn allocate(client: &Client, write: &Allocate) -> kube::Result<ResourceClaim> {
+pub async fn allocate(client: &Client, write: &Allocate) -> kube::Result<ResourceClaim> {
     let (version, ()) = futures::try_join!(protect(client, write), prepare_pod(client, write))?;
     // Kubernetes deallocates only a claim that has been reserved, so both go in together.
     let status = json!({
@@ -33,33 +33,29 @@ async fn protect(client: &Client, write: &Allocate) -> kube::Result<String> {
         patch["metadata"]["managedFields"] = json!([{}]);
     }
     let (claims, params) = (claims(client, &write.claim), PatchParams::default());
-    let claim = claims
-        .patch_metadata(&write.claim.name, &params, &Patch::Merge(patch))
-        .await?;
+    let (name, patch) = (&write.claim.name, Patch::Merge(patch));
+    let claim = claims.patch_metadata(name, &params, &patch).await?;
     Ok(claim.metadata.resource_version.unwrap_or_default())
 }
 
 async fn prepare_pod(client: &Client, write: &Allocate) -> kube::Result<()> {
     if let Some(annotations) = &write.annotations {
-        annotate(client, &write.pod, json!(annotations)).await?;
+        pod::add_metadata(client, &write.pod, "annotations", json!(annotations)).await?;
     }
     if write.nominates {
-        // Without this the scheduler takes longer, and no more.
-        let _ = nominate(client, &write.pod, Some(&write.allocation.node)).await;
+        let nomination = PodPatch::Nominate(Some(write.allocation.node.clone()));
+        // If this fails, the scheduler only takes longer.
+        let _ = pod::patch(client, &write.pod, nomination).await;
     }
     Ok(())
 }
 
-pub(super) async fn deallocate(
-    client: &Client,
-    claim: &Key,
-    version: u64,
-) -> kube::Result<ResourceClaim> {
+pub async fn deallocate(client: &Client, claim: &Key, version: u64) -> kube::Result<ResourceClaim> {
     let status = json!({"allocation": null, "reservedFor": null, "devices": null});
     set_claim_status(client, claim, version.to_string(), status).await
 }
 
-pub(super) async fn void(
+pub async fn void(
     client: &Client,
     claim: &Key,
     version: u64,
@@ -68,9 +64,8 @@ pub(super) async fn void(
     let metadata =
         json!({"resourceVersion": version.to_string(), "annotations": {VOID_GRANT: grant}});
     let patch = Patch::Merge(json!({"metadata": metadata}));
-    claims(client, claim)
-        .patch(&claim.name, &PatchParams::default(), &patch)
-        .await
+    let (claims, params) = (claims(client, claim), PatchParams::default());
+    claims.patch(&claim.name, &params, &patch).await
 }
 
 async fn set_claim_status(
@@ -80,9 +75,8 @@ async fn set_claim_status(
     status: Value,
 ) -> kube::Result<ResourceClaim> {
     let patch = Patch::Merge(json!({"metadata": {"resourceVersion": version}, "status": status}));
-    claims(client, claim)
-        .patch_status(&claim.name, &PatchParams::default(), &patch)
-        .await
+    let (claims, params) = (claims(client, claim), PatchParams::default());
+    claims.patch_status(&claim.name, &params, &patch).await
 }
 
 fn claims(client: &Client, claim: &Key) -> Api<ResourceClaim> {

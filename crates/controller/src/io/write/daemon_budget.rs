@@ -8,15 +8,13 @@ use serde_json::json;
 
 use crate::model::{DAEMON_BUDGET, DRAINABLE_LABEL};
 
-/// Creates or deletes it. It is no error if that has been done already.
+/// Creates or deletes the budget. It is no error if that has been done already.
 pub async fn set_daemon_budget(client: Client, namespace: &str, exists: bool) -> kube::Result<()> {
     let budgets = Api::<PodDisruptionBudget>::namespaced(client, namespace);
+    let (post, delete) = (PostParams::default(), DeleteParams::default());
     let result = match exists {
-        true => (budgets.create(&PostParams::default(), &budget()).await).map(drop),
-        false => (budgets
-            .delete(DAEMON_BUDGET, &DeleteParams::default())
-            .await)
-            .map(drop),
+        true => budgets.create(&post, &budget()).await.map(drop),
+        false => budgets.delete(DAEMON_BUDGET, &delete).await.map(drop),
     };
     match result {
         Err(kube::Error::Api(it)) if it.is_already_exists() || it.is_not_found() => Ok(()),

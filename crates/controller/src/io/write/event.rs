@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use kube::Client;
 use kube::runtime::events::{self, Recorder, Reporter};
 
-use crate::model::{Event, PodRef, Subject};
+use crate::model::{Event, Key, PodRef, Subject};
 
 /// How long the API server gets to answer any write.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
@@ -21,36 +21,27 @@ pub fn recorder(client: Client, identity: &str) -> Recorder {
     Recorder::new(client, reporter)
 }
 
-/// As much of `message` as an event can hold.
-pub fn note(message: &str) -> String {
-    message[..message.floor_char_boundary(MAX_NOTE)].to_owned()
-}
-
-/// Nothing depends on an event, and a namespace that is being deleted takes none.
-pub(super) async fn record(recorder: &Recorder, event: Event) {
-    let (kind, namespace, name, uid) = match event.about {
-        Subject::Pod(PodRef { key, uid }) => (
-            "Pod",
-            Some(key.namespace.to_string()),
-            key.name.to_string(),
-            uid,
-        ),
+/// A failure is only logged. Nothing depends on an event, and a namespace that is being deleted
+/// takes none.
+pub async fn record(recorder: &Recorder, action: &str, event: Event) {
+    let (kind, key, uid) = match event.about {
+        Subject::Pod(PodRef { key, uid }) => ("Pod", key, uid),
         // `kubectl describe node` looks for the name in place of the UID.
-        Subject::Node(name) => ("Node", None, name.clone(), name),
+        Subject::Node(name) => ("Node", Key::new("", &name), name),
     };
     let regarding = ObjectReference {
         api_version: Some("v1".into()),
         kind: Some(kind.into()),
-        namespace,
-        name: Some(name),
+        namespace: Some(key.namespace.to_string()).filter(|it| !it.is_empty()),
+        name: Some(key.name.to_string()),
         uid: Some(uid),
         ..ObjectReference::default()
     };
     let event = events::Event {
         type_: event.type_,
         reason: event.reason,
-        note: Some(note(&event.message)),
-        action: "Allocate".into(),
+        note: Some(event.message[..event.message.floor_char_boundary(MAX_NOTE)].into()),
+        action: action.into(),
         secondary: None,
     };
 

@@ -5,13 +5,13 @@ use kube::{Api, Client, Config};
 use crate::model::{Evicted, PodRef};
 
 /// A client for evictions. A PodDisruptionBudget refuses with a 429, which the usual client would retry.
-pub(super) async fn client() -> anyhow::Result<Client> {
+pub async fn client() -> anyhow::Result<Client> {
     let mut config = Config::infer().await?;
     config.default_retry = false;
     Ok(config.try_into()?)
 }
 
-pub(super) async fn evict(client: &Client, pod: &PodRef) -> kube::Result<Evicted> {
+pub async fn evict(client: &Client, pod: &PodRef) -> kube::Result<Evicted> {
     let same_pod = Preconditions {
         uid: Some(pod.uid.clone()),
         resource_version: None,

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::model::Edit;
 
-pub(super) async fn create(
+pub async fn create(
     client: &Client,
     node: &str,
     node_uid: &str,
@@ -21,13 +21,12 @@ pub(super) async fn create(
         uid: node_uid.into(),
         ..OwnerReference::default()
     }]);
-    Api::all(client.clone())
-        .create(&PostParams::default(), &ledger)
-        .await
+    let ledgers = Api::all(client.clone());
+    ledgers.create(&PostParams::default(), &ledger).await
 }
 
 /// Tests the generation rather than the resourceVersion, which the plugin's writes change too.
-pub(super) async fn edit(
+pub async fn edit(
     client: &Client,
     node: &str,
     uid: &str,
@@ -55,7 +54,6 @@ pub(super) async fn edit(
     });
     let patch = serde_json::from_value(preamble.into_iter().chain(edits).collect());
     let patch = Patch::Json::<()>(patch.map_err(kube::Error::SerdeError)?);
-    Api::all(client.clone())
-        .patch(node, &PatchParams::default(), &patch)
-        .await
+    let ledgers = Api::all(client.clone());
+    ledgers.patch(node, &PatchParams::default(), &patch).await
 }

@@ -20,9 +20,9 @@ use tracing::{debug, warn};
 
 pub use self::daemon_budget::set_daemon_budget;
 use self::event::TIMEOUT;
-pub use self::event::{note, recorder};
+pub use self::event::{record, recorder};
 use super::leader::holds_lease;
-use crate::model::{DAEMON_BUDGET, Event, Evicted, Failure, Outcome, Write};
+use crate::model::{DAEMON_BUDGET, Event, Evicted, Failure, Outcome, PodPatch, Write};
 
 /// Enough to keep an API server busy, and few enough to leave it to others too.
 const MAX_IN_FLIGHT: usize = 32;
@@ -53,13 +53,12 @@ pub struct Writer {
 
 impl Writer {
     pub async fn new(client: Client, namespace: &str, identity: &str) -> anyhow::Result<Self> {
-        let recorder = recorder(client.clone(), identity);
         Ok(Self {
+            recorder: recorder(client.clone(), identity),
             client,
             evictor: eviction::client().await?,
             namespace: namespace.into(),
             identity: identity.into(),
-            recorder,
             slots: Arc::new(Semaphore::new(MAX_IN_FLIGHT)),
             report_slots: Arc::new(Semaphore::new(MAX_REPORTS_IN_FLIGHT)),
             node_slots: Arc::new(Semaphore::new(MAX_NODE_UPDATES_IN_FLIGHT)),
@@ -68,13 +67,13 @@ impl Writer {
 
     pub async fn write(self, write: Write) -> Outcome {
         let _turn = match write {
-            Write::SetCondition { .. } | Write::Event(_) | Write::Wake(_) => {
+            Write::SetCondition { .. } | Write::Event(_) | Write::PatchPod(_, PodPatch::Wake) => {
                 Some(self.report_slots.acquire().await)
             }
             Write::UpdateNode(_) => Some(self.node_slots.acquire().await),
             _ => None,
         };
-        // Boxed, so that the thousands that may be waiting their turn are small.
+        // The future is boxed, because thousands of writes may be waiting their turn.
         Box::pin(self.carry_out(write)).await
     }
 
@@ -86,9 +85,8 @@ impl Writer {
                 node_uid,
                 fence,
             } => {
-                let result = self
-                    .attempt(&node, ledger::create(client, &node, &node_uid, fence))
-                    .await;
+                let write = ledger::create(client, &node, &node_uid, fence);
+                let result = self.attempt(&node, write).await;
                 Outcome::Ledger(node, result.map(convert))
             }
             Write::EditLedger {
@@ -101,30 +99,22 @@ impl Writer {
                 let result = self.attempt(&node, write).await;
                 Outcome::Ledger(node, result.map(convert))
             }
-            Write::Allocate(write) => {
-                let result = self
-                    .attempt(&write.claim, claim::allocate(client, &write))
-                    .await;
-                if result.is_ok() && write.is_bound {
-                    let wake = pod::wake_kubelet(client, &write.pod, &write.allocation.id);
-                    self.try_once(&write.pod.key, wake).await;
+            Write::Allocate(it) => {
+                let result = self.attempt(&it.claim, claim::allocate(client, &it)).await;
+                if result.is_ok() && it.is_bound {
+                    let wake = pod::wake_kubelet(client, &it.pod, &it.allocation.id);
+                    self.try_once(&it.pod.key, wake).await;
                 }
-                Outcome::Claim(write.claim, result.map(convert))
+                Outcome::Claim(it.claim, result.map(convert))
             }
-            Write::Deallocate { claim, version } => {
-                let result = self
-                    .attempt(&claim, claim::deallocate(client, &claim, version))
-                    .await;
+            Write::Deallocate(claim, version) => {
+                let write = claim::deallocate(client, &claim, version);
+                let result = self.attempt(&claim, write).await;
                 Outcome::Claim(claim, result.map(convert))
             }
-            Write::Void {
-                claim,
-                version,
-                grant,
-            } => {
-                let result = self
-                    .attempt(&claim, claim::void(client, &claim, version, &grant))
-                    .await;
+            Write::Void(claim, version, grant) => {
+                let write = claim::void(client, &claim, version, &grant);
+                let result = self.attempt(&claim, write).await;
                 Outcome::Claim(claim, result.map(convert))
             }
             Write::SetCondition {
@@ -135,72 +125,46 @@ impl Writer {
                 let write = pod::set_condition(client, &pod, &condition, new_reason);
                 let result = self.attempt(&pod.key, write).await;
                 if result.is_ok() && new_reason {
-                    event::record(&self.recorder, condition.event(pod.clone())).await;
+                    self.record(condition.event(pod.clone())).await;
                 }
                 Outcome::Condition(pod, result.map(|()| condition))
             }
             Write::Publish(object, content) => {
-                let result = self
-                    .attempt(&object, status::publish(client, &object, content))
-                    .await;
+                let write = status::publish(client, &object, content);
+                let result = self.attempt(&object, write).await;
                 Outcome::Published(object, result)
             }
             Write::Evict(eviction) => {
                 let write = eviction::evict(&self.evictor, &eviction.pod);
                 let result = self.attempt(&eviction.pod.key, write).await;
                 if let Ok(Evicted::Yes) = result {
-                    let (reason, message) = eviction.cause.event();
-                    let event = Event::warning(eviction.pod.clone(), reason, message);
-                    event::record(&self.recorder, event).await;
+                    self.record(eviction.event()).await;
                 }
                 Outcome::Eviction(eviction, result)
             }
             Write::ReadReplacement(pod, claims) => {
-                let read = self
-                    .attempt(&pod.key, pod::read_replacement(client, &pod, &claims))
-                    .await;
+                let read = pod::read_replacement(client, &pod, &claims);
+                let read = self.attempt(&pod.key, read).await;
                 Outcome::Replacement(pod, read.ok().flatten())
             }
-            Write::Nominate(pod, node) => {
-                self.try_once(&pod.key, pod::nominate(client, &pod, node.as_deref()))
-                    .await
-            }
-            Write::LabelDrainable(pod, is_so) => {
-                self.try_once(&pod.key, pod::label_drainable(client, &pod, is_so))
-                    .await
+            Write::PatchPod(pod, patch) => {
+                let write = pod::patch(client, &pod, patch);
+                self.try_once(&pod.key, write).await
             }
             Write::DaemonBudget(exists) => {
                 let write = set_daemon_budget(client.clone(), &self.namespace, exists);
                 self.try_once(&DAEMON_BUDGET, write).await
             }
-            Write::NameClaims(pod, claims) => {
-                self.try_once(&pod.key, pod::name_claims(client, &pod, &claims))
-                    .await
-            }
-            Write::Wake(pod) => {
-                self.try_once(&pod.key, pod::wake_kubelet_again(client, &pod))
-                    .await
-            }
-            Write::Event(event) => {
-                event::record(&self.recorder, *event).await;
-                Outcome::Done
-            }
+            Write::Event(event) => self.record(*event).await,
             Write::UpdateNode(update) => {
                 let name = update.node;
-                match update.has_slice {
-                    Some(true) => {
-                        self.try_once(&name, node::create_slice(client, &name))
-                            .await
-                    }
-                    Some(false) => {
-                        self.try_once(&name, node::delete_slice(client, &name))
-                            .await
-                    }
-                    None => Outcome::Done,
-                };
-                if let Some(patch) = &update.annotations {
-                    self.try_once(&name, node::annotate(client, &name, patch))
-                        .await;
+                if let Some(exists) = update.has_slice {
+                    let write = node::set_slice(client, &name, exists);
+                    self.try_once(&name, write).await;
+                }
+                if let Some(patch) = update.annotations {
+                    let write = node::annotate(client, &name, patch);
+                    self.try_once(&name, write).await;
                 }
                 Outcome::NodeUpdate(name)
             }
@@ -216,8 +180,12 @@ impl Writer {
         }
     }
 
-    /// Makes a write whose loss costs only time, or which the engine repeats until the
-    /// watch shows it.
+    async fn record(&self, event: Event) -> Outcome {
+        record(&self.recorder, "Allocate", event).await;
+        Outcome::Done
+    }
+
+    /// Makes a write whose loss costs only time, or which the engine repeats until the watch shows it.
     async fn try_once(
         &self,
         object: &impl Display,

@@ -9,14 +9,21 @@ use serde_json::Value;
 
 use crate::model::slice_name;
 
+/// Creates the node's slice, or deletes it.
+///
 /// The slice belongs to the chart's DeviceClass, so that it goes however Aliquot is removed. It
 /// cannot belong to its Node too, since an object stays while any of its owners does.
-pub(super) async fn create_slice(client: &Client, node: &str) -> kube::Result<()> {
+pub async fn set_slice(client: &Client, node: &str, exists: bool) -> kube::Result<()> {
+    let (slices, name) = (Api::<ResourceSlice>::all(client.clone()), slice_name(node));
+    if !exists {
+        let params = DeleteParams::default();
+        return slices.delete(&name, &params).await.map(drop);
+    }
     let classes = Api::<DeviceClass>::all(client.clone());
     let owner = classes.get(DRIVER).await?.owner_ref(&());
     let slice = ResourceSlice {
         metadata: ObjectMeta {
-            name: Some(slice_name(node)),
+            name: Some(name),
             owner_references: Some(Vec::from_iter(owner)),
             ..ObjectMeta::default()
         },
@@ -31,20 +38,12 @@ pub(super) async fn create_slice(client: &Client, node: &str) -> kube::Result<()
             ..ResourceSliceSpec::default()
         },
     };
-    let slices = Api::all(client.clone());
-    (slices.create(&PostParams::default(), &slice).await).map(drop)
+    let params = PostParams::default();
+    slices.create(&params, &slice).await.map(drop)
 }
 
-pub(super) async fn delete_slice(client: &Client, node: &str) -> kube::Result<()> {
-    let slices = Api::<ResourceSlice>::all(client.clone());
-    let (name, params) = (slice_name(node), DeleteParams::default());
-    slices.delete(&name, &params).await.map(drop)
-}
-
-pub(super) async fn annotate(client: &Client, node: &str, patch: &Value) -> kube::Result<()> {
-    let (nodes, params) = (Api::<Node>::all(client.clone()), PatchParams::default());
-    nodes
-        .patch_metadata(node, &params, &Patch::Merge(patch))
-        .await
-        .map(drop)
+pub async fn annotate(client: &Client, node: &str, patch: Value) -> kube::Result<()> {
+    let nodes = Api::<Node>::all(client.clone());
+    let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
+    nodes.patch_metadata(node, &params, &patch).await.map(drop)
 }

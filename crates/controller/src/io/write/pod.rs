@@ -7,25 +7,20 @@ use kube::api::{ListParams, Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
-use crate::model::{Condition, DRAINABLE_LABEL, Key, LATE_GRANT, PodClaim, PodRef, Replacement};
+use crate::model::{Condition, DRAINABLE_LABEL, Key, LATE_GRANT, PodPatch, PodRef, Replacement};
 
 /// An event is gone after an hour. The condition lasts for as long as the pod waits.
-pub(super) async fn set_condition(
+pub async fn set_condition(
     client: &Client,
     pod: &PodRef,
     condition: &Condition,
     new_reason: bool,
 ) -> kube::Result<()> {
-    let Condition {
-        allocated,
-        reason,
-        message,
-    } = condition;
     let mut condition = json!({
         "type": CONDITION,
-        "status": if *allocated { "True" } else { "False" },
-        "reason": reason,
-        "message": message,
+        "status": if condition.allocated { "True" } else { "False" },
+        "reason": condition.reason,
+        "message": condition.message,
     });
     if new_reason {
         condition["lastTransitionTime"] = json!(Time(Timestamp::now()));
@@ -33,57 +28,36 @@ pub(super) async fn set_condition(
     add_status(client, pod, json!({"conditions": [condition]})).await
 }
 
-pub(super) async fn nominate(
-    client: &Client,
-    pod: &PodRef,
-    node: Option<&str>,
-) -> kube::Result<()> {
-    add_status(client, pod, json!({"nominatedNodeName": node})).await
-}
-
-pub(super) async fn name_claims(
-    client: &Client,
-    pod: &PodRef,
-    claims: &[PodClaim],
-) -> kube::Result<()> {
-    let entry = |claim: &PodClaim| json!({"name": claim.alias, "resourceClaimName": claim.key.as_ref().map(|key| &*key.name)});
-    let entries = Value::from_iter(claims.iter().map(entry));
-    add_status(client, pod, json!({"resourceClaimStatuses": entries})).await
+pub async fn patch(client: &Client, pod: &PodRef, patch: PodPatch) -> kube::Result<()> {
+    match patch {
+        PodPatch::Nominate(node) => {
+            add_status(client, pod, json!({"nominatedNodeName": node})).await
+        }
+        PodPatch::NameClaims(claims) => {
+            let entries = Value::from_iter(claims.iter().map(|claim| {
+                let name = claim.key.as_ref().map(|key| &*key.name);
+                json!({"name": claim.alias, "resourceClaimName": name})
+            }));
+            add_status(client, pod, json!({"resourceClaimStatuses": entries})).await
+        }
+        PodPatch::Drainable(is_so) => {
+            let labels = json!({DRAINABLE_LABEL: is_so.then_some("true")});
+            add_metadata(client, pod, "labels", labels).await
+        }
+        PodPatch::Wake => {
+            let returned = json!({"aliquot.dev/plugin-returned": Time(Timestamp::now())});
+            add_metadata(client, pod, "annotations", returned).await
+        }
+    }
 }
 
 /// Any change to a pod makes its kubelet try it again at once.
-pub(super) async fn wake_kubelet(
-    client: &Client,
-    pod: &PodRef,
-    grant: &GrantId,
-) -> kube::Result<()> {
-    annotate(client, pod, json!({LATE_GRANT: grant})).await
-}
-
-pub(super) async fn wake_kubelet_again(client: &Client, pod: &PodRef) -> kube::Result<()> {
-    let now = Time(Timestamp::now());
-    annotate(client, pod, json!({"aliquot.dev/plugin-returned": now})).await
-}
-
-pub(super) async fn annotate(
-    client: &Client,
-    pod: &PodRef,
-    annotations: Value,
-) -> kube::Result<()> {
-    add_metadata(client, pod, "annotations", annotations).await
-}
-
-pub(super) async fn label_drainable(
-    client: &Client,
-    pod: &PodRef,
-    is_so: bool,
-) -> kube::Result<()> {
-    let labels = json!({DRAINABLE_LABEL: is_so.then_some("true")});
-    add_metadata(client, pod, "labels", labels).await
+pub async fn wake_kubelet(client: &Client, pod: &PodRef, grant: &GrantId) -> kube::Result<()> {
+    add_metadata(client, pod, "annotations", json!({LATE_GRANT: grant})).await
 }
 
 /// Returns `None` if the pod is gone.
-pub(super) async fn read_replacement(
+pub async fn read_replacement(
     client: &Client,
     pod: &PodRef,
     claims: &[Key],
@@ -99,26 +73,22 @@ pub(super) async fn read_replacement(
     Ok(pod.map(|pod| Box::new(Replacement::new(pod, read))))
 }
 
-async fn add_metadata(
+pub async fn add_metadata(
     client: &Client,
     pod: &PodRef,
     field: &str,
     entries: Value,
 ) -> kube::Result<()> {
-    let patch = json!({"metadata": {"uid": pod.uid, field: entries}});
-    let (pods, params) = (pods(client, pod), PatchParams::default());
-    pods.patch_metadata(&pod.key.name, &params, &Patch::Merge(patch))
-        .await?;
-    Ok(())
+    let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid, field: entries}}));
+    let (pods, params, name) = (pods(client, pod), PatchParams::default(), &pod.key.name);
+    pods.patch_metadata(name, &params, &patch).await.map(drop)
 }
 
 /// Lists are merged, entry by entry.
 async fn add_status(client: &Client, pod: &PodRef, status: Value) -> kube::Result<()> {
-    let patch = json!({"metadata": {"uid": pod.uid}, "status": status});
-    let (pods, params) = (pods(client, pod), PatchParams::default());
-    pods.patch_status(&pod.key.name, &params, &Patch::Strategic(patch))
-        .await?;
-    Ok(())
+    let patch = Patch::Strategic(json!({"metadata": {"uid": pod.uid}, "status": status}));
+    let (pods, params, name) = (pods(client, pod), PatchParams::default(), &pod.key.name);
+    pods.patch_status(name, &params, &patch).await.map(drop)
 }
 
 fn pods(client: &Client, pod: &PodRef) -> Api<Pod> {

@@ -1,19 +1,13 @@
-use std::fmt::Debug;
-
 use aliquot_api::{API_VERSION, GpuAllowance, GpuBudget, GpuCatalog};
 use kube::api::{DeleteParams, Patch, PatchParams};
-use kube::{Api, Client, Resource};
-use serde::de::DeserializeOwned;
+use kube::{Api, Client};
 use serde_json::{Value, json};
 
+use crate::io::watch::Kind;
 use crate::model::Status;
 
 /// This tests no version: nothing is decided from these objects, and the watch shows one that is wrong.
-pub(super) async fn publish(
-    client: &Client,
-    status: &Status,
-    content: Option<Value>,
-) -> kube::Result<()> {
+pub async fn publish(client: &Client, status: &Status, content: Option<Value>) -> kube::Result<()> {
     let client = client.clone();
     match status {
         Status::Catalog => set(Api::<GpuCatalog>::all(client), GpuCatalog::NAME, content).await,
@@ -30,25 +24,14 @@ pub(super) async fn publish(
     }
 }
 
-async fn set<K>(api: Api<K>, name: &str, spec: Option<Value>) -> kube::Result<()>
-where
-    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
-{
-    match spec {
-        Some(spec) => drop(
-            api.patch(name, &params(), &applying::<K>(name, "spec", spec))
-                .await?,
-        ),
-        None => drop(api.delete(name, &DeleteParams::default()).await?),
+async fn set<K: Kind>(api: Api<K>, name: &str, spec: Option<Value>) -> kube::Result<()> {
+    match spec.map(|spec| applying::<K>(name, "spec", spec)) {
+        Some(patch) => api.patch(name, &params(), &patch).await.map(drop),
+        None => api.delete(name, &DeleteParams::default()).await.map(drop),
     }
-    Ok(())
 }
 
-fn applying<K: Resource<DynamicType = ()>>(
-    name: &str,
-    field: &str,
-    content: Value,
-) -> Patch<Value> {
+fn applying<K: Kind>(name: &str, field: &str, content: Value) -> Patch<Value> {
     Patch::Apply(
         json!({"apiVersion": API_VERSION, "kind": K::kind(&()), "metadata": {"name": name}, field: content}),
     )

@@ -48,110 +48,80 @@ pub enum Infeasible {
 impl Infeasible {
     /// Whether another pod could change this, by coming or by going.
     pub fn is_about_neighbours(self) -> bool {
+        use Infeasible::*;
         matches!(
             self,
-            Self::Affinity
-                | Self::AntiAffinity
-                | Self::Spread
-                | Self::HostPort
-                | Self::OtherResource
+            Affinity | AntiAffinity | Spread | HostPort | OtherResource
         )
     }
 }
 
+/// The pod must not be counted on any node itself.
+#[derive(derive_new::new)]
 pub struct Filter<'a> {
     rules: &'a Rules,
     info: &'a PodInfo,
     /// Where the pod's volumes and other drivers' devices can be used.
     reach: Vec<&'a NodeTerms>,
     cache: &'a Cache,
+    #[new(default)]
     neighbours: OnceCell<Neighbours<'a>>,
     /// Those of the pod's other resources that some node has.
+    #[new(default)]
     advertised: OnceCell<OtherResources>,
 }
 
 /// Values of a topology key.
 type Domains<'a> = HashSet<&'a str>;
 
+/// A node's name, and how many pods of some kind it has.
+type NodeCount<'a> = (&'a String, &'a u64);
+
 struct Neighbours<'a> {
-    /// For each affinity term. `None` lets the first of a group that wants to be together go anywhere.
+    /// The domains that meet each affinity term. With `None`, the pod is the first of a group that
+    /// wants to be together, and may go anywhere.
     near: Option<Vec<Domains<'a>>>,
-    /// By topology key.
+    /// The domains that anti-affinity rules out, by topology key.
     banned: BTreeMap<&'a str, Domains<'a>>,
     /// For each spread constraint, the domains that can take one pod more.
     open: Vec<Domains<'a>>,
 }
 
 impl<'a> Filter<'a> {
-    /// The pod must not be counted on any node itself.
-    pub fn new(
-        rules: &'a Rules,
-        info: &'a PodInfo,
-        reach: Vec<&'a NodeTerms>,
-        cache: &'a Cache,
-    ) -> Self {
-        Self {
-            rules,
-            info,
-            reach,
-            cache,
-            neighbours: OnceCell::new(),
-            advertised: OnceCell::new(),
-        }
-    }
-
     pub fn check(&self, node: &Node) -> Result<(), Infeasible> {
         let ensure = |holds: bool, otherwise| if holds { Ok(()) } else { Err(otherwise) };
-        ensure(self.rules.selects(node), Infeasible::Selector)?;
-        ensure(self.rules.tolerates(node), Infeasible::Taint)?;
-        let reached = self
-            .reach
-            .iter()
-            .all(|terms| terms.matches(&node.name, &node.labels));
-        ensure(reached, Infeasible::Reach)?;
+        let rules = self.rules;
+        ensure(rules.selects(node), Infeasible::Selector)?;
+        ensure(rules.tolerates(node), Infeasible::Taint)?;
+        let reaches = |terms: &&NodeTerms| terms.matches(&node.name, &node.labels);
+        ensure(self.reach.iter().all(reaches), Infeasible::Reach)?;
 
         let Neighbours { near, banned, open } = self.neighbours.get_or_init(|| Neighbours {
             near: self.near(),
             banned: self.banned(),
-            open: self
-                .rules
-                .spreads
-                .iter()
-                .map(|spread| self.open(spread))
-                .collect(),
+            open: rules.spreads.iter().map(|it| self.open(it)).collect(),
         });
-        let is_in = |key: &str, domains: &Domains<'_>| {
-            domain(node, key).is_some_and(|d| domains.contains(d))
-        };
-        let is_near = self
-            .rules
-            .affinity
-            .iter()
-            .enumerate()
-            .all(|(at, term)| match near {
-                Some(near) => is_in(&term.topology_key, &near[at]),
-                None => node.labels.contains_key(&term.topology_key),
-            });
+        let is_in = |key: &str, all: &Domains| domain(node, key).is_some_and(|it| all.contains(it));
+        let mut terms = rules.affinity.iter().enumerate();
+        let is_near = terms.all(|(at, term)| match near {
+            Some(near) => is_in(&term.topology_key, &near[at]),
+            None => node.labels.contains_key(&term.topology_key),
+        });
         ensure(is_near, Infeasible::Affinity)?;
-        ensure(
-            !banned.iter().any(|(key, domains)| is_in(key, domains)),
-            Infeasible::AntiAffinity,
-        )?;
-        let mut spreads = self.rules.spreads.iter().zip(open);
-        ensure(
-            spreads.all(|(spread, open)| is_in(&spread.term.topology_key, open)),
-            Infeasible::Spread,
-        )
+        let is_banned = banned.iter().any(|(key, domains)| is_in(key, domains));
+        ensure(!is_banned, Infeasible::AntiAffinity)?;
+        let mut spreads = rules.spreads.iter().zip(open);
+        let is_spread = spreads.all(|(spread, open)| is_in(&spread.term.topology_key, open));
+        ensure(is_spread, Infeasible::Spread)
     }
 
     /// Checks what preemption could change: host ports and other resources. A resource that no node
     /// has is left to the scheduler, which may get it from DRA or an extender.
     pub fn check_resources(&self, node: &Node) -> Result<(), Infeasible> {
         let wanted = self.advertised.get_or_init(|| {
-            let is_advertised = |(name, _): &&(Box<str>, u64)| {
-                let mut nodes = self.cache.nodes.values();
-                nodes.any(|node| node.offers(name))
-            };
+            let nodes = &self.cache.nodes;
+            let is_advertised =
+                |(name, _): &&(Box<str>, _)| nodes.values().any(|it| it.offers(name));
             let all = self.info.other_resources.iter();
             all.filter(is_advertised).cloned().collect()
         });
@@ -171,104 +141,71 @@ impl<'a> Filter<'a> {
         let terms = &self.rules.affinity;
         // As in the scheduler, one pod has to match every term.
         let wanted = |info: &PodInfo| terms.is_empty() || self.has_affinity_for(info);
-        let domains = |term: &'a PodTerm| {
-            self.domains(&term.topology_key, self.nodes_with(wanted))
-                .collect()
-        };
+        let domains = |term| self.domains(term, self.nodes_with(wanted));
         let near: Vec<Domains<'a>> = terms.iter().map(domains).collect();
         (!near.iter().all(HashSet::is_empty) || !wanted(self.info)).then_some(near)
     }
 
     fn banned(&self) -> BTreeMap<&'a str, Domains<'a>> {
         let mut banned = BTreeMap::<_, Domains<'a>>::new();
+        let mut ban = |term: &'a PodTerm, domains| {
+            let key = &*term.topology_key;
+            banned.entry(key).or_default().extend(domains);
+        };
         for term in &self.info.anti_affinity {
             let nodes = self.nodes_with(|info| self.matches(term, info));
-            banned
-                .entry(&*term.topology_key)
-                .or_default()
-                .extend(self.domains(&term.topology_key, nodes));
+            ban(term, self.domains(term, nodes));
         }
         for (info, nodes) in self.cache.pods_by_node.with_anti_affinity() {
-            for term in info
-                .anti_affinity
-                .iter()
-                .filter(|term| self.matches(term, self.info))
-            {
-                let domains = self.domains(&term.topology_key, nodes.iter());
-                banned
-                    .entry(&*term.topology_key)
-                    .or_default()
-                    .extend(domains);
+            let terms = info.anti_affinity.iter();
+            for term in terms.filter(|term| self.matches(term, self.info)) {
+                ban(term, self.domains(term, nodes.iter()));
             }
         }
         banned
     }
 
     fn open(&self, spread: &'a Spread) -> Domains<'a> {
+        let (rules, nodes) = (self.rules, &self.cache.nodes);
         let counts_for = |node: &'a Node| {
-            let counts = (!spread.honours_affinity || self.rules.selects(node))
-                && (!spread.honours_taints || self.rules.tolerates(node))
-                && self
-                    .rules
-                    .spreads
-                    .iter()
-                    .all(|any| node.labels.contains_key(&any.term.topology_key));
+            let has_key = |any: &Spread| node.labels.contains_key(&any.term.topology_key);
+            let counts = (!spread.honours_affinity || rules.selects(node))
+                && (!spread.honours_taints || rules.tolerates(node))
+                && rules.spreads.iter().all(has_key);
             domain(node, &spread.term.topology_key).filter(|_| counts)
         };
-        let nodes = &self.cache.nodes;
-        let mut counts: HashMap<_, _> = nodes
-            .values()
-            .filter_map(counts_for)
-            .map(|d| (d, 0))
-            .collect();
-        for (node, pods) in
-            self.nodes_with(|p| !p.is_terminating() && self.matches(&spread.term, p))
-        {
+        let domains = nodes.values().filter_map(counts_for);
+        let mut counts: HashMap<_, _> = domains.map(|domain| (domain, 0)).collect();
+        let is_counted = |pod: &PodInfo| !pod.is_terminating() && self.matches(&spread.term, pod);
+        for (node, pods) in self.nodes_with(is_counted) {
             if let Some(domain) = nodes.get(node).and_then(counts_for) {
                 *counts.entry(domain).or_default() += pods;
             }
         }
 
-        let least = counts
-            .values()
-            .copied()
-            .min()
-            .filter(|_| counts.len() >= spread.min_domains);
-        let most = least.unwrap_or(0) + spread.max_skew;
-        let itself = usize::from(self.matches(&spread.term, self.info));
-        counts
-            .into_iter()
-            .filter(|(_, pods)| pods + itself <= most)
-            .map(|(domain, _)| domain)
-            .collect()
+        let has_enough = counts.len() >= spread.min_domains;
+        let least = counts.values().copied().min().filter(|_| has_enough);
+        let most = least.unwrap_or(0) + spread.max_skew as u64;
+        let itself = u64::from(self.matches(&spread.term, self.info));
+        counts.retain(|_, pods| *pods + itself <= most);
+        counts.into_keys().collect()
     }
 
     fn matches(&self, term: &PodTerm, pod: &PodInfo) -> bool {
-        term.matches(
-            &pod.labels,
-            &pod.namespace,
-            self.cache.namespaces.get(&pod.namespace),
-        )
+        let namespace_labels = self.cache.namespaces.get(&pod.namespace);
+        term.matches(&pod.labels, &pod.namespace, namespace_labels)
     }
 
     /// The nodes that have such pods, with how many each has.
-    fn nodes_with(
-        &self,
-        such: impl Fn(&PodInfo) -> bool,
-    ) -> impl Iterator<Item = (&'a String, &'a usize)> {
-        self.cache
-            .pods_by_node
-            .all()
-            .filter(move |(info, _)| such(info))
-            .flat_map(|(_, nodes)| nodes)
+    fn nodes_with(&self, such: impl Fn(&PodInfo) -> bool) -> impl Iterator<Item = NodeCount<'a>> {
+        let groups = self.cache.pods_by_node.all();
+        let groups = groups.filter(move |(info, _)| such(info));
+        groups.flat_map(|(_, nodes)| nodes)
     }
 
-    fn domains(
-        &self,
-        key: &str,
-        nodes: impl Iterator<Item = (&'a String, &'a usize)>,
-    ) -> impl Iterator<Item = &'a str> {
-        nodes.filter_map(move |(node, _)| domain(self.cache.nodes.get(node)?, key))
+    fn domains(&self, term: &PodTerm, nodes: impl Iterator<Item = NodeCount<'a>>) -> Domains<'a> {
+        let nodes = nodes.filter_map(|(node, _)| self.cache.nodes.get(node));
+        Domains::from_iter(nodes.filter_map(|node| domain(node, &term.topology_key)))
     }
 }
 

@@ -27,24 +27,19 @@ fn pod(namespace: &str, app: &str, mut spec: Value) -> Pod {
     spec["containers"] = json!([]);
     spec["resourceClaims"] = json!([{"name": "gpu"}]);
     let metadata = json!({"namespace": namespace, "labels": {"app": app}});
-    from_value::<core::Pod>(json!({"metadata": metadata, "spec": spec}))
-        .unwrap()
-        .into()
+    let pod = json!({"metadata": metadata, "spec": spec});
+    from_value::<core::Pod>(pod).unwrap().into()
 }
 
 fn put(cache: &mut Cache, node: &str, pod: &Pod) {
     let name = cache.pods_by_node.pods().count().to_string();
-    cache
-        .pods_by_node
-        .add(Key::new("", &name), node, pod.on_node());
+    let key = Key::new("", &name);
+    cache.pods_by_node.add(key, node, pod.on_node());
 }
 
 fn feasible(cache: &Cache, pod: &Pod) -> String {
     let filter = Filter::new(pod.rules.as_ref().unwrap(), &pod.info, Vec::new(), cache);
-    let nodes = cache
-        .nodes
-        .values()
-        .filter(|node| filter.check(node).is_ok());
+    let nodes = cache.nodes.values().filter(|it| filter.check(it).is_ok());
     let mut names: Vec<_> = nodes.map(|node| node.name.as_str()).collect();
     names.sort_unstable();
     names.join(" ")
@@ -62,10 +57,7 @@ fn zone_spread(more: Value) -> Value {
     let mut spread = to_app("web", "zone");
     spread["maxSkew"] = json!(1);
     spread["whenUnsatisfiable"] = json!("DoNotSchedule");
-    spread
-        .as_object_mut()
-        .unwrap()
-        .extend(more.as_object().unwrap().clone());
+    json_patch::merge(&mut spread, &more);
     json!({"topologySpreadConstraints": [spread]})
 }
 
@@ -146,9 +138,8 @@ fn a_namespace_selector_reaches_other_namespaces() {
     let mut term = to_app("web", "host");
     term["namespaceSelector"] = json!({"matchLabels": {"team": "x"}});
     let mut cache = zones();
-    cache
-        .namespaces
-        .insert("other".into(), [("team".into(), "x".into())].into());
+    let labels = [("team".into(), "x".into())].into();
+    cache.namespaces.insert("other".into(), labels);
     put(&mut cache, "a1", &pod("n", "web", json!({})));
     put(&mut cache, "b1", &pod("other", "web", json!({})));
     assert_eq!(

@@ -26,7 +26,7 @@ const CREDIT: usize = 16 * WORK_PER_TICK;
 /// What a search costs even if it asks about no node.
 const LEAST_WORK: usize = 20;
 
-/// So no tick can pay for more searches than this.
+/// No tick can pay for more searches than this.
 pub const MOST_SEARCHES_PER_TICK: usize = WORK_PER_TICK / LEAST_WORK;
 
 /// A search that has done this much tries no further node. It covers 5,000 with ordinary claims.
@@ -44,7 +44,7 @@ pub struct Preemption {
     debt: usize,
     /// Counts the changes outside the snapshot, any of which might let a search succeed.
     changes: u64,
-    /// When the first of the pauses ends that a search has had to heed.
+    /// When the first backoff ends that has kept a search from evicting.
     alarm: Option<Instant>,
 }
 
@@ -58,15 +58,14 @@ pub struct LastSearch {
     pub failure: NoCandidate,
 }
 
-/// A node to try, after the lowest priority of its pods with claims. That is `None` if room may come
+/// The lowest priority of a node's pods with claims, and the node. That is `None` if room may come
 /// free there without any eviction.
 type PotentialNode = (Option<i32>, NodeId);
 
 impl LastSearch {
     pub fn succeeded_on(node: &str) -> Self {
-        let node = Some(node.into());
         Self {
-            node,
+            node: Some(node.into()),
             ..Self::default()
         }
     }
@@ -106,7 +105,7 @@ impl Preemption {
         self.debt < last.failed_at.map_or(CREDIT, |_| WORK_PER_TICK)
     }
 
-    /// It differs whenever a search might end differently.
+    /// This number changes whenever a search might end differently.
     pub fn version(&self, snapshot: &Snapshot) -> u64 {
         snapshot.version() + self.changes
     }
@@ -121,15 +120,12 @@ impl Preemption {
         if !may_preempt(pending, snapshot) {
             return None;
         }
-        let outranks = pending
-            .cluster
-            .cache
-            .pods_by_node
-            .has_any_below(pending.pod.priority);
+        let (pod, cache) = (pending.pod, &pending.cluster.cache);
+        let outranks = cache.pods_by_node.has_any_below(pod.priority);
         if !outranks {
             last.failure = NoCandidate::NoRoom;
         }
-        let node = last.node.take().or_else(|| pending.pod.nominated.clone());
+        let node = last.node.take().or_else(|| pod.nominated.clone());
         let id = node.and_then(|node| snapshot.nodes.id(&node));
         let there = id.and_then(|id| self.among(vec![(None, id)], pending, snapshot).ok());
         let looks_further = there.as_ref().is_none_or(|it| it.is_doubtful);
@@ -182,13 +178,8 @@ impl Preemption {
             return usual;
         }
         // A victim that may take long is no better than a slow pod that is on its way already.
-        let mut slow = nodes.clone();
-        slow.retain(|(_, id)| {
-            pending
-                .cluster
-                .ledgers
-                .has_deadlines(snapshot.nodes.name(*id))
-        });
+        let (mut slow, ledgers) = (nodes.clone(), &pending.cluster.ledgers);
+        slow.retain(|(_, id)| ledgers.has_deadlines(snapshot.nodes.name(*id)));
         let Ok(mut patient) = self.best(&slow, Patience::Patient, pending, snapshot) else {
             return usual;
         };

@@ -37,7 +37,7 @@ pub struct Candidate {
 /// The victims' highest priority, their number, and the sum of their priorities. The least is best.
 type Harm = (Option<i32>, usize, i64);
 
-/// Why a node has no candidate. The greater tells the pod's owner more.
+/// Why a node has no candidate. Of several nodes' reasons, the pod's owner is told the greatest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum NoCandidate {
     #[default]
@@ -58,12 +58,14 @@ pub enum Patience {
 }
 
 /// A pod that the preemptor may evict.
+#[derive(derive_new::new)]
 struct Preemptible<'a> {
     /// Its index among the node's pods.
     at: usize,
     pod: &'a PodOnNode,
     protection: Protection<'a>,
     /// Each GPU that it keeps booked, with the MiB that it books there.
+    #[new(default)]
     gpus: Vec<(&'a GpuUuid, u64)>,
 }
 
@@ -113,18 +115,11 @@ impl<'a, 'w> VictimSearch<'a, 'w> {
                 && other.pod.info.is_preemptible_by(pod.priority)
                 && !(patience == Patience::Quick && other.pod.info.has_long_grace())
                 && !evictions.is_refused(other.key, other.pod)
-                && !filter
-                    .as_ref()
-                    .is_some_and(|it| it.has_affinity_for(&other.pod.info))
+                && !filter.iter().any(|it| it.has_affinity_for(&other.pod.info))
             {
                 other.fate = Fate::Evicted;
-                let (pod, protection) = (other.pod, evictions.protection(other.pod, cache));
-                pods.push(Preemptible {
-                    at,
-                    pod,
-                    protection,
-                    gpus: Vec::new(),
-                });
+                let protection = evictions.protection(other.pod, cache);
+                pods.push(Preemptible::new(at, other.pod, protection));
             }
         }
         node.awaits_releases = true;
@@ -148,9 +143,8 @@ impl<'a, 'w> VictimSearch<'a, 'w> {
     }
 
     pub fn run(mut self) -> Result<Candidate, NoCandidate> {
-        self.fit(&vec![true; self.pods.len()])
-            .ok_or(NoCandidate::NoRoom)?;
-        let nobody = vec![false; self.pods.len()];
+        let [everybody, nobody] = [true, false].map(|goes| vec![goes; self.pods.len()]);
+        self.fit(&everybody).ok_or(NoCandidate::NoRoom)?;
         if let Some(placement) = self.fit(&nobody) {
             return Ok(self.without_victims(placement));
         }
@@ -169,11 +163,8 @@ impl<'a, 'w> VictimSearch<'a, 'w> {
                 let order = Vec::from_iter(order.iter().copied().filter(|at| most[*at]));
                 self.reprieve(&order, &mut evicted);
                 if self.is_within_budgets(&evicted) {
-                    let harm = self.harm(&evicted);
-                    found.extend(
-                        self.fit(&evicted)
-                            .map(|placement| (harm, evicted, placement)),
-                    );
+                    let (harm, placement) = (self.harm(&evicted), self.fit(&evicted));
+                    found.extend(placement.map(|placement| (harm, evicted, placement)));
                 }
                 if found.last().is_some_and(|((_, count, _), ..)| *count == 1) {
                     break;
@@ -237,12 +228,10 @@ impl<'a, 'w> VictimSearch<'a, 'w> {
     }
 
     fn is_within_budgets(&self, evicted: &[bool]) -> bool {
-        self.victims(evicted).all(|victim| match victim.protection {
-            Protection::Budget(_, allowed) => {
-                let alike = self
-                    .victims(evicted)
-                    .filter(|it| it.protection == victim.protection);
-                alike.count() <= allowed
+        let protections = self.victims(evicted).map(|it| it.protection);
+        protections.clone().all(|own| match own {
+            Protection::Budget(_, most) => {
+                protections.clone().filter(|it| *it == own).count() <= most
             }
             Protection::None | Protection::Several => true,
         })
@@ -268,7 +257,7 @@ impl<'a, 'w> VictimSearch<'a, 'w> {
         let others = node.remaining().filter(|(key, _)| **key != pod.key);
         let others = others.map(|(_, info)| info);
         fits_beside(&pod.info, &pod.info.other_resources, node.node, others).ok()?;
-        let (placement, steps) = self.trial.fit_on(&requests.pod, self.id);
+        let (placement, steps) = self.trial.fit_on(requests, self.id);
         *self.work += steps / STEPS_PER_UNIT;
         placement
     }
@@ -278,10 +267,7 @@ impl<'a, 'w> VictimSearch<'a, 'w> {
 fn orders(pods: &[Preemptible<'_>]) -> Vec<Vec<usize>> {
     let memory = |at: usize| pods[at].gpus.iter().map(|(_, mib)| mib).sum::<u64>();
     let first_gpu = |at: usize| pods[at].gpus.first().map(|(gpu, _)| *gpu);
-    let seniority = |at: usize| {
-        let pod = pods[at].pod;
-        (Reverse(pod.info.priority), pod.created)
-    };
+    let seniority = |at: usize| (Reverse(pods[at].pod.info.priority), pods[at].pod.created);
 
     // One large pod frees as much as several small ones.
     let mut by_size = Vec::from_iter(0..pods.len());

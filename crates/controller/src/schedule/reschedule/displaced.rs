@@ -70,26 +70,18 @@ impl Displaced {
 
     /// Takes back the allocations that the node's plugin has refused, and notes their pods.
     pub fn review_node(&mut self, node: &str, cluster: &mut Cluster) {
-        let Cluster {
-            cache,
-            ledgers,
-            work,
-            now,
-            ..
-        } = cluster;
+        let (cache, ledgers, now) = (&cluster.cache, &mut cluster.ledgers, cluster.now);
         for (key, allocation) in cache.allocations_on(node) {
             let ledger = ledgers.of(node);
             if !ledger.has_refused(&allocation.id) || ledgers.claims.is_writing(key) {
                 continue;
             }
             let cause = cause_of_refusal(&allocation.grant(), ledger);
-            (cache.consumers(key)).for_each(|pod| self.add(pod, cause.clone(), *now));
+            (cache.consumers(key)).for_each(|pod| self.add(pod, cause.clone(), now));
             // The node lets go of a grant that it had prepared, before a reboot, only with its pods.
-            if let Some(claim) = cache
-                .claim(key)
-                .filter(|_| !ledger.has_prepared(&allocation.id))
-            {
-                ledgers.claims.revoke(key, claim, work);
+            let is_prepared = ledger.has_prepared(&allocation.id);
+            if let Some(claim) = cache.claim(key).filter(|_| !is_prepared) {
+                ledgers.claims.revoke(key, claim, &mut cluster.work);
             }
         }
     }
@@ -117,8 +109,8 @@ impl Displaced {
             true
         });
         drop(trial);
-        self.evictions
-            .retain(|_, (at, _)| now < *at + LONGEST_WAIT * 2);
+        let kept_for = LONGEST_WAIT * 2;
+        self.evictions.retain(|_, (at, _)| now < *at + kept_for);
         for (pod, cause) in evictions {
             cluster.evict(pod, cause);
         }
@@ -152,14 +144,9 @@ fn is_of_no_use(claim: &Claim, pod: &Pod, cluster: &Cluster) -> bool {
 fn eviction_helps<'a>(pod: &'a CachedPod, queue: &Queue, trial: &mut Trial<'a>) -> bool {
     let (cluster, phase) = (trial.cluster, queue.get(&pod.key).map(|it| it.phase()));
     let could_move = !pod.info.is_immovable && pod.bound_by != BoundBy::Creator;
+    let node = pod.node.as_ref();
     match phase {
-        _ if pod
-            .node
-            .as_ref()
-            .is_some_and(|it| cluster.nodes.is_awaited(it)) =>
-        {
-            false
-        }
+        _ if node.is_some_and(|it| cluster.nodes.is_awaited(it)) => false,
         Some(Phase::Preempting(_)) => false,
         // Only its node or another pod can give such an allocation up.
         _ if (cluster.cache.claims_of(pod)).any(|(_, it)| is_of_no_use(it, pod, cluster)) => true,

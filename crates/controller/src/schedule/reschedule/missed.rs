@@ -11,7 +11,9 @@ use std::time::{Duration, Instant};
 use aliquot_dialect::{CLASS_PREFIX, is_other_systems};
 
 use crate::cluster::Cluster;
-use crate::model::{Condition, EvictionCause, Key, Labels, Pod, PodInfo, PodRef, Rules, Write};
+use crate::model::{
+    Condition, EvictionCause, Interval, Key, Labels, Pod, PodInfo, PodRef, Rules, Write,
+};
 
 /// How often the pods are looked at. One that was missed is told at one look and evicted at the
 /// next, by when a controller that has just started is serving its webhook.
@@ -31,12 +33,12 @@ const REASON: &str = "NoClaim";
 #[derive(Default)]
 pub struct Missed {
     /// Without a webhook, a replacement would do no better.
-    has_webhook: bool,
+    pub has_webhook: bool,
     /// The pods that have an extended resource, and wait for a node or have lately changed.
     pods: HashMap<Key, Waiting>,
     /// By the UID of a pod's controller: when its pods were last evicted, and the pause since then.
     evicted: HashMap<String, (Instant, Duration)>,
-    looked: Option<Instant>,
+    interval: Interval,
 }
 
 struct Waiting {
@@ -49,28 +51,12 @@ struct Waiting {
 
 enum Place {
     Wanted(Box<Rules>),
-    /// A kubelet starts a pod without the extended resources that its node does not list.
-    Bound {
-        node: String,
-        created: i64,
-    },
-}
-
-impl Place {
-    fn of(pod: &Pod) -> Option<Self> {
-        let bound = pod.node.clone().map(|node| Self::Bound {
-            node,
-            created: pod.created,
-        });
-        bound.or_else(|| pod.rules.clone().map(Self::Wanted))
-    }
+    /// The pod's node, and when the pod was created. A kubelet starts a pod without the extended
+    /// resources that its node does not list.
+    Bound(String, i64),
 }
 
 impl Missed {
-    pub fn expect_webhook(&mut self) {
-        self.has_webhook = true;
-    }
-
     pub fn pods(&self) -> impl Iterator<Item = &Key> {
         self.pods.keys()
     }
@@ -80,7 +66,8 @@ impl Missed {
         let is_extended = |(name, _): &(Box<str>, u64)| name.contains('/');
         if let Some(pod) = pod.filter(|pod| !pod.is_inactive)
             && pod.info.other_resources.iter().any(is_extended)
-            && let Some(place) = Place::of(pod)
+            && let bound = pod.node.clone().map(|node| Place::Bound(node, pod.created))
+            && let Some(place) = bound.or_else(|| pod.rules.clone().map(Place::Wanted))
         {
             let has_reason = (pod.condition.as_ref()).is_some_and(|it| it.reason == REASON);
             let waiting = Waiting {
@@ -97,10 +84,9 @@ impl Missed {
 
     pub fn tick(&mut self, cluster: &mut Cluster) {
         let (now, cache, work) = (cluster.now, &cluster.cache, &mut cluster.work);
-        if !cache.has_synced || self.looked.is_some_and(|then| now < then + PERIOD) {
+        if !cache.has_synced || !self.interval.restart(PERIOD, now) {
             return;
         }
-        self.looked = Some(now);
         (self.evicted).retain(|_, (then, pause)| now < *then + *pause + LONGEST_PAUSE);
         // The nodes that offer each resource, found once for all the pods.
         let mut offering = HashMap::new();
@@ -109,14 +95,12 @@ impl Missed {
             let missed = resources.find_map(|(resource, _)| {
                 let class = cache.classes.extended_names.class_for(resource);
                 let class = class.filter(|class| cache.classes.is_ours(class))?;
-                let labels = [
-                    Some(&waiting.info.labels),
-                    cache.namespaces.get(&*key.namespace),
-                ];
+                let namespace = cache.namespaces.get(&*key.namespace);
+                let mut labels = namespace.into_iter().chain([&waiting.info.labels]);
                 let is_direct = resource.starts_with(CLASS_PREFIX);
                 let is_left_alone = match &waiting.place {
-                    _ if !is_direct && labels.into_iter().flatten().any(opts_out) => true,
-                    Place::Bound { node, .. } => {
+                    _ if !is_direct && labels.any(opts_out) => true,
+                    Place::Bound(node, _) => {
                         (cache.served_node(node)).is_none_or(|node| node.lists(resource))
                     }
                     Place::Wanted(_) if is_direct => false,
@@ -137,10 +121,7 @@ impl Missed {
                 })
             });
             let Some(missed) = missed else { continue };
-            let pod = PodRef {
-                key: key.clone(),
-                uid: waiting.uid.clone(),
-            };
+            let pod = PodRef::new(key, &waiting.uid);
             if !std::mem::replace(&mut waiting.is_told, true) {
                 work.writes.push(report(pod, &missed, self.has_webhook));
             } else if let Some(owner) = waiting.owner.as_ref().filter(|_| self.has_webhook)
@@ -153,14 +134,13 @@ impl Missed {
                 } else if now != then {
                     continue;
                 }
-                cluster
-                    .evictions
-                    .evict(pod, EvictionCause::MissedByWebhook(missed), now, work);
+                let cause = EvictionCause::MissedByWebhook(missed);
+                cluster.evictions.evict(pod, cause, now, work);
             }
         }
         self.pods.retain(|_, pod| match pod.place {
             Place::Wanted(_) => true,
-            Place::Bound { created, .. } => cache.time_of_day < created + NEW_FOR,
+            Place::Bound(_, created) => cache.time_of_day < created + NEW_FOR,
         });
     }
 }
@@ -179,11 +159,7 @@ fn report(pod: PodRef, missed: &str, has_webhook: bool) -> Write {
     };
     Write::SetCondition {
         pod,
-        condition: Condition {
-            allocated: false,
-            reason: REASON.into(),
-            message: format!("{missed}. {advice}"),
-        },
+        condition: Condition::new(false, REASON.into(), format!("{missed}. {advice}")),
         new_reason: true,
     }
 }

@@ -16,11 +16,8 @@ pub fn place_replacement<'a>(
     let filter = Filter::new(rules, &pod.info, reach, &cluster.cache);
     wanted.resources = pod.info.resources();
     let placement = trial.fit(&wanted, |node| {
-        pod.node.as_ref() != Some(&node.name)
-            && filter
-                .check(node)
-                .and(check_open(&node.name, cluster))
-                .is_ok()
+        let is_other = pod.node.as_ref() != Some(&node.name);
+        is_other && filter.check(node).is_ok() && check_open(&node.name, cluster).is_ok()
     });
     placement.map(|it| trial.assume(pod, it)).is_some()
 }

@@ -33,10 +33,13 @@ pub struct Stuck {
     unreplaced: Option<(String, Option<String>)>,
 }
 
+#[derive(derive_new::new)]
 struct StuckPod {
     pod: PodRef,
-    /// `None` until it has been read.
+    /// This is `None` until it has been read.
+    #[new(default)]
     replacement: Option<Box<Replacement>>,
+    #[new(default)]
     reviewed: Option<Instant>,
 }
 
@@ -67,20 +70,9 @@ impl Stuck {
             if !self.by_uid.contains_key(&pod.uid) && is_stuck(pod, cluster) {
                 let (pod, cause) = (pod.reference(), outage.cause);
                 let message = format!("the pod cannot start on node {node}, because {cause}");
-                (cluster.work).record(Event::warning(
-                    pod.clone(),
-                    Reason::PluginUnavailable,
-                    message,
-                ));
-                let (replacement, reviewed) = (None, None);
-                (self.by_uid).insert(
-                    pod.uid.clone(),
-                    StuckPod {
-                        pod,
-                        replacement,
-                        reviewed,
-                    },
-                );
+                let event = Event::warning(pod.clone(), Reason::PluginUnavailable, message);
+                cluster.work.record(event);
+                self.by_uid.insert(pod.uid.clone(), StuckPod::new(pod));
             }
         }
     }
@@ -121,12 +113,9 @@ impl Stuck {
 
 /// Whether the pod needs a plugin that has been given up on.
 fn is_stuck(pod: &Pod, cluster: &Cluster) -> bool {
-    let mut allocations = pod
-        .claim_keys()
-        .filter_map(|it| cluster.cache.allocation(it));
     !pod.has_started
         && !pod.is_inactive
-        && allocations.any(|it| {
+        && cluster.cache.allocations_of(pod).any(|it| {
             (cluster.nodes.outage(&it.node)).is_some_and(|outage| outage.stage == Stage::GivenUp)
                 && !cluster.ledgers.of(&it.node).has_prepared(&it.id)
         })
@@ -151,26 +140,16 @@ fn would_start(
     let mut requests = Requests::new(&replacement.pod, &claims, classes).ok()?;
     let mut trial = Trial::new(pod.priority, cluster, snapshot);
     // An evicted pod stays terminating for as long as its kubelet is away.
-    let outage = pod
-        .node
-        .as_ref()
-        .and_then(|node| cluster.nodes.outage(node));
+    let outage = pod.node.as_ref().and_then(|it| cluster.nodes.outage(it));
     let would_end = outage.is_none_or(|outage| outage.cause != Cause::Kubelet);
     if would_end {
         trial.evict(pod);
     }
-    let limits = trial.limits(pod, &requests.pod).ok()?.into_iter();
+    let limits = trial.limits(pod, &requests).ok()?.into_iter();
     // What the old pod holds does not count against its replacement's own maximums.
     let limits = limits.filter(|limit| !matches!(limit, Limit::PerPod { .. }));
     requests.pod.allowance = limits.map(|limit| limit.left()).collect();
-    Some(
-        (would_end || replacement.comes_at_once)
-            && requests.node.is_none()
-            && place_replacement(
-                &mut trial,
-                pod,
-                requests.pod,
-                replacement.pod.rules.as_deref(),
-            ),
-    )
+    let could_move = (would_end || replacement.comes_at_once) && requests.node.is_none();
+    let rules = replacement.pod.rules.as_deref();
+    Some(could_move && place_replacement(&mut trial, pod, requests.pod, rules))
 }

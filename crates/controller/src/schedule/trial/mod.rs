@@ -14,17 +14,22 @@ pub use self::node::{Fate, TrialNode};
 use crate::cluster::Cluster;
 use crate::model::{EvictionCause, Key, Node, Pod, PodRef};
 use crate::quota::{Barred, Limit};
+use crate::request::Requests;
 use crate::snapshot::{Hold, Snapshot};
 
+#[derive(derive_new::new)]
 pub struct Trial<'a> {
-    pub cluster: &'a Cluster,
-    snapshot: &'a mut Snapshot,
     /// What other preemptors are to get counts as taken, if their priority is at least this.
     priority: i32,
-    /// It has only the nodes that the trial has touched.
+    pub cluster: &'a Cluster,
+    snapshot: &'a mut Snapshot,
+    /// This has only the nodes that the trial has touched.
+    #[new(default)]
     nodes: BTreeMap<NodeId, TrialNode<'a>>,
     /// The nodes that may have changed since the allocator last saw them.
+    #[new(default)]
     changed: BTreeSet<NodeId>,
+    #[new(default)]
     placements: Vec<(Key, Placement)>,
 }
 
@@ -34,18 +39,6 @@ pub struct Plan {
 }
 
 impl<'a> Trial<'a> {
-    pub fn new(priority: i32, cluster: &'a Cluster, snapshot: &'a mut Snapshot) -> Self {
-        let (nodes, changed, placements) = Default::default();
-        Self {
-            cluster,
-            snapshot,
-            priority,
-            nodes,
-            changed,
-            placements,
-        }
-    }
-
     /// The caller may change the fates of the node's pods.
     pub fn node(&mut self, id: NodeId) -> &mut TrialNode<'a> {
         self.changed.insert(id);
@@ -56,40 +49,26 @@ impl<'a> Trial<'a> {
     }
 
     pub fn evict(&mut self, pod: &Pod) {
-        let node = pod
-            .node
-            .as_ref()
-            .filter(|node| self.cluster.cache.nodes.contains_key(*node));
+        let cached = &self.cluster.cache.nodes;
+        let node = pod.node.as_ref().filter(|node| cached.contains_key(*node));
         if let Some(id) = node.and_then(|node| self.snapshot.nodes.id(node)) {
-            let same = self
-                .node(id)
-                .pods
-                .iter_mut()
-                .filter(|it| *it.key == pod.key);
+            let pods = self.node(id).pods.iter_mut();
+            let same = pods.filter(|it| *it.key == pod.key);
             same.for_each(|it| it.fate = Fate::Evicted);
         }
     }
 
-    /// Every limit on `wanted`, with its usage as the trial has it.
-    pub fn limits(&self, pod: &Pod, wanted: &aliquot_allocator::Pod) -> Result<Vec<Limit>, Barred> {
-        let Cluster {
-            cache,
-            quotas,
-            ledgers,
-            nodes,
-            ..
-        } = self.cluster;
-        let mut limits = quotas.limits(pod, wanted, cache)?;
+    /// Every limit on the pod's requests, with its usage as the trial has it.
+    pub fn limits(&self, pod: &Pod, requests: &Requests) -> Result<Vec<Limit>, Barred> {
+        let Cluster { cache, quotas, .. } = self.cluster;
+        let mut limits = quotas.limits(pod, requests, cache)?;
         for limit in limits.iter_mut().filter(|limit| limit.is_shared()) {
-            if !ledgers.fence.is_closed() {
+            if !self.cluster.ledgers.fence.is_closed() {
                 return Err(Barred::ForNow);
             }
             for (other, hold) in self.snapshot.holds.of_preemptors() {
-                if let Some(planned) = hold
-                    .planned
-                    .as_ref()
-                    .filter(|_| hold.priority >= self.priority)
-                {
+                let counts = hold.priority >= self.priority;
+                if let Some(planned) = hold.planned.as_ref().filter(|_| counts) {
                     quotas.charge(limit, &other.namespace, planned);
                 }
             }
@@ -98,7 +77,7 @@ impl<'a> Trial<'a> {
             }
             for node in self.nodes.values() {
                 // A node releases nothing until its plugin is back.
-                let releases = nodes.outage(&node.node.name).is_none();
+                let releases = self.cluster.nodes.outage(&node.node.name).is_none();
                 (node.released())
                     .for_each(|(grant, _)| quotas.refund(limit, grant, releases, cache));
             }
@@ -118,34 +97,27 @@ impl<'a> Trial<'a> {
         self.snapshot.allocator.place(wanted, is_feasible)
     }
 
-    /// The best place for `wanted` on one node, and how many steps the allocator took to find out.
-    pub fn fit_on(
-        &mut self,
-        wanted: &aliquot_allocator::Pod,
-        id: NodeId,
-    ) -> (Option<Placement>, usize) {
+    /// The best place for `requests` on one node, and how many steps the allocator took to find out.
+    pub fn fit_on(&mut self, requests: &Requests, id: NodeId) -> (Option<Placement>, usize) {
         self.show_changes();
         let allocator = &mut self.snapshot.allocator;
         let before = allocator.steps();
-        let placement = allocator.place_among(wanted, &[id], |_| true);
+        let placement = allocator.place_among(&requests.pod, &[id], |_| true);
         (placement, allocator.steps() - before)
     }
 
     /// Counts the pod against its node and its budgets, for the rest of the trial.
     pub fn assume(&mut self, pod: &'a Pod, placement: Placement) {
-        self.node(placement.node)
-            .assume(pod, placement.claims.concat());
+        let requests = placement.claims.concat();
+        self.node(placement.node).assume(pod, requests);
         self.placements.push((pod.key.clone(), placement));
     }
 
     pub fn into_plan(mut self) -> Plan {
         let pods = self.nodes.values().flat_map(|node| &node.pods);
-        let victims = pods.filter(|it| it.fate == Fate::Evicted).map(|it| PodRef {
-            key: it.key.clone(),
-            uid: it.pod.uid.to_string(),
-        });
+        let victims = pods.filter(|it| it.fate == Fate::Evicted);
         Plan {
-            victims: victims.collect(),
+            victims: victims.map(|it| PodRef::new(it.key, &it.pod.uid)).collect(),
             placements: take(&mut self.placements),
         }
     }

@@ -25,6 +25,7 @@ pub struct TrialNode<'a> {
     holds: Vec<(GpuUuid, i32)>,
 }
 
+#[derive(derive_new::new)]
 pub struct TrialPod<'a> {
     pub key: &'a Key,
     pub pod: &'a PodOnNode,
@@ -54,35 +55,24 @@ impl<'a> TrialNode<'a> {
         let pods = cache.pods_by_node.on(name).filter_map(|(key, pod)| {
             let is_bound = cache.pod(key).is_none_or(|pod| pod.node.is_some());
             let gives_way = !is_bound && holds.is_preemptor(key) && pod.info.priority < priority;
-            let fate = Fate::Stays;
-            (!gives_way).then_some(TrialPod {
-                key,
-                pod,
-                is_bound,
-                fate,
-            })
+            (!gives_way).then_some(TrialPod::new(key, pod, is_bound, Fate::Stays))
         });
         let (pods, mut has_overdue_grant) = (Vec::from_iter(pods), false);
-        let grants = Vec::from_iter(ledgers.of(name).grants().map(|grant| {
-            let keepers = ledgers
-                .pods_keeping(grant, name, cache)
-                .and_then(|keepers| {
-                    let is_overdue = keepers.is_empty() && ledgers.is_overdue(grant, name, cache);
-                    has_overdue_grant |= is_overdue;
-                    let keepers = keepers.into_iter().map(|pod| {
-                        let at = pods.binary_search_by_key(&&pod.key, |it| it.key).ok()?;
-                        let is_named = || {
-                            cache
-                                .claim(&Key::from(&grant.claim))
-                                .is_some_and(|it| !it.generated)
-                        };
-                        let hands_on = pod.owner.is_some() && is_named();
-                        Some(Keeper { at, hands_on })
-                    });
-                    keepers.collect::<Option<_>>().filter(|_| !is_overdue)
-                });
-            (grant, keepers)
-        }));
+        let mut keepers_of = |grant: &Grant| {
+            let keepers = ledgers.pods_keeping(grant, name, cache)?;
+            if keepers.is_empty() && ledgers.is_overdue(grant, name, cache) {
+                has_overdue_grant = true;
+                return None;
+            }
+            let claim = || cache.claim(&Key::from(&grant.claim));
+            let keepers = keepers.into_iter().map(|pod| {
+                let at = pods.binary_search_by_key(&&pod.key, |it| it.key).ok()?;
+                let hands_on = pod.owner.is_some() && claim().is_some_and(|it| !it.generated);
+                Some(Keeper { at, hands_on })
+            });
+            keepers.collect()
+        };
+        let grants = Vec::from_iter(ledgers.of(name).grants().map(|it| (it, keepers_of(it))));
         let holds = || holds.on(name).map(|(_, hold)| hold);
         let planned = holds().filter(|hold| hold.priority >= priority);
         let plain = holds().filter(|hold| hold.planned.is_none());

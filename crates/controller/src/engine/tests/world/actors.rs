@@ -36,11 +36,9 @@ impl World {
 
     /// A claim with one request, `gpu`, to which `request` adds.
     pub fn claim(&mut self, name: &str, mut request: Value, mut config: Value) {
-        request
-            .as_object_mut()
-            .unwrap()
-            .entry("deviceClassName")
-            .or_insert(json!(DRIVER));
+        if request["deviceClassName"].is_null() {
+            request["deviceClassName"] = json!(DRIVER);
+        }
         config["apiVersion"] = json!(API_VERSION);
         config["kind"] = json!("GpuConfig");
         let devices = json!({
@@ -54,19 +52,13 @@ impl World {
     pub fn pod(&mut self, name: &str, claims: &[&str], mut spec: Value) {
         let named: Value = claims.iter().map(|claim| json!({"name": claim})).collect();
         let container = json!([{"name": "main", "resources": {"claims": named}}]);
-        spec.as_object_mut()
-            .unwrap()
-            .entry("containers")
-            .or_insert(container);
-        spec["resourceClaims"] = claims
-            .iter()
-            .map(|c| json!({"name": c, "resourceClaimName": c}))
-            .collect();
-        self.put(
-            "pod",
-            name,
-            json!({"metadata": {"labels": {"app": "web"}}, "spec": spec}),
-        );
+        if spec["containers"].is_null() {
+            spec["containers"] = container;
+        }
+        let entry = |claim| json!({"name": claim, "resourceClaimName": claim});
+        spec["resourceClaims"] = claims.iter().map(entry).collect();
+        let pod = json!({"metadata": {"labels": {"app": "web"}}, "spec": spec});
+        self.put("pod", name, pod);
     }
 
     /// A pod and its claim, under one name.
@@ -93,11 +85,8 @@ impl World {
     pub fn rebook(&self, node: &str) -> Result<(), Conflict> {
         let ledger: NodeAllocationState = from_value(self.get("ledger", node).clone()).unwrap();
         let mut empty = Node::new(&ledger.status.unwrap().inventory, []);
-        ledger
-            .spec
-            .grants
-            .values()
-            .try_for_each(|grant| empty.book(&grant.requests))
+        let mut grants = ledger.spec.grants.values();
+        grants.try_for_each(|grant| empty.book(&grant.requests))
     }
 
     /// Does what the node's plugin does once it holds no releasing grant.

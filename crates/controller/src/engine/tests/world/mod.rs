@@ -16,9 +16,7 @@ use serde_json::{Value, from_value, json};
 
 pub use self::scheduler::Binding;
 use crate::engine::Engine;
-use crate::model::{Change, Delta};
-use crate::model::{Condition, Key, Slice};
-use crate::model::{Event, Failure, Outcome, Write};
+use crate::model::{Change, Condition, Delta, Event, Failure, Key, Outcome, Slice, Write};
 use crate::schedule::Phase;
 
 /// That of an object whose name is not `namespace/name`.
@@ -112,11 +110,8 @@ impl World {
             let name = format!("n{n}");
             let labels = json!({"aliquot.dev/enabled": "true", "host": name});
             let status = json!({"allocatable": {"cpu": "4", "memory": "64Gi", "pods": "110"}});
-            world.put(
-                "node",
-                &name,
-                json!({"metadata": {"labels": labels}, "status": status}),
-            );
+            let node = json!({"metadata": {"labels": labels}, "status": status});
+            world.put("node", &name, node);
             world.start_plugin(&name);
             world.settle();
             world.publish_gpus(&name, *gpus);
@@ -126,12 +121,8 @@ impl World {
 
     /// Replaces the controller. Returns the writes that it had under way, which may be lost.
     pub fn restart(&mut self) -> Vec<Write> {
-        self.engine = Engine::new(
-            OWN_NAMESPACE,
-            Dialects::built_in().into(),
-            self.now,
-            self.time(),
-        );
+        let dialects = Dialects::built_in().into();
+        self.engine = Engine::new(OWN_NAMESPACE, dialects, self.now, self.time());
         self.engine.expect_webhook();
         for change in [
             Change::Pod(Delta::Listed(HashSet::new())),

@@ -8,8 +8,8 @@ use serde_json::{Value, from_value, json};
 use super::scheduler::set_condition;
 use super::{World, convert, name};
 use crate::model::{
-    DRAINABLE_LABEL, Edit, Evicted, Failure, Key, NodeUpdate, Outcome, PodRef, Replacement, Status,
-    Write, slice_name,
+    DRAINABLE_LABEL, Edit, Evicted, Failure, Key, NodeUpdate, Outcome, PodPatch, PodRef,
+    Replacement, Status, Write, slice_name,
 };
 
 /// A refusal as the API server sends it, read as the controller reads it.
@@ -17,6 +17,21 @@ fn answer(code: u16, message: &str, field: Option<&str>) -> Failure {
     let causes = Value::from_iter(field.map(|field| json!({"field": field, "message": message})));
     let status = json!({"code": code, "message": message, "details": {"causes": causes}});
     from_value::<kube::core::Status>(status).unwrap().into()
+}
+
+fn patch_pod(pod: &mut Value, patch: PodPatch) {
+    match patch {
+        PodPatch::Nominate(node) => pod["status"]["nominatedNodeName"] = json!(node),
+        PodPatch::NameClaims(_) => unreachable!("no pod here has a template"),
+        PodPatch::Drainable(is_so) => {
+            let labels = pod["metadata"]["labels"].as_object_mut().unwrap();
+            labels.remove(DRAINABLE_LABEL);
+            labels.extend(is_so.then(|| (DRAINABLE_LABEL.into(), json!("true"))));
+        }
+        PodPatch::Wake => {
+            pod["metadata"]["annotations"]["aliquot.dev/plugin-returned"] = json!("now")
+        }
+    }
 }
 
 impl World {
@@ -36,11 +51,8 @@ impl World {
                 }
                 let owner =
                     json!([{"apiVersion": "v1", "kind": "Node", "name": node, "uid": node_uid}]);
-                self.put(
-                    "ledger",
-                    &node,
-                    json!({"metadata": {"ownerReferences": owner}, "spec": {"grants": {}, "fence": fence}}),
-                );
+                let created = json!({"metadata": {"ownerReferences": owner}, "spec": {"grants": {}, "fence": fence}});
+                self.put("ledger", &node, created);
                 Outcome::Ledger(node.clone(), Ok(ledger(self, &node)))
             }
             Write::EditLedger {
@@ -75,7 +87,10 @@ impl World {
             Write::Allocate(write) => {
                 if write.nominates {
                     let node = write.allocation.node.clone();
-                    self.carry_out(Write::Nominate(write.pod.clone(), Some(node)));
+                    self.carry_out(Write::PatchPod(
+                        write.pod.clone(),
+                        PodPatch::Nominate(Some(node)),
+                    ));
                 }
                 let status = json!({
                     "allocation": write.allocation.to_json(&write.devices, Value::Null),
@@ -83,14 +98,10 @@ impl World {
                 });
                 self.edit_claim(write.claim, write.version, |claim| claim["status"] = status)
             }
-            Write::Deallocate { claim, version } => {
+            Write::Deallocate(claim, version) => {
                 self.edit_claim(claim, version, |claim| claim["status"] = json!({}))
             }
-            Write::Void {
-                claim,
-                version,
-                grant,
-            } => self.edit_claim(claim, version, |claim| {
+            Write::Void(claim, version, grant) => self.edit_claim(claim, version, |claim| {
                 claim["metadata"]["annotations"][crate::model::VOID_GRANT] = json!(grant)
             }),
             Write::SetCondition { pod, condition, .. } => {
@@ -104,8 +115,8 @@ impl World {
                 self.conditions.insert(name(&pod.key), condition.clone());
                 Outcome::Condition(pod, Ok(condition))
             }
-            Write::Publish(notice, content) => {
-                let (kind, name) = match &notice {
+            Write::Publish(object, content) => {
+                let (kind, name) = match &object {
                     Status::Catalog => ("catalog", GpuCatalog::NAME.into()),
                     Status::Budget(key) => ("budget", name(key)),
                     Status::Allowance(of) => ("allowance", format!("{of}/{}", GpuAllowance::NAME)),
@@ -117,7 +128,7 @@ impl World {
                     }
                     _ => self.delete(kind, &name),
                 }
-                Outcome::Published(notice, Ok(()))
+                Outcome::Published(object, Ok(()))
             }
             Write::Evict(eviction) => {
                 let pod = name(&eviction.pod.key);
@@ -128,10 +139,8 @@ impl World {
                     return Outcome::Eviction(eviction, Ok(Evicted::Protected("no".into())));
                 }
                 if !self.is_there(&eviction.pod) {
-                    return Outcome::Eviction(
-                        eviction,
-                        Err(answer(409, "precondition failed", None)),
-                    );
+                    let failure = answer(409, "precondition failed", None);
+                    return Outcome::Eviction(eviction, Err(failure));
                 }
                 if self.get("pod", &pod)["spec"]["terminationGracePeriodSeconds"].is_null() {
                     self.delete("pod", &pod);
@@ -141,20 +150,10 @@ impl World {
                 self.evicted.push(pod);
                 Outcome::Eviction(eviction, Ok(Evicted::Yes))
             }
-            Write::Nominate(pod, node) => {
+            Write::PatchPod(pod, patch) => {
                 if self.is_there(&pod) {
-                    self.edit("pod", &name(&pod.key), |pod| {
-                        pod["status"]["nominatedNodeName"] = json!(node);
-                    });
+                    self.edit("pod", &name(&pod.key), |pod| patch_pod(pod, patch));
                 }
-                Outcome::Done
-            }
-            Write::LabelDrainable(pod, is_so) => {
-                self.edit("pod", &name(&pod.key), |pod| {
-                    let labels = pod["metadata"]["labels"].as_object_mut().unwrap();
-                    labels.remove(DRAINABLE_LABEL);
-                    labels.extend(is_so.then(|| (DRAINABLE_LABEL.into(), json!("true"))));
-                });
                 Outcome::Done
             }
             Write::DaemonBudget(exists) => {
@@ -165,7 +164,6 @@ impl World {
                 }
                 Outcome::Done
             }
-            Write::NameClaims(..) => unreachable!("no pod here has a template"),
             Write::ReadReplacement(pod, claims) => {
                 let read = self.is_there(&pod).then(|| {
                     let claims = claims.iter().map(|key| self.get("claim", &name(key)));
@@ -174,15 +172,6 @@ impl World {
                     Box::new(Replacement::new(pod.unwrap(), claims))
                 });
                 Outcome::Replacement(pod, read)
-            }
-            Write::Wake(pod) => {
-                if self.is_there(&pod) {
-                    self.edit("pod", &name(&pod.key), |pod| {
-                        pod["metadata"]["annotations"]["aliquot.dev/plugin-returned"] =
-                            json!("now");
-                    });
-                }
-                Outcome::Done
             }
             Write::Event(event) => {
                 self.events.push(*event);
@@ -263,9 +252,8 @@ impl World {
 
     fn edit_claim(&mut self, key: Key, version: u64, edit: impl FnOnce(&mut Value)) -> Outcome {
         let stored = self.objects.get(&("claim", name(&key)));
-        if stored
-            .is_none_or(|claim| claim["metadata"]["resourceVersion"] != json!(version.to_string()))
-        {
+        let version = version.to_string();
+        if stored.is_none_or(|claim| claim["metadata"]["resourceVersion"] != version) {
             self.announce("claim", &name(&key));
             return Outcome::Claim(key, Err(answer(409, "the object has been modified", None)));
         }
