@@ -182,9 +182,9 @@ async fn allocate(
             }
         }
         let waiting = std::iter::from_fn(|| changes.next().now_or_never().flatten());
-        waiting
-            .take(BATCH)
-            .for_each(|change| engine.observe(change, Instant::now()));
+        for change in waiting.take(BATCH) {
+            engine.observe(change, Instant::now());
+        }
 
         let writes = engine.decide(Instant::now());
         // A grant that was stored after the term must not reach its claim. The next leader may have

@@ -13,6 +13,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
+use strum::VariantArray;
 
 use crate::model::Reason;
 
@@ -124,8 +125,8 @@ impl Subject for Telemetry {
         };
 
         let waiting = Family::<[(&str, String); 1], Gauge>::default();
-        for reason in Reason::ALL {
-            let claims = pods.claims.get(&reason).copied().unwrap_or(0);
+        for reason in Reason::VARIANTS {
+            let claims = pods.claims.get(reason).copied().unwrap_or(0);
             let labels = [("reason", reason.to_string())];
             waiting.get_or_create(&labels).set(claims);
         }

@@ -66,9 +66,8 @@ struct Maker {
 
 /// Runs until its watch ends.
 pub async fn make_claims(client: Client, dialects: Arc<Dialects>, identity: &str) -> anyhow::Error {
-    let pending = watcher::Config::default()
-        .labels(ADMITTED_LABEL)
-        .fields("status.phase=Pending");
+    let admitted = watcher::Config::default().labels(ADMITTED_LABEL);
+    let pending = admitted.fields("status.phase=Pending");
     let mut watches = Vec::new();
     let classes = mirror(&client, &mut watches);
     let maker = Maker {

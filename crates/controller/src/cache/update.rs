@@ -39,9 +39,8 @@ impl Cache {
             self.with_volumes.insert(key.clone());
         }
         let cached = if let Some(mut cached) = old {
-            if Arc::make_mut(&mut cached).update(pod, now) {
-                work.requeue([&key]);
-            }
+            let has_changed = Arc::make_mut(&mut cached).update(pod, now);
+            work.requeue(has_changed.then_some(&key));
             cached
         } else {
             work.requeue([&key]);

@@ -21,7 +21,7 @@ impl Engine {
         self.scheduler.observe_change();
         let kind = discriminant(&change);
         let (cluster, publisher) = (&mut self.cluster, &mut self.publisher);
-        let (cache, work) = (&mut cluster.cache, &mut cluster.work);
+        let (cache, quotas, work) = (&mut cluster.cache, &mut cluster.quotas, &mut cluster.work);
         let is_list = match change {
             Change::Pod(delta) => {
                 match &delta {
@@ -47,13 +47,13 @@ impl Engine {
                 .each(|key, namespace| self.put_namespace(&key, namespace)),
             // A budget that cannot be decoded must not pass for no budget.
             Change::Budget(Delta::Unreadable(key, why)) => {
-                cluster.quotas.put_budget(&key, Some(Err(why)));
+                quotas.put_budget(&key, Some(Err(why)));
                 publisher.observe(Status::Budget(key), Some(Value::Null));
                 false
             }
             Change::Budget(delta) => delta.objects(|| publisher.budgets()).each(|key, budget| {
                 let (limits, status) = budget.map(|it| (it.limits, it.status)).unzip();
-                cluster.quotas.put_budget(&key, limits);
+                quotas.put_budget(&key, limits);
                 publisher.observe(Status::Budget(key), status);
             }),
             Change::Node(delta) => (delta.objects(|| keys(&cache.nodes))).each(|key, mut node| {
@@ -69,9 +69,8 @@ impl Engine {
                 .each(|key, volume| cache.put_volume(key, volume, work)),
             Change::VolumeClaim(delta) => (delta.objects(|| cache.volumes.claims.keys().cloned()))
                 .each(|key, claim| cache.put_volume_claim(key, claim, work)),
-            Change::ResourceQuota(delta) => (delta
-                .objects(|| cluster.quotas.resource_quota_keys()))
-            .each(|key, quota| cluster.quotas.put_resource_quota(key, quota)),
+            Change::ResourceQuota(delta) => (delta.objects(|| quotas.resource_quota_keys()))
+                .each(|key, quota| quotas.put_resource_quota(key, quota)),
             Change::Slice(delta) => {
                 let others = &cache.other_systems;
                 let known = || self.autoscalers.slices().chain(others.slices());

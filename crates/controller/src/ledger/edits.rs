@@ -51,7 +51,7 @@ impl Ledgers {
             let ledger = self.nodes.entry(node.clone()).or_default();
             if let Some(stored) = ledger.stored().filter(|_| !ledger.is_fencing()) {
                 // The mark has to differ from the last, or the generation would not change.
-                let mark = format!("{}/{}", self.fence.mark, stored.generation);
+                let mark = format!("{}/{}", self.fence.mark, stored.generation.number);
                 ledger.queue(Edit::Fence(mark));
                 work.reconcile(&node);
             }

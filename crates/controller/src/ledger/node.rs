@@ -7,9 +7,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use aliquot_allocator::Node;
-use aliquot_api::{ClaimUid, Gpu, GpuUuid, Grant, GrantId, GrantedRequest, Sharing};
+use aliquot_api::{
+    ClaimUid, Gpu, GpuUuid, Grant, GrantId, GrantedRequest, LedgerSpec, NodeAllocationState,
+    Sharing,
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
-use crate::model::{Allocation, Edit, Failure, Ledger, Write};
+use crate::model::{Allocation, Edit, Failure, Generation, Ledger, Write};
 
 /// A ledger whose writes have all failed for this long is unwritable, until one succeeds.
 const UNWRITABLE_AFTER: Duration = Duration::from_secs(10);
@@ -17,12 +21,12 @@ const UNWRITABLE_AFTER: Duration = Duration::from_secs(10);
 #[derive(Debug, Default)]
 pub struct NodeLedger {
     stored: Option<Ledger>,
-    /// The UID and generation of the ledger on which the edits were decided.
-    base: (String, i64),
+    /// The generation on which the edits were decided.
+    base: Generation,
     queued: Vec<Edit>,
     writing: Option<Vec<Edit>>,
     /// The base of a write that added grants, and may yet land although it was given up on.
-    doubtful: Option<(String, i64)>,
+    doubtful: Option<Generation>,
     failures: Option<Failures>,
     /// The grants that appeared while the ledger was unwritable. Budgets were counted without them.
     late: BTreeSet<GrantId>,
@@ -135,10 +139,8 @@ impl NodeLedger {
     /// Whether only the writes that the leader with `mark` has under way can land.
     pub fn is_fenced(&self, mark: &str) -> bool {
         self.stored.as_ref().is_none_or(|stored| {
-            let is_current =
-                |(uid, at): &(String, i64)| *uid == stored.uid && *at == stored.generation;
             stored.fence.as_ref().is_some_and(|f| f.starts_with(mark))
-                && !self.doubtful.as_ref().is_some_and(is_current)
+                && self.doubtful.as_ref() != Some(&stored.generation)
         })
     }
 
@@ -174,7 +176,7 @@ impl NodeLedger {
     /// opened up.
     pub(super) fn store(&mut self, ledger: Option<Ledger>) -> bool {
         let grew = match (&self.stored, &ledger) {
-            (Some(old), Some(new)) if old.uid == new.uid && old.version >= new.version => {
+            (Some(old), Some(new)) if old.is_same(new) && old.version >= new.version => {
                 return false;
             }
             (Some(old), Some(new)) => {
@@ -204,11 +206,16 @@ impl NodeLedger {
     pub(super) fn create(&mut self, node: &str, node_uid: &str, fence: &str) -> Option<Write> {
         (self.stored.is_none() && self.is_idle()).then(|| {
             self.writing = Some(Vec::new());
-            Write::CreateLedger {
-                node: node.into(),
-                node_uid: node_uid.into(),
-                fence: fence.into(),
-            }
+            let mut ledger = NodeAllocationState::new(node, LedgerSpec::default());
+            ledger.spec.fence = Some(fence.into());
+            ledger.metadata.owner_references = Some(vec![OwnerReference {
+                api_version: "v1".into(),
+                kind: "Node".into(),
+                name: node.into(),
+                uid: node_uid.into(),
+                ..OwnerReference::default()
+            }]);
+            Write::CreateLedger(Box::new(ledger))
         })
     }
 
@@ -217,13 +224,7 @@ impl NodeLedger {
         (self.writing.is_none() && !self.queued.is_empty()).then(|| {
             let edits = std::mem::take(&mut self.queued);
             self.writing = Some(edits.clone());
-            let (uid, generation) = self.base.clone();
-            Write::EditLedger {
-                node: node.into(),
-                uid,
-                generation,
-                edits,
-            }
+            Write::EditLedger(node.into(), self.base.clone(), edits)
         })
     }
 
@@ -231,10 +232,10 @@ impl NodeLedger {
     pub(super) fn written(&mut self, ledger: Ledger) -> (Vec<Edit>, bool) {
         let edits = self.writing.take().unwrap_or_default();
         self.failures = None;
-        self.base = (ledger.uid.clone(), ledger.generation);
+        self.base = ledger.generation.clone();
         // The watch may have shown since that this ledger is gone, and a reply must not undo that.
         let stored = self.stored();
-        let current = stored.map_or(edits.is_empty(), |stored| stored.uid == ledger.uid);
+        let current = stored.map_or(edits.is_empty(), |stored| stored.is_same(&ledger));
         let grew = current && self.store(Some(ledger));
         self.rebase();
         (edits, grew)
@@ -282,7 +283,7 @@ impl NodeLedger {
     /// The base stays while edits are on their way, so that they fail if anyone else writes first.
     fn rebase(&mut self) {
         if let Some(stored) = self.stored.as_ref().filter(|_| self.is_idle()) {
-            self.base = (stored.uid.clone(), stored.generation);
+            self.base = stored.generation.clone();
         }
     }
 }

@@ -66,13 +66,11 @@ impl<T> Delta<T> {
 impl<T> Objects<T> {
     /// Calls `put` with each object, or with `None` if it has gone. Returns whether a list has ended.
     pub fn each(self, mut put: impl FnMut(Key, Option<T>)) -> bool {
+        let is_list = matches!(self, Self::Unlisted(_));
         match self {
             Self::One(key, object) => put(key, object.map(|object| *object)),
-            Self::Unlisted(keys) => {
-                keys.into_iter().for_each(|key| put(key, None));
-                return true;
-            }
+            Self::Unlisted(keys) => keys.into_iter().for_each(|key| put(key, None)),
         }
-        false
+        is_list
     }
 }

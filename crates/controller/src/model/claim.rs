@@ -83,6 +83,7 @@ impl From<ResourceClaim> for Claim {
         let status = claim.status.unwrap_or_default();
         let version = super::key::version(&claim.metadata);
         let mut finalizers = claim.metadata.finalizers.unwrap_or_default();
+        let asked = claim.spec.and_then(|spec| spec.devices);
         let reservations = status.reserved_for.into_iter().flatten();
         let protected = finalizers.iter().any(|finalizer| finalizer == FINALIZER);
         finalizers.push(FINALIZER.into());
@@ -98,9 +99,7 @@ impl From<ResourceClaim> for Claim {
             other_gpus: (status.allocation.as_ref())
                 .and_then(|result| OtherGpus::of_claim(result.devices.as_ref()?)),
             state: match status.allocation {
-                None => ClaimState::Pending(Box::new(
-                    claim.spec.and_then(|spec| spec.devices).unwrap_or_default(),
-                )),
+                None => ClaimState::Pending(Box::new(asked.unwrap_or_default())),
                 Some(result) => match result.devices.and_then(Allocation::read) {
                     Some(allocation) => ClaimState::Allocated(allocation),
                     None => ClaimState::Foreign(result.node_selector.map(NodeTerms::from)),

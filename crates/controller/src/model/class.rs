@@ -42,11 +42,10 @@ impl From<DeviceClass> for Class {
         }
 
         let entries = spec.config.iter().flatten();
-        let config = entries
-            .filter_map(|entry| gpu_config(entry.opaque.as_ref()?))
-            .try_fold(GpuConfig::default(), |earlier, later| {
-                later.map(|later| earlier.overridden_by(&later))
-            });
+        let mut configs = entries.filter_map(|entry| gpu_config(entry.opaque.as_ref()?));
+        let config = configs.try_fold(GpuConfig::default(), |earlier, later| {
+            later.map(|later| earlier.overridden_by(&later))
+        });
         let listing = Listing::of(&class.metadata.annotations.unwrap_or_default());
         Self::Ours(match (selectors.into_iter().collect(), config, listing) {
             (Ok(selectors), Ok(config), Ok(listing)) => Ok(Box::new(OwnClass {

@@ -8,12 +8,11 @@ pub type MigProfiles = BTreeMap<String, Vec<MigProfile>>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Ledger {
-    pub uid: String,
     /// The UID of the Node that it was made for.
     pub owner: Option<String>,
     pub version: u64,
-    /// Counts changes of the grants alone, whereas `version` counts the plugin's writes too.
-    pub generation: i64,
+    /// This changes with the spec alone, whereas `version` counts the plugin's writes too.
+    pub generation: Generation,
     pub grants: BTreeMap<GrantId, Grant>,
     pub fence: Option<String>,
     pub closed: Option<Closure>,
@@ -22,10 +21,26 @@ pub struct Ledger {
     pub mig_profiles: Arc<MigProfiles>,
 }
 
+/// One state of one ledger's spec. An edit that was decided on it fails once the ledger has another.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Generation {
+    pub uid: String,
+    pub number: i64,
+}
+
+impl Ledger {
+    /// Whether both are states of one object.
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.generation.uid == other.generation.uid
+    }
+}
+
 impl From<NodeAllocationState> for Ledger {
     fn from(ledger: NodeAllocationState) -> Self {
         let version = super::key::version(&ledger.metadata);
         let mut owners = ledger.metadata.owner_references.into_iter().flatten();
+        let uid = ledger.metadata.uid.unwrap_or_default();
+        let number = ledger.metadata.generation.unwrap_or(0);
         let mut status = ledger.status.unwrap_or_default();
         let mut grants = ledger.spec.grants;
         // Decoding leaves room for four requests, and a cluster may have 50,000 grants of one.
@@ -33,10 +48,9 @@ impl From<NodeAllocationState> for Ledger {
             grant.requests.shrink_to_fit();
         }
         Self {
-            uid: ledger.metadata.uid.unwrap_or_default(),
             owner: owners.find(|it| it.kind == "Node").map(|it| it.uid),
             version,
-            generation: ledger.metadata.generation.unwrap_or(0),
+            generation: Generation { uid, number },
             grants,
             closed: ledger.spec.closed,
             mig_profiles: Arc::new(std::mem::take(&mut status.inventory.mig_profiles)),

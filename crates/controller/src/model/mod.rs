@@ -2,13 +2,11 @@
 //!
 //! An object is converted once, on the way in, and only the fields that some decision needs are kept.
 
+mod autoscaler;
 mod change;
 mod claim;
 mod class;
-mod condition;
 mod container;
-mod disruption;
-mod event;
 mod eviction;
 mod extended;
 mod interval;
@@ -16,42 +14,38 @@ mod key;
 mod labels;
 mod ledger;
 mod node;
-mod node_update;
 mod other_system;
 mod pod;
 mod pod_info;
 mod quota;
 mod replacement;
+mod report;
 mod resources;
 mod rules;
-mod scale_down;
 mod scheduling;
 mod volume;
 mod write;
 
+pub use autoscaler::{KeptFrom, NodeUpdate, ScaleDownAnnotations, node_of_slice, slice_name};
 pub use change::{Change, Delta, KINDS};
 pub use claim::{Allocation, Claim, ClaimState, Device, GENERATED, VOID_GRANT};
 pub use class::{Class, OwnClass, gpu_config};
-pub use condition::{Condition, Reason};
 pub use container::{Container, all_containers};
-pub use disruption::DisruptionBudget;
-pub use event::{Event, Subject};
-pub use eviction::{Evicted, Eviction, EvictionCause};
+pub use eviction::{DisruptionBudget, Evicted, Eviction, EvictionCause};
 pub use extended::{EXTENDED_NAME, ExtendedName, ExtendedNames, NamedClass, is_extended_resource};
 pub use interval::Interval;
 pub use key::{Key, PodRef};
 pub use labels::{Labels, NodeTerms};
-pub use ledger::{Ledger, MigProfiles};
+pub use ledger::{Generation, Ledger, MigProfiles};
 pub use node::{CORDON, Node};
-pub use node_update::{NodeUpdate, node_of_slice, slice_name};
 pub use other_system::{OtherGpus, Slice};
 pub use pod::{Pod, PodClaim};
 pub use pod_info::{PodInfo, PodOnNode, Termination, release_deadline};
 pub use quota::{Budget, ORIGIN, Origin, ResourceQuota};
 pub use replacement::{LATE_GRANT, Replacement};
+pub use report::{Condition, Event, Reason, Subject};
 pub use resources::{OtherResources, amount_of};
 pub use rules::{PodTerm, Rules, Spread};
-pub use scale_down::{KeptFrom, ScaleDownAnnotations};
 pub use scheduling::Attempt;
 pub use volume::{Volume, VolumeClaim};
 pub use write::{

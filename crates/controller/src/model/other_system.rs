@@ -76,9 +76,8 @@ impl OtherGpus {
 
     pub fn of_claim(devices: &DeviceAllocationResult) -> Option<Box<Self>> {
         let results = devices.results.iter().flatten();
-        results
-            .filter(|result| result.admin_access != Some(true))
-            .find_map(|result| Self::of_driver(&result.pool, &result.driver))
+        let mut booked = results.filter(|result| result.admin_access != Some(true));
+        booked.find_map(|result| Self::of_driver(&result.pool, &result.driver))
     }
 
     pub fn of_slice(Slice { spec, .. }: Slice) -> Option<Box<Self>> {

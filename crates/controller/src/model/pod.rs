@@ -140,15 +140,14 @@ impl From<core::Pod> for Pod {
                 .map(|end| end.0.as_second().saturating_sub(granted.unwrap_or(0))),
             grace_seconds: granted.or(own_grace).unwrap_or(DEFAULT_GRACE),
         });
+        let scheduler = (spec.scheduler_name.as_deref()).filter(|it| *it != "default-scheduler");
         let mut pod = Self {
             uid: metadata.uid.unwrap_or_default(),
             priority,
             preempts: spec.preemption_policy.as_deref() != Some("Never"),
             created: metadata.creation_timestamp.map_or(0, |it| it.0.as_second()),
             is_inactive: info.is_terminating() || finished || gated,
-            scheduler: (spec.scheduler_name.as_deref())
-                .filter(|name| *name != "default-scheduler")
-                .map(Into::into),
+            scheduler: scheduler.map(Into::into),
             attempt: match node {
                 Some(_) => Attempt::Bound,
                 None => Attempt::of(condition("PodScheduled")),

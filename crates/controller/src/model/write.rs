@@ -1,13 +1,12 @@
 //! The requests that the engine makes of the API server, and their outcomes.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
-use aliquot_api::{Closure, Grant, GrantId};
+use aliquot_api::{Closure, Grant, GrantId, NodeAllocationState};
 
 use super::{
-    Allocation, Claim, Condition, Device, Event, Evicted, Eviction, Key, Ledger, NodeUpdate,
-    PodClaim, PodRef, Replacement,
+    Allocation, Claim, Condition, Device, Event, Evicted, Eviction, Generation, Key, Ledger,
+    NodeUpdate, PodClaim, PodRef, Replacement,
 };
 
 /// The name of the MPS daemons' disruption budget, in Aliquot's namespace.
@@ -18,28 +17,16 @@ pub const DRAINABLE_LABEL: &str = "aliquot.dev/drainable";
 
 #[derive(Clone, Debug)]
 pub enum Write {
-    CreateLedger {
-        node: String,
-        node_uid: String,
-        fence: String,
-    },
-    EditLedger {
-        node: String,
-        uid: String,
-        generation: i64,
-        edits: Vec<Edit>,
-    },
+    CreateLedger(Box<NodeAllocationState>),
+    /// Edits the node's ledger, if that is still at this generation.
+    EditLedger(String, Generation, Vec<Edit>),
     Allocate(Box<Allocate>),
     /// Takes the allocation out of a claim that is still at this version.
     Deallocate(Key, u64),
     /// Marks a claim that is still at this version, so that no earlier write of the grant can land.
     Void(Key, u64, GrantId),
-    /// Sets the pod's condition. A new reason gets an event too.
-    SetCondition {
-        pod: PodRef,
-        condition: Condition,
-        new_reason: bool,
-    },
+    /// Sets the pod's condition. The flag says that its reason is new, which gets an event too.
+    SetCondition(PodRef, Condition, bool),
     /// Writes this content, or deletes the object if there is none.
     Publish(Status, Option<serde_json::Value>),
     /// Reads the Lease.
@@ -62,8 +49,10 @@ pub enum PodPatch {
     NameClaims(Vec<PodClaim>),
     /// Gives an MPS daemon's pod the label that lets it be evicted, or takes that away.
     Drainable(bool),
-    /// Has its kubelet try it again.
+    /// Has its kubelet try it again, now that its plugin is back.
     Wake,
+    /// Adds annotations. Like any change to a pod, this makes its kubelet try it again at once.
+    Annotate(serde_json::Value),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -95,23 +84,15 @@ pub struct Allocate {
 }
 
 /// An object that the controller writes for tenants to read. The first kinds are written first.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 pub enum Status {
+    #[strum(to_string = "the GpuCatalog")]
     Catalog,
-    /// The status of this budget.
+    /// Only the budget's status is written.
+    #[strum(to_string = "GpuBudget {0}")]
     Budget(Key),
-    /// The allowance of this namespace.
+    #[strum(to_string = "the GpuAllowance of {0}")]
     Allowance(String),
-}
-
-impl fmt::Display for Status {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Catalog => f.write_str("the GpuCatalog"),
-            Self::Budget(key) => write!(f, "GpuBudget {key}"),
-            Self::Allowance(namespace) => write!(f, "the GpuAllowance of {namespace}"),
-        }
-    }
 }
 
 pub enum Outcome {

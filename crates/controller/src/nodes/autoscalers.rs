@@ -54,10 +54,9 @@ pub struct Autoscalers {
 
 impl Autoscalers {
     pub fn put_node(&mut self, name: &str, annotations: Option<ScaleDownAnnotations>) {
-        match annotations {
-            Some(annotations) => self.annotations.insert(name.into(), annotations),
-            None => self.annotations.remove(name),
-        };
+        self.annotations.remove(name);
+        self.annotations
+            .extend(annotations.map(|it| (name.into(), it)));
     }
 
     /// For a slice that is gone or is another driver's, `is_ours` is false.

@@ -24,9 +24,8 @@ pub struct DaemonBudget {
 
 impl DaemonBudget {
     pub fn new(namespace: &str) -> Self {
-        let key = Key::new(namespace, DAEMON_BUDGET);
         Self {
-            key,
+            key: Key::new(namespace, DAEMON_BUDGET),
             ..Self::default()
         }
     }

@@ -20,15 +20,20 @@ use crate::cache::{Cache, edit_group};
 use crate::model::{Claim, Key, Origin, ResourceQuota};
 use crate::request::{self, Classes};
 
+#[derive(derive_new::new)]
 pub struct ResourceQuotas {
     dialects: Arc<Dialects>,
     /// Aliquot's classes, by the extended resource that stands for them.
+    #[new(default)]
     classes: HashMap<String, ClassGroup>,
     /// Every quota that has a key on an extended resource, since a class may take that name later.
+    #[new(default)]
     written: HashMap<Key, ResourceQuota>,
     /// Those quotas with only their keys on a dialect's or a class's resource, by namespace and name.
+    #[new(default)]
     all: HashMap<Arc<str>, BTreeMap<Arc<str>, ResourceQuota>>,
     /// By namespace, the units of each class in the claims that were made from limits.
+    #[new(default)]
     claimed: HashMap<Arc<str>, Charge>,
 }
 
@@ -54,16 +59,6 @@ struct Account<'a> {
 }
 
 impl ResourceQuotas {
-    pub fn new(dialects: Arc<Dialects>) -> Self {
-        Self {
-            dialects,
-            classes: HashMap::new(),
-            written: HashMap::new(),
-            all: HashMap::new(),
-            claimed: HashMap::new(),
-        }
-    }
-
     pub fn is_empty(&self) -> bool {
         self.all.is_empty()
     }
@@ -127,8 +122,8 @@ impl ResourceQuotas {
             && (names.iter()).any(|name| self.dialects.counts(name) == instances);
 
         let mut accounts = Vec::from_iter(self.accounts(namespace));
-        accounts
-            .retain(|it| it.quota.covers(origin) && self.dialects.counts(it.resource).is_some());
+        accounts.retain(|it| it.quota.covers(origin));
+        accounts.retain(|it| self.dialects.counts(it.resource).is_some());
         // An instance that was asked for by its own name is no GPU, if a key caps it under that name.
         let has_own_key = is_named && accounts.iter().any(|it| is_its_profile(&it.counts));
         accounts.retain(|account| match account.counts {
@@ -195,8 +190,8 @@ impl ResourceQuotas {
     pub fn put(&mut self, key: Key, quota: Option<ResourceQuota>) -> (bool, bool) {
         self.written.remove(&key);
         let quota = quota.filter(|quota| !quota.hard.is_empty());
-        self.written
-            .extend(quota.clone().map(|it| (key.clone(), it)));
+        let written = quota.clone().map(|quota| (key.clone(), quota));
+        self.written.extend(written);
         let is_ours = |key: &String, _: &mut u64| self.counts(resource(key)).is_some();
         let new = quota.and_then(|mut quota| {
             quota.hard.retain(is_ours);
@@ -254,19 +249,13 @@ impl ResourceQuotas {
             let (mut paid, mut unpaid) = (Vec::new(), Vec::new());
             for claim in &pod.claims {
                 let origin = self.origin(&claim.claim, cache);
-                for alternatives in &claim.requests {
-                    let Some(first) = alternatives.first() else {
-                        continue;
-                    };
+                for alternatives in claim.requests.iter().filter(|it| !it.is_empty()) {
+                    let first = &alternatives[0];
                     let mig = first.config.mig.as_ref();
                     let profile = mig.and_then(|mig| Some(mig.profile.as_ref()?.to_string()));
-                    let pays = origin.is_some_and(|origin| {
-                        let paying =
-                            self.paying(namespace, origin, &first.class, profile.as_deref());
-                        (paying.iter())
-                            .any(|one| (one.name, one.key) == (account.name, account.key))
-                    });
-                    match pays {
+                    let paying = |it| self.paying(namespace, it, &first.class, profile.as_deref());
+                    let is_this = |it: &Account| (it.name, it.key) == (account.name, account.key);
+                    match origin.is_some_and(|origin| paying(origin).iter().any(is_this)) {
                         true => paid.push(first),
                         false => unpaid.push(alternatives),
                     }

@@ -56,12 +56,10 @@ impl Conditions {
     fn store(&mut self, pod: &Pod, mut entry: Entry, work: &mut Work) {
         if !entry.is_writing && entry.written.as_ref() != Some(&entry.wanted) {
             entry.is_writing = true;
-            work.writes.push(Write::SetCondition {
-                pod: pod.reference(),
-                condition: entry.wanted.clone(),
-                new_reason: (entry.written.as_ref())
-                    .is_none_or(|it| it.reason != entry.wanted.reason),
-            });
+            let (written, wanted) = (entry.written.as_ref(), entry.wanted.clone());
+            let new_reason = written.is_none_or(|it| it.reason != wanted.reason);
+            let write = Write::SetCondition(pod.reference(), wanted, new_reason);
+            work.writes.push(write);
         }
         self.pods.insert(pod.key.clone(), entry);
     }

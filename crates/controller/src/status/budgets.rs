@@ -36,12 +36,8 @@ pub fn status(key: &Key, cluster: &Cluster) -> Option<BudgetStatus> {
 }
 
 fn problem(namespace: &str, cluster: &Cluster) -> Option<String> {
-    Some(
-        cluster
-            .quotas
-            .broken(namespace, &cluster.cache)?
-            .to_string(),
-    )
+    let broken = cluster.quotas.broken(namespace, &cluster.cache);
+    broken.map(|broken| broken.to_string())
 }
 
 /// Returns `None` if the allowance would say nothing.

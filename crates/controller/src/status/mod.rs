@@ -44,10 +44,8 @@ pub struct Publisher {
 impl Publisher {
     pub fn observe(&mut self, object: Status, content: Option<impl Serialize>) {
         self.outdate(&object);
-        match content {
-            Some(content) => self.published.insert(object, json!(content)),
-            None => self.published.remove(&object),
-        };
+        self.published.remove(&object);
+        self.published.extend(content.map(|it| (object, json!(it))));
     }
 
     /// Every budget, even one without a status.

@@ -206,13 +206,8 @@ fn another_drivers_claim_is_left_alone_and_its_node_respected() {
     world.pod("p", &["nic", "idle", "gpu"], any());
     world.settle();
     assert_eq!(world.node_of("gpu"), Some("n1"));
-    assert_eq!(
-        [
-            world.get("claim", "nic").clone(),
-            world.get("claim", "idle").clone()
-        ],
-        before
-    );
+    let after = ["nic", "idle"].map(|claim| world.get("claim", claim).clone());
+    assert_eq!(after, before);
 }
 
 #[test]
@@ -274,11 +269,8 @@ fn the_clusters_policy_applies_unless_a_claim_has_its_own() {
     world.put("config", "default", config);
     world.submit("a", json!({"memory": "1Gi"}), any());
     world.settle();
-    world.submit(
-        "b",
-        json!({"memory": "1Gi", "placement": {"node": "Binpack"}}),
-        any(),
-    );
+    let config = json!({"memory": "1Gi", "placement": {"node": "Binpack"}});
+    world.submit("b", config, any());
     world.submit("c", json!({"memory": "1Gi"}), any());
     world.settle();
     assert_eq!(world.node_of("a"), world.node_of("b"));
@@ -338,11 +330,8 @@ fn what_cannot_be_served_is_refused_with_the_reason() {
     });
     let two_users = refusal(&|world| {
         let container = |user: u32| json!({"name": format!("c{user}"), "securityContext": {"runAsUser": user}, "resources": {"claims": [{"name": "a"}]}});
-        world.submit(
-            "a",
-            mps_share(),
-            json!({"containers": [container(1), container(2)]}),
-        );
+        let spec = json!({"containers": [container(1), container(2)]});
+        world.submit("a", mps_share(), spec);
     });
     let two_drivers = refusal(&|world| {
         world.submit("a", whole(), any());

@@ -326,11 +326,8 @@ fn a_scheduler_that_is_busy_with_other_pods_is_not_taken_for_absent() {
 fn a_pod_preempts_only_once_its_scheduler_has_answered() {
     let mut world = World::new(&[1]);
     fill(&mut world, "n0");
-    world.submit(
-        "a",
-        whole(),
-        json!({"schedulerName": "late", "priority": 9}),
-    );
+    let spec = json!({"schedulerName": "late", "priority": 9});
+    world.submit("a", whole(), spec);
     world.wait(30);
     assert_eq!(world.evicted, [""; 0]);
     world.try_too_early("a");

@@ -56,13 +56,8 @@ fn siblings_share_their_parents_budget_and_a_child_can_only_tighten_it() {
     );
     assert!(ask(&mut world, "outside", "50Gi"));
     let stats = world.stats();
-    assert_eq!(
-        (
-            stats.waiting.claims[&crate::model::Reason::OverBudget],
-            stats.allocations.len()
-        ),
-        (2, 3)
-    );
+    let waiting = stats.waiting.claims[&crate::model::Reason::OverBudget];
+    assert_eq!((waiting, stats.allocations.len()), (2, 3));
 }
 
 #[test]
@@ -112,11 +107,8 @@ fn each_kind_of_claim_counts_at_the_size_that_its_tenant_can_use() {
     world.submit("a/whole", json!({}), json!({}));
     let paged = json!({"memory": "40Gi", "managedMemory": true});
     world.submit("a/paged", paged, json!({}));
-    world.claim(
-        "b/shared",
-        json!({"count": 2}),
-        json!({"memory": "8Gi", "compute": 50}),
-    );
+    let config = json!({"memory": "8Gi", "compute": 50});
+    world.claim("b/shared", json!({"count": 2}), config);
     world.entitle_to_admin_access("org");
     world.entitle_to_admin_access("b");
     world.claim("b/admin", json!({"adminAccess": true}), json!({}));
@@ -357,7 +349,7 @@ fn an_unwritable_ledger_stalls_no_other_node_and_a_grant_that_lands_late_is_free
 #[test]
 fn a_late_grant_that_reaches_its_claim_is_taken_back_if_it_overspends() {
     let (mut world, late) = with_an_unwritable_ledger();
-    let Write::EditLedger { edits, .. } = &late else {
+    let Write::EditLedger(.., edits) = &late else {
         panic!("{late:?} is no grant");
     };
     let Edit::Add(id, grant) = &edits[0] else {

@@ -18,11 +18,8 @@ fn put_class(world: &mut World, annotations: Value) {
 }
 
 fn claim(world: &mut World, name: &str, count: u32) {
-    world.claim(
-        name,
-        json!({"deviceClassName": "small", "count": count}),
-        json!({}),
-    );
+    let request = json!({"deviceClassName": "small", "count": count});
+    world.claim(name, request, json!({}));
 }
 
 /// Returns the reason that the pod waits, if it does.
@@ -173,11 +170,8 @@ fn the_catalog_counts_what_is_free_on_nodes_that_take_pods() {
     world.edit("node", "n2", |node| {
         node["spec"]["unschedulable"] = json!(true)
     });
-    world.submit(
-        "p",
-        json!({"memory": "15Gi"}),
-        json!({"nodeSelector": {"host": "n0"}}),
-    );
+    let spec = json!({"nodeSelector": {"host": "n0"}});
+    world.submit("p", json!({"memory": "15Gi"}), spec);
     world.wait(2);
     let small = &world.get("catalog", "default")["spec"]["classes"][1];
     assert_eq!(small["displayName"], "Small");

@@ -134,11 +134,8 @@ fn happen(
             priority,
         } if !exists => {
             world.claim(&pod, request, config);
-            world.pod(
-                &pod,
-                &[pod.rsplit('/').next().unwrap()],
-                json!({"priority": priority, "terminationGracePeriodSeconds": 30}),
-            );
+            let spec = json!({"priority": priority, "terminationGracePeriodSeconds": 30});
+            world.pod(&pod, &[pod.rsplit('/').next().unwrap()], spec);
             pods.insert(pod);
         }
         Event::Bind => match bindings.remove(&pod) {
@@ -164,7 +161,7 @@ fn happen(
         Event::Restart => late.extend(world.restart()),
         Event::TimeOut => late.extend(world.time_out()),
         Event::LateWrites => {
-            late.retain(|write| matches!(write, Write::EditLedger { .. } | Write::Allocate(_)));
+            late.retain(|write| matches!(write, Write::EditLedger(..) | Write::Allocate(_)));
             for write in late.drain(..) {
                 world.carry_out(write);
             }

@@ -58,11 +58,8 @@ fn the_disruption_budget_that_a_rollback_makes_is_left_alone() {
 fn a_daemon_may_be_evicted_only_while_a_cordoned_node_has_no_clients_that_a_drain_would_evict() {
     let mut world = World::new(&[1]);
     for name in ["ordinary", "agent"] {
-        world.submit(
-            name,
-            json!({"memory": "1Gi", "sharing": {"strategy": "MPS"}}),
-            json!({}),
-        );
+        let config = json!({"memory": "1Gi", "sharing": {"strategy": "MPS"}});
+        world.submit(name, config, json!({}));
         world.settle();
         world.bind(name);
     }

@@ -21,13 +21,8 @@ fn class(world: &mut World, has_gate: bool) {
 
 /// Whether a pod gets a share from each of `classes`, for limits that became a claim.
 fn ask(world: &mut World, pod: &str, classes: &[&str]) -> bool {
-    submit(
-        world,
-        pod,
-        "aliquot.dev/gpu",
-        json!({"memory": "1Gi"}),
-        json!({}),
-    );
+    let config = json!({"memory": "1Gi"});
+    submit(world, pod, "aliquot.dev/gpu", config, json!({}));
     world.edit("claim", pod, |claim| {
         let request = |class| json!({"name": class, "exactly": {"deviceClassName": class}});
         claim["spec"]["devices"]["requests"] = classes.iter().map(request).collect();

@@ -36,12 +36,8 @@ fn freed_cpu_is_held_too() {
     let mut world = World::new(&[2]);
     run_plain(&mut world, "a", "2", 0);
     run_plain(&mut world, "b", "2", 0);
-    ask(
-        &mut world,
-        "urgent",
-        WHOLE,
-        with_cpu(at(URGENT), "urgent", "4"),
-    );
+    let spec = with_cpu(at(URGENT), "urgent", "4");
+    ask(&mut world, "urgent", WHOLE, spec);
     assert_eq!(nominated(&world, "urgent"), "n0");
     ask(&mut world, "low", WHOLE, with_cpu(at(0), "low", "1"));
     exit(&mut world, "a");
@@ -149,12 +145,8 @@ fn two_preemptors_do_not_count_on_the_same_budget() {
 #[test]
 fn the_room_is_given_up_with_the_pod() {
     let mut world = four_quarters();
-    ask(
-        &mut world,
-        "urgent",
-        WHOLE,
-        with_cpu(at(URGENT), "urgent", "4"),
-    );
+    let spec = with_cpu(at(URGENT), "urgent", "4");
+    ask(&mut world, "urgent", WHOLE, spec);
     ask(&mut world, "low", "25%", with_cpu(at(0), "low", "1"));
     exit(&mut world, "a");
     world.remove("urgent");

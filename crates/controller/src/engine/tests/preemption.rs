@@ -211,12 +211,8 @@ fn pods_without_claims_are_evicted_for_their_cpu() {
     for (pod, cpu) in [("large", "2"), ("small", "1"), ("little", "1")] {
         run_plain(&mut world, pod, cpu, 0);
     }
-    ask(
-        &mut world,
-        "urgent",
-        WHOLE,
-        with_cpu(at(URGENT), "urgent", "2"),
-    );
+    let spec = with_cpu(at(URGENT), "urgent", "2");
+    ask(&mut world, "urgent", WHOLE, spec);
     assert_eq!(evicted(&mut world), "large");
     exit(&mut world, "large");
     assert_eq!(world.node_of("urgent"), Some("n0"));
@@ -360,12 +356,8 @@ fn host_ports_and_extended_resources_are_freed_too_or_nobody_is_evicted() {
 fn a_resource_that_no_node_has_evicts_nobody_but_is_left_to_the_scheduler() {
     let mut world = four_quarters();
     let asks = json!([{"name": "main", "resources": {"requests": {"example.com/nic": "1"}}}]);
-    ask(
-        &mut world,
-        "urgent",
-        WHOLE,
-        with(at(URGENT), "containers", asks),
-    );
+    let spec = with(at(URGENT), "containers", asks);
+    ask(&mut world, "urgent", WHOLE, spec);
     assert_eq!(evicted(&mut world), "");
     exit(&mut world, "a b c d");
     assert_eq!(world.node_of("urgent"), Some("n0"));

@@ -142,11 +142,8 @@ fn a_pod_with_a_node_name_is_not_counted_twice() {
 #[test]
 fn a_gated_pod_holds_nothing_until_its_gate_is_lifted() {
     let mut world = World::new(&[1]);
-    world.submit(
-        "a",
-        quarter(),
-        json!({"schedulingGates": [{"name": "queue"}]}),
-    );
+    let spec = json!({"schedulingGates": [{"name": "queue"}]});
+    world.submit("a", quarter(), spec);
     world.settle();
     assert_eq!(world.node_of("a"), None);
     world.edit("pod", "a", |pod| pod["spec"]["schedulingGates"] = json!([]));

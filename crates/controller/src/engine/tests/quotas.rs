@@ -91,11 +91,8 @@ fn each_kind_of_key_counts_in_its_own_unit() {
 #[test]
 fn a_pod_is_counted_under_other_names_only_if_its_own_have_no_quota() {
     let mut world = World::new(&[1]);
-    quota(
-        &mut world,
-        "ns/old",
-        json!({"hard": {"requests.nvidia.com/gpu": "0"}}),
-    );
+    let spec = json!({"hard": {"requests.nvidia.com/gpu": "0"}});
+    quota(&mut world, "ns/old", spec);
     assert!(!ask(&mut world, "short-form", "1Gi"));
     quota(&mut world, "ns/new", memory("1Gi"));
     world.submit("written-claim", json!({"memory": "9Gi"}), json!({}));
@@ -167,13 +164,8 @@ fn a_scoped_quota_counts_only_the_pods_in_its_scopes() {
         quota(&mut world, "ns/gpus", spec.clone());
         let pods = [("1", outside), ("2", inside), ("3", inside), ("4", outside)];
         let got = pods.map(|(pod, spec)| {
-            submit(
-                &mut world,
-                pod,
-                MEMORY,
-                json!({"memory": "1Gi"}),
-                spec.clone(),
-            );
+            let config = json!({"memory": "1Gi"});
+            submit(&mut world, pod, MEMORY, config, spec.clone());
             world.settle();
             world.node_of(pod).is_some()
         });
@@ -203,13 +195,8 @@ fn a_pods_own_claims_do_not_count_against_the_quota_on_its_limits() {
     let mut world = World::new(&[2]);
     quota(&mut world, "ns/gpus", memory("2Gi"));
     world.claim("own", json!({}), json!({"memory": "9Gi"}));
-    submit(
-        &mut world,
-        "both",
-        MEMORY,
-        json!({"memory": "2Gi"}),
-        json!({}),
-    );
+    let config = json!({"memory": "2Gi"});
+    submit(&mut world, "both", MEMORY, config, json!({}));
     world.pod("both", &["both", "own"], json!({}));
     world.settle();
     assert!(world.node_of("own").is_some() && !ask(&mut world, "more", "1Gi"));
@@ -221,25 +208,15 @@ fn a_quota_is_not_spent_twice_when_an_earlier_leaders_write_lands_late() {
     quota(&mut world, "ns/gpus", memory("1Gi"));
     world.settle();
     let on = |node: &str| json!({"nodeSelector": {"host": node}});
-    submit(
-        &mut world,
-        "first",
-        MEMORY,
-        json!({"memory": "1Gi"}),
-        on("n0"),
-    );
+    let config = json!({"memory": "1Gi"});
+    submit(&mut world, "first", MEMORY, config, on("n0"));
     world.decide();
     let late = world.restart();
     assert!(!late.is_empty());
     let mut urgent = on("n1");
     urgent["priority"] = json!(1);
-    submit(
-        &mut world,
-        "second",
-        MEMORY,
-        json!({"memory": "1Gi"}),
-        urgent,
-    );
+    let config = json!({"memory": "1Gi"});
+    submit(&mut world, "second", MEMORY, config, urgent);
     world.settle();
     assert!(world.node_of("second").is_some());
     for write in late {

@@ -104,11 +104,8 @@ fn the_clusters_most_claims_on_a_gpu_reach_waiting_pods() {
         let config = json!({"spec": {"maxClaimsPerGpu": most}});
         world.put("config", "default", config);
         for name in ["a", "b"] {
-            world.submit(
-                &format!("{name}{most}"),
-                json!({"memory": "1Gi"}),
-                json!({}),
-            );
+            let config = json!({"memory": "1Gi"});
+            world.submit(&format!("{name}{most}"), config, json!({}));
         }
         world.settle();
         assert_eq!(world.grants("n0").len(), most);

@@ -177,11 +177,8 @@ fn a_waiting_pod_moves_its_hold_off_a_gpu_that_is_tainted() {
 #[test]
 fn a_rule_follows_the_class_that_it_names() {
     let mut world = World::new(&[1]);
-    taint(
-        &mut world,
-        json!({"deviceClassName": "later"}),
-        "NoSchedule",
-    );
+    let selector = json!({"deviceClassName": "later"});
+    taint(&mut world, selector, "NoSchedule");
     let class = world.get("class", DRIVER).clone();
     world.put("class", "later", class);
     assert_eq!(usable(&mut world), "");

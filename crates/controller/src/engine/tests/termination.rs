@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use super::nominations::nominated;
 use super::preemption::{URGENT, WHOLE, ask, at, evicted, exit, run};
 use super::world::World;
 
@@ -111,10 +112,7 @@ fn the_only_victim_is_waited_for_through_all_of_a_long_grace_period() {
     ask(&mut world, "urgent", WHOLE, at(URGENT));
     world.wait(590);
     assert_eq!(world.conditions["urgent"].reason, "Preempting");
-    assert_eq!(
-        world.get("pod", "urgent")["status"]["nominatedNodeName"],
-        "n0"
-    );
+    assert_eq!(nominated(&world, "urgent"), "n0");
 }
 
 #[test]

@@ -73,10 +73,10 @@ fn deltas<K: Resource + 'static, T: From<K> + Send + 'static>(
 ) -> Deltas<T> {
     let convert = |kind: &str, object: Guarded<K>| {
         let key = Key::of(object.meta());
-        let object = object.0.inspect_err(|error| {
+        if let Err(error) = &object.0 {
             error!(%kind, %key, %error, "cannot read object");
-        });
-        (key, object.map(|object| Box::new(T::from(object))))
+        }
+        (key, object.0.map(|object| Box::new(T::from(object))))
     };
     let put = move |kind: &str, object| match convert(kind, object) {
         (key, Ok(object)) => Delta::Put(key, object),

@@ -40,7 +40,7 @@ async fn protect(client: &Client, write: &Allocate) -> kube::Result<String> {
 
 async fn prepare_pod(client: &Client, write: &Allocate) -> kube::Result<()> {
     if let Some(annotations) = &write.annotations {
-        pod::add_metadata(client, &write.pod, "annotations", json!(annotations)).await?;
+        pod::patch(client, &write.pod, PodPatch::Annotate(json!(annotations))).await?;
     }
     if write.nominates {
         let nomination = PodPatch::Nominate(Some(write.allocation.node.clone()));

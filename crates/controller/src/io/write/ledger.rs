@@ -1,41 +1,25 @@
-use aliquot_api::{LedgerSpec, NodeAllocationState};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use aliquot_api::NodeAllocationState;
 use kube::api::{Patch, PatchParams, PostParams};
-use kube::{Api, Client};
+use kube::{Api, Client, Result};
 use serde_json::{Value, json};
 
-use crate::model::Edit;
+use crate::model::{Edit, Generation};
 
-pub async fn create(
-    client: &Client,
-    node: &str,
-    node_uid: &str,
-    fence: String,
-) -> kube::Result<NodeAllocationState> {
-    let mut ledger = NodeAllocationState::new(node, LedgerSpec::default());
-    ledger.spec.fence = Some(fence);
-    ledger.metadata.owner_references = Some(vec![OwnerReference {
-        api_version: "v1".into(),
-        kind: "Node".into(),
-        name: node.into(),
-        uid: node_uid.into(),
-        ..OwnerReference::default()
-    }]);
+pub async fn create(client: &Client, new: &NodeAllocationState) -> Result<NodeAllocationState> {
     let ledgers = Api::all(client.clone());
-    ledgers.create(&PostParams::default(), &ledger).await
+    ledgers.create(&PostParams::default(), new).await
 }
 
 /// Tests the generation rather than the resourceVersion, which the plugin's writes change too.
 pub async fn edit(
     client: &Client,
     node: &str,
-    uid: &str,
-    generation: i64,
+    base: &Generation,
     edits: &[Edit],
-) -> kube::Result<NodeAllocationState> {
+) -> Result<NodeAllocationState> {
     let preamble = [
-        json!({"op": "test", "path": "/metadata/uid", "value": uid}),
-        json!({"op": "test", "path": "/metadata/generation", "value": generation}),
+        json!({"op": "test", "path": "/metadata/uid", "value": base.uid}),
+        json!({"op": "test", "path": "/metadata/generation", "value": base.number}),
         // Nobody applies to a ledger, and tracking who owns each field doubles a write's cost.
         json!({"op": "add", "path": "/metadata/managedFields", "value": [{}]}),
     ];

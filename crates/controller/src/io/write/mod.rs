@@ -13,8 +13,9 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kube::Client;
 use kube::runtime::events::Recorder;
+use kube::{Client, ResourceExt};
+use serde_json::json;
 use tokio::sync::Semaphore;
 use tracing::{debug, warn};
 
@@ -22,7 +23,7 @@ pub use self::daemon_budget::set_daemon_budget;
 use self::event::TIMEOUT;
 pub use self::event::{record, recorder};
 use super::leader::holds_lease;
-use crate::model::{DAEMON_BUDGET, Event, Evicted, Failure, Outcome, PodPatch, Write};
+use crate::model::{DAEMON_BUDGET, Event, Evicted, Failure, LATE_GRANT, Outcome, PodPatch, Write};
 
 /// Enough to keep an API server busy, and few enough to leave it to others too.
 const MAX_IN_FLIGHT: usize = 32;
@@ -67,7 +68,7 @@ impl Writer {
 
     pub async fn write(self, write: Write) -> Outcome {
         let _turn = match write {
-            Write::SetCondition { .. } | Write::Event(_) | Write::PatchPod(_, PodPatch::Wake) => {
+            Write::SetCondition(..) | Write::Event(_) | Write::PatchPod(_, PodPatch::Wake) => {
                 Some(self.report_slots.acquire().await)
             }
             Write::UpdateNode(_) => Some(self.node_slots.acquire().await),
@@ -80,29 +81,21 @@ impl Writer {
     async fn carry_out(&self, write: Write) -> Outcome {
         let client = &self.client;
         match write {
-            Write::CreateLedger {
-                node,
-                node_uid,
-                fence,
-            } => {
-                let write = ledger::create(client, &node, &node_uid, fence);
-                let result = self.attempt(&node, write).await;
+            Write::CreateLedger(new) => {
+                let node = new.name_any();
+                let result = self.attempt(&node, ledger::create(client, &new)).await;
                 Outcome::Ledger(node, result.map(convert))
             }
-            Write::EditLedger {
-                node,
-                uid,
-                generation,
-                edits,
-            } => {
-                let write = ledger::edit(client, &node, &uid, generation, &edits);
+            Write::EditLedger(node, base, edits) => {
+                let write = ledger::edit(client, &node, &base, &edits);
                 let result = self.attempt(&node, write).await;
                 Outcome::Ledger(node, result.map(convert))
             }
             Write::Allocate(it) => {
                 let result = self.attempt(&it.claim, claim::allocate(client, &it)).await;
                 if result.is_ok() && it.is_bound {
-                    let wake = pod::wake_kubelet(client, &it.pod, &it.allocation.id);
+                    let note = PodPatch::Annotate(json!({LATE_GRANT: it.allocation.id}));
+                    let wake = pod::patch(client, &it.pod, note);
                     self.try_once(&it.pod.key, wake).await;
                 }
                 Outcome::Claim(it.claim, result.map(convert))
@@ -117,11 +110,7 @@ impl Writer {
                 let result = self.attempt(&claim, write).await;
                 Outcome::Claim(claim, result.map(convert))
             }
-            Write::SetCondition {
-                pod,
-                condition,
-                new_reason,
-            } => {
+            Write::SetCondition(pod, condition, new_reason) => {
                 let write = pod::set_condition(client, &pod, &condition, new_reason);
                 let result = self.attempt(&pod.key, write).await;
                 if result.is_ok() && new_reason {

@@ -1,4 +1,4 @@
-use aliquot_api::{CONDITION, GrantId};
+use aliquot_api::CONDITION;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -7,7 +7,7 @@ use kube::api::{ListParams, Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
-use crate::model::{Condition, DRAINABLE_LABEL, Key, LATE_GRANT, PodPatch, PodRef, Replacement};
+use crate::model::{Condition, DRAINABLE_LABEL, Key, PodPatch, PodRef, Replacement};
 
 /// An event is gone after an hour. The condition lasts for as long as the pod waits.
 pub async fn set_condition(
@@ -29,31 +29,27 @@ pub async fn set_condition(
 }
 
 pub async fn patch(client: &Client, pod: &PodRef, patch: PodPatch) -> kube::Result<()> {
-    match patch {
+    let (field, entries) = match patch {
         PodPatch::Nominate(node) => {
-            add_status(client, pod, json!({"nominatedNodeName": node})).await
+            return add_status(client, pod, json!({"nominatedNodeName": node})).await;
         }
         PodPatch::NameClaims(claims) => {
             let entries = Value::from_iter(claims.iter().map(|claim| {
                 let name = claim.key.as_ref().map(|key| &*key.name);
                 json!({"name": claim.alias, "resourceClaimName": name})
             }));
-            add_status(client, pod, json!({"resourceClaimStatuses": entries})).await
+            return add_status(client, pod, json!({"resourceClaimStatuses": entries})).await;
         }
-        PodPatch::Drainable(is_so) => {
-            let labels = json!({DRAINABLE_LABEL: is_so.then_some("true")});
-            add_metadata(client, pod, "labels", labels).await
-        }
+        PodPatch::Drainable(is_so) => ("labels", json!({DRAINABLE_LABEL: is_so.then_some("true")})),
+        PodPatch::Annotate(annotations) => ("annotations", annotations),
         PodPatch::Wake => {
-            let returned = json!({"aliquot.dev/plugin-returned": Time(Timestamp::now())});
-            add_metadata(client, pod, "annotations", returned).await
+            let now = Time(Timestamp::now());
+            ("annotations", json!({"aliquot.dev/plugin-returned": now}))
         }
-    }
-}
-
-/// Any change to a pod makes its kubelet try it again at once.
-pub async fn wake_kubelet(client: &Client, pod: &PodRef, grant: &GrantId) -> kube::Result<()> {
-    add_metadata(client, pod, "annotations", json!({LATE_GRANT: grant})).await
+    };
+    let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid, field: entries}}));
+    let (pods, params, name) = (pods(client, pod), PatchParams::default(), &pod.key.name);
+    pods.patch_metadata(name, &params, &patch).await.map(drop)
 }
 
 /// Returns `None` if the pod is gone.
@@ -71,17 +67,6 @@ pub async fn read_replacement(
     let named = ListParams::default().fields(&format!("metadata.name={}", pod.key.name));
     let pod = pods(client, pod).list(&named).await?.items.pop();
     Ok(pod.map(|pod| Box::new(Replacement::new(pod, read))))
-}
-
-pub async fn add_metadata(
-    client: &Client,
-    pod: &PodRef,
-    field: &str,
-    entries: Value,
-) -> kube::Result<()> {
-    let patch = Patch::Merge(json!({"metadata": {"uid": pod.uid, field: entries}}));
-    let (pods, params, name) = (pods(client, pod), PatchParams::default(), &pod.key.name);
-    pods.patch_metadata(name, &params, &patch).await.map(drop)
 }
 
 /// Lists are merged, entry by entry.

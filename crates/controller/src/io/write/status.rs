@@ -32,9 +32,9 @@ async fn set<K: Kind>(api: Api<K>, name: &str, spec: Option<Value>) -> kube::Res
 }
 
 fn applying<K: Kind>(name: &str, field: &str, content: Value) -> Patch<Value> {
-    Patch::Apply(
-        json!({"apiVersion": API_VERSION, "kind": K::kind(&()), "metadata": {"name": name}, field: content}),
-    )
+    let object = json!({"apiVersion": API_VERSION, "kind": K::kind(&()),
+        "metadata": {"name": name}, field: content});
+    Patch::Apply(object)
 }
 
 fn params() -> PatchParams {

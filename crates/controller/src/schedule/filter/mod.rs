@@ -49,10 +49,7 @@ impl Infeasible {
     /// Whether another pod could change this, by coming or by going.
     pub fn is_about_neighbours(self) -> bool {
         use Infeasible::*;
-        matches!(
-            self,
-            Affinity | AntiAffinity | Spread | HostPort | OtherResource
-        )
+        [Affinity, AntiAffinity, Spread, HostPort, OtherResource].contains(&self)
     }
 }
 

@@ -10,10 +10,8 @@ fn zones() -> Cache {
     let mut cache = Cache::default();
     for (name, rank) in ["a1", "a2", "b1", "c1"].into_iter().zip(1..) {
         let labels = json!({"host": name, "zone": name[..1], "rank": format!("{rank}")});
-        add_node(
-            &mut cache,
-            json!({"metadata": {"name": name, "labels": labels}}),
-        );
+        let node = json!({"metadata": {"name": name, "labels": labels}});
+        add_node(&mut cache, node);
     }
     cache
 }
@@ -96,16 +94,12 @@ fn taints_cordons_and_readiness_keep_pods_away_unless_tolerated() {
         ("soft", taint("PreferNoSchedule"), "True"),
     ] {
         let status = json!({"conditions": [{"type": "Ready", "status": ready}]});
-        add_node(
-            &mut cache,
-            json!({"metadata": {"name": name}, "spec": spec, "status": status}),
-        );
+        let node = json!({"metadata": {"name": name}, "spec": spec, "status": status});
+        add_node(&mut cache, node);
     }
     let tolerating = |toleration| {
-        feasible(
-            &cache,
-            &pod("n", "web", json!({"tolerations": [toleration]})),
-        )
+        let spec = json!({"tolerations": [toleration]});
+        feasible(&cache, &pod("n", "web", spec))
     };
     assert_eq!(tolerating(json!({"key": "gpu", "value": "no"})), "soft");
     assert_eq!(
@@ -120,11 +114,8 @@ fn taints_cordons_and_readiness_keep_pods_away_unless_tolerated() {
 
 #[test]
 fn anti_affinity_works_both_ways_and_within_its_namespace() {
-    let shy = pod(
-        "n",
-        "shy",
-        affinity("podAntiAffinity", json!([to_app("web", "zone")])),
-    );
+    let apart = affinity("podAntiAffinity", json!([to_app("web", "zone")]));
+    let shy = pod("n", "shy", apart);
     let mut cache = zones();
     put(&mut cache, "a1", &pod("n", "web", json!({})));
     put(&mut cache, "b1", &pod("other", "web", json!({})));
@@ -142,13 +133,8 @@ fn a_namespace_selector_reaches_other_namespaces() {
     cache.namespaces.insert("other".into(), labels);
     put(&mut cache, "a1", &pod("n", "web", json!({})));
     put(&mut cache, "b1", &pod("other", "web", json!({})));
-    assert_eq!(
-        feasible(
-            &cache,
-            &pod("n", "fan", affinity("podAffinity", json!([term])))
-        ),
-        "b1"
-    );
+    let fan = pod("n", "fan", affinity("podAffinity", json!([term])));
+    assert_eq!(feasible(&cache, &fan), "b1");
 }
 
 #[test]
@@ -172,13 +158,8 @@ fn a_spread_fills_the_emptiest_zones_first() {
         put(&mut cache, node, &web);
         assert_eq!(feasible(&cache, &web), next);
     }
-    assert_eq!(
-        feasible(
-            &cache,
-            &pod("n", "web", zone_spread(json!({"minDomains": 4})))
-        ),
-        ""
-    );
+    let wide = pod("n", "web", zone_spread(json!({"minDomains": 4})));
+    assert_eq!(feasible(&cache, &wide), "");
 }
 
 #[test]

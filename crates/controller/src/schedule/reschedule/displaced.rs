@@ -56,9 +56,8 @@ impl Displaced {
         let Some(node) = pod.node.as_ref().filter(|_| lacks_gpus(pod, cluster)) else {
             return false;
         };
-        let mut elsewhere = cluster.cache.own_claims(pod);
-        elsewhere
-            .retain(|claim| (cluster.cache.allocation(claim)).is_some_and(|it| it.node != *node));
+        let (cache, mut elsewhere) = (&cluster.cache, cluster.cache.own_claims(pod));
+        elsewhere.retain(|claim| cache.allocation(claim).is_some_and(|it| it.node != *node));
         if pod.bound_by == BoundBy::Scheduler || !elsewhere.is_empty() {
             self.add(pod, EvictionCause::NoAllocation, cluster.now);
         }

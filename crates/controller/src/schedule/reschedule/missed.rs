@@ -157,9 +157,6 @@ fn report(pod: PodRef, missed: &str, has_webhook: bool) -> Write {
         }
         false => "That takes Aliquot's webhook, which is switched off; write a claim instead",
     };
-    Write::SetCondition {
-        pod,
-        condition: Condition::new(false, REASON.into(), format!("{missed}. {advice}")),
-        new_reason: true,
-    }
+    let condition = Condition::new(false, REASON.into(), format!("{missed}. {advice}"));
+    Write::SetCondition(pod, condition, true)
 }

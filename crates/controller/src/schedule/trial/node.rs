@@ -102,8 +102,7 @@ impl<'a> TrialNode<'a> {
 
     /// The grants that have lost all their pods, with those pods.
     pub fn released(&self) -> impl Iterator<Item = (&'a Grant, &[Keeper])> {
-        let grants = self.grants.iter();
-        grants.filter_map(|(grant, keepers)| {
+        self.grants.iter().filter_map(|(grant, keepers)| {
             Some((*grant, keepers.as_deref().filter(|it| self.have_gone(it))?))
         })
     }

@@ -254,7 +254,7 @@ impl World {
     /// Lets the controller decide, and gives up on its next ledger write, which may yet land.
     pub fn time_out(&mut self) -> Option<Write> {
         self.decide();
-        let Write::EditLedger { node, .. } = self.pending.front()? else {
+        let Write::EditLedger(node, ..) = self.pending.front()? else {
             return None;
         };
         let failure = Failure::Error("timed out".into());

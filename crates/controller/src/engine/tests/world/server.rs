@@ -22,6 +22,7 @@ fn answer(code: u16, message: &str, field: Option<&str>) -> Failure {
 fn patch_pod(pod: &mut Value, patch: PodPatch) {
     match patch {
         PodPatch::Nominate(node) => pod["status"]["nominatedNodeName"] = json!(node),
+        PodPatch::Annotate(_) => unreachable!("only the writer makes this patch"),
         PodPatch::NameClaims(_) => unreachable!("no pod here has a template"),
         PodPatch::Drainable(is_so) => {
             let labels = pod["metadata"]["labels"].as_object_mut().unwrap();
@@ -40,28 +41,17 @@ impl World {
             Box::new(convert::<NodeAllocationState, _>(world.get("ledger", node)))
         };
         match write {
-            Write::CreateLedger {
-                node,
-                node_uid,
-                fence,
-            } => {
+            Write::CreateLedger(new) => {
+                let node = new.metadata.name.clone().unwrap();
                 if self.has("ledger", &node) {
                     self.announce("ledger", &node);
                     return Outcome::Ledger(node, Err(answer(409, "already exists", None)));
                 }
-                let owner =
-                    json!([{"apiVersion": "v1", "kind": "Node", "name": node, "uid": node_uid}]);
-                let created = json!({"metadata": {"ownerReferences": owner}, "spec": {"grants": {}, "fence": fence}});
-                self.put("ledger", &node, created);
+                self.put("ledger", &node, json!(new));
                 Outcome::Ledger(node.clone(), Ok(ledger(self, &node)))
             }
-            Write::EditLedger {
-                node,
-                uid,
-                generation,
-                edits,
-            } => {
-                if let Err(failure) = self.admit_ledger_patch(&node, &uid, generation) {
+            Write::EditLedger(node, base, edits) => {
+                if let Err(failure) = self.admit_ledger_patch(&node, &base.uid, base.number) {
                     self.announce("ledger", &node);
                     return Outcome::Ledger(node, Err(failure));
                 }
@@ -86,11 +76,8 @@ impl World {
             }
             Write::Allocate(write) => {
                 if write.nominates {
-                    let node = write.allocation.node.clone();
-                    self.carry_out(Write::PatchPod(
-                        write.pod.clone(),
-                        PodPatch::Nominate(Some(node)),
-                    ));
+                    let patch = PodPatch::Nominate(Some(write.allocation.node.clone()));
+                    self.carry_out(Write::PatchPod(write.pod.clone(), patch));
                 }
                 let status = json!({
                     "allocation": write.allocation.to_json(&write.devices, Value::Null),
@@ -104,7 +91,7 @@ impl World {
             Write::Void(claim, version, grant) => self.edit_claim(claim, version, |claim| {
                 claim["metadata"]["annotations"][crate::model::VOID_GRANT] = json!(grant)
             }),
-            Write::SetCondition { pod, condition, .. } => {
+            Write::SetCondition(pod, condition, _) => {
                 if let Err(failure) = self.admit_pod_patch(&pod) {
                     return Outcome::Condition(pod, Err(failure));
                 }

@@ -1,10 +1,9 @@
-//! The condition that Aliquot sets on a pod, to tell its owner why it waits.
-
-use std::fmt;
+//! What Aliquot tells people: the condition that says why a pod waits, and events.
 
 use kube::runtime::events::EventType;
+use strum::{Display, VariantArray};
 
-use super::{Event, PodRef};
+use super::PodRef;
 
 #[derive(Clone, Debug, PartialEq, Eq, derive_new::new)]
 pub struct Condition {
@@ -25,7 +24,7 @@ impl Condition {
 }
 
 /// Why a pod waits. The variants' names are documented, and appear in conditions and metrics.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, VariantArray)]
 pub enum Reason {
     InvalidClaim,
     NoRoom,
@@ -42,26 +41,23 @@ pub enum Reason {
     OverClassMaximum,
 }
 
-impl Reason {
-    pub const ALL: [Self; 13] = [
-        Self::InvalidClaim,
-        Self::NoRoom,
-        Self::Preempting,
-        Self::NodeRejected,
-        Self::PluginUnavailable,
-        Self::NoScheduler,
-        Self::WrongNode,
-        Self::OverBudget,
-        Self::OverQuota,
-        Self::InvalidBudget,
-        Self::CountingBudgets,
-        Self::NotEntitled,
-        Self::OverClassMaximum,
-    ];
+#[derive(Clone, Debug, derive_new::new)]
+pub struct Event {
+    pub about: Subject,
+    pub type_: EventType,
+    pub reason: String,
+    pub message: String,
 }
 
-impl fmt::Display for Reason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
+#[derive(Clone, Debug)]
+pub enum Subject {
+    Pod(PodRef),
+    Node(String),
+}
+
+impl Event {
+    pub fn warning(pod: PodRef, reason: impl ToString, message: String) -> Self {
+        let (about, reason) = (Subject::Pod(pod), reason.to_string());
+        Self::new(about, EventType::Warning, reason, message)
     }
 }
