@@ -67,6 +67,14 @@ pub struct GrantedRequest {
         skip_serializing_if = "std::ops::Not::not"
     )]
     pub sets_managed_memory: bool,
+    /// Once it has been idle for this long, its pods give way to any pod that waits.
+    #[serde(
+        default,
+        rename = "idleTimeoutSeconds",
+        skip_serializing_if = "Option::is_none"
+    )]
+    #[schemars(with = "Option<i64>")]
+    pub idle_timeout_seconds: Option<u32>,
     pub sharing: Sharing,
     /// By UUID, which is also the order in which MPS clients number them.
     pub gpus: BTreeMap<GpuUuid, Booking>,
@@ -78,6 +86,9 @@ pub struct GrantedRequest {
 pub struct Booking {
     /// Real memory. With managed memory, it bounds only what cannot page.
     pub memory: Bytes,
+    /// The most that it may use while the GPU has room. What is above `memory` is borrowed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_memory: Option<Bytes>,
     /// The GPU's bookable memory, of which budgets count `memory` as a part.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bookable: Option<Bytes>,

@@ -53,7 +53,7 @@ pub use catalog::{
 pub use check::{Check, Outcome};
 #[cfg(feature = "crd")]
 pub use cluster_config::{AliquotConfig, ClusterDefaults};
-pub use config::{GpuConfig, Interval, InvalidConfig, Policies, Policy, Scope};
+pub use config::{GpuConfig, IdleTimeout, Interval, InvalidConfig, Policies, Policy, Scope};
 pub use grant::{
     Audience, Booking, ClaimRef, Grant, GrantedRequest, ManagedBooking, MpsClient, names_request,
     request_of,

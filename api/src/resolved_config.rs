@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    Bytes, GpuUuid, Memory, MigSettings, Paging, Percent, Policies, Ratio, Scope, Sharing,
+    Bytes, GpuUuid, IdleTimeout, Memory, MigSettings, Paging, Percent, Policies, Ratio, Scope,
+    Sharing,
 };
 
 /// A CUDA context cannot page, so a share with managed memory keeps this much real memory for it.
@@ -14,6 +15,10 @@ const LEAST_REAL_MEMORY: Bytes = Bytes::gib(1);
 pub struct ResolvedConfig {
     /// A request with neither this nor `mig` gets whole GPUs.
     pub share: Option<Share>,
+    /// The most that a share may use while its GPU has room. It is not part of `share`, because it
+    /// plays no part in where the share fits.
+    pub max_memory: Option<Memory>,
+    pub idle_timeout: Option<IdleTimeout>,
     pub mig: Option<MigSettings>,
     pub sharing: Sharing<MpsSettings>,
     pub placement: Policies,
@@ -26,6 +31,14 @@ pub struct ResolvedConfig {
 impl ResolvedConfig {
     pub fn is_whole(&self) -> bool {
         self.share.is_none() && self.mig.is_none()
+    }
+
+    /// What a share that books `memory` may borrow up to, on a GPU with `bookable` memory. `None` if
+    /// that is no more than it books.
+    #[inline]
+    pub fn max_memory_above(&self, memory: Bytes, bookable: Bytes) -> Option<Bytes> {
+        let most = self.max_memory?.on(bookable).min(bookable);
+        (most > memory).then_some(most)
     }
 }
 

@@ -77,6 +77,7 @@ impl GpuConfig {
         let expects_mps = (class.sharing.as_ref()).is_some_and(|it| it.mps_config.is_some());
         let differences = [
             ("memory", self.memory != class.memory),
+            ("maxMemory", self.max_memory != class.max_memory),
             ("compute", self.compute != class.compute),
             ("mig", self.mig != class.mig),
             (

@@ -2,6 +2,7 @@
 
 mod alternatives;
 mod combine;
+mod idle_timeout;
 mod keywords;
 mod resolve;
 
@@ -14,6 +15,7 @@ use serde_json::{Map, Value};
 
 use self::alternatives::DeviceSelector;
 
+pub use self::idle_timeout::IdleTimeout;
 pub use self::keywords::{Interval, Policy, Scope};
 use crate::{API_VERSION, Bytes, InvalidValue, Memory, Percent, ProfileName, Strategy};
 
@@ -42,7 +44,9 @@ impl InvalidConfig {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct GpuConfig {
     memory: Option<Memory>,
+    max_memory: Option<Memory>,
     compute: Option<Percent>,
+    idle_timeout: Option<IdleTimeout>,
     sharing: Option<SharingConfig>,
     mig: Option<MigConfig>,
     placement: Option<Policies>,
@@ -203,6 +207,10 @@ mod tests {
             (
                 "compute: 0.5",
                 r#"compute: "0.5" is not a whole percentage"#,
+            ),
+            (
+                "idleTimeout: 600",
+                r#"idleTimeout: "600" is not a duration"#,
             ),
             ("mig: {profile: 1g}", r#"mig.profile: "1g" is not a MIG"#),
             (

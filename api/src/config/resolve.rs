@@ -1,6 +1,8 @@
 //! Turns a combined [`GpuConfig`] into a [`ResolvedConfig`]. It fills in the defaults, and checks
 //! the rules that span several fields.
 
+use std::mem::discriminant;
+
 use super::{GpuConfig, Interval, InvalidConfig, MpsConfig};
 use crate::{
     Bytes, GpuUuid, ManagedMemory, Memory, MigSettings, MpsSettings, Paging, Ratio, ResolvedConfig,
@@ -24,9 +26,11 @@ impl GpuConfig {
                 "needs sharing.strategy: TimeSlicing",
             ));
         }
+        self.check_max_memory(memory)?;
         // A whole GPU is not shared, so paging gains nothing, and managed memory would break its
         // CUDA IPC.
-        let by_default = managed.enabled && memory.is_some() && !is_mps;
+        let borrows = self.max_memory.is_some();
+        let by_default = managed.enabled && memory.is_some() && !is_mps && !borrows;
         let paging = self.managed_memory.unwrap_or(by_default).then_some(Paging {
             ratio: managed.ratio,
             quantum_seconds: managed.quantum_seconds,
@@ -51,18 +55,42 @@ impl GpuConfig {
             },
             true => {
                 let config = sharing.mps_config.unwrap_or_default();
-                Sharing::Mps(resolve_mps(config, share, count)?)
+                Sharing::Mps(resolve_mps(config, share, self.max_memory, count)?)
             }
         };
         let placement = self.placement.unwrap_or_default();
         Ok(ResolvedConfig {
             share,
+            max_memory: self.max_memory,
+            idle_timeout: self.idle_timeout,
             mig,
             sharing,
             placement,
             paging,
-            sets_managed_memory: self.managed_memory.is_some(),
+            sets_managed_memory: self.managed_memory.is_some() || borrows,
         })
+    }
+
+    /// Refuses a `maxMemory` that a share of `memory` could never borrow up to.
+    fn check_max_memory(&self, memory: Option<Memory>) -> Result<(), InvalidConfig> {
+        let Some(most) = self.max_memory else {
+            return Ok(());
+        };
+        let problem = match memory {
+            _ if self.mig.is_some() => {
+                "cannot be set with mig, since a MIG instance's memory is fixed".into()
+            }
+            _ if self.managed_memory == Some(true) => {
+                "cannot be set with managedMemory, which shares a GPU's memory by paging".into()
+            }
+            None => "needs memory, since a claim without it has the whole GPU".into(),
+            // A size and a percentage cannot be compared until the GPU is known.
+            Some(memory) if discriminant(&memory) == discriminant(&most) && most < memory => {
+                format!("{most} is less than the claim's memory, {memory}")
+            }
+            Some(_) => return Ok(()),
+        };
+        Err(InvalidConfig::field("maxMemory", problem))
     }
 
     /// The MIG settings of a request for `count` GPUs. The fields that cannot go with `mig` are
@@ -100,16 +128,19 @@ impl GpuConfig {
 fn resolve_mps(
     config: MpsConfig,
     share: Option<Share>,
+    max_memory: Option<Memory>,
     count: usize,
 ) -> Result<MpsSettings, InvalidConfig> {
     let invalid = |field: &str, problem: String| {
         InvalidConfig::field(format!("sharing.mpsConfig.{field}"), problem)
     };
     // A share given as a percentage has no size until the allocator tries it on a GPU.
-    let within_share = |field: &str, limit: Bytes| match share.map(|share| share.memory) {
-        Some(Memory::Size(size)) if limit > size => Err(invalid(
+    let memory = share.map(|share| ("memory", share.memory));
+    let most = max_memory.map(|most| ("maxMemory", most)).or(memory);
+    let within_share = |field: &str, limit: Bytes| match most {
+        Some((name, Memory::Size(size))) if limit > size => Err(invalid(
             field,
-            format!("{limit} is more than the claim's memory, {size}"),
+            format!("{limit} is more than the claim's {name}, {size}"),
         )),
         _ => Ok(limit),
     };
@@ -179,6 +210,8 @@ mod tests {
     fn an_empty_config_is_a_whole_gpu_left_as_it_is() {
         let whole = ResolvedConfig {
             share: None,
+            max_memory: None,
+            idle_timeout: None,
             mig: None,
             sharing: Sharing::TimeSlicing {
                 interval: Interval::Default,
@@ -212,6 +245,7 @@ mod tests {
             ("memory: 1Gi\nmanagedMemory: true", true, true),
             ("memory: 1Gi\nsharing: {strategy: MPS}", false, false),
             ("memory: 1Gi\nmig: {}", false, false),
+            ("memory: 1Gi\nmaxMemory: 2Gi", false, false),
             ("", false, false),
             ("managedMemory: true", true, true),
         ] {
@@ -223,6 +257,44 @@ mod tests {
                 config(fields).resolve(1, setting).unwrap().paging.is_some()
             });
             assert_eq!(is_managed, [when_off, when_on], "{fields}");
+        }
+    }
+
+    #[test]
+    fn a_share_borrows_up_to_its_max_memory_or_the_whole_gpu() {
+        for (max_memory, on_80) in [
+            ("30Gi", Some(30)),
+            ("50%", Some(40)),
+            ("100Gi", Some(80)),
+            ("8Gi", None),
+            ("5%", None),
+        ] {
+            let config = resolve(&config(&format!("memory: 8Gi\nmaxMemory: {max_memory}")), 1);
+            let most = (config.unwrap()).max_memory_above(Bytes::gib(8), Bytes::gib(80));
+            assert_eq!(most, on_80.map(Bytes::gib), "{max_memory}");
+        }
+    }
+
+    #[test]
+    fn a_max_memory_that_cannot_be_used_is_refused() {
+        for (fields, problem) in [
+            ("memory: 8Gi\nmaxMemory: 4Gi", "4Gi is less than"),
+            ("compute: 30\nmaxMemory: 20%", "20% is less than"),
+            ("maxMemory: 4Gi", "needs memory"),
+            (
+                "memory: 1Gi\nmaxMemory: 4Gi\nmig: {}",
+                "cannot be set with mig",
+            ),
+            (
+                "memory: 1Gi\nmaxMemory: 4Gi\nmanagedMemory: true",
+                "cannot be set with managedMemory",
+            ),
+        ] {
+            let error = resolve(&config(fields), 1).unwrap_err().to_string();
+            assert!(
+                error.starts_with(&format!("maxMemory: {problem}")),
+                "{error}"
+            );
         }
     }
 

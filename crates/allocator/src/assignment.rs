@@ -1,6 +1,6 @@
 //! What the search gives one request, and the grant that it becomes.
 
-use aliquot_api::{Booking, GrantedRequest};
+use aliquot_api::{Booking, GrantedRequest, IdleTimeout};
 
 use crate::Node;
 use crate::filter::GpuFilter;
@@ -68,17 +68,16 @@ impl Assignment {
         gpus.sort_by_key(|at| &node.gpus[*at].uuid);
         let bookings = gpus.into_iter().enumerate().map(|(index, at)| {
             let (gpu, state) = (&node.gpus[at], &node.states[at]);
-            let size = subrequest
-                .config
-                .share
-                .map(|share| share.memory.on(gpu.bookable_memory));
+            let booked = self.booking(filter, at, state);
+            let most = booked.max_memory.unwrap_or(booked.memory);
+            let size = subrequest.config.share.map(|_| most);
             let booking = Booking {
                 mig: (self.instance(at, state)).map(|(geometry, spot)| geometry.placement(spot)),
                 process_memory_limit: (subrequest.mps())
                     .and_then(|mps| mps.memory_limit_on(index, &gpu.uuid).or(size)),
-                ..self.booking(filter, at, state)
+                ..booked
             };
-            let is_within = booking.process_memory_limit <= Some(booking.memory);
+            let is_within = booking.process_memory_limit <= Some(most);
             is_within.then(|| (gpu.uuid.clone(), booking))
         });
         Some(GrantedRequest {
@@ -88,6 +87,7 @@ impl Assignment {
             owner: owner.map(str::to_owned),
             whole: filter.is_whole(),
             sets_managed_memory: subrequest.config.sets_managed_memory,
+            idle_timeout_seconds: subrequest.config.idle_timeout.map(IdleTimeout::as_secs),
             sharing: subrequest.sharing(claim),
             gpus: bookings.collect::<Option<_>>()?,
         })

@@ -102,8 +102,10 @@ impl<'a> GpuFilter<'a> {
             room
         };
         let limit = mps.and_then(|mps| mps.memory_limit);
+        let most = || (self.spec.config).max_memory_above(room.memory, kind.bookable);
         ensure(
-            limit.is_none_or(|limit| limit <= room.memory) || self.has_own_limits(),
+            limit.is_none_or(|limit| limit <= most().unwrap_or(room.memory))
+                || self.has_own_limits(),
             FilterReason::LimitAboveShare,
         )?;
         kind.closed.map_or(Ok(room), Err)
@@ -156,6 +158,7 @@ impl<'a> GpuFilter<'a> {
         });
         Booking {
             memory,
+            max_memory: share.and_then(|_| config.max_memory_above(memory, kind.bookable)),
             compute: u8::try_from(compute)
                 .ok()
                 .and_then(Percent::new)

@@ -67,6 +67,8 @@ impl Allocator {
                     compute: None,
                     ratio: Ratio::ONE,
                 }),
+                max_memory: None,
+                idle_timeout: None,
                 mig: None,
                 sharing: Sharing::TimeSlicing {
                     interval: Interval::Default,

@@ -168,12 +168,19 @@ pub fn check_config_selectors(spec: &DeviceClaim) -> Result<(), Problem> {
     Ok(())
 }
 
-/// Refuses a class's config that no claim could complete. It may leave the strategy to its claims.
+/// Refuses a class's config that no claim could complete. It may leave the strategy or the size to
+/// its claims.
 pub fn check_class_config(config: &GpuConfig) -> Result<(), InvalidConfig> {
     config.check_as_class()?;
-    let resolve = |config: &GpuConfig| config.resolve(MAX_DEVICES, ManagedMemory::default());
-    let mps = only("sharing", json!({"strategy": "MPS"}));
-    if resolve(&GpuConfig::parse(&mps)?.overridden_by(config)).is_err() {
+    let resolve = |config: &GpuConfig| {
+        let of = |count| config.resolve(count, ManagedMemory::default());
+        of(1).or_else(|_| of(MAX_DEVICES))
+    };
+    let mps = GpuConfig::parse(&only("sharing", json!({"strategy": "MPS"})))?;
+    let sized = GpuConfig::parse(&only("memory", json!("1Mi")))?;
+    let claims = [mps.overridden_by(&sized), mps, sized];
+    let mut completed = claims.iter().flat_map(|claim| claim.under_class(config));
+    if !completed.any(|config| resolve(&config).is_ok()) {
         resolve(config)?;
     }
     Ok(())
@@ -190,6 +197,21 @@ mod tests {
         fields["apiVersion"] = API_VERSION.into();
         fields["kind"] = "GpuConfig".into();
         fields
+    }
+
+    #[test]
+    fn a_class_is_refused_only_if_no_claim_could_complete_it() {
+        for (fields, is_valid) in [
+            (json!({"maxMemory": "40Gi", "idleTimeout": "2h"}), true),
+            (json!({"sharing": {"mpsConfig": {"shmSize": "1Gi"}}}), true),
+            (json!({"mig": {}, "sharing": {"strategy": "MPS"}}), true),
+            (json!({"memory": "8Gi", "maxMemory": "4Gi"}), false),
+            (json!({"compute": 30, "maxMemory": "20%"}), false),
+            (json!({"mig": {}, "maxMemory": "4Gi"}), false),
+        ] {
+            let class = GpuConfig::parse(&config(fields.clone())).unwrap();
+            assert_eq!(check_class_config(&class).is_ok(), is_valid, "{fields}");
+        }
     }
 
     fn spell_out(request: Value, config: Value) -> Result<Value, InvalidRequest> {

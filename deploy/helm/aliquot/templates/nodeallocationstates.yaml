@@ -143,6 +143,10 @@ spec:
                                   - memory
                                   - quantumSeconds
                                   type: object
+                                maxMemory:
+                                  description: The most that it may use while the GPU has room. What is above `memory` is borrowed.
+                                  nullable: true
+                                  type: string
                                 memory:
                                   description: Real memory. With managed memory, it bounds only what cannot page.
                                   type: string
@@ -174,6 +178,11 @@ spec:
                               type: object
                             description: By UUID, which is also the order in which MPS clients number them.
                             type: object
+                          idleTimeoutSeconds:
+                            description: Once it has been idle for this long, its pods give way to any pod that waits.
+                            format: int64
+                            nullable: true
+                            type: integer
                           name:
                             description: "`request`, or `request/alternative` for one of a `firstAvailable` list."
                             type: string
