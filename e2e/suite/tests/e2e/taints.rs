@@ -1,26 +1,23 @@
 //! DeviceTaintRules, on a cluster that serves them.
 
-use aliquot_api::DRIVER;
 use aliquot_e2e::{Node, Undo, aliquot, gpu, kubectl, kubectl_line, skip, until, yaml};
 use serde_json::json;
 
 use crate::assert_mentions;
+use crate::docs::taint_rule;
 
-/// The rule is named after the node. `None` if the API server does not serve rules.
+/// Creates the manual's rule for this GPU. It is named after the node. `None` if the API server does not serve rules.
 fn taint(node: &Node, device: &str) -> Option<Undo<'static>> {
     let kinds = kubectl_line("api-resources --api-group=resource.k8s.io");
     let row = kinds
         .lines()
         .find(|row| row.starts_with("devicetaintrules"))?;
     let name = node.name().to_owned();
-    let rule = json!({
-        "apiVersion": row.split_whitespace().nth(1), "kind": "DeviceTaintRule",
-        "metadata": {"name": name},
-        "spec": {
-            "deviceSelector": {"driver": DRIVER, "pool": name, "device": device},
-            "taint": {"key": "example.com/repair", "effect": "NoExecute"},
-        },
-    });
+    let mut rule = taint_rule();
+    rule["apiVersion"] = json!(row.split_whitespace().nth(1));
+    rule["metadata"]["name"] = json!(name);
+    rule["spec"]["deviceSelector"]["pool"] = json!(name);
+    rule["spec"]["deviceSelector"]["device"] = json!(device);
     let file = tempfile::NamedTempFile::new().expect("a file can be made");
     serde_json::to_writer(&file, &rule).expect("it can be written");
     kubectl(&["create", "-f", &file.path().to_string_lossy()]);

@@ -30,6 +30,13 @@ fn every_manifest_takes_effect() {
     }
 }
 
+/// The manual's DeviceTaintRule. Not every cluster serves those, so the test of taints runs it.
+pub fn taint_rule() -> Value {
+    let mut all = manifests().into_iter().map(|(text, _)| text);
+    let rule = all.find(|text| text.contains("kind: DeviceTaintRule"));
+    yaml(&rule.expect("the manual has one"))
+}
+
 fn manifests() -> Vec<(String, Rule)> {
     let mut manifests = Vec::new();
     for page in Page::all() {
@@ -55,6 +62,7 @@ fn rule_for(page: &Page, text: &str) -> Option<Rule> {
         (Some(API_VERSION), Some("AliquotConfig")) => Some(cluster_config),
         (_, Some(_)) if page.path.ends_with("migrating.md") => Some(input_for_convert),
         (_, Some("Pod" | "Deployment" | "GpuBudget")) => Some(workload_or_budget),
+        (_, Some("DeviceTaintRule")) => Some(|_, text| assert_eq!(yaml(text), taint_rule())),
         (None, None) if are_chart_values(last) => Some(chart_values),
         _ => None,
     }
