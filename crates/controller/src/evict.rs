@@ -19,8 +19,9 @@ const RETRY_DELAY: Duration = Duration::from_secs(5);
 /// long as preemption looks for other victims.
 const ANSWER_LIFETIME: Duration = Duration::from_secs(30);
 
-/// How often a call that gets no answer is made. Giving up on one victim would waste the others.
-const MAX_FAILURES: u32 = 10;
+/// How often a preemption's call that gets no answer is repeated. Giving up on one victim would waste
+/// the others. The other causes may pass meanwhile, so their callers decide again.
+const MAX_RETRIES: u32 = 9;
 
 #[derive(Default)]
 pub struct Evictions {
@@ -33,6 +34,8 @@ struct Request {
     failures: u32,
     /// `None` while the call is under way.
     answered: Option<Instant>,
+    is_preemption: bool,
+    /// The last answer was no.
     is_refused: bool,
     /// The pod has been told that its budget holds an upgrade up.
     is_warned: bool,
@@ -69,6 +72,8 @@ impl Evictions {
         }
         let request = Request {
             uid: pod.uid.clone(),
+            is_preemption: matches!(cause, EvictionCause::Preempted(..)),
+            is_refused: last.is_some_and(|it| it.is_refused),
             is_warned: last.is_some_and(|it| it.is_warned),
             ..Request::default()
         };
@@ -91,8 +96,8 @@ impl Evictions {
         let is_leaving = matches!(result, Ok(Evicted::Yes) | Err(Failure::Conflict));
         match (request.filter(|it| it.uid == pod.uid), result) {
             (None, _) => {}
-            (Some(request), Err(Failure::Error(_))) if request.failures + 1 < MAX_FAILURES => {
-                request.failures += 1;
+            (Some(it), Err(Failure::Error(_))) if it.is_preemption && it.failures < MAX_RETRIES => {
+                it.failures += 1;
                 work.writes.push(Write::Evict(eviction.clone()));
                 return None;
             }
@@ -118,12 +123,14 @@ impl Evictions {
         self.requests.len() < before
     }
 
+    /// Only preemption checks the disruption budgets first, so only its calls count before an answer.
     pub fn is_leaving(&self, key: &Key, pod: &PodOnNode) -> bool {
-        pod.info.is_terminating() || self.request(key, &pod.uid).is_some_and(|it| !it.is_refused)
+        let counts = |it: &Request| !it.is_refused && (it.is_preemption || it.answered.is_some());
+        pod.info.is_terminating() || self.request(key, &pod.uid).is_some_and(counts)
     }
 
-    pub fn is_refused(&self, key: &Key, pod: &PodOnNode) -> bool {
-        self.request(key, &pod.uid).is_some_and(|it| it.is_refused)
+    pub fn is_refused(&self, key: &Key, uid: &str) -> bool {
+        self.request(key, uid).is_some_and(|it| it.is_refused)
     }
 
     pub fn protection<'a>(&self, pod: &PodOnNode, cache: &'a Cache) -> Protection<'a> {

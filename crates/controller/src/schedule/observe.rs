@@ -120,7 +120,12 @@ impl Scheduler {
             _ if is_leaving => {}
             // The preemptors there must plan again, without this victim.
             EvictionCause::Preempted(_, node) => cluster.work.open(node),
-            _ => self.stuck.eviction_refused(&eviction.pod),
+            _ => {
+                self.stuck.eviction_refused(&eviction.pod);
+                if let Some((node, _)) = cluster.cache.pods_by_node.get(&eviction.pod.key) {
+                    (cluster.work).requeue(hints::preemptors_on(node, &self.queue, &self.snapshot));
+                }
+            }
         }
     }
 }

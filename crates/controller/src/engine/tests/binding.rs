@@ -16,7 +16,7 @@ fn submit_with_volume(world: &mut World, pod: &str) {
     world.submit(pod, whole(), json!({"volumes": [volume]}));
 }
 
-fn give_owner(world: &mut World, pod: &str) {
+pub(super) fn give_owner(world: &mut World, pod: &str) {
     let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web",
         "uid": "web", "controller": true});
     world.edit("pod", pod, |pod| {
@@ -227,6 +227,59 @@ fn it_is_evicted_if_only_another_node_has_room_even_by_a_new_leader() {
     world.acknowledge("n1");
     world.wait(10);
     assert_eq!(world.evicted, ["a"]);
+}
+
+#[test]
+fn an_eviction_that_got_no_answer_is_not_repeated_once_the_pod_has_gpus() {
+    let mut world = bound_away(json!({}), true);
+    world.settle();
+    world.acknowledge("n1");
+    world.fails_next_eviction = true;
+    world.wait(7);
+    assert!(!world.fails_next_eviction, "it was asked for");
+    empty(&mut world, "n0");
+    world.wait(20);
+    assert_eq!((world.node_of("a"), world.evicted.len()), (Some("n0"), 0));
+}
+
+/// Binds a pod that has a controller to `n0`, without GPUs.
+fn displace(world: &mut World, pod: &str, spec: Value) {
+    world.submit(pod, whole(), spec);
+    give_owner(world, pod);
+    world.bind_blindly(pod, "n0");
+}
+
+#[test]
+fn one_that_a_disruption_budget_keeps_leaves_the_room_elsewhere_to_another() {
+    let mut world = World::new(&[1, 1]);
+    fill(&mut world, "n0");
+    displace(&mut world, "a", json!({}));
+    displace(&mut world, "b", json!({}));
+    world.protected.insert("a".into());
+    world.wait(10);
+    assert_eq!(world.evicted, ["b"]);
+}
+
+#[test]
+fn nobody_is_preempted_for_room_that_needs_such_a_pod_to_go() {
+    let mut world = World::new(&[1, 1]);
+    fill(&mut world, "n0");
+    let needing_most_cpu = |pod: &str, mut spec: Value| {
+        let resources = json!({"requests": {"cpu": "3"}, "claims": [{"name": pod}]});
+        spec["containers"] = json!([{"name": "main", "resources": resources}]);
+        spec
+    };
+    let kept = json!({"priority": 9, "preemptionPolicy": "Never"});
+    displace(&mut world, "a", needing_most_cpu("a", kept));
+    world.protected.insert("a".into());
+    let urgent = json!({"priority": 5, "nodeSelector": {"host": "n0"}});
+    world.submit("urgent", whole(), needing_most_cpu("urgent", urgent));
+    // Any change makes the pod look for victims again at the next tick.
+    for tick in 0..60 {
+        world.put("namespace", &format!("other-{tick}"), json!({}));
+        world.tick();
+    }
+    assert_eq!(world.evicted, [""; 0]);
 }
 
 #[test]

@@ -8,6 +8,7 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
+use super::binding::give_owner;
 use super::budgets::{limit, tree};
 use super::world::{Binding, World};
 use crate::model::Write;
@@ -41,6 +42,8 @@ enum Event {
     StopPlugin,
     StartPlugins,
     FindUnschedulable,
+    /// The scheduler binds a pod that has a controller, wherever its GPUs are.
+    BindBlindly,
     FailEviction,
     Protect,
     /// An admission policy refuses the next few writes to one node's ledger.
@@ -98,13 +101,15 @@ fn any_event() -> impl Strategy<Value = Event> {
 
 fn any_event_or_fault() -> impl Strategy<Value = Event> {
     use Event::{
-        FailEviction, FindUnschedulable, Protect, RefuseWrites, StartPlugins, StopPlugin, WaitLong,
+        BindBlindly, FailEviction, FindUnschedulable, Protect, RefuseWrites, StartPlugins,
+        StopPlugin, WaitLong,
     };
     let faults = vec![
         WaitLong,
         StopPlugin,
         StartPlugins,
         FindUnschedulable,
+        BindBlindly,
         FailEviction,
         Protect,
         RefuseWrites,
@@ -121,11 +126,8 @@ fn happen(
     event: Event,
 ) {
     let exists = pods.contains(&pod);
-    let is_bindable = |world: &World| {
-        exists
-            && world.node_of(&pod).is_some()
-            && world.get("pod", &pod)["spec"]["nodeName"].is_null()
-    };
+    let is_unbound = |world: &World| exists && world.get("pod", &pod)["spec"]["nodeName"].is_null();
+    let is_bindable = |world: &World| is_unbound(world) && world.node_of(&pod).is_some();
     let node = NODES[usize::from(pod.ends_with('1'))];
     match event {
         Event::Submit {
@@ -172,6 +174,10 @@ fn happen(
         Event::StartPlugins => NODES.iter().for_each(|node| world.start_plugin(node)),
         Event::FindUnschedulable if is_bindable(world) && !bindings.contains_key(&pod) => {
             world.find_unschedulable(&pod)
+        }
+        Event::BindBlindly if is_unbound(world) && !bindings.contains_key(&pod) => {
+            give_owner(world, &pod);
+            world.bind_blindly(&pod, node);
         }
         Event::FailEviction => world.fails_next_eviction = true,
         Event::Protect => _ = world.protected.insert(pod),

@@ -114,7 +114,7 @@ impl<'a, 'w> VictimSearch<'a, 'w> {
                 && termination.is_none()
                 && other.pod.info.is_preemptible_by(pod.priority)
                 && !(patience == Patience::Quick && other.pod.info.has_long_grace())
-                && !evictions.is_refused(other.key, other.pod)
+                && !evictions.is_refused(other.key, &other.pod.uid)
                 && !filter.iter().any(|it| it.has_affinity_for(&other.pod.info))
             {
                 other.fate = Fate::Evicted;

@@ -87,15 +87,16 @@ impl Displaced {
 
     /// Evicts the pods that have waited in vain, as far as there is room for all their replacements.
     pub fn tick(&mut self, queue: &Queue, cluster: &mut Cluster, snapshot: &mut Snapshot) {
-        let (now, mut evictions) = (cluster.now, Vec::new());
+        let (now, cache, mut evictions) = (cluster.now, &cluster.cache, Vec::new());
+        let find = |it: &Displacement| cache.same_pod(&it.pod);
+        (self.pods).retain(|_, it| find(it).is_some_and(|pod| lacks_gpus(pod, cluster)));
+        let mut pods = Vec::from_iter(self.pods.values().filter_map(|it| Some((find(it)?, it))));
+        // A pod that its disruption budget keeps must not take the room from one that could go.
+        pods.sort_by_key(|(pod, _)| cluster.evictions.is_refused(&pod.key, &pod.uid));
         let mut trial = Trial::new(i32::MIN, cluster, snapshot);
-        self.pods.retain(|_, displaced| {
-            let pod = cluster.cache.same_pod(&displaced.pod);
-            let Some(pod) = pod.filter(|pod| lacks_gpus(pod, cluster)) else {
-                return false;
-            };
+        for (pod, displaced) in pods {
             // Nothing would replace a pod that has no controller.
-            let Some(owner) = &pod.owner else { return true };
+            let Some(owner) = &pod.owner else { continue };
             let last = self.evictions.get(owner).copied();
             let replaces = last.filter(|(at, _)| *at <= pod.arrived);
             let wait = replaces.map_or(FIRST_WAIT, |(_, it)| (it * 2).min(LONGEST_WAIT));
@@ -105,8 +106,7 @@ impl Displaced {
                     self.evictions.insert(owner.clone(), (now, wait));
                 }
             }
-            true
-        });
+        }
         drop(trial);
         let kept_for = LONGEST_WAIT * 2;
         self.evictions.retain(|_, (at, _)| now < *at + kept_for);

@@ -286,11 +286,13 @@ impl World {
     }
 
     pub fn wait(&mut self, seconds: u64) {
-        for _ in 0..seconds * 4 {
-            self.settle();
-            self.now += Duration::from_millis(250);
-            self.engine.tick(self.now, self.time());
-        }
+        self.settle();
+        (0..seconds * 4).for_each(|_| self.tick());
+    }
+
+    pub fn tick(&mut self) {
+        self.now += Duration::from_millis(250);
+        self.engine.tick(self.now, self.time());
         self.settle();
     }
 }
