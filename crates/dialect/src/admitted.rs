@@ -12,7 +12,7 @@ use crate::classes::recorded_classes;
 use crate::pod::{self, text};
 use crate::requests::CONTAINER_LIMITS;
 use crate::translate::Taken;
-use crate::{Dialects, Refusal, SHORT_FORM, Translation};
+use crate::{Dialects, InvalidPod, SHORT_FORM, Translation};
 
 /// The label on each admitted pod, so that the controller needs to watch only those.
 pub const ADMITTED_LABEL: &str = "aliquot.dev/admitted";
@@ -39,7 +39,7 @@ impl Dialects {
         pod: &Value,
         dialect: Option<&str>,
         claim: &str,
-    ) -> Result<Option<Translation>, Refusal> {
+    ) -> Result<Option<Translation>, InvalidPod> {
         let mut written = pod.clone();
         let recorded = restore(&mut written)?;
         let reference = json!({"name": CLAIM_ALIAS, "resourceClaimName": claim});
@@ -47,7 +47,7 @@ impl Dialects {
         let spoken = self.spoken(dialect)?;
         let is_gone = |name: &String| !spoken.iter().any(|(_, one)| one.has_name(name));
         if let Some(resource) = recorded_classes(pod).into_keys().find(is_gone) {
-            return Err(Refusal::ClassGone(resource));
+            return Err(InvalidPod::ClassGone(resource));
         }
         let Some(mut admitted) = self.translate(&written, dialect, &reference)? else {
             return Ok(None);
@@ -66,7 +66,7 @@ impl Dialects {
     }
 
     /// The claim to make for a pod, if it was admitted.
-    pub fn owed(&self, pod: &Value) -> Result<Option<Owed>, Refusal> {
+    pub fn owed(&self, pod: &Value) -> Result<Option<Owed>, InvalidPod> {
         let reference = pod::named(&pod["spec"]["resourceClaims"], CLAIM_ALIAS);
         let Some(name) = reference.and_then(|entry| entry["resourceClaimName"].as_str()) else {
             return Ok(None);
@@ -140,7 +140,7 @@ pub(crate) fn record(container: &Value) -> Option<Taken> {
 
 /// Puts the containers' recorded limits back in place of the claim. Returns their dialect, if it was
 /// not the short form.
-fn restore(pod: &mut Value) -> Result<Option<String>, Refusal> {
+fn restore(pod: &mut Value) -> Result<Option<String>, InvalidPod> {
     let mut recorded = None;
     for container in pod::containers_mut(pod) {
         let record = record(container);
@@ -152,7 +152,7 @@ fn restore(pod: &mut Value) -> Result<Option<String>, Refusal> {
             dialect, limits, ..
         }) = record
         else {
-            return Err(Refusal::Container {
+            return Err(InvalidPod::Container {
                 container: text(&container["name"]),
                 problem: format!(
                     "the claim {CLAIM_ALIAS} stands for limits, which the variable {RECORD} no \

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use crate::cel::{any_model, any_uuid};
 use crate::pod::text;
-use crate::{Dialect, Refusal};
+use crate::{Dialect, InvalidPod};
 
 /// Kubernetes' limit on one selector.
 const MAX_EXPRESSION_BYTES: usize = 10 * 1024;
@@ -38,18 +38,18 @@ impl<'a> List<'a> {
         entries.filter(|entry| !entry.is_empty())
     }
 
-    fn refusal(&self, problem: String) -> Refusal {
-        Refusal::Annotation {
+    fn invalid(&self, problem: String) -> InvalidPod {
+        InvalidPod::Annotation {
             annotation: self.annotation.into(),
             problem,
         }
     }
 
-    fn selector(&self, test: String, wanted: bool) -> Result<Value, Refusal> {
+    fn selector(&self, test: String, wanted: bool) -> Result<Value, InvalidPod> {
         let expression = if wanted { test } else { format!("!({test})") };
         if expression.len() > MAX_EXPRESSION_BYTES {
             let problem = format!("is too long for a selector of {MAX_EXPRESSION_BYTES} bytes");
-            return Err(self.refusal(problem));
+            return Err(self.invalid(problem));
         }
         Ok(json!({"cel": {"expression": expression}}))
     }
@@ -61,7 +61,7 @@ impl Dialect {
         &self,
         annotations: &Value,
         losses: &mut Vec<String>,
-    ) -> Result<PodConfig, Refusal> {
+    ) -> Result<PodConfig, InvalidPod> {
         let mut config = json!({});
         for (annotation, meanings) in &self.settings {
             let list = List::find(annotations, Some(annotation));
@@ -84,18 +84,21 @@ impl Dialect {
     }
 
     /// The strategy that the pod's annotation names. It applies to whole GPUs too.
-    pub(crate) fn named_strategy(&self, annotations: &Value) -> Result<Option<Strategy>, Refusal> {
+    pub(crate) fn named_strategy(
+        &self,
+        annotations: &Value,
+    ) -> Result<Option<Strategy>, InvalidPod> {
         let Some(named) = List::find(annotations, self.strategy.as_ref()) else {
             return Ok(None);
         };
         match &*named.text.to_ascii_lowercase() {
             "timeslicing" => Ok(Some(Strategy::TimeSlicing)),
             "mps" => Ok(Some(Strategy::Mps)),
-            _ => Err(named.refusal(format!("{:?} is neither TimeSlicing nor MPS", named.text))),
+            _ => Err(named.invalid(format!("{:?} is neither TimeSlicing nor MPS", named.text))),
         }
     }
 
-    fn selectors(&self, annotations: &Value) -> Result<Vec<Value>, Refusal> {
+    fn selectors(&self, annotations: &Value) -> Result<Vec<Value>, InvalidPod> {
         let [use_models, avoid_models, use_uuids, avoid_uuids] = [
             &self.use_models,
             &self.avoid_models,
@@ -112,7 +115,7 @@ impl Dialect {
         ] {
             let Some(list) = list else { continue };
             if list.entries().count() > MAX_MODELS {
-                return Err(list.refusal(format!("lists more than {MAX_MODELS} models")));
+                return Err(list.invalid(format!("lists more than {MAX_MODELS} models")));
             }
             selectors.push(list.selector(any_model(list.entries()), wanted)?);
         }
@@ -125,11 +128,11 @@ impl Dialect {
 }
 
 /// Parses a boolean as Go does.
-fn is_true(flag: Option<List<'_>>) -> Result<bool, Refusal> {
+fn is_true(flag: Option<List<'_>>) -> Result<bool, InvalidPod> {
     let Some(flag) = flag else { return Ok(false) };
     match &*flag.text.to_ascii_lowercase() {
         "true" | "t" | "1" => Ok(true),
         "false" | "f" | "0" => Ok(false),
-        _ => Err(flag.refusal(format!("{:?} is neither true nor false", flag.text))),
+        _ => Err(flag.invalid(format!("{:?} is neither true nor false", flag.text))),
     }
 }

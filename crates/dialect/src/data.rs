@@ -6,7 +6,7 @@ use aliquot_api::{Bytes, GpuConfig, Memory};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::Refusal;
+use crate::InvalidPod;
 use crate::classes::Classes;
 use crate::variables::Variable;
 
@@ -175,10 +175,10 @@ impl Dialects {
     }
 
     /// The dialects that are read in a pod that has `chosen` enabled. `chosen` comes first.
-    pub(crate) fn spoken(&self, chosen: Option<&str>) -> Result<Vec<(&str, &Dialect)>, Refusal> {
+    pub(crate) fn spoken(&self, chosen: Option<&str>) -> Result<Vec<(&str, &Dialect)>, InvalidPod> {
         let find = |wanted| self.iter().find(|(name, _)| *name == wanted);
         let chosen = chosen.filter(|name| *name != SHORT_FORM).map(|name| {
-            find(name).ok_or_else(|| Refusal::NoDialect {
+            find(name).ok_or_else(|| InvalidPod::NoDialect {
                 name: name.into(),
                 known: Vec::from_iter(self.0.keys().map(String::as_str)).join(", "),
             })

@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 
 use crate::admitted::{names_claim, record};
 use crate::pod::{self, text};
-use crate::{CLAIM_ALIAS, Counts, Dialects, Refusal, Translation};
+use crate::{CLAIM_ALIAS, Counts, Dialects, InvalidPod, Translation};
 
 /// Kueue puts this label in a Job's template when it lets the Job start.
 const POD_SET: &str = "kueue.x-k8s.io/podset";
@@ -62,7 +62,7 @@ impl Dialects {
     /// Refuses a pod that Kueue has let start, if it was charged nothing for some container's GPU.
     ///
     /// `pod` is as it came for review, since that has the amounts which Kueue has read.
-    pub fn check_charged(&self, pod: &Value, admitted: &Translation) -> Result<(), Refusal> {
+    pub fn check_charged(&self, pod: &Value, admitted: &Translation) -> Result<(), InvalidPod> {
         if !pod["metadata"]["labels"][POD_SET].is_string() {
             return Ok(());
         }
@@ -77,7 +77,7 @@ impl Dialects {
             amounts
         }));
         let mut counts = self.cancelling_counts(&amounts);
-        (counts.next()).map_or(Ok(()), |count| Err(Refusal::Uncharged(count.into())))
+        (counts.next()).map_or(Ok(()), |count| Err(InvalidPod::Uncharged(count.into())))
     }
 
     /// The counts that add up to zero in `amounts`, beside a memory or compute of their dialect.

@@ -3,7 +3,7 @@
 use aliquot_api::Quantity;
 use serde_json::{Map, Value, json};
 
-use crate::Refusal;
+use crate::InvalidPod;
 
 const INIT: &str = "initContainers";
 const MAIN: &str = "containers";
@@ -103,12 +103,15 @@ pub fn set_zero(container: &mut Value, resource: &str) {
 }
 
 /// The list at `key` of an object, made if it is missing.
-pub fn list<'a>(object: &'a mut Value, key: &'static str) -> Result<&'a mut Vec<Value>, Refusal> {
+pub fn list<'a>(
+    object: &'a mut Value,
+    key: &'static str,
+) -> Result<&'a mut Vec<Value>, InvalidPod> {
     let list = &mut object[key];
     if list.is_null() {
         *list = Value::Array(Vec::new());
     }
-    list.as_array_mut().ok_or(Refusal::NotAList(key))
+    list.as_array_mut().ok_or(InvalidPod::NotAList(key))
 }
 
 pub fn named<'a>(list: &'a Value, name: &str) -> Option<&'a Value> {

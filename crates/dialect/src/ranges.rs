@@ -13,7 +13,7 @@ use serde_json::{Map, Value, json};
 use crate::admitted::{names_claim, record};
 use crate::pod::{self, Role, text};
 use crate::translate::Taken;
-use crate::{Counts, Dialects, Refusal, SHORT_FORM, Translation};
+use crate::{Counts, Dialects, InvalidPod, SHORT_FORM, Translation};
 
 /// Precedes `Container` or `Pod` in the type of an item that only the webhook reads.
 const OUR_TYPES: &str = "aliquot.dev/";
@@ -103,7 +103,7 @@ impl LimitRanges {
     }
 
     /// Checks what the containers that get GPUs asked for.
-    pub fn check(&self, dialects: &Dialects, admitted: &Translation) -> Result<(), Refusal> {
+    pub fn check(&self, dialects: &Dialects, admitted: &Translation) -> Result<(), InvalidPod> {
         let containers = pod::containers(&admitted.pod).zip(&admitted.taken);
         let asking = Vec::from_iter(containers.filter_map(|((role, container), taken)| {
             let taken = taken.as_ref().filter(|_| names_claim(container))?;
@@ -118,7 +118,7 @@ impl LimitRanges {
             if !is_ours {
                 continue;
             }
-            let refuse = |problem| Refusal::LimitRange {
+            let refuse = |problem| InvalidPod::LimitRange {
                 range: text(range),
                 problem,
             };
@@ -134,7 +134,7 @@ impl LimitRanges {
                 });
                 Ok((*role, name, amount?))
             });
-            let amounts = amounts.collect::<Result<Vec<_>, Refusal>>()?.into_iter();
+            let amounts = amounts.collect::<Result<Vec<_>, InvalidPod>>()?.into_iter();
             let subjects = match own_kind.unwrap_or(&kind) {
                 "Container" => {
                     let each =
@@ -238,7 +238,7 @@ impl Dialects {
     /// The LimitRange, with each bound that a zero would fail moved to an item of Aliquot's type,
     /// for the names of the short form and of `dialect`. A `min` of zero is left in its place, so
     /// that Kubernetes still demands that the resource be named.
-    pub fn move_bounds(&self, range: &Value, dialect: Option<&str>) -> Result<Value, Refusal> {
+    pub fn move_bounds(&self, range: &Value, dialect: Option<&str>) -> Result<Value, InvalidPod> {
         let spoken = self.spoken(dialect)?;
         let mut moved = range.clone();
         let ranges = LimitRanges(vec![range.clone()]);

@@ -7,7 +7,7 @@ use aliquot_api::{
 };
 use serde_json::{Value, json};
 
-use crate::Refusal;
+use crate::InvalidPod;
 use crate::annotations::PodConfig;
 use crate::booking::{Booking, Capacity, Container, Holder, book};
 use crate::gpu_request::GpuRequest;
@@ -25,7 +25,7 @@ pub struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(containers: &'a [Container<'a>], strategy: Strategy) -> Result<Self, Refusal> {
+    pub fn new(containers: &'a [Container<'a>], strategy: Strategy) -> Result<Self, InvalidPod> {
         // A lower bound on any plan's size is checked first, which limits the search.
         let counts = containers.iter().map(|container| {
             let counts = container
@@ -40,7 +40,7 @@ impl<'a> Plan<'a> {
             .filter(|one| !one.gpu_requests.is_empty())
             .count();
         if asking > MAX_CONTAINERS {
-            return Err(Refusal::TooManyContainers(asking, MAX_CONTAINERS));
+            return Err(InvalidPod::TooManyContainers(asking, MAX_CONTAINERS));
         }
         let requests = book(containers, strategy);
         within_limit(requests.iter().map(|request| request.count).sum())?;
@@ -133,7 +133,7 @@ impl<'a> Plan<'a> {
         class: &str,
         pod_config: &PodConfig,
         on_one_gpu: Vec<String>,
-    ) -> Result<Value, Refusal> {
+    ) -> Result<Value, InvalidPod> {
         let (mut requests, mut configs) = (Vec::new(), Vec::new());
         for (at, booking) in self.requests.iter().enumerate() {
             let mut ways = Vec::new();
@@ -241,15 +241,15 @@ fn alternatives(booking: &Booking<'_>) -> Vec<(Option<&'static str>, GpuRequest,
     ]
 }
 
-fn within_limit(asked: u64) -> Result<(), Refusal> {
+fn within_limit(asked: u64) -> Result<(), InvalidPod> {
     if asked > MAX_DEVICES as u64 {
-        return Err(Refusal::TooMany(asked));
+        return Err(InvalidPod::TooMany(asked));
     }
     Ok(())
 }
 
 /// `None` if the request needs no config.
-fn config(gpu_request: &GpuRequest, pod_config: &PodConfig) -> Result<Option<Value>, Refusal> {
+fn config(gpu_request: &GpuRequest, pod_config: &PodConfig) -> Result<Option<Value>, InvalidPod> {
     let mut fields = gpu_request.config.clone();
     fields.extend(
         gpu_request

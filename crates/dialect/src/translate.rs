@@ -9,7 +9,7 @@ use crate::classes::Classes;
 use crate::gpu_request::GpuRequest;
 use crate::pod::{self, Role, text};
 use crate::requests::Plan;
-use crate::{Dialect, Dialects, Refusal};
+use crate::{Dialect, Dialects, InvalidPod};
 
 #[derive(Debug)]
 pub struct Translation {
@@ -55,9 +55,9 @@ impl<'a> Reading<'a> {
         container: &Value,
         dialects: &[(&str, &'a Dialect)],
         losses: &mut Vec<String>,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, InvalidPod> {
         let name = text(&container["name"]);
-        let refuse = |problem| Refusal::Container {
+        let refuse = |problem| InvalidPod::Container {
             container: name.clone(),
             problem,
         };
@@ -106,7 +106,7 @@ impl<'a> Reading<'a> {
         self.spoken.as_ref().map(|(dialect, _)| *dialect)
     }
 
-    fn share_as_named(&mut self, annotations: &Value) -> Result<(), Refusal> {
+    fn share_as_named(&mut self, annotations: &Value) -> Result<(), InvalidPod> {
         if let Some(dialect) = self.dialect()
             && let Some(strategy) = dialect.named_strategy(annotations)?
         {
@@ -145,7 +145,7 @@ impl<'a> Reading<'a> {
         claims: impl Iterator<Item = Value>,
         own_limits: Option<Value>,
         pod_size: Bytes,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), InvalidPod> {
         let Some(dialect) = self.dialect() else {
             return Ok(());
         };
@@ -175,7 +175,7 @@ impl Dialects {
         pod: &Value,
         dialect: Option<&str>,
         reference: &Value,
-    ) -> Result<Option<Translation>, Refusal> {
+    ) -> Result<Option<Translation>, InvalidPod> {
         self.translate_as_named(pod, dialect, reference, None)
     }
 
@@ -186,7 +186,7 @@ impl Dialects {
         dialect: Option<&str>,
         reference: &Value,
         names: Option<&[Vec<String>]>,
-    ) -> Result<Option<Translation>, Refusal> {
+    ) -> Result<Option<Translation>, InvalidPod> {
         let dialects = self.spoken(dialect)?;
         let mut losses = Vec::new();
         let mut readings = pod::containers(pod)
@@ -203,7 +203,7 @@ impl Dialects {
         }
         let alias = text(&reference["name"]);
         if pod::named(&pod["spec"]["resourceClaims"], &alias).is_some() {
-            return Err(Refusal::AliasTaken(alias));
+            return Err(InvalidPod::AliasTaken(alias));
         }
 
         // Pod-wide settings are read in the other system's dialect, if any container uses it.
@@ -221,7 +221,7 @@ impl Dialects {
         if let Some(names) = names
             && (names.iter().enumerate()).any(|(at, names)| *names != plan.names(&[at]))
         {
-            plan = Plan::as_named(&containers, strategy, names).ok_or(Refusal::Misnamed)?;
+            plan = Plan::as_named(&containers, strategy, names).ok_or(InvalidPod::Misnamed)?;
         }
         let together = (0..readings.len())
             .filter(|at| readings[*at].dialect().is_some_and(|spoken| spoken.one_gpu));
@@ -248,7 +248,7 @@ impl Dialects {
 
     /// Removes the dialect's leftover limits and scheduler from a pod that [requests no
     /// GPU](Self::translate), as from a chart with a count of zero. They would keep the pod pending.
-    pub fn without_limits(&self, pod: &Value, dialect: Option<&str>) -> Result<Value, Refusal> {
+    pub fn without_limits(&self, pod: &Value, dialect: Option<&str>) -> Result<Value, InvalidPod> {
         let mut rest = pod.clone();
         // Only with no dialect chosen has the pod been read in that of its own records.
         if dialect.is_none() {

@@ -19,7 +19,7 @@ use crate::review::{Question, review};
 use crate::server::Peer;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Refusal {
+pub enum Denial {
     #[error("this path needs a bearer token, over HTTPS")]
     NoToken,
     #[error("a token is taken only over HTTPS")]
@@ -34,7 +34,7 @@ pub enum Refusal {
     Unanswered,
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for Denial {
     fn into_response(self) -> Response {
         let status = match self {
             Self::NoToken | Self::BadToken => StatusCode::UNAUTHORIZED,
@@ -68,16 +68,16 @@ impl Guard {
             async move {
                 let (head, body) = request.into_parts();
                 guard.check(&head).await?;
-                Ok::<_, Refusal>(next.run(Request::from_parts(head, body)).await)
+                Ok::<_, Denial>(next.run(Request::from_parts(head, body)).await)
             }
         }))
     }
 
     /// The request must have come through [`serve`](crate::serve).
-    pub async fn check(&self, request: &Parts) -> Result<(), Refusal> {
-        let question = question(request).ok_or(Refusal::NoToken)?;
+    pub async fn check(&self, request: &Parts) -> Result<(), Denial> {
+        let question = question(request).ok_or(Denial::NoToken)?;
         let peer = request.extensions.get::<Peer>();
-        let peer = peer.filter(|peer| peer.uses_tls).ok_or(Refusal::NoTls)?;
+        let peer = peer.filter(|peer| peer.uses_tls).ok_or(Denial::NoTls)?;
         let (key, now) = (Key::from(question), || Instant::now().into_std());
 
         let standing = lock(&self.passes).standing(key, now());
@@ -85,7 +85,7 @@ impl Guard {
             Standing::Valid => return Ok(()),
             Standing::Lapsed => {}
             Standing::Unknown if lock(&self.limiter).charge(peer.address, now()) => {}
-            Standing::Unknown => return Err(Refusal::TooMany),
+            Standing::Unknown => return Err(Denial::TooMany),
         }
         let verdict = review(&self.client, question).await;
         if verdict.is_ok() && standing == Standing::Unknown {
@@ -94,7 +94,7 @@ impl Guard {
         let mut passes = lock(&self.passes);
         match verdict {
             Ok(()) => passes.allow(key, now()),
-            Err(Refusal::Unanswered) if passes.extend(key, now()) => return Ok(()),
+            Err(Denial::Unanswered) if passes.extend(key, now()) => return Ok(()),
             Err(_) => passes.revoke(key),
         }
         verdict

@@ -21,7 +21,7 @@ use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-pub use self::guard::{Guard, Refusal};
+pub use self::guard::{Denial, Guard};
 pub use self::server::{listen, serve};
 
 /// This path serves the same as `/metrics`. It is for a token that is sent to every node, since the

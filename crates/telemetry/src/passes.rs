@@ -1,6 +1,6 @@
 //! Remembers which tokens were lately allowed which paths.
 //!
-//! Refusals are not kept, so bad tokens cannot push good ones out, and a new right counts at once.
+//! Denials are not kept, so bad tokens cannot push good ones out, and a new right counts at once.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};

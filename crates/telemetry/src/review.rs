@@ -10,7 +10,7 @@ use kube::api::PostParams;
 use kube::{Api, Client};
 use tracing::warn;
 
-use crate::guard::Refusal;
+use crate::guard::Denial;
 
 /// This is less than the CLI waits for a plugin, so that the CLI can show the reason.
 const PATIENCE: Duration = Duration::from_secs(4);
@@ -23,17 +23,17 @@ pub struct Question<'a> {
     pub path: &'a str,
 }
 
-pub async fn review(client: &Client, question: Question<'_>) -> Result<(), Refusal> {
+pub async fn review(client: &Client, question: Question<'_>) -> Result<(), Denial> {
     let error = match tokio::time::timeout(PATIENCE, ask(client, question)).await {
         Ok(Ok(verdict)) => return verdict,
         Ok(Err(error)) => error.to_string(),
         Err(elapsed) => elapsed.to_string(),
     };
     warn!(%error, "cannot have a caller's token reviewed");
-    Err(Refusal::Unanswered)
+    Err(Denial::Unanswered)
 }
 
-async fn ask(client: &Client, question: Question<'_>) -> kube::Result<Result<(), Refusal>> {
+async fn ask(client: &Client, question: Question<'_>) -> kube::Result<Result<(), Denial>> {
     let params = PostParams::default();
     let review = TokenReview {
         spec: TokenReviewSpec {
@@ -49,7 +49,7 @@ async fn ask(client: &Client, question: Question<'_>) -> kube::Result<Result<(),
     let is_for_us = (question.audience).is_none_or(|ours| audiences.iter().any(|it| it == ours));
     let is_valid = status.authenticated == Some(true) && is_for_us;
     let Some(user) = status.user.filter(|_| is_valid) else {
-        return Ok(Err(Refusal::BadToken));
+        return Ok(Err(Denial::BadToken));
     };
 
     let review = SubjectAccessReview {
@@ -69,6 +69,6 @@ async fn ask(client: &Client, question: Question<'_>) -> kube::Result<Result<(),
     let review = Api::all(client.clone()).create(&params, &review).await?;
     Ok(match review.status {
         Some(status) if status.allowed => Ok(()),
-        _ => Err(Refusal::Forbidden(user.username.unwrap_or_default())),
+        _ => Err(Denial::Forbidden(user.username.unwrap_or_default())),
     })
 }

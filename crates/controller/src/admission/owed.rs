@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aliquot_api::Guarded;
-use aliquot_dialect::{ADMITTED_LABEL, CLAIM_ALIAS, Dialects, Refusal, recorded_classes};
+use aliquot_dialect::{ADMITTED_LABEL, CLAIM_ALIAS, Dialects, InvalidPod, recorded_classes};
 use anyhow::anyhow;
 use futures::StreamExt;
 use futures::future::select_all;
@@ -41,7 +41,7 @@ const LATEST_RETRY: Duration = Duration::from_secs(30);
 #[derive(Debug, thiserror::Error)]
 enum Error {
     #[error(transparent)]
-    Refused(#[from] Refusal),
+    Refused(#[from] InvalidPod),
     #[error("the pod asks for DeviceClass {0}, but Aliquot has no class of that name")]
     NoClass(String),
     #[error("{0}")]

@@ -121,17 +121,17 @@ impl Cache {
 
     /// The node terms of the pod's volumes and of its other drivers' claims, or `None` if one of
     /// those does not exist. For a bound pod, this leaves out what its replacement would get anew.
-    pub fn reach(&self, pod: &Pod, rules: Option<&Rules>) -> Option<Vec<&NodeTerms>> {
-        let mut reach = self.volumes.reach(pod, rules)?;
+    pub fn node_affinity(&self, pod: &Pod, rules: Option<&Rules>) -> Option<Vec<&NodeTerms>> {
+        let mut all = self.volumes.affinity(pod, rules)?;
         for key in pod.claim_keys() {
             let claim = self.claim(key)?;
             if let ClaimState::Foreign(Some(terms)) = &claim.state
                 && !(pod.node.is_some() && claim.generated)
             {
-                reach.push(terms);
+                all.push(terms);
             }
         }
-        Some(reach)
+        Some(all)
     }
 
     /// Whether the scheduler waits for one of the pod's volumes to be made where its GPUs are.

@@ -9,18 +9,18 @@ pub struct Volumes {
 }
 
 impl Volumes {
-    pub(super) fn reach(&self, pod: &Pod, rules: Option<&Rules>) -> Option<Vec<&NodeTerms>> {
-        let mut reach = Vec::new();
+    pub(super) fn affinity(&self, pod: &Pod, rules: Option<&Rules>) -> Option<Vec<&NodeTerms>> {
+        let mut all = Vec::new();
         for name in rules.iter().flat_map(|rules| &rules.volumes) {
             let claim = self.claims.get(&pod.key.sibling(name))?;
             if !(pod.node.is_some() && claim.is_ephemeral) {
                 let volume =
                     (claim.volume.as_ref()).and_then(|it| self.volumes.get(&Key::new("", it)));
-                reach.extend(volume.and_then(|volume| volume.reach.as_ref()));
-                reach.extend(&claim.selected_node);
+                all.extend(volume.and_then(|volume| volume.node_affinity.as_ref()));
+                all.extend(&claim.selected_node);
             }
         }
-        Some(reach)
+        Some(all)
     }
 
     /// Whether one of the pod's volumes is being made for `node`.

@@ -19,7 +19,7 @@ pub struct VolumeClaim {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Volume {
     /// `None` if every node can use it.
-    pub reach: Option<NodeTerms>,
+    pub node_affinity: Option<NodeTerms>,
 }
 
 impl From<PersistentVolumeClaim> for VolumeClaim {
@@ -39,7 +39,7 @@ impl From<PersistentVolumeClaim> for VolumeClaim {
 impl From<PersistentVolume> for Volume {
     fn from(volume: PersistentVolume) -> Self {
         let required = volume.spec.and_then(|spec| spec.node_affinity?.required);
-        let reach = required.map(NodeTerms::from);
-        Self { reach }
+        let node_affinity = required.map(NodeTerms::from);
+        Self { node_affinity }
     }
 }

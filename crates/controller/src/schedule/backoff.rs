@@ -1,4 +1,4 @@
-//! How long a pod stays away from nodes that have refused it, and from evicting others.
+//! How long a pod stays away from nodes that have rejected it, and from evicting others.
 //!
 //! An obstacle that Aliquot does not know of could make a pod evict round after round. So each
 //! round that does not start the pod puts the next off for longer, though never for ever.
@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 use std::mem::take;
 use std::time::{Duration, Instant};
 
-/// How long a node is left alone after its first refusal. Each further one doubles that.
+/// How long a node is left alone after its first rejection. Each further one doubles that.
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
-/// After the scheduler refuses a node, the pod evicts nobody there for this long. If it had evicted
+/// After the scheduler rejects a node, the pod evicts nobody there for this long. If it had evicted
 /// pods for that node, it evicts nobody anywhere.
 const FIRST_EVICTION_PAUSE: Duration = Duration::from_secs(300);
 const LONGEST_EVICTION_PAUSE: Duration = Duration::from_secs(24 * 3600);
@@ -26,7 +26,7 @@ const WRITE_RETRIES: u32 = 10;
 
 #[derive(Debug, Default)]
 pub struct Backoff {
-    nodes: BTreeMap<String, Refusal>,
+    nodes: BTreeMap<String, Rejection>,
     everywhere: Option<Pause>,
     last_cause: String,
     /// This is boxed because few pods ever evict.
@@ -34,7 +34,7 @@ pub struct Backoff {
 }
 
 #[derive(Debug)]
-struct Refusal {
+struct Rejection {
     pause: Pause,
     no_eviction_until: Instant,
 }
@@ -45,7 +45,7 @@ struct Evictions {
     rounds: u32,
     /// The last round will count once one of its evictions is accepted.
     is_uncounted: bool,
-    /// The pod has not been refused since its last round.
+    /// The pod has not been rejected since its last round.
     has_room_made: bool,
     failed_writes: u32,
     pause: Option<Pause>,
@@ -60,7 +60,7 @@ struct Pause {
 impl Pause {
     fn after(last: Option<Self>, [first, longest]: [Duration; 2], now: Instant) -> Self {
         let length = match last {
-            // The pod's other claims are leaving the node, for the same refusal.
+            // The pod's other claims are leaving the node, for the same rejection.
             Some(last) if last.until > now => return last,
             Some(last) => (last.length * 2).min(longest),
             None => first,
@@ -122,31 +122,31 @@ impl Backoff {
     }
 
     pub fn may_preempt_on(&self, node: &str, now: Instant) -> bool {
-        (self.nodes.get(node)).is_none_or(|refusal| refusal.no_eviction_until <= now)
+        (self.nodes.get(node)).is_none_or(|rejection| rejection.no_eviction_until <= now)
     }
 
     /// When [`Self::may_evict`] or [`Self::may_preempt_on`] next changes its answer.
     pub fn next_lapse(&self, now: Instant) -> Option<Instant> {
-        let ends = self.nodes.values().map(|refusal| refusal.no_eviction_until);
+        let ends = self.nodes.values().map(|it| it.no_eviction_until);
         let ends = ends.chain(self.no_eviction_until());
         ends.filter(|end| *end > now).min()
     }
 
-    pub fn was_refused(&self) -> bool {
+    pub fn was_rejected(&self) -> bool {
         !self.nodes.is_empty() || self.everywhere.is_some()
     }
 
     pub fn is_empty(&self) -> bool {
-        !self.was_refused() && self.evictions.is_none()
+        !self.was_rejected() && self.evictions.is_none()
     }
 
-    pub fn has_refused(&self, node: &str) -> bool {
+    pub fn has_rejected(&self, node: &str) -> bool {
         self.nodes.contains_key(node)
     }
 
     /// When the pod may be tried on `node` again, if that is still to come.
     pub fn paused_until(&self, node: &str, now: Instant) -> Option<Instant> {
-        let here = self.nodes.get(node).map(|refusal| refusal.pause);
+        let here = self.nodes.get(node).map(|rejection| rejection.pause);
         let ends = here.into_iter().chain(self.everywhere).map(|it| it.until);
         ends.max().filter(|until| *until > now)
     }
@@ -156,13 +156,13 @@ impl Backoff {
     }
 
     fn pause(&mut self, node: &str, cause: String, no_eviction: Duration, now: Instant) {
-        let last = self.nodes.get(node).map(|refusal| refusal.pause);
+        let last = self.nodes.get(node).map(|rejection| rejection.pause);
         let pause = Pause::after(last, [FIRST_PAUSE, LONGEST_PAUSE], now);
-        let refusal = Refusal {
+        let rejection = Rejection {
             pause,
             no_eviction_until: pause.until.max(now + no_eviction),
         };
-        self.nodes.insert(node.into(), refusal);
+        self.nodes.insert(node.into(), rejection);
         self.last_cause = cause;
         self.lose_room(now);
     }

@@ -93,7 +93,7 @@ fn timeout(
     backoff: &Backoff,
     cache: &Cache,
 ) -> Option<Duration> {
-    let is_current = pod.attempted + SAME_MOMENT >= binding.since || backoff.was_refused();
+    let is_current = pod.attempted + SAME_MOMENT >= binding.since || backoff.was_rejected();
     // Aliquot's claims are all allocated, so a pending one is another driver's.
     let mut claims = cache.claims_of(pod);
     let mut has_pending = || claims.any(|(_, it)| matches!(it.state, ClaimState::Pending(_)));

@@ -3,8 +3,8 @@
 //! A cycle takes the pod out of the queue, gives up what was held for it, and works out its phase
 //! afresh from the cluster. So it can run at any time, and a new leader needs no history.
 //!
-//! Each cycle is for one pod. To place several pods all or not at all, a cycle would take them out of
-//! the queue together, and try them in one [`Trial`].
+//! Each cycle is for one pod. To place several all or not at all, a cycle would take them out of the
+//! queue together, try them in one [`Trial`], and assume each placement of its plan.
 
 use std::mem::replace;
 
@@ -203,7 +203,7 @@ impl Cycle<'_> {
         // A nomination would pass for the answer of a scheduler that may not exist.
         let nominates = cluster.cache.nodes.len() >= NOMINATE_FROM_NODES
             && !scheduler.schedulers.is_in_doubt(&pod.key)
-            && !self.queued.backoff.was_refused()
+            && !self.queued.backoff.was_rejected()
             && self.queued.nomination.claim(pod);
         scheduler.stuck.note_assumed(pod);
         let snapshot = &mut scheduler.snapshot;

@@ -71,7 +71,7 @@ impl<'a> Search<'a> {
     pub fn new(pending: Pending<'a>, snapshot: &'a mut Snapshot) -> Option<Self> {
         let (pod, requests, cluster) = (pending.pod, pending.requests, pending.cluster);
         let (rules, index) = (pod.rules.as_deref(), &snapshot.nodes);
-        let reach = cluster.cache.reach(pod, rules)?;
+        let terms = cluster.cache.node_affinity(pod, rules)?;
         Some(Self {
             allocator: &mut snapshot.allocator,
             wanted: &requests.pod,
@@ -81,7 +81,7 @@ impl<'a> Search<'a> {
                 index,
                 cluster,
                 pinned: (requests.node.as_ref()).map(|node| Vec::from_iter(index.id(node))),
-                filter: rules.map(|rules| Filter::new(rules, &pod.info, reach, &cluster.cache)),
+                filter: rules.map(|rules| Filter::new(rules, &pod.info, terms, &cluster.cache)),
                 ruled_out: RefCell::default(),
             },
         })
@@ -93,9 +93,9 @@ impl<'a> Search<'a> {
         let (backoff, index, now) = (self.backoff, self.nodes.index, self.nodes.cluster.now);
         let pause = |node: &str| backoff.paused_until(node, now);
         let mut found =
-            self.place_where(|node| !backoff.has_refused(node) && pause(node).is_none());
+            self.place_where(|node| !backoff.has_rejected(node) && pause(node).is_none());
         let mut paused = None;
-        if found.is_none() && backoff.was_refused() {
+        if found.is_none() && backoff.was_rejected() {
             found = self.place_where(|node| pause(node).is_none());
             let anywhere = found.is_none().then(|| self.place_where(|_| true));
             paused = anywhere.flatten().and_then(|it| pause(index.name(it.node)));
@@ -146,7 +146,7 @@ impl<'a> Search<'a> {
         for why in self.nodes.ruled_out.borrow().values() {
             *counts.entry(*why).or_default() += 1;
         }
-        let is_lasting = |why: &Infeasible| matches!(why, Infeasible::Selector | Infeasible::Reach);
+        let is_lasting = |why: &_| matches!(why, Infeasible::Selector | Infeasible::Volumes);
         if !counts.keys().all(is_lasting) {
             no_fit.leave_the_wait_open();
         }

@@ -7,7 +7,7 @@ mod kueue;
 mod limits;
 mod ranges;
 
-use aliquot_dialect::{Dialects, Refusal, Translation};
+use aliquot_dialect::{Dialects, InvalidPod, Translation};
 use serde_json::{Value, json};
 
 fn yaml(text: &str) -> Value {
@@ -23,7 +23,7 @@ fn pod(limits: &str) -> Value {
     json!({"metadata": {}, "spec": {"containers": [container("main", limits)]}})
 }
 
-fn try_translate(dialect: &str, pod: &Value) -> Result<Option<Translation>, Refusal> {
+fn try_translate(dialect: &str, pod: &Value) -> Result<Option<Translation>, InvalidPod> {
     let reference = json!({"name": "gpu", "resourceClaimTemplateName": "web"});
     Dialects::built_in().translate(pod, Some(dialect), &reference)
 }

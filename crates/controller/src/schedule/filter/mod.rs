@@ -22,7 +22,7 @@ pub enum Infeasible {
     #[error("tainted, cordoned or not ready")]
     Taint,
     #[error("out of reach of the pod's volumes or other claims")]
-    Reach,
+    Volumes,
     #[error("against pod affinity")]
     Affinity,
     #[error("against pod anti-affinity")]
@@ -59,7 +59,7 @@ pub struct Filter<'a> {
     rules: &'a Rules,
     info: &'a PodInfo,
     /// Where the pod's volumes and other drivers' devices can be used.
-    reach: Vec<&'a NodeTerms>,
+    terms: Vec<&'a NodeTerms>,
     cache: &'a Cache,
     #[new(default)]
     neighbours: OnceCell<Neighbours<'a>>,
@@ -90,8 +90,8 @@ impl<'a> Filter<'a> {
         let rules = self.rules;
         ensure(rules.selects(node), Infeasible::Selector)?;
         ensure(rules.tolerates(node), Infeasible::Taint)?;
-        let reaches = |terms: &&NodeTerms| terms.matches(&node.name, &node.labels);
-        ensure(self.reach.iter().all(reaches), Infeasible::Reach)?;
+        let matches = |terms: &&NodeTerms| terms.matches(&node.name, &node.labels);
+        ensure(self.terms.iter().all(matches), Infeasible::Volumes)?;
 
         let Neighbours { near, banned, open } = self.neighbours.get_or_init(|| Neighbours {
             near: self.near(),

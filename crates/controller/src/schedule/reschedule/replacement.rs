@@ -10,10 +10,10 @@ pub fn place_replacement<'a>(
     rules: Option<&Rules>,
 ) -> bool {
     let (cluster, rules) = (trial.cluster, rules.or(pod.rules_if_replaced.as_deref()));
-    let Some((rules, reach)) = rules.zip(cluster.cache.reach(pod, rules)) else {
+    let Some((rules, terms)) = rules.zip(cluster.cache.node_affinity(pod, rules)) else {
         return false;
     };
-    let filter = Filter::new(rules, &pod.info, reach, &cluster.cache);
+    let filter = Filter::new(rules, &pod.info, terms, &cluster.cache);
     wanted.resources = pod.info.resources();
     let placement = trial.fit(&wanted, |node| {
         let is_other = pod.node.as_ref() != Some(&node.name);

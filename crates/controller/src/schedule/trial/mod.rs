@@ -1,7 +1,7 @@
 //! A what-if transaction: evictions and placements on any number of nodes, under any budgets.
 //!
-//! Nothing outside a [`Trial`] changes while it lasts. Dropping it forgets all that it supposed, and
-//! committing its [`Plan`] carries all of that out.
+//! Nothing outside a [`Trial`] changes while it lasts, and dropping it forgets all that it supposed.
+//! It counts GPUs, CPU, memory and budgets; the caller's filter checks affinity and ports.
 
 mod node;
 

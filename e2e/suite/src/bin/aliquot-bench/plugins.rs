@@ -7,7 +7,7 @@ use std::thread;
 
 use aliquot_api::{Check, HTTP_PORT, NodeAllocationState, NodeUsage};
 use aliquot_e2e::{FakeNode, block_on, client};
-use aliquot_telemetry::{Guard, Refusal};
+use aliquot_telemetry::{Denial, Guard};
 use axum::extract::Request;
 use axum::http::HeaderMap;
 use axum::middleware::{Next, from_fn};
@@ -81,7 +81,7 @@ pub fn answer(ledgers: &[NodeAllocationState]) {
 }
 
 /// No real plugin has seen a command's token before, so each has it reviewed.
-async fn review(request: Request, next: Next) -> Result<Response, Refusal> {
+async fn review(request: Request, next: Next) -> Result<Response, Denial> {
     let (head, body) = request.into_parts();
     Guard::new(client()).check(&head).await?;
     Ok(next.run(Request::from_parts(head, body)).await)

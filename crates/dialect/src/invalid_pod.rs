@@ -3,7 +3,7 @@
 use aliquot_api::{InvalidConfig, MAX_DEVICES};
 
 #[derive(Debug, thiserror::Error)]
-pub enum Refusal {
+pub enum InvalidPod {
     #[error("container {container}: {problem}")]
     Container { container: String, problem: String },
     #[error("annotation {annotation}: {problem}")]
