@@ -17,8 +17,7 @@ pub struct Container<'a> {
     pub role: Role,
     pub gpu_requests: &'a [GpuRequest],
     pub user: u64,
-    /// Whether it names other claims too. A limit on the container would also lower its shares in
-    /// those.
+    /// Whether it names other claims too.
     pub has_other_claims: bool,
 }
 
@@ -256,8 +255,10 @@ impl<'a> Booking<'a> {
 
     /// Whether each holder gets what it would from a booking of its own.
     fn works(&self) -> bool {
-        let mut holders = self.holders.iter();
-        if holders.any(|one| one.container.has_other_claims && self.exceeds(one)) {
+        // A limit on the container would also lower its other shares, and keep it from borrowing.
+        let takes_no_limit =
+            |one: &Holder<'_>| one.container.has_other_claims || one.gpu_request.borrows();
+        if (self.holders.iter()).any(|one| takes_no_limit(one) && self.exceeds(one)) {
             return false;
         }
         let shares = self.holders.iter().filter(|one| one.is_share()).count();

@@ -31,9 +31,10 @@ pub struct InvalidDialect {
 pub struct Dialect {
     pub(crate) count: Option<String>,
     pub(crate) memory: Option<String>,
-    /// The unit of `memory`. Without one, `memory` is in bytes.
+    /// The unit of `memory` and `max_memory`. Without one, they are in bytes.
     pub(crate) memory_unit: Option<Bytes>,
     pub(crate) memory_percentage: Option<String>,
+    pub(crate) max_memory: Option<String>,
     pub(crate) when_both: Option<Winner>,
     pub(crate) default_memory: Option<Memory>,
     pub(crate) compute: Option<String>,
@@ -84,6 +85,7 @@ impl Dialect {
             &self.count,
             &self.memory,
             &self.memory_percentage,
+            &self.max_memory,
             &self.compute,
             &self.replica,
         ];

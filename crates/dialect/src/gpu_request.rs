@@ -6,10 +6,12 @@ use serde_json::{Map, Value, json};
 use crate::booking::strategy_of;
 use crate::classes::Class;
 use crate::data::{Dialect, Winner};
-use crate::pod::text;
+use crate::pod::{is_zero, text};
 
 /// No GPU is this large. A larger amount is a size in bytes that was written where units were meant.
 const LARGEST_CARD: Bytes = Bytes::gib(1024);
+
+const MAX_MEMORY: &str = "maxMemory";
 
 /// A request for `count` different GPUs, or for the same share of each.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -34,6 +36,10 @@ impl GpuRequest {
     /// Whether the request adds no size or config to its class.
     pub fn is_whole(&self) -> bool {
         self.memory.is_none() && self.compute.is_none() && self.config.is_empty()
+    }
+
+    pub fn borrows(&self) -> bool {
+        self.config.contains_key(MAX_MEMORY)
     }
 
     /// MPS or MIG, if its own config or its class chooses one.
@@ -79,6 +85,16 @@ impl Dialect {
         }
         gpu_requests.retain(|gpu_request| gpu_request.count > 0);
         Ok(gpu_requests)
+    }
+
+    /// Whether `amounts` ask for some of a GPU's memory or compute.
+    pub(crate) fn has_size(&self, amounts: &Map<String, Value>) -> bool {
+        let sizes = [&self.memory, &self.memory_percentage, &self.compute];
+        let mut sizes = sizes
+            .into_iter()
+            .flatten()
+            .filter_map(|name| amounts.get(name));
+        sizes.any(|amount| !is_zero(amount))
     }
 
     /// A replica is an equal part of a GPU. Only the other system's settings say how large a part.
@@ -154,11 +170,19 @@ impl Dialect {
         let is_all = memory == Some(Percent::ALL.into())
             && !class.as_ref().is_some_and(is_cut)
             && compute.is_none_or(|compute| compute == Percent::ALL);
+        let mut config = self.config.clone();
+        if let Some(most) = positive(&self.max_memory)?.filter(|_| !is_all && count != Some(0)) {
+            if memory.is_none() {
+                let size = self.memory.as_deref().unwrap_or("a size");
+                return Err(format!("{} needs {size}, which is guaranteed", most.name));
+            }
+            config.insert(MAX_MEMORY.into(), json!(most.size(self.memory_unit)?));
+        }
         Ok(count.or(memory.map(|_| 1)).map(|count| GpuRequest {
             count,
             memory: memory.filter(|_| !is_all),
             compute: compute.filter(|_| !is_all),
-            config: self.config.clone(),
+            config,
             class,
         }))
     }

@@ -90,12 +90,7 @@ impl Dialects {
         let is_asked = move |name: &'a str| !all(name).all(pod::is_zero);
         self.iter().filter_map(move |(_, dialect)| {
             let count = dialect.count.as_deref()?;
-            let sizes = [
-                &dialect.memory,
-                &dialect.memory_percentage,
-                &dialect.compute,
-            ];
-            let has_size = sizes.into_iter().flatten().any(|name| is_asked(name));
+            let has_size = amounts.iter().any(|one| dialect.has_size(one));
             (has_size && all(count).next().is_some() && !is_asked(count)).then_some(count)
         })
     }

@@ -84,6 +84,18 @@ impl LimitRanges {
                     pod::set_zero(container, name);
                 }
             }
+            // A default for how much a share may borrow is no reason to refuse other containers.
+            own.extend(pod::amounts(container, |name| {
+                defaults.iter().any(|it| it == name)
+            }));
+            let whole = dialects
+                .iter()
+                .filter(|(_, dialect)| !dialect.has_size(&own));
+            for name in whole.filter_map(|(_, dialect)| dialect.max_memory.as_ref()) {
+                if defaults.contains(name) {
+                    pod::set_zero(container, name);
+                }
+            }
         }
         rest
     }

@@ -18,6 +18,7 @@ resources:
   - {input: aliquot.dev/gpu-memory, strategy: Replace, multiplyBy: aliquot.dev/gpu, outputs: {aliquot.dev/gpu-memory: 1}}
   - {input: aliquot.dev/gpu-memory-percentage, strategy: Replace, multiplyBy: aliquot.dev/gpu, outputs: {aliquot.dev/gpu-memory: 810Mi}}
   - {input: aliquot.dev/gpu-compute, strategy: Replace, multiplyBy: aliquot.dev/gpu, outputs: {aliquot.dev/gpu-compute: 1}}
+  - {input: aliquot.dev/gpu-max-memory, strategy: Replace}
 
   # Each class, as a limit.
   - {input: deviceclass.resource.kubernetes.io/gpu.aliquot.dev, strategy: Replace, outputs: {aliquot.dev/gpu: 1}}

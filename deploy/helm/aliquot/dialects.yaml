@@ -6,6 +6,7 @@ aliquot:
   count: aliquot.dev/gpu
   memory: aliquot.dev/gpu-memory
   memoryPercentage: aliquot.dev/gpu-memory-percentage
+  maxMemory: aliquot.dev/gpu-max-memory
   compute: aliquot.dev/gpu-compute
   strategy: aliquot.dev/strategy
 

@@ -80,3 +80,18 @@ fn a_claim_that_the_pod_has_is_never_replaced() {
     pod["spec"]["resourceClaims"] = "gpu".into();
     assert_refused("hami", &pod, "resourceClaims is not a list");
 }
+
+#[test]
+fn a_container_that_borrows_joins_no_booking_that_would_need_a_lower_limit_for_it() {
+    let borrowing = |memory| {
+        let limits = format!("aliquot.dev/gpu-memory: {memory}, aliquot.dev/gpu-max-memory: 30Gi");
+        [container("main", &limits)]
+    };
+    for (init, bookings) in [("4Gi", 1), ("6Gi", 2)] {
+        let spec = json!({"initContainers": borrowing(init), "containers": borrowing("4Gi")});
+        let translation = translate("aliquot", &json!({"spec": spec}));
+        let requests = &translation.claim["devices"]["requests"];
+        assert_eq!(items(requests).count(), bookings, "{init}");
+        assert!(!translation.pod.to_string().contains("CONTAINER_LIMITS"));
+    }
+}

@@ -266,3 +266,20 @@ fn a_dialect_without_a_max_is_held_to_those_of_the_others() {
         );
     }
 }
+
+#[test]
+fn a_default_for_borrowing_reaches_only_shares() {
+    let most = json!({"aliquot.dev/gpu-max-memory": "30Gi"});
+    let ranges = [range(&format!("[{{type: Container, default: {most}}}]"))];
+    for (limits, borrows) in [
+        ("aliquot.dev/gpu-memory: 4Gi", true),
+        ("aliquot.dev/gpu: 1", false),
+        ("nvidia.com/gpumem: 1024", false),
+        ("cpu: 1", false),
+    ] {
+        let admitted = admit(&ranges, &with_defaults(pod(limits), &most)).unwrap();
+        let owed = Dialects::built_in().owed(&admitted).unwrap();
+        let has_max = format!("{owed:?}").contains("maxMemory");
+        assert_eq!(has_max, borrows, "{limits}");
+    }
+}

@@ -34,7 +34,7 @@ metadata:
 {{- $names := list }}
 {{- $prefixes := list }}
 {{- range . }}
-{{- $names = concat $names (list .count .memory .memoryPercentage .compute .replica) (.ignored | default list) }}
+{{- $names = concat $names (list .count .memory .memoryPercentage .maxMemory .compute .replica) (.ignored | default list) }}
 {{- $prefixes = concat $prefixes (list .migPrefix .prefix) }}
 {{- end -}}
 {{- $test := print "name in " ($names | compact | uniq | toJson) }}
