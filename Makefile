@@ -5,7 +5,7 @@ MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := help
 .PHONY: help demo test test-gpu lint unit fuzz e2e e2e-kind soak cluster cluster-update cluster-down image tools
 .PHONY: dist test-dist test-all test-slow test-disruptive test-demo test-rest stored
-benchmarks := $(addprefix bench-,start allocate scale cli admission shim decisions)
+benchmarks := $(addprefix bench-,start allocate scale cli admission notebooks shim decisions)
 .PHONY: bench $(benchmarks)
 
 # Make splits paths at spaces, and a recipe would then write outside the clone.
@@ -120,6 +120,9 @@ bench-start: ## Compare the start and teardown of pods with and without a GPU cl
 
 bench-admission: ## Time the admission of pods with GPU limits, beside those without
 	@PROFILE=release e2e/cluster/with-cluster $(release)/aliquot-bench admission $(BENCH_ARGS)
+
+bench-notebooks: ## Count the notebooks that one GPU serves with fixed and with elastic shares
+	@PROFILE=release NODES=1 GPUS=1 e2e/cluster/with-cluster $(release)/aliquot-bench notebooks $(BENCH_ARGS)
 
 bench-shim: tools ## Measure what the shim adds to a launch, an allocation and a start
 	cargo test -p aliquot-shim --test shim -- --ignored --nocapture --test-threads 1 bench::

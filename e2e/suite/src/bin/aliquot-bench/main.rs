@@ -8,6 +8,7 @@ mod control_plane;
 mod etcd;
 mod life;
 mod mix;
+mod notebooks;
 mod offline;
 mod plugins;
 mod recover;
@@ -30,6 +31,8 @@ enum Benchmark {
     Start(start::Args),
     /// The admission webhook, on the cluster that KUBECONFIG names
     Admission(admission::Args),
+    /// Notebooks on one GPU with fixed and with elastic shares, on the cluster that KUBECONFIG names
+    Notebooks(notebooks::Args),
     /// Pods bound per second, beside kube-scheduler's own allocator
     Allocate(allocate::Args),
     /// The controller in a large cluster: its memory, preemption and failover
@@ -45,6 +48,7 @@ fn main() -> ExitCode {
     let has_met_limits = match Benchmark::parse() {
         Benchmark::Start(args) => start::run(&args),
         Benchmark::Admission(args) => admission::run(&args),
+        Benchmark::Notebooks(args) => notebooks::run(&args),
         Benchmark::Allocate(args) => allocate::run(&args),
         Benchmark::Scale(args) => scale::run(&args),
         Benchmark::Cli(args) => cli::run(&args),
