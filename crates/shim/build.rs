@@ -23,8 +23,9 @@ fn main() {
     ];
     build("preload/src", &library);
     build("check/src", &program);
-    println!("cargo::rerun-if-changed=src/contract.rs");
-    println!("cargo::rerun-if-changed=src/paths.rs");
+    for shared in ["contract", "lending", "paths", "snapshot"] {
+        println!("cargo::rerun-if-changed=src/{shared}.rs");
+    }
 }
 
 fn build(dir: &str, options: &[&str]) {

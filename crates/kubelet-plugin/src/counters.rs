@@ -14,6 +14,7 @@ pub type Labels = Vec<(&'static str, String)>;
 pub struct Counters {
     pub prepare_failures: Counter,
     pub mps_restarts: Counter,
+    pub memory_reclaims: Counter,
     prepares: Family<Labels, Histogram>,
     xids: Family<Labels, Counter>,
 }
@@ -23,6 +24,7 @@ impl Default for Counters {
         Self {
             prepare_failures: Counter::default(),
             mps_restarts: Counter::default(),
+            memory_reclaims: Counter::default(),
             prepares: Family::new_with_constructor(aliquot_telemetry::durations),
             xids: Family::default(),
         }
@@ -49,6 +51,8 @@ impl Counters {
         registry.register("prepare_failures", help, self.prepare_failures.clone());
         let help = "MPS daemons that failed under running pods";
         registry.register("mps_restarts", help, self.mps_restarts.clone());
+        let help = "Processes that were ended for the GPU memory that they had borrowed";
+        registry.register("memory_reclaims", help, self.memory_reclaims.clone());
         let help = "XIDs that the driver reported, harmless ones too";
         registry.register("gpu_xids", help, self.xids.clone());
     }

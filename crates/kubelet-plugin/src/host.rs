@@ -21,6 +21,7 @@ use crate::error::{Error, already_gone};
 use crate::monitor::Sampler;
 use crate::mps::{Daemons, Devices};
 use crate::node::Machine;
+use crate::reclaims::Reclaims;
 use crate::system::calls::blocking;
 use crate::system::files::write_json;
 
@@ -31,6 +32,7 @@ pub struct HostMachine {
     pub sampler: Sampler,
     pub ledger: LedgerClient,
     pub shim: Arc<Shim>,
+    pub reclaims: Reclaims,
     pub cdi_dir: PathBuf,
     pub cdi_hook: PathBuf,
 }
@@ -179,6 +181,8 @@ impl Machine for HostMachine {
         let path = cdi::spec_path(&self.cdi_dir, claim);
         let removed = tokio::fs::remove_file(&path).await.or_else(already_gone);
         removed.map_err(Error::io("remove", path))?;
+        // A pod that ended with its borrower is unprepared at once, and its ledger goes with that.
+        self.reclaims.report(claim).await;
         let claim = claim.clone();
         self.with_shim(move |shim| shim.remove_claim(claim.as_str()))
             .await

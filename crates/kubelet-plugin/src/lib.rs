@@ -8,6 +8,7 @@
 //! | `http`, `kubelet` | Answer probes and scrapes, and the kubelet's calls. |
 //! | `sync` | Carries the ledger and the Node to `node`, and its status back. |
 //! | `host` | Carries `node`'s steps out on the real machine. |
+//! | `reclaims` | Reports the borrowers that were ended, and kills those that cannot end themselves. |
 //! | `node` | Decides what to prepare, set up and undo, and in which order. Start here. |
 //! | `mps`, `container` | Run MPS daemons, and make what a container is given. |
 //! | `monitor` | Watches the GPUs' health and use. |
@@ -32,6 +33,7 @@ mod kubelet;
 mod monitor;
 mod mps;
 mod node;
+mod reclaims;
 mod sync;
 mod system;
 
@@ -58,6 +60,7 @@ use crate::http::{Metrics, Probes};
 use crate::monitor::Sampler;
 use crate::mps::{Daemons, Template};
 use crate::node::Node;
+use crate::reclaims::Reclaims;
 use crate::sync::{maintenance, rebuild, status};
 use crate::system::files;
 
@@ -86,14 +89,22 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let (events, send_events) = Events::new(client.clone(), &args.node_name, &pods, &counters);
     let sampler = Sampler::new(driver.clone(), store.clone(), pods.clone());
     let ledger = LedgerClient::new(client.clone(), args.node_name.clone());
-    let shim = limits::install(&args.run_dir)?;
+    let shim = Arc::new(limits::install(&args.run_dir)?);
+    let reclaims = Reclaims {
+        shim: shim.clone(),
+        store: store.clone(),
+        pods: pods.clone(),
+        events: events.clone(),
+        daemons: daemons.clone(),
+    };
     let host = HostMachine {
         driver: driver.clone(),
         daemons: daemons.clone(),
         events: events.clone(),
         sampler: sampler.clone(),
         ledger: ledger.clone(),
-        shim: Arc::new(shim),
+        shim,
+        reclaims: reclaims.clone(),
         cdi_dir: args.cdi_dir.clone(),
         cdi_hook: hook::install(&args)?,
     };
@@ -133,6 +144,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         () = mps::warn_of_hidden_volumes(&pods, &store, driver.inventory(), &events) => {}
         () = mps::sweep_strays(args.mps_dir(), &store) => {}
         () = monitor::record_gpu_events(driver.inventory(), &store, &events) => {}
+        () = reclaims.watch() => {}
         () = send_events => {}
         () = ledger.watch(|grants| node.set_grants(grants)) => {}
         () = status::report(&ledger, &node, driver.cache()) => {}

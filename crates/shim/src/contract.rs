@@ -19,6 +19,9 @@ pub const LIMITS: &str = "limits";
 pub const LEDGER: &str = "ledger";
 /// A read-only directory with `<name>.limits` and `<name>.ledger` for every share of the GPU.
 pub const NEIGHBOURS: &str = "neighbours";
+/// Beside those, `<name>.bell` is a FIFO. A write to it continues the share's stopped processes, if
+/// the share may borrow.
+pub const BELL: &str = "bell";
 
 /// A new ledger is this many zeros.
 pub const LEDGER_BYTES: usize = 32 << 10;
@@ -27,20 +30,29 @@ pub const LEDGER_BYTES: usize = 32 << 10;
 /// pipe directory longer than 87 bytes. It is not NVIDIA's default, which other tools mount into
 /// every GPU container.
 pub const MPS_PIPE_DIR: &str = "/run/aliquot/mps/pipe";
+/// Where a container has its MPS daemon's log, read-only.
+pub const MPS_LOG_DIR: &str = "/run/aliquot/mps/log";
+/// A socket in that directory. The supervisor ends the GPU work of the process that connects, and then
+/// hangs up.
+pub const MPS_EXIT: &str = "exit.sock";
 
 /// What one share may use of one GPU. Sizes are in bytes. As text, it is `key=number` lines.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Limits {
     /// An ID that is unique among the GPU's shares.
     pub id: u64,
-    /// The limit for all of the share's processes together.
+    /// What all of the share's processes together can count on.
     pub memory: u64,
+    /// What they may hold while the GPU has room.
+    pub max_memory: Option<u64>,
     /// All of the GPU's memory that can be booked, of which a container's limit may be a part.
     pub bookable: Option<u64>,
     /// Percent of the GPU's time, under time-slicing.
     pub compute: Option<u64>,
     pub mps: Option<Mps>,
     pub managed: Option<Managed>,
+    /// Whether the share began with a library that notices a resize and asks borrowers for its memory.
+    pub is_elastic: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -61,6 +73,11 @@ pub struct Managed {
 }
 
 impl Limits {
+    /// The most that the share can ever hold.
+    pub fn cap(&self) -> u64 {
+        self.max_memory.unwrap_or(0).max(self.memory)
+    }
+
     /// `None` unless `text` is complete and well formed. Unknown keys are ignored.
     pub fn parse(text: &str) -> Option<Self> {
         let entries = text.lines().map(|line| {
@@ -79,6 +96,7 @@ impl Limits {
         Some(Self {
             id: get("id")?,
             memory: get("memory")?,
+            max_memory: get("max-memory"),
             bookable: get("bookable"),
             compute: get("compute"),
             mps: get("mps").map(|_| Mps {
@@ -90,6 +108,7 @@ impl Limits {
                 resident_memory,
                 quantum_ms,
             }),
+            is_elastic: get("elastic").is_some(),
         })
     }
 }
@@ -100,6 +119,7 @@ impl fmt::Display for Limits {
         let entries = [
             ("id", Some(self.id)),
             ("memory", Some(self.memory)),
+            ("max-memory", self.max_memory),
             ("bookable", self.bookable),
             ("compute", self.compute),
             ("mps", self.mps.map(|_| 1)),
@@ -108,6 +128,7 @@ impl fmt::Display for Limits {
             ("mps-process-memory", mps.process_memory),
             ("resident-memory", self.managed.map(|m| m.resident_memory)),
             ("quantum-ms", self.managed.map(|m| m.quantum_ms)),
+            ("elastic", self.is_elastic.then_some(1)),
             ("version", Some(1)),
         ];
         for (key, value) in entries {

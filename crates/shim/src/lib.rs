@@ -6,8 +6,15 @@
 //! led astray by a link, and a share's processes can spoil no figures but their own.
 #![forbid(unsafe_code)]
 
+extern crate alloc;
+
 mod contract;
+mod error;
+mod files;
+#[cfg_attr(not(test), expect(dead_code, reason = "only the library lends"))]
+mod lending;
 mod paths;
+mod snapshot;
 
 use std::ffi::{CStr, OsStr};
 use std::fmt;
@@ -20,9 +27,14 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use atomic_write_file::AtomicWriteFile;
+use nix::sys::stat::Mode;
+use nix::unistd::mkfifo;
 
-use contract::{GPUS_DIR, LEDGER, LEDGER_BYTES, LIMITS, NEIGHBOURS, SHARE, WHOLE};
-pub use contract::{Limits, MPS_PIPE_DIR, Managed, Mps};
+use contract::{BELL, GPUS_DIR, LEDGER, LEDGER_BYTES, LIMITS, NEIGHBOURS, SHARE, WHOLE};
+pub use contract::{Limits, MPS_EXIT, MPS_LOG_DIR, MPS_PIPE_DIR, Managed, Mps};
+pub use error::{Error, ResizeError};
+use files::Files;
+pub use files::{Lock, ShareUse, Victim};
 use paths::{LIBRARY_PATH, PRELOAD_PATHS};
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libaliquot_shim.so"));
@@ -34,24 +46,6 @@ const CHECK_NAME: &str = "check-gpu-limits";
 /// In a container, a program that fails unless the library can be preloaded there. The runtime is to run
 /// it before the container's own.
 pub const CHECK_PATH: &str = "/run/aliquot/check-gpu-limits";
-
-#[derive(Debug, thiserror::Error)]
-#[error("cannot {action} {path}")]
-pub struct Error {
-    action: &'static str,
-    path: PathBuf,
-    source: io::Error,
-}
-
-impl Error {
-    fn at(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
-        move |source| Self {
-            action,
-            path: path.into(),
-            source,
-        }
-    }
-}
 
 /// A bind mount to add to a container.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -157,7 +151,20 @@ impl Shim {
         let mut hasher = DefaultHasher::new();
         (claim, request).hash(&mut hasher);
         let id = hasher.finish();
-        let limits = Limits { id, ..limits }.to_string();
+        let limits = Limits {
+            id,
+            is_elastic: true,
+            ..limits
+        };
+        let (limits, stem) = (limits.to_string(), stem(claim, request));
+
+        let bell = dir.join(format!("{stem}{BELL}"));
+        if !bell.exists() {
+            let made = mkfifo(&bell, Mode::empty()).map_err(io::Error::from);
+            made.map_err(Error::at("create", &bell))?;
+        }
+        (fs::set_permissions(&bell, Permissions::from_mode(0o666)))
+            .map_err(Error::at("create", &bell))?;
 
         let inside = Path::new(GPUS_DIR).join(gpu);
         let mut mounts = vec![
@@ -172,7 +179,7 @@ impl Shim {
             (LEDGER, &[0; LEDGER_BYTES][..], true),
             (LIMITS, limits.as_bytes(), false),
         ] {
-            let host_path = dir.join(format!("{claim}.{request}.{kind}"));
+            let host_path = dir.join(format!("{stem}{kind}"));
             if !host_path.exists() {
                 write(&host_path, content, if writable { 0o666 } else { 0o444 })?;
             }
@@ -183,6 +190,51 @@ impl Shim {
             });
         }
         Ok(mounts)
+    }
+
+    /// Gives a share new limits, which its running processes obey. Under time-slicing they notice a new
+    /// `compute` within a quarter of a second.
+    pub fn resize_share(
+        &self,
+        claim: &str,
+        request: usize,
+        gpu: &str,
+        limits: Limits,
+    ) -> Result<(), ResizeError> {
+        self.with_files(gpu, stem(claim, request), |files| files.resize(limits))
+    }
+
+    /// `None` if the share has no files, as a GPU without limits has not.
+    pub fn share_use(&self, claim: &str, request: usize, gpu: &str) -> Option<ShareUse> {
+        (self.with_files(gpu, stem(claim, request), Files::usage)).ok()
+    }
+
+    /// How many of the share's processes have been ended for what they borrowed, since the last call by
+    /// this plugin or an earlier one.
+    pub fn take_reclaims(&self, claim: &str, request: usize, gpu: &str) -> u64 {
+        (self.with_files(gpu, stem(claim, request), Files::take_reclaims)).unwrap_or(0)
+    }
+
+    /// The processes on `gpu` that are due to end themselves.
+    pub fn victims(&self, gpu: &str) -> Vec<Victim> {
+        let shares_dir = (self.shares_dir.lock()).unwrap_or_else(PoisonError::into_inner);
+        files::victims(&shares_dir.join(gpu), gpu)
+    }
+
+    /// Counts a victim that could not end itself, for [`Self::take_reclaims`].
+    pub fn count_reclaim(&self, victim: &Victim) -> Result<(), Error> {
+        self.with_files(&victim.gpu, victim.stem.clone(), Files::count_reclaim)
+    }
+
+    /// The lock keeps each call from seeing half of a resize.
+    fn with_files<T, E: From<Error>>(
+        &self,
+        gpu: &str,
+        stem: String,
+        call: impl FnOnce(&Files) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let shares_dir = (self.shares_dir.lock()).unwrap_or_else(PoisonError::into_inner);
+        call(&Files::open(&shares_dir.join(gpu), stem)?)
     }
 
     /// Removes the files of all of a claim's shares, and the directories that this empties.
@@ -211,6 +263,10 @@ impl Shim {
             result => result.map_err(Error::at("clean up", &shares_dir)),
         }
     }
+}
+
+fn stem(claim: &str, request: usize) -> String {
+    format!("{claim}.{request}.")
 }
 
 fn remove_if_empty(dir: &Path) -> io::Result<()> {

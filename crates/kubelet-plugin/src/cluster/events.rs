@@ -1,6 +1,6 @@
 //! Kubernetes events on the node and its pods. Nothing waits for one to be written.
 
-use aliquot_api::{ClaimRef, Gpu, RESERVED_ANNOTATION, Version};
+use aliquot_api::{ClaimRef, Gpu, GpuUuid, RESERVED_ANNOTATION, Version};
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::Client;
 use kube::runtime::events::{Event as KubeEvent, EventType, Recorder, Reporter};
@@ -29,6 +29,10 @@ pub enum Event {
     MpsRestarted,
     MpsHidesVolume {
         container: String,
+    },
+    MemoryReclaimed {
+        gpu: GpuUuid,
+        processes: u64,
     },
     CheckpointRebuilt {
         cause: String,
@@ -85,6 +89,9 @@ impl Events {
     pub fn record_on_pods(&self, claims: &[ClaimRef], event: &Event) {
         if let Event::MpsFailed(_) = event {
             self.counters.mps_restarts.inc();
+        }
+        if let Event::MemoryReclaimed { processes, .. } = event {
+            self.counters.memory_reclaims.inc_by(*processes);
         }
         self.pods.read(|pods| {
             let pods = pods.iter().flat_map(|pods| pods.values());
@@ -162,6 +169,18 @@ impl Event {
                 Warning,
                 "MPSFailed",
                 format!("processes that were using the GPU must be restarted, because {why}"),
+            ),
+            Self::MemoryReclaimed { gpu, processes } => (
+                Warning,
+                "MemoryReclaimed",
+                format!(
+                    "{} ended, because another claim needed the memory that this one had borrowed \
+                     on {gpu}; raise memory to be safe from this",
+                    match processes {
+                        1 => "a process was".into(),
+                        _ => format!("{processes} processes were"),
+                    }
+                ),
             ),
             Self::CheckpointRebuilt { cause, claims } => (
                 Warning,

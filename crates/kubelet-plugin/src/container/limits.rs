@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use aliquot_api::{Booking, Bytes, Gpu, Grant, GrantedRequest, Percent, Sharing};
 use aliquot_gpu::{ContainerFiles, FileMount, Hook, Stage};
-use aliquot_shim::{CHECK_PATH, Limits, Managed, Mps, Shim};
+use aliquot_shim::{CHECK_PATH, Limits, Managed, Mps, ResizeError, Shim};
 
 use crate::error::Error;
 use crate::system::{selinux, tmpfs};
@@ -71,6 +71,19 @@ pub fn files(
     grant.requests.iter().enumerate().map(of_request).collect()
 }
 
+/// Gives each of the grant's shares the limits that the grant has now. If one refuses, those before it
+/// have changed already, and a call with the earlier grant puts them back. This blocks.
+pub fn resize(shim: &Shim, grant: &Grant, gpus: &[Gpu]) -> Result<(), ResizeError> {
+    let requests = grant.requests.iter().enumerate();
+    for (index, request) in requests.filter(|(_, request)| is_limited(request, gpus)) {
+        for (gpu, booking) in &request.gpus {
+            let (claim, limits) = (grant.claim.uid.as_str(), limits(request, booking));
+            shim.resize_share(claim, index, gpu.as_str(), limits)?;
+        }
+    }
+    Ok(())
+}
+
 fn is_limited(request: &GrantedRequest, gpus: &[Gpu]) -> bool {
     let is_mps = matches!(request.sharing, Sharing::Mps(_));
     // A whole GPU needs a limit too if an admin has reserved some of its memory.
@@ -85,6 +98,7 @@ fn limits(request: &GrantedRequest, booking: &Booking) -> Limits {
     let percent = |percent: Percent| u64::from(percent.get());
     let mut limits = Limits {
         memory: bytes(booking.managed.map_or(booking.memory, |m| m.memory)),
+        max_memory: booking.max_memory.map(bytes),
         bookable: booking.bookable.map(bytes),
         managed: booking.managed.map(|managed| Managed {
             resident_memory: bytes(booking.memory),

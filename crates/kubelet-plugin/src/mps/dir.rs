@@ -18,14 +18,12 @@ use std::path::PathBuf;
 
 use aliquot_api::Bytes;
 use aliquot_gpu::{ContainerFiles, DeviceNode, FileMount, MpsPlan};
-use aliquot_shim::MPS_PIPE_DIR;
+use aliquot_shim::{MPS_EXIT, MPS_LOG_DIR, MPS_PIPE_DIR};
 use nix::sys::sysinfo::sysinfo;
 
 use crate::error::{Error, already_gone};
 use crate::system::files::write_json;
 use crate::system::tmpfs;
-
-const CLIENT_LOG_DIR: &str = "/run/aliquot/mps/log";
 
 /// Room for the daemon's own files, beside what its claims ask for.
 const OVERHEAD: Bytes = Bytes::mib(16);
@@ -68,6 +66,11 @@ impl DaemonDir {
         self.shared().join("log")
     }
 
+    /// Clients can call this socket, and cannot replace it, since they have the log read-only.
+    pub fn exit_socket(&self) -> PathBuf {
+        self.log().join(MPS_EXIT)
+    }
+
     pub fn shm(&self) -> PathBuf {
         self.shared().join("shm")
     }
@@ -79,12 +82,10 @@ impl DaemonDir {
     /// Makes a container a client of this daemon, with the limits in `plan`. Unless `files` sizes its
     /// pod's own `/dev/shm`, it gets the daemon's.
     pub fn add_client(&self, plan: &MpsPlan, files: &mut ContainerFiles) {
-        files
-            .env
-            .extend(plan.client_env(MPS_PIPE_DIR, CLIENT_LOG_DIR));
+        files.env.extend(plan.client_env(MPS_PIPE_DIR, MPS_LOG_DIR));
         let mounts = [
             (MPS_PIPE_DIR, self.pipe(), true),
-            (CLIENT_LOG_DIR, self.log(), false),
+            (MPS_LOG_DIR, self.log(), false),
         ];
         let shm = files.shm.is_none().then(|| ("/dev/shm", self.shm(), true));
         let mounts = mounts.into_iter().chain(shm);

@@ -16,6 +16,7 @@ mod termination;
 pub use daemons::Daemons;
 pub use dir::Devices;
 pub use hidden_volumes::warn_of_hidden_volumes;
+pub use protocol::Clients;
 pub use strays::sweep_strays;
 pub use template::Template;
-pub use termination::terminate_clients;
+pub use termination::{daemons_of, terminate_clients};

@@ -28,6 +28,9 @@ const RESTART_DELAY: Duration = Duration::from_secs(1);
 /// How often to look for a plan that the plugin has yet to write, as after a reboot.
 const LOOK_INTERVAL: Duration = Duration::from_millis(20);
 
+/// How many clients are terminated at a time. Each takes a run of the control program.
+const CONCURRENT_EXITS: usize = 8;
+
 /// Runs one MPS control daemon for Aliquot's kubelet plugin.
 #[derive(Debug, clap::Parser)]
 #[command(version)]
@@ -82,7 +85,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
     // This listens before it reads the plan, and the plugin removes the plan before it calls. So
     // a plugin that finds nobody listening knows that no daemon will start.
-    let calls = listen(&supervisor.dir).context("cannot listen for the plugin")?;
+    let calls = listen(&supervisor.dir.socket(), 0o600).context("cannot listen for the plugin")?;
     let answer = UnixListenerStream::new(calls).for_each_concurrent(None, |call| async {
         if let Ok(call) = call {
             // The plugin hangs up on a wait that takes too long.
@@ -100,11 +103,29 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn listen(dir: &DaemonDir) -> io::Result<UnixListener> {
-    fs::remove_file(dir.socket()).or_else(already_gone)?;
-    let listener = UnixListener::bind(dir.socket())?;
-    fs::set_permissions(dir.socket(), Permissions::from_mode(0o600))?;
+fn listen(path: &Path, mode: u32) -> io::Result<UnixListener> {
+    fs::remove_file(path).or_else(already_gone)?;
+    let listener = UnixListener::bind(path)?;
+    fs::set_permissions(path, Permissions::from_mode(mode))?;
     Ok(listener)
+}
+
+/// Ends the GPU work of each client that calls, and then hangs up. A borrower calls before it ends
+/// itself. The kernel says who is calling, so no client can name another.
+async fn terminate_callers(exits: UnixListener, control: MpsControl) {
+    let terminate = async |call: io::Result<UnixStream>| {
+        let Ok(call) = call else {
+            return sleep(LOOK_INTERVAL).await;
+        };
+        let pid = call.peer_cred().ok().and_then(|peer| peer.pid());
+        let is_caller = |client: u32| pid == Some(client.cast_signed());
+        match control.terminate_clients(is_caller).await {
+            Ok(pids) => info!(?pids, "terminated MPS clients that had borrowed memory"),
+            Err(error) => warn!(pid, error = chain(&error), "cannot terminate a borrower"),
+        }
+    };
+    let calls = UnixListenerStream::new(exits);
+    calls.for_each_concurrent(CONCURRENT_EXITS, terminate).await;
 }
 
 impl Supervisor {
@@ -142,7 +163,12 @@ impl Supervisor {
         };
         let chosen = |pid| {
             Process::find(pid).is_some_and(|process| {
-                process.is_in(cgroup) && (clients == Clients::All || !process.handles_sigterm())
+                process.is_in(cgroup)
+                    && match clients {
+                        Clients::WithoutHandler => !process.handles_sigterm(),
+                        Clients::All => true,
+                        Clients::Process(only) => pid == only,
+                    }
             })
         };
         match control.terminate_clients(chosen).await {
@@ -188,8 +214,13 @@ impl Supervisor {
 
     /// Returns once the daemon has exited.
     async fn run_daemon(&self, resets: &mut mpsc::Receiver<Reset>) -> Next {
-        let mut daemon = match self.start().await {
-            Ok(daemon) => daemon,
+        let start = async {
+            let exits =
+                listen(&self.dir.exit_socket(), 0o666).context("cannot listen for clients")?;
+            anyhow::Ok((exits, self.start().await?))
+        };
+        let (exits, mut daemon) = match start.await {
+            Ok(started) => started,
             Err(error) => {
                 let error = chain(error.as_ref());
                 warn!(error, "cannot start the MPS daemon");
@@ -200,7 +231,9 @@ impl Supervisor {
         info!("the MPS daemon is ready");
         self.control.send_replace(Some(daemon.control()));
         self.state.send_replace(State::Ready);
+        let control = daemon.control();
         let next = tokio::select! {
+            () = terminate_callers(exits, control) => Next::Retry,
             reason = daemon.failure() => {
                 warn!(reason, "restarting the MPS daemon");
                 self.state.send_replace(State::Restarting(reason));

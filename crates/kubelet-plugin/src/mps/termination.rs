@@ -135,7 +135,7 @@ fn has_sidecars(pod: &Pod) -> bool {
     pod.containers.iter().any(|c| c.role == Role::Sidecar)
 }
 
-fn daemons_of(checkpoint: &Checkpoint, pod: &Pod) -> Vec<String> {
+pub fn daemons_of(checkpoint: &Checkpoint, pod: &Pod) -> Vec<String> {
     let requests = checkpoint
         .grants()
         .filter(|grant| pod.uses(&grant.claim))

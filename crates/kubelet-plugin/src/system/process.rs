@@ -1,8 +1,14 @@
 //! A process on the node. The plugin and the supervisors share the node's PID namespace.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 
-use nix::sys::signal::Signal;
+use nix::libc::{O_NONBLOCK, O_PATH};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::stat::{major, minor};
+use nix::unistd::Pid;
 
 #[derive(Clone, Debug)]
 pub struct Process {
@@ -44,6 +50,41 @@ impl Process {
         (self.status(&["SigCgt", "SigIgn", "SigBlk"]).iter())
             .filter_map(|mask| u64::from_str_radix(mask, 16).ok())
             .any(|mask| mask >> (Signal::SIGTERM as i32 - 1) & 1 == 1)
+    }
+
+    /// Whether one of its open files holds the lock on that byte of a file. This blocks.
+    pub fn has_lock(&self, device: u64, inode: u64, byte: usize) -> bool {
+        let (major, minor) = (major(device), minor(device));
+        let lock = format!(" WRITE -1 {major:02x}:{minor:02x}:{inode} {byte} {byte}\n");
+        let files = fs::read_dir(format!("/proc/{}/fdinfo", self.pid));
+        let mut files = files.into_iter().flatten().flatten();
+        files.any(|file| fs::read_to_string(file.path()).is_ok_and(|it| it.contains(&lock)))
+    }
+
+    /// Writes to its standard error, if that is a pipe with room. Anything else could be a file that
+    /// the process itself may not write.
+    pub fn say(&self, line: &str) {
+        let write = || -> io::Result<()> {
+            let path = format!("/proc/{}/fd/2", self.pid);
+            let found = File::options().read(true).custom_flags(O_PATH).open(path)?;
+            if found.metadata()?.file_type().is_fifo() {
+                let path = format!("/proc/self/fd/{}", found.as_raw_fd());
+                let pipe = File::options()
+                    .write(true)
+                    .custom_flags(O_NONBLOCK)
+                    .open(path);
+                pipe?.write_all(line.as_bytes())?;
+            }
+            Ok(())
+        };
+        let _ = write();
+    }
+
+    pub fn kill(&self) {
+        if self.is_alive() {
+            // This fails only if it has exited since.
+            let _ = kill(Pid::from_raw(self.pid.cast_signed()), Signal::SIGKILL);
+        }
     }
 
     /// The values of these fields of its status. There are none once it has exited.

@@ -3,19 +3,23 @@
 //! Memory is charged before the driver is asked for it and refunded after the driver has freed it,
 //! so the ledger never shows less than the process holds.
 
+use alloc::format;
+
 use crate::container::Container;
-use crate::contract::Limits;
+use crate::contract::{GPUS_DIR, LIMITS, Limits};
 use crate::cuda::OUT_OF_MEMORY;
 use crate::ffi::Result;
 use crate::ledger::{Ledger, Usage};
+use crate::limits::Current;
 use crate::mutex::Mutex;
+use crate::neighbours::Neighbours;
 use crate::sys;
 
 /// How often a charge is tried, since two processes that want the last of the memory can make each
 /// other fail.
 const ATTEMPTS: u64 = 8;
-/// A process waits this long times its slot's index, so that the two do not collide again.
-const BACKOFF_NANOSECONDS: u64 = 2000;
+/// A process waits this long at most, by chance, so that the two do not collide again.
+const BACKOFF: u64 = sys::MILLISECOND;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -34,24 +38,28 @@ pub struct Balance {
 pub struct Account {
     pub ledger: Ledger,
     pub container: Container,
-    share_limit: Usage,
+    pub limits: Current,
+    pub neighbours: Neighbours,
     process_limit: u64,
     balance: Mutex<Balance>,
 }
 
 impl Account {
-    pub fn new(ledger: Ledger, limits: &Limits, container: Container) -> Self {
+    pub fn new(ledger: Ledger, uuid: &str, limits: Limits, container: Container) -> Self {
         let process_limit = limits.mps.and_then(|mps| mps.process_memory);
         Self {
+            limits: Current::new(format!("{GPUS_DIR}/{uuid}/{LIMITS}"), ledger.page, limits),
+            neighbours: Neighbours::on(uuid),
             ledger,
             container,
-            share_limit: Usage {
-                total: limits.memory,
-                resident: (limits.managed).map_or(limits.memory, |m| m.resident_memory),
-            },
             process_limit: process_limit.unwrap_or(u64::MAX),
             balance: Mutex::default(),
         }
+    }
+
+    /// The most that the container can ever hold.
+    pub fn total(&self) -> u64 {
+        self.limits.get().cap().min(self.container.memory)
     }
 
     pub fn balance(&self) -> Balance {
@@ -64,35 +72,65 @@ impl Account {
         let used = self.ledger.page.usage().total;
         let own = self.balance().usage.total;
         let in_container = self.ledger.page.total_of(self.container.id);
-        (self.share_limit.total.saturating_sub(used))
+        (self.neighbours.room(&self.limits.get(), used))
             .min(self.container.memory.saturating_sub(in_container))
             .min(self.process_limit.saturating_sub(own))
     }
 
-    /// Whether that many more bytes would fit, even if they cannot page. Memory of dead processes
+    /// Whether that many more bytes would fit without borrowing, even if they cannot page. Memory of dead processes
     /// that have not been reaped counts as used.
     pub fn has_room_for(&self, bytes: u64) -> bool {
         let more = Usage {
             total: bytes,
             resident: bytes,
         };
-        self.fits(more) && self.balance().usage.total.saturating_add(bytes) <= self.process_limit
+        self.fits(more).is_some()
+            && self.balance().usage.total.saturating_add(bytes) <= self.process_limit
     }
 
-    /// Whether the share and the container have room for `more` beside what the ledger shows.
-    fn fits(&self, more: Usage) -> bool {
+    /// What the share would hold with `more` beside what the ledger shows, if the guarantee and the
+    /// container have room for that.
+    fn fits(&self, more: Usage) -> Option<u64> {
+        self.fits_within(self.limits.guarantee(), more)
+    }
+
+    #[inline]
+    fn fits_within(&self, limit: Usage, more: Usage) -> Option<u64> {
         let page = self.ledger.page;
         let used = page.usage();
         // Few containers have an ID, and the others are spared a second pass over the slots.
         let in_container = (self.container.id).map_or(used.total, |id| page.total_of(Some(id)));
-        used.plus(more).is_within(self.share_limit)
-            && in_container.saturating_add(more.total) <= self.container.memory
+        let wanted = used.plus(more);
+        (wanted.is_within(limit)
+            && in_container.saturating_add(more.total) <= self.container.memory)
+            .then_some(wanted.total)
+    }
+
+    /// Like [`Self::fits`], but with the dead reaped, with the newest limits, and by borrowing.
+    #[cold]
+    fn fits_after_all(&self, more: Usage) -> Option<u64> {
+        self.ledger.reap();
+        let limits = self.limits.get();
+        self.fits(more).or_else(|| {
+            let cap = Usage {
+                total: limits.max_memory.filter(|_| self.ledger.is_guarded())?,
+                resident: u64::MAX,
+            };
+            let total = self.fits_within(cap, more)?;
+            (self.neighbours.lendable(&limits)? >= more.total).then_some(total)
+        })
     }
 
     /// Writes the balance again, in case something has overwritten it.
     pub fn republish(&self) {
         let balance = self.balance.lock();
         self.ledger.publish(balance.usage);
+        self.ledger.note_peak(self.ledger.page.usage().total);
+    }
+
+    pub fn mark_guarded(&self) {
+        self.ledger.mark_guarded();
+        self.republish();
     }
 
     pub fn empty_charge(&'static self, kind: Kind) -> Charge {
@@ -109,25 +147,25 @@ impl Account {
     }
 
     /// Publishes the new usage before it sums all slots, so of two processes at least one sees the
-    /// other.
+    /// other. The same goes for two shares that borrow, and for a resize.
     fn admit(&self, now: Usage, more: Usage) -> Result {
         let wanted = now.plus(more);
         if wanted.total > self.process_limit {
             return Err(OUT_OF_MEMORY);
         }
+        let fits = |more| self.fits(more).or_else(|| self.fits_after_all(more));
         for _ in 0..ATTEMPTS {
-            if !self.fits(more) {
-                self.ledger.reap();
-                if !self.fits(more) {
-                    break;
-                }
-            }
+            fits(more).ok_or(OUT_OF_MEMORY)?;
             self.ledger.publish(wanted);
-            if self.fits(Usage::default()) {
+            if !self.limits.is_stale()
+                && let Some(total) = fits(Usage::default())
+            {
+                self.ledger.note_peak(total);
                 return Ok(());
             }
             self.ledger.publish(now);
-            sys::sleep(self.ledger.index() as u64 * BACKOFF_NANOSECONDS);
+            self.limits.get();
+            sys::sleep(sys::now() % BACKOFF);
         }
         Err(OUT_OF_MEMORY)
     }

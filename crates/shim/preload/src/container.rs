@@ -18,7 +18,7 @@ const MIB: u64 = 1 << 20;
 pub struct Container {
     /// This marks the container's slots in the ledger. With `None`, all of the share's processes count.
     pub id: Option<u64>,
-    /// The most bytes for all of the container's processes together.
+    /// The most bytes for all of the container's processes together, borrowed or not.
     pub memory: u64,
     /// Under MPS, the percentage of the GPU's threads for each process.
     pub threads: Option<u64>,
@@ -39,7 +39,7 @@ impl Container {
     fn parse(text: &str, limits: &Limits) -> Option<Self> {
         let mut own = Self {
             id: None,
-            memory: limits.memory,
+            memory: u64::MAX,
             threads: limits.mps.and_then(|mps| mps.threads),
         };
         for entry in text.split_terminator(',') {
@@ -86,7 +86,7 @@ mod tests {
             ("memory-mib=18446744073709551615", None),
         ] {
             let own = Container::parse(text, &limits);
-            let own = own.map(|own| (own.memory / MIB, own.threads.unwrap()));
+            let own = own.map(|own| (own.memory.min(limits.cap()) / MIB, own.threads.unwrap()));
             assert_eq!(own, expected, "{text}");
         }
     }

@@ -10,10 +10,12 @@ use alloc::vec::Vec;
 use crate::account::{Account, Charge, Kind};
 use crate::cuda::{self, Context, Device, DeviceAttribute};
 use crate::ffi::Result;
-use crate::{nvml, sys};
+use crate::{nvml, shortage, sys};
 
 /// This much is charged while a context is made, since its size is known only afterwards.
 const SMALLEST_CONTEXT: u64 = 64 << 20;
+/// No context is known to take this much.
+const LARGEST_CONTEXT: u64 = 1 << 30;
 /// Without NVML, a context is taken to need this for each thread that the GPU can run: twice the
 /// default stack. That comes to 80 MiB on a T4 and 528 MiB on an H100.
 const ESTIMATE_PER_THREAD: u64 = 2 << 10;
@@ -66,7 +68,7 @@ impl Contexts {
     pub fn add(
         &mut self,
         is_primary: bool,
-        create: impl FnOnce() -> Result<Context>,
+        create: impl Fn() -> Result<Context>,
         destroy: impl FnOnce(Context) -> Result,
     ) -> Result {
         let mut charge = self.account.charge(Kind::Resident, SMALLEST_CONTEXT)?;
@@ -76,7 +78,7 @@ impl Contexts {
             self.nvml = uuid.and_then(|uuid| nvml::Device::open(&uuid)).ok();
         }
         let before = self.live.is_empty().then(|| self.processes());
-        let context = create()?;
+        let context = shortage::insist(self.account, Some(LARGEST_CONTEXT), create)?;
         let after = self.processes();
         if let Some(before) = before {
             self.candidates = candidates(&before, &after, sys::getpid());

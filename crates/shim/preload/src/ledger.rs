@@ -12,23 +12,27 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crate::contract::LEDGER_BYTES;
+use crate::snapshot::{ELASTIC, GUARDED, NOTES, NOTES_AT, Note, SLOT_BYTES, SLOTS, SLOTS_AT};
 use crate::sys::File;
 
-pub const SLOTS: usize = 1000;
+/// The bits of a slot's label that say which container its process is in.
+const CONTAINER: u64 = !(ELASTIC | GUARDED);
 
 /// The file's layout. Different releases of the shim read each other's files, so only the spare
-/// words can be given a new meaning.
+/// notes can be given a new meaning.
 #[repr(C)]
 pub struct Page {
     /// No slot from this one on has been used.
     high_water: AtomicUsize,
     /// The share's `Standing` in the division of GPU time, as its neighbours read it.
     pub standing: [AtomicU64; 5],
-    spare: [AtomicU64; 10],
+    notes: [AtomicU64; NOTES],
     slots: [Slot; SLOTS],
 }
 
 const _: () = assert!(size_of::<Page>() <= LEDGER_BYTES);
+const _: () = assert!(offset_of!(Page, notes) == NOTES_AT && offset_of!(Page, slots) == SLOTS_AT);
+const _: () = assert!(size_of::<Slot>() == SLOT_BYTES);
 
 #[repr(C)]
 pub struct Slot {
@@ -36,8 +40,8 @@ pub struct Slot {
     resident: AtomicU64,
     /// What the process is doing on the GPU, and when it last said so.
     pub pulse: AtomicU64,
-    /// Which of the pod's containers the process is in, if that has limits of its own.
-    container: AtomicU64,
+    /// Which of the pod's containers the process is in, if that has limits of its own, and its flags.
+    label: AtomicU64,
 }
 
 /// Memory use, in bytes.
@@ -103,6 +107,10 @@ impl Page {
         file.read(unsafe { slice::from_raw_parts_mut((&raw mut *self).cast(), length) }) == length
     }
 
+    pub fn note(&self, note: Note) -> &AtomicU64 {
+        &self.notes[note as usize]
+    }
+
     pub fn slots(&self) -> &[Slot] {
         &self.slots[..self.high_water.load(SeqCst).min(SLOTS)]
     }
@@ -115,7 +123,8 @@ impl Page {
 
     /// The bytes that one container's processes hold. With no ID, it counts them all.
     pub fn total_of(&self, container: Option<u64>) -> u64 {
-        let is_its = |slot: &&Slot| container.is_none_or(|id| slot.container.load(SeqCst) == id);
+        let is_in = |slot: &Slot, id| (slot.label.load(SeqCst) ^ id) & CONTAINER == 0;
+        let is_its = |slot: &&Slot| container.is_none_or(|id| is_in(slot, id));
         let totals = self.slots().iter().filter(is_its);
         totals.fold(0, |sum, slot| sum.saturating_add(slot.total.load(SeqCst)))
     }
@@ -135,10 +144,10 @@ impl Page {
 pub struct Ledger {
     pub page: &'static Page,
     index: usize,
-    container: Option<u64>,
+    label: AtomicU64,
     path: String,
     /// This keeps the slot's lock. A forked child inherits it, as it inherits the GPU memory.
-    _file: File,
+    pub file: File,
 }
 
 impl Ledger {
@@ -153,21 +162,21 @@ impl Ledger {
         let ledger = Self {
             page,
             index,
-            container,
+            label: AtomicU64::new(container.unwrap_or(0) & CONTAINER | ELASTIC),
             path,
-            _file: file,
+            file,
         };
         ledger.publish(Usage::default());
         Some(ledger)
     }
 
-    /// The bytes that a container's live processes hold, for a process that has no slot.
-    pub fn total_of(path: &str, container: Option<u64>) -> Option<u64> {
+    /// A copy without the dead processes, for a process that has no slot.
+    pub fn copy_of(path: &str) -> Option<Box<Page>> {
         let file = File::open_writable(path)?;
         let mut page = Page::blank();
         page.copy_from(&file);
         page.reap(&file);
-        Some(page.total_of(container))
+        Some(page)
     }
 
     pub fn index(&self) -> usize {
@@ -184,8 +193,37 @@ impl Ledger {
             self.page.high_water.fetch_max(self.index + 1, SeqCst);
         }
         // `Relaxed` is enough, because the stores that follow publish this one.
-        (self.slot().container).store(self.container.unwrap_or(0), Relaxed);
+        self.slot().label.store(self.label.load(Relaxed), Relaxed);
         self.slot().set_usage(usage);
+    }
+
+    /// This shows from the next [`Self::publish`] on.
+    pub fn mark_guarded(&self) {
+        self.label.fetch_or(GUARDED, Relaxed);
+    }
+
+    pub fn is_guarded(&self) -> bool {
+        self.label.load(Relaxed) & GUARDED != 0
+    }
+
+    /// `total` is what the page shows, dead processes included.
+    #[inline]
+    pub fn note_peak(&self, total: u64) {
+        let peak = self.page.note(Note::Peak).load(Relaxed);
+        if total > peak {
+            self.raise_peak(peak, total);
+        }
+    }
+
+    /// Reaping is slow, so it is done only when one of the peak's five highest bits changes. The dead
+    /// can thus add a sixteenth.
+    #[cold]
+    fn raise_peak(&self, peak: u64, mut total: u64) {
+        if (peak ^ total) > total >> 4 {
+            self.reap();
+            total = total.min(self.page.usage().total);
+        }
+        self.page.note(Note::Peak).fetch_max(total, Relaxed);
     }
 
     /// Takes back what dead processes held.

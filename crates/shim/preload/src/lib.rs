@@ -8,6 +8,8 @@
 //! - `cuInit` sets up the [`process`], with a [`share`] for each limited GPU.
 //! - Hooks charge memory to an [`account`], which is one slot of the share's [`ledger`]. A
 //!   [`container`] may have a lower limit than its share.
+//! - A share may borrow what its [`neighbours`] do not use, by the rules of [`lending`]. One that needs
+//!   its memory back waits out the [`shortage`], while a borrower's [`guard`] ends its own process.
 //! - Launches wait for their [`turns`].
 #![cfg_attr(not(test), no_std)]
 #![expect(non_snake_case, reason = "the names are CUDA's")]
@@ -22,14 +24,19 @@ mod contract;
 mod cuda;
 mod elf;
 mod ffi;
+mod guard;
 mod hooks;
 mod ledger;
+#[path = "../../src/lending.rs"]
+mod lending;
+mod limits;
 mod loader;
 // Tests leave this and `order` out, since they would replace the loader's functions for the harness.
 #[cfg_attr(test, expect(dead_code))]
 mod lookup;
 mod mps;
 mod mutex;
+mod neighbours;
 mod nvml;
 #[cfg_attr(test, expect(dead_code))]
 mod order;
@@ -38,6 +45,11 @@ mod process;
 #[cfg(all(panic = "abort", not(test)))]
 mod runtime;
 mod share;
+mod shortage;
+mod signals;
+#[path = "../../src/snapshot.rs"]
+#[expect(dead_code, reason = "only the plugin reports reclaims")]
+mod snapshot;
 mod sys;
 mod thread;
 mod turns;

@@ -3,16 +3,19 @@
 //! Without these checks, a process that cannot find the daemon runs unlimited or hears only that
 //! the GPU is busy, and a process of the wrong user waits for ever.
 
+use alloc::format;
 use alloc::string::ToString;
 use core::ffi::CStr;
 
-use crate::contract::{MPS_PIPE_DIR, Mps};
+use crate::contract::{MPS_EXIT, MPS_LOG_DIR, MPS_PIPE_DIR, Mps};
 use crate::cuda::{self, Device, DeviceAttribute, MPS_CONNECTION_FAILED, NOT_PERMITTED};
 use crate::ffi::Result;
-use crate::sys;
+use crate::sys::{self, File, SECOND};
 
 const PIPE_DIRECTORY: &CStr = c"CUDA_MPS_PIPE_DIRECTORY";
 const THREAD_PERCENTAGE: &CStr = c"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE";
+/// Terminating a client takes milliseconds. A server that takes this long serves nobody any more.
+const LONGEST_TERMINATION: u64 = 10 * SECOND;
 
 /// Runs before the driver reads its variables, and restores those that ssh, sudo or a launcher
 /// has dropped.
@@ -63,6 +66,19 @@ pub fn verify(device: Device) -> Result {
         )));
     }
     Ok(())
+}
+
+/// A daemon outlives an upgrade, and an earlier release's supervisor does not listen.
+pub fn can_leave() -> bool {
+    sys::exists(&format!("{MPS_LOG_DIR}/{MPS_EXIT}"))
+}
+
+/// Has the server end this process's GPU work, after which it can die without harm to other clients.
+/// If no supervisor listens, there is no server left to harm.
+pub fn leave() {
+    if let Some(call) = File::connect(&format!("{MPS_LOG_DIR}/{MPS_EXIT}")) {
+        call.wait_for_input(LONGEST_TERMINATION);
+    }
 }
 
 #[cfg(test)]

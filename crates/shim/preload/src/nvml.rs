@@ -31,11 +31,21 @@ pub struct Process {
     pub instances: [u32; 2],
 }
 
+/// `nvmlMemory_t`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Memory {
+    pub total: u64,
+    pub free: u64,
+    pub used: u64,
+}
+
 import! { NVML:
     fn nvmlInit_v2();
     fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, out: &mut Device);
     fn nvmlDeviceGetUUID(device: Device, out: &mut [u8; 96], length: c_uint);
     fn nvmlDeviceGetDeviceHandleFromMigDeviceHandle(instance: Device, out: &mut Device);
+    fn nvmlDeviceGetMemoryInfo(device: Device, out: &mut Memory);
     fn nvmlDeviceGetComputeRunningProcesses_v2(device: Device, count: &mut c_uint, out: *mut Process);
     fn nvmlDeviceGetMPSComputeRunningProcesses_v2(device: Device, count: &mut c_uint, out: *mut Process);
 }
@@ -62,6 +72,11 @@ impl Device {
         nvmlDeviceGetUUID(self, &mut buffer, 96)?;
         let uuid = CStr::from_bytes_until_nul(&buffer).map_err(|_| UNKNOWN)?;
         Ok(uuid.to_string_lossy().into())
+    }
+
+    /// The bytes that are free on the card itself.
+    pub fn free(self) -> Result<u64> {
+        output(|out| nvmlDeviceGetMemoryInfo(self, out)).map(|memory| memory.free)
     }
 
     /// The GPU's MPS clients, or else its ordinary processes.

@@ -8,6 +8,7 @@ use core::ffi::c_int;
 use crate::account::{Account, Charge, Kind};
 use crate::cuda::{self, Device, DevicePointer, Opaque, Pool, Stream};
 use crate::ffi::{Result, output};
+use crate::shortage;
 
 const POOL_RESERVED: c_int = 5;
 const POOL_USED: c_int = 7;
@@ -54,13 +55,14 @@ impl Pools {
         pool: Pool,
         bytes: u64,
         stream: Stream,
-        allocate: impl FnOnce() -> Result<DevicePointer>,
+        allocate: impl Fn() -> Result<DevicePointer>,
     ) -> Result {
+        let account = self.account;
         let charge = self.add(pool, Kind::Resident);
         // Driver 580 goes on counting as used whatever `cuMemFree` has returned to a pool.
         let used = attribute(pool, POOL_USED)?.min(charge.bytes());
         charge.resize(used.saturating_add(bytes).max(charge.bytes()))?;
-        let pointer = allocate();
+        let pointer = shortage::insist(account, Some(bytes), allocate);
         // Pools grow in steps, and their free space may be in pieces that are too small.
         let fitted = attribute(pool, POOL_RESERVED).and_then(|reserved| charge.resize(reserved));
         let pointer = pointer?;
@@ -76,7 +78,7 @@ impl Pools {
     /// Has the driver find memory for a graph's allocations without running it, and gives that
     /// back if the share has no room.
     pub fn upload(&mut self, graph: Opaque, stream: Stream) -> Result {
-        cuda::cuGraphUpload(graph, stream)?;
+        shortage::insist(self.account, None, || cuda::cuGraphUpload(graph, stream))?;
         let fitted = self.graphs.resize(self.reserved_for_graphs()?);
         if fitted.is_err() {
             cuda::despite_capture(|| cuda::cuStreamSynchronize(stream))?;

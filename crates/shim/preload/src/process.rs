@@ -5,19 +5,20 @@
 use alloc::boxed::Box;
 use alloc::format;
 use alloc::vec::Vec;
-use core::ffi::{c_int, c_uint, c_void};
+use core::ffi::{c_int, c_uint};
 use core::ptr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr};
 
 use crate::container::Container;
 use crate::contract::{GPUS_DIR, Limits, Mps, SHARE};
-use crate::cuda::{self, CUDA, Context, Device, INVALID_DEVICE, NOT_INITIALIZED, NOT_PERMITTED};
+use crate::cuda::{self, CUDA, Context, Device};
+use crate::cuda::{INVALID_DEVICE, NOT_INITIALIZED, NOT_PERMITTED, OUT_OF_MEMORY};
 use crate::ffi::{Result, hook, output};
 use crate::mutex::Mutex;
 use crate::share::{Access, Share};
 use crate::sys::{self, SECOND};
-use crate::{mps, thread, turns};
+use crate::{guard, mps, shortage, thread, turns};
 
 /// How long memory that no hook sees can go uncharged, or a pool's freed memory stay charged.
 const AUDIT_PERIOD: u64 = 2 * SECOND;
@@ -100,7 +101,9 @@ fn start() -> Result {
         }
         let process = Box::leak(Box::new(Process { gpus }));
         __register_atfork(None, None, Some(forked), 0);
-        thread::spawn(audit)?;
+        process.shares().for_each(Share::prepare_to_borrow);
+        watch_borrowers(process.shares());
+        thread::spawn(audit, &())?;
         if process.shares().any(|share| share.gate.is_some()) {
             turns::start()?;
         }
@@ -130,9 +133,28 @@ extern "C" fn forked() {
     turns::stop();
 }
 
-extern "C" fn audit(_: *mut c_void) -> ! {
-    let audit = || shares().for_each(Share::audit);
-    thread::repeat(c"aliquot-audit", audit, |()| sys::sleep(AUDIT_PERIOD))
+extern "C" fn audit(_: &()) -> ! {
+    let audit = || {
+        guard::trim_if_asked(|| shares().for_each(|share| share.pools.lock().trim()));
+        shares().for_each(Share::audit);
+        if let Some(process) = started() {
+            watch_borrowers(process.shares());
+        }
+        turns::note_launches();
+    };
+    thread::repeat(c"aliquot-audit", audit, |()| guard::rest(AUDIT_PERIOD))
+}
+
+/// A stopped borrower would not notice that the GPU's headroom has been used up.
+fn watch_borrowers<'a>(shares: impl Iterator<Item = &'a Share>) {
+    let mut may_any_borrow = false;
+    for neighbours in shares.map(|share| &share.account.neighbours) {
+        if neighbours.may_any_borrow() {
+            may_any_borrow = true;
+            neighbours.wake_victims(&neighbours.survey());
+        }
+    }
+    turns::expect_borrowers(may_any_borrow);
 }
 
 fn started() -> Option<&'static Process> {
@@ -188,6 +210,16 @@ pub fn current() -> Result<Option<(&'static Share, Context)>> {
     let context = output(cuda::cuCtxGetCurrent)?;
     share.notice(context);
     Ok(Some((share, context)))
+}
+
+/// Makes a call for which the driver may take an unknown amount of memory in the current context.
+pub fn insist(real: impl Fn() -> Result) -> Result {
+    match real() {
+        Err(OUT_OF_MEMORY) if let Ok(Some((share, _))) = current() => {
+            shortage::retry(share.account, None, real)
+        }
+        outcome => outcome,
+    }
 }
 
 /// Whether this is a forked child, in which a thread that no longer exists may hold any lock.

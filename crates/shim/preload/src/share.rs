@@ -8,14 +8,16 @@ use core::sync::atomic::{AtomicBool, AtomicU64};
 use crate::account::{Account, Charge, Kind};
 use crate::container::Container;
 use crate::contexts::Contexts;
-use crate::contract::{GPUS_DIR, LEDGER, LIMITS, Limits, NEIGHBOURS, WHOLE};
+use crate::contract::{GPUS_DIR, LEDGER, LIMITS, Limits, WHOLE};
 use crate::cuda::{self, Context, Device, NOT_PERMITTED, OPERATING_SYSTEM, OUT_OF_MEMORY};
 use crate::ffi::{Result, output};
-use crate::ledger::{Ledger, SLOTS};
+use crate::ledger::Ledger;
 use crate::mutex::Mutex;
 use crate::pools::Pools;
+use crate::snapshot::SLOTS;
 use crate::sys::{self, File, MILLISECOND};
 use crate::turns::Gate;
+use crate::{guard, limits};
 
 /// How old NVML's figure may be when something depends on it. Asking again takes 0.3 ms.
 const FRESH: u64 = 50 * MILLISECOND;
@@ -36,7 +38,7 @@ impl Access<Limits> {
     pub fn read(uuid: &str) -> Result<Self> {
         let path = format!("{GPUS_DIR}/{uuid}/{LIMITS}");
         match File::open(&path) {
-            Some(file) => (file.text().and_then(|text| Limits::parse(&text)))
+            Some(file) => limits::read(&file)
                 .map(Self::Share)
                 .ok_or_else(|| NOT_PERMITTED.because(format_args!("{path} is not valid"))),
             None if File::open(&format!("{GPUS_DIR}/{uuid}/{WHOLE}")).is_some() => Ok(Self::Whole),
@@ -47,7 +49,7 @@ impl Access<Limits> {
 
 pub struct Share {
     pub device: Device,
-    pub limits: Limits,
+    pub is_managed: bool,
     pub account: &'static Account,
     /// This lock is taken before that of `pools`.
     contexts: Mutex<Contexts>,
@@ -58,6 +60,8 @@ pub struct Share {
     has_context: AtomicBool,
     /// When [`Self::catch_up`] last asked NVML.
     caught_up: AtomicU64,
+    /// Whether starting the guard has been tried.
+    has_guard: Mutex<bool>,
 }
 
 impl Share {
@@ -69,20 +73,30 @@ impl Share {
                 "cannot use {path}: it is damaged, or {SLOTS} processes use this claim already"
             ))
         })?;
-        let account = &*Box::leak(Box::new(Account::new(ledger, &limits, container)));
+        let account = &*Box::leak(Box::new(Account::new(ledger, uuid, limits, container)));
         let card_memory = output(|out| cuda::cuDeviceTotalMem_v2(out, device))?;
-        let neighbours = format!("{GPUS_DIR}/{uuid}/{NEIGHBOURS}");
-        let gate = || Gate::new(&account.ledger, limits, card_memory, neighbours);
+        let gate = || Gate::new(account, card_memory);
         Ok(Self {
             device,
-            limits,
+            is_managed: limits.managed.is_some(),
             account,
             contexts: Mutex::new(Contexts::new(account, device, limits.mps.is_some())),
             pools: Mutex::new(Pools::new(account, device)),
             gate: limits.mps.is_none().then(gate),
             has_context: AtomicBool::new(false),
             caught_up: AtomicU64::new(0),
+            has_guard: Mutex::new(false),
         })
+    }
+
+    /// Starts the guard once the share may borrow, which a resize can bring about. A process whose
+    /// guard does not start has been told why, and keeps to `memory`.
+    pub fn prepare_to_borrow(&self) {
+        let mut has_guard = self.has_guard.lock();
+        if !*has_guard && self.account.limits.get().max_memory.is_some() {
+            *has_guard = true;
+            let _ = guard::start(self.account);
+        }
     }
 
     /// Makes sure that a context that is being used has been charged for.
@@ -151,6 +165,7 @@ impl Share {
 
     /// Catches up with what the driver has taken or freed on its own.
     pub fn audit(&self) {
+        self.prepare_to_borrow();
         self.account.republish();
         let mut contexts = self.contexts.lock();
         if !contexts.is_empty() {

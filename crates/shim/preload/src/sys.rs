@@ -14,15 +14,23 @@ pub const MILLISECOND: u64 = 1_000_000;
 pub const SECOND: u64 = 1000 * MILLISECOND;
 
 const O_RDWR: c_int = 2;
+pub const O_NONBLOCK: c_int = 0o4000;
 const O_CLOEXEC: c_int = 0o2_000_000;
 const SEEK_END: c_int = 2;
+const F_OFD_GETLK: c_int = 36;
 const F_OFD_SETLK: c_int = 37;
+const F_RDLCK: c_short = 0;
 const F_WRLCK: c_short = 1;
 const F_UNLCK: c_short = 2;
 const PROT_READ: c_int = 1;
 const PROT_READ_WRITE: c_int = 3;
 const MAP_SHARED: c_int = 1;
 const MAP_PRIVATE_ANONYMOUS: c_int = 0x22;
+const POLLIN: c_short = 1;
+const POLLOUT: c_short = 4;
+const AF_UNIX: u16 = 1;
+const SOCK_STREAM: c_int = 1;
+const CLOCK_REALTIME: c_int = 0;
 const CLOCK_MONOTONIC: c_int = 1;
 const SYS_FUTEX: c_long = if cfg!(target_arch = "x86_64") {
     202
@@ -49,6 +57,26 @@ struct Flock {
     pid: c_int,
 }
 
+impl Flock {
+    fn on(byte: usize, kind: c_short) -> Self {
+        Self {
+            kind,
+            whence: 0,
+            start: byte,
+            length: 1,
+            pid: 0,
+        }
+    }
+}
+
+/// A descriptor, the events to wait for, and those that happened.
+#[repr(C)]
+struct PollFd(c_int, c_short, c_short);
+
+/// A family and a path.
+#[repr(C)]
+struct SocketAddress(u16, [u8; 108]);
+
 #[link(name = "c")]
 unsafe extern "C" {
     pub safe fn geteuid() -> u32;
@@ -58,6 +86,10 @@ unsafe extern "C" {
     pub safe fn _exit(status: c_int) -> !;
     safe fn clock_gettime(clock: c_int, out: &mut Timespec) -> c_int;
     safe fn lseek(fd: c_int, offset: i64, whence: c_int) -> i64;
+    safe fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int;
+    fn connect(fd: c_int, address: &SocketAddress, length: u32) -> c_int;
+    fn poll(fds: &mut PollFd, count: usize, milliseconds: c_int) -> c_int;
+    fn access(path: *const c_char, mode: c_int) -> c_int;
     fn open(path: *const c_char, flags: c_int, ...) -> c_int;
     fn close(fd: c_int) -> c_int;
     fn pread(fd: c_int, buffer: *mut u8, length: usize, offset: i64) -> isize;
@@ -80,13 +112,35 @@ pub fn say(message: fmt::Arguments) {
     unsafe { write(2, line.as_ptr(), line.len()) };
 }
 
+/// The same, but gives up soon if nobody is reading standard error.
+pub fn say_unless_blocked(message: fmt::Arguments) {
+    if wait_for(2, POLLOUT, 200 * MILLISECOND) {
+        say(message);
+    }
+}
+
+fn wait_for(fd: c_int, event: c_short, timeout: u64) -> bool {
+    let milliseconds = (timeout / MILLISECOND).try_into().unwrap_or(c_int::MAX);
+    // SAFETY: the count is that of the one entry.
+    unsafe { poll(&mut PollFd(fd, event, 0), 1, milliseconds) == 1 }
+}
+
 /// The time since boot, which every container on the node shares.
 pub fn now() -> u64 {
+    time(CLOCK_MONOTONIC)
+}
+
+/// Milliseconds since 1970.
+pub fn date() -> u64 {
+    time(CLOCK_REALTIME) / MILLISECOND
+}
+
+fn time(clock: c_int) -> u64 {
     let mut time = Timespec {
         seconds: 0,
         nanoseconds: 0,
     };
-    clock_gettime(CLOCK_MONOTONIC, &mut time);
+    clock_gettime(clock, &mut time);
     time.seconds * SECOND + time.nanoseconds
 }
 
@@ -122,6 +176,11 @@ pub fn set_variable(name: &CStr, value: &str) {
         // SAFETY: both are C strings, and `setenv` copies them.
         unsafe { setenv(name.as_ptr(), value.as_ptr(), 1) };
     }
+}
+
+pub fn exists(path: &str) -> bool {
+    // SAFETY: the path is a C string.
+    CString::new(path).is_ok_and(|path| unsafe { access(path.as_ptr(), 0) } == 0)
 }
 
 /// The names in a directory, without hidden ones. One that cannot be read has none.
@@ -178,6 +237,32 @@ impl File {
         Self::with_flags(path, O_CLOEXEC | O_RDWR)
     }
 
+    /// Opens both ends, which works on a read-only mount too. A FIFO that lost its last writer would
+    /// signal its readers.
+    pub fn open_fifo(path: &str) -> Option<Self> {
+        Self::with_flags(path, O_CLOEXEC | O_RDWR | O_NONBLOCK)
+    }
+
+    /// Connects to a Unix socket, without waiting for it to accept.
+    pub fn connect(path: &str) -> Option<Self> {
+        let mut address = SocketAddress(AF_UNIX, [0; 108]);
+        (address.1.get_mut(..path.len())?).copy_from_slice(path.as_bytes());
+        let fd = socket(AF_UNIX.into(), SOCK_STREAM | O_CLOEXEC | O_NONBLOCK, 0);
+        let file = (fd >= 0).then(|| Self(fd))?;
+        let length = size_of::<SocketAddress>().try_into().ok()?;
+        // SAFETY: the length is that of the address.
+        (unsafe { connect(fd, &address, length) } == 0).then_some(file)
+    }
+
+    pub fn fd(&self) -> c_int {
+        self.0
+    }
+
+    /// Returns once the other end has written or hung up, or the time is over.
+    pub fn wait_for_input(&self, timeout: u64) {
+        wait_for(self.0, POLLIN, timeout);
+    }
+
     fn with_flags(path: &str, flags: c_int) -> Option<Self> {
         let path = CString::new(path).ok()?;
         // SAFETY: the path is a C string, and these flags need no mode.
@@ -217,16 +302,16 @@ impl File {
         self.set_lock(byte, F_UNLCK);
     }
 
-    fn set_lock(&self, start: usize, kind: c_short) -> bool {
-        let lock = Flock {
-            kind,
-            whence: 0,
-            start,
-            length: 1,
-            pid: 0,
-        };
+    /// Whether another open file has that byte's lock. This needs no right to write.
+    pub fn is_locked(&self, byte: usize) -> bool {
+        let mut lock = Flock::on(byte, F_RDLCK);
+        // SAFETY: this command reads and writes a `struct flock`.
+        unsafe { fcntl(self.0, F_OFD_GETLK, &mut lock) != 0 || lock.kind != F_UNLCK }
+    }
+
+    fn set_lock(&self, byte: usize, kind: c_short) -> bool {
         // SAFETY: this command only reads a `struct flock`.
-        unsafe { fcntl(self.0, F_OFD_SETLK, &lock) == 0 }
+        unsafe { fcntl(self.0, F_OFD_SETLK, &Flock::on(byte, kind)) == 0 }
     }
 }
 

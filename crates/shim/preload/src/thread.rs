@@ -12,7 +12,7 @@ use crate::ffi::{Result, glibc};
 use crate::sys::{self, MILLISECOND, SECOND};
 
 type SignalSet = [u64; 16];
-pub type Main = extern "C" fn(*mut c_void) -> !;
+pub type Main<T> = extern "C" fn(&'static T) -> !;
 
 const SIG_SETMASK: c_int = 2;
 const PR_SET_NAME: c_int = 15;
@@ -27,14 +27,14 @@ unsafe extern "C" {
 static EXITING: AtomicBool = AtomicBool::new(false);
 static AT_WORK: AtomicU32 = AtomicU32::new(0);
 
-pub fn spawn(main: Main) -> Result {
-    type Create = unsafe extern "C" fn(&mut usize, *const c_void, Main, *mut c_void) -> c_int;
+pub fn spawn<T: Sync>(main: Main<T>, argument: &'static T) -> Result {
+    type Create<T> = unsafe extern "C" fn(&mut usize, *const c_void, Main<T>, &T) -> c_int;
     let (mut all, mut old) = ([0; 16], [0; 16]);
     sigfillset(&mut all);
     sigprocmask(SIG_SETMASK, &all, Some(&mut old));
     // SAFETY: that is `pthread_create`'s signature, and null asks for the default attributes.
     let status = glibc(c"pthread_create").map(|create| unsafe {
-        mem::transmute::<Address, Create>(create)(&mut 0, ptr::null(), main, ptr::null_mut())
+        mem::transmute::<Address, Create<T>>(create)(&mut 0, ptr::null(), main, argument)
     });
     sigprocmask(SIG_SETMASK, &old, None);
     if status != Some(0) {
@@ -45,10 +45,14 @@ pub fn spawn(main: Main) -> Result {
     Ok(())
 }
 
-/// The body of a thread: calls `work` and `rest` in turn.
-pub fn repeat<T>(name: &CStr, mut work: impl FnMut() -> T, rest: impl Fn(T)) -> ! {
+pub fn name(name: &CStr) {
     // SAFETY: this option reads a C string.
     unsafe { prctl(PR_SET_NAME, name.as_ptr()) };
+}
+
+/// The body of a thread: calls `work` and `rest` in turn.
+pub fn repeat<T>(name: &CStr, mut work: impl FnMut() -> T, rest: impl Fn(T)) -> ! {
+    self::name(name);
     loop {
         AT_WORK.fetch_add(1, SeqCst);
         let outcome = (!is_exiting()).then(&mut work);

@@ -35,6 +35,7 @@ fn this_releases_limits_can_always_be_read() {
     let limits = Limits {
         id: 1,
         memory: 2,
+        max_memory: None,
         bookable: None,
         compute: Some(3),
         mps: Some(Mps {
@@ -46,6 +47,7 @@ fn this_releases_limits_can_always_be_read() {
             resident_memory: 7,
             quantum_ms: 8,
         }),
+        is_elastic: false,
     };
     assert_eq!(limits.to_string(), text);
     assert_eq!(Limits::parse(&format!("later=9\n{text}")), Some(limits));

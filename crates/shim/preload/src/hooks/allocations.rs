@@ -7,6 +7,7 @@ use crate::cuda::{Context, Device};
 use crate::ffi::Result;
 use crate::mutex::Mutex;
 use crate::share::Share;
+use crate::shortage;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Key {
@@ -33,10 +34,11 @@ pub fn make(
     owner @ (share, _): (&Share, Context),
     kind: Kind,
     bytes: u64,
-    allocate: impl FnOnce() -> Result<Key>,
+    allocate: impl Fn() -> Result<Key>,
 ) -> Result {
     let charge = share.charge(kind, footprint(bytes))?;
-    insert(allocate()?, owner, charge);
+    let key = shortage::insist(share.account, Some(bytes), allocate)?;
+    insert(key, owner, charge);
     Ok(())
 }
 

@@ -7,8 +7,8 @@ use super::allocations::{self, Key, footprint};
 use crate::account::Kind;
 use crate::cuda::{self, CUDA, DevicePointer, INVALID_VALUE, NOT_SUPPORTED, Opaque};
 use crate::ffi::{Pointer, Result, hook, output};
-use crate::process;
 use crate::share::Share;
+use crate::{process, shortage};
 
 const ATTACH_GLOBAL: c_uint = 1;
 /// The texture alignment of every GPU so far.
@@ -60,7 +60,9 @@ fn allocate_managed(out: Pointer<DevicePointer>, bytes: u64, real: impl Fn() -> 
 /// `None` if the share has no managed memory, or the GPU has none to give, as most vGPUs do not.
 #[inline]
 fn allocate_pageable(share: &Share, out: Pointer<DevicePointer>, bytes: u64) -> Option<Result> {
-    share.limits.managed?;
+    if !share.is_managed {
+        return None;
+    }
     if out.is_null() {
         return Some(Err(INVALID_VALUE));
     }
@@ -87,7 +89,7 @@ fn allocate_pitched(
     }
     let size = |pitch: u64| footprint(pitch.saturating_mul(height));
     let mut charge = share.charge(Kind::Resident, size(likely))?;
-    real()?;
+    shortage::insist(share.account, Some(charge.bytes()), real)?;
     if let Err(error) = charge.resize(size(pitch.get().unwrap_or(likely))) {
         return cuda::cuMemFree_v2(out.get().unwrap_or_default()).and(Err(error));
     }

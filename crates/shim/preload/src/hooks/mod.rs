@@ -4,6 +4,7 @@
 
 mod allocations;
 mod arrays;
+mod code;
 mod contexts;
 mod graphs;
 mod launches;

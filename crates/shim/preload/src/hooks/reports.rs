@@ -8,18 +8,10 @@ use crate::contract::{GPUS_DIR, LEDGER};
 use crate::cuda::{self, CUDA, Device};
 use crate::ffi::{Pointer, Result, hook};
 use crate::ledger::Ledger;
-use crate::nvml::{self, NVML};
+use crate::neighbours::Neighbours;
+use crate::nvml::{self, Memory, NVML};
 use crate::process;
 use crate::share::Access;
-
-/// `nvmlMemory_t`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Memory {
-    total: u64,
-    free: u64,
-    used: u64,
-}
 
 /// `nvmlMemory_v2_t`.
 #[derive(Clone, Copy)]
@@ -39,7 +31,7 @@ hook!(CUDA: cuDeviceTotalMem_v2, (out: Pointer<u64>, device: Device),
     |real| real().and_then(|()| report_total(out, device)));
 
 hook!(NVML: nvmlDeviceGetMemoryInfo, (device: nvml::Device, out: Pointer<Memory>),
-    |real| report_to_nvml(device, real(), |memory| out.set(memory)));
+    |real| report_to_nvml(device, real(), |memory| set_v1(out, memory)));
 
 hook!(NVML: nvmlDeviceGetMemoryInfo_v2, (device: nvml::Device, out: Pointer<MemoryV2>),
     |real| report_to_nvml(device, real(), |memory| set_v2(out, memory)));
@@ -49,14 +41,14 @@ fn report_current(free: Pointer<u64>, total: Pointer<u64>) -> Result {
         cuda::despite_capture(|| share.pools.lock().audit());
         share.catch_up();
         free.set(share.account.available());
-        total.set(share.account.container.memory);
+        total.set(share.account.total());
     }
     Ok(())
 }
 
 fn report_total(out: Pointer<u64>, device: Device) -> Result {
     if let Access::Share(share) = process::access(device)? {
-        out.set(share.account.container.memory);
+        out.set(share.account.total());
     }
     Ok(())
 }
@@ -75,14 +67,24 @@ fn report_to_nvml(device: nvml::Device, answer: Result, report: impl FnOnce(Memo
         return answer;
     };
     let own = Container::within(&limits).map_err(|_| nvml::UNKNOWN)?;
-    let used = Ledger::total_of(&format!("{GPUS_DIR}/{uuid}/{LEDGER}"), own.id);
-    let used = used.ok_or(nvml::UNKNOWN)?.min(own.memory);
+    let page = Ledger::copy_of(&format!("{GPUS_DIR}/{uuid}/{LEDGER}")).ok_or(nvml::UNKNOWN)?;
+    let total = limits.cap().min(own.memory);
+    let used = page.total_of(own.id).min(total);
+    let room = Neighbours::on(&uuid).room(&limits, page.usage().total);
     report(Memory {
-        total: own.memory,
-        free: own.memory - used,
+        total,
+        free: room.min(total - used),
         used,
     });
     Ok(())
+}
+
+/// What cannot be had now is reserved memory, which this version counts as used.
+fn set_v1(out: Pointer<Memory>, memory: Memory) {
+    out.set(Memory {
+        used: memory.total - memory.free,
+        ..memory
+    });
 }
 
 fn set_v2(out: Pointer<MemoryV2>, Memory { total, free, used }: Memory) {
@@ -90,7 +92,7 @@ fn set_v2(out: Pointer<MemoryV2>, Memory { total, free, used }: Memory) {
         out.set(MemoryV2 {
             version,
             total,
-            reserved: 0,
+            reserved: total - free - used,
             free,
             used,
         });

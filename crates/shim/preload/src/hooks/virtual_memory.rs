@@ -9,7 +9,7 @@ use crate::account::{Charge, Kind};
 use crate::cuda::{CUDA, DevicePointer, Opaque, Properties};
 use crate::ffi::{Pointer, Result, hook};
 use crate::mutex::Mutex;
-use crate::process;
+use crate::{process, shortage};
 
 type Handle = u64;
 
@@ -52,7 +52,11 @@ fn create(
         return real();
     };
     let charge = Arc::new(share.charge(Kind::Resident, bytes)?);
-    follow(real, |references| references.hold(out.get(), charge))
+    shortage::insist(share.account, Some(bytes), || {
+        follow(&real, |references| {
+            references.hold(out.get(), charge.clone())
+        })
+    })
 }
 
 /// Holds the lock across the call, since the driver reuses handles and addresses at once.

@@ -4,15 +4,15 @@
 //! while a process keeps writing a [`Pulse`], so a share that is killed or stopped soon drops out.
 
 use alloc::boxed::Box;
-use alloc::format;
-use alloc::string::String;
 use alloc::vec::Vec;
 use core::mem;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::policy::{Contender, Regime, Standing};
-use crate::contract::{LEDGER, LIMITS, Limits};
+use crate::account::Account;
+use crate::contract::Limits;
 use crate::ledger::{Ledger, Page};
+use crate::snapshot::Note;
 use crate::sys::{self, File, MILLISECOND};
 
 /// How long a pulse counts. This is several times as long as a CPU limit can pause a container.
@@ -91,10 +91,10 @@ impl Sighting {
 }
 
 pub struct Board {
+    account: &'static Account,
     ledger: &'static Ledger,
     limits: Limits,
     card_memory: u64,
-    dir: String,
     neighbours: Vec<(Limits, File)>,
     scanned: u64,
     own_bytes: u64,
@@ -102,12 +102,12 @@ pub struct Board {
 }
 
 impl Board {
-    pub fn new(ledger: &'static Ledger, limits: Limits, card_memory: u64, dir: String) -> Self {
+    pub fn new(account: &'static Account, card_memory: u64) -> Self {
         Self {
-            ledger,
-            limits,
+            account,
+            ledger: &account.ledger,
+            limits: account.limits.get(),
             card_memory,
-            dir,
             neighbours: Vec::new(),
             scanned: 0,
             own_bytes: 0,
@@ -123,6 +123,10 @@ impl Board {
 
     pub fn publish_pulse(&self, pulse: Pulse, now: u64) {
         self.ledger.slot().pulse.store(pulse.encode(now), Relaxed);
+    }
+
+    pub fn publish_launch(&self) {
+        (self.ledger.page.note(Note::LastLaunch)).store(sys::date(), Relaxed);
     }
 
     /// Any of the share's processes may write this. Each writes a whole standing that was true a
@@ -144,8 +148,7 @@ impl Board {
     pub fn read(&mut self, now: u64) -> (Regime, Contender, Vec<Contender>) {
         if now - self.scanned > RESCAN_PERIOD {
             self.scanned = now;
-            self.neighbours.clear();
-            self.neighbours = self.scan();
+            self.scan();
         }
         let me = Sighting::of(self.ledger.page, &self.limits, now);
         // This share is counted as if it were active, since a launch would make it so.
@@ -177,13 +180,14 @@ impl Board {
         (regime, me.contender, others)
     }
 
-    fn scan(&self) -> Vec<(Limits, File)> {
-        let open = |name: &String| {
-            let stem = format!("{}/{}", self.dir, name.strip_suffix(LIMITS)?);
-            let limits = Limits::parse(&File::open(&format!("{stem}{LIMITS}"))?.text()?)?;
-            let ledger = File::open(&format!("{stem}{LEDGER}"))?;
-            (limits.id != self.limits.id).then_some((limits, ledger))
-        };
-        sys::list(&self.dir).iter().filter_map(open).collect()
+    /// This share's limits come from the same listing, because a resize can change its `compute`.
+    fn scan(&mut self) {
+        self.neighbours.clear();
+        for (_, limits, ledger) in self.account.neighbours.open().flatten() {
+            match limits.id == self.limits.id {
+                true => self.limits = limits,
+                false => self.neighbours.push((limits, ledger)),
+            }
+        }
     }
 }

@@ -1,16 +1,14 @@
 //! Holds one process's launches on one GPU back while it is not the share's turn.
 
-use alloc::string::String;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use super::board::{Board, Pulse};
 use super::markers::Markers;
 use super::policy::{self, Regime};
-use crate::contract::Limits;
+use crate::account::Account;
 use crate::cuda::{Context, Stream};
 use crate::ffi::Result;
-use crate::ledger::Ledger;
 use crate::mutex::Mutex;
 use crate::sys::{self, MILLISECOND, SECOND};
 use crate::thread;
@@ -49,7 +47,7 @@ pub struct Tick {
 
 impl Gate {
     /// The gate is closed until its first tick.
-    pub fn new(ledger: &'static Ledger, limits: Limits, card_memory: u64, dir: String) -> Self {
+    pub fn new(account: &'static Account, card_memory: u64) -> Self {
         Self {
             state: AtomicU32::new(CLOSED),
             is_contended: AtomicBool::new(true),
@@ -58,7 +56,7 @@ impl Gate {
             was_used: AtomicBool::new(false),
             last_active: AtomicU64::new(0),
             markers: Mutex::default(),
-            board: Mutex::new(Board::new(ledger, limits, card_memory, dir)),
+            board: Mutex::new(Board::new(account, card_memory)),
         }
     }
 
@@ -130,6 +128,9 @@ impl Gate {
         let is_working = was_used || busy || waiting;
         if board.has_allocated() || is_working {
             self.last_active.store(now, Relaxed);
+        }
+        if is_working {
+            board.publish_launch();
         }
         let last_active = self.last_active.load(Relaxed);
         let active = last_active != 0 && now - last_active < ACTIVE_TIME;

@@ -11,15 +11,15 @@ mod markers;
 mod policy;
 
 use alloc::vec::Vec;
-use core::ffi::c_void;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicU32};
+use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 
 pub use self::gate::Gate;
 use self::gate::Tick;
 use self::policy::TICK;
 use crate::cuda::Stream;
 use crate::ffi::Result;
+use crate::snapshot::Note;
 use crate::sys::{self, MILLISECOND};
 use crate::{process, thread};
 
@@ -27,8 +27,12 @@ use crate::{process, thread};
 /// goes unnoticed.
 const SLOW_TICK: u64 = 50 * MILLISECOND;
 
-/// Whether any of the process's GPUs has a neighbour that it must make way for.
-static CONTENDED: AtomicBool = AtomicBool::new(false);
+/// Why launches cannot go straight to the driver, as bits, so that a launch tests only one byte.
+static DETOURS: AtomicU8 = AtomicU8::new(0);
+/// One of the process's GPUs has a neighbour that it must make way for.
+const CONTENDED: u8 = 1;
+/// One has a share that may borrow the memory that a launch needs for code or stacks.
+const BORROWERS: u8 = 2;
 /// Whether a launch on any GPU has skipped its gate since the last tick.
 static LAUNCHED: AtomicBool = AtomicBool::new(false);
 /// Nonzero while the thread is in a slow tick.
@@ -36,19 +40,51 @@ static DOZING: AtomicU32 = AtomicU32::new(0);
 
 pub fn start() -> Result {
     // Launches go through their gates until the first tick has looked for neighbours.
-    CONTENDED.store(true, Relaxed);
-    thread::spawn(run)
+    set_detour(CONTENDED, true);
+    thread::spawn(run, &())
 }
 
 pub fn stop() {
-    CONTENDED.store(false, Relaxed);
+    DETOURS.store(0, Relaxed);
+}
+
+pub fn expect_borrowers(is_on: bool) {
+    set_detour(BORROWERS, is_on);
+}
+
+fn set_detour(bit: u8, is_on: bool) {
+    match is_on {
+        true => DETOURS.fetch_or(bit, Relaxed),
+        false => DETOURS.fetch_and(!bit, Relaxed),
+    };
+}
+
+fn is_contended() -> bool {
+    DETOURS.load(Relaxed) & CONTENDED != 0
+}
+
+/// Records when the shares without a gate last launched. A process has only such shares, or none.
+pub fn note_launches() {
+    let mut shares = process::shares()
+        .filter(|share| share.gate.is_none())
+        .peekable();
+    if shares.peek().is_some() && LAUNCHED.swap(false, Relaxed) {
+        for share in shares.filter(|share| share.has_context()) {
+            (share.account.ledger.page.note(Note::LastLaunch)).store(sys::date(), Relaxed);
+        }
+    }
 }
 
 #[inline]
 pub fn launch(stream: Stream, real: impl Fn() -> Result) -> Result {
-    if CONTENDED.load(Relaxed) {
-        return launch_contended(stream, &real);
+    if DETOURS.load(Relaxed) != 0 {
+        return launch_by_detour(stream, &real);
     }
+    launch_at_once(real)
+}
+
+#[inline]
+fn launch_at_once(real: impl Fn() -> Result) -> Result {
     // The flag is read first, so that threads do not fight over the cache line.
     if !LAUNCHED.load(Relaxed) {
         LAUNCHED.store(true, Relaxed);
@@ -57,7 +93,11 @@ pub fn launch(stream: Stream, real: impl Fn() -> Result) -> Result {
 }
 
 #[inline(never)]
-fn launch_contended(stream: Stream, real: &dyn Fn() -> Result) -> Result {
+fn launch_by_detour(stream: Stream, real: &dyn Fn() -> Result) -> Result {
+    let real = &|| process::insist(real);
+    if !is_contended() {
+        return launch_at_once(real);
+    }
     // A captured launch runs, and counts, when its graph is launched.
     if stream.is_capturing() {
         return real();
@@ -72,7 +112,7 @@ fn launch_contended(stream: Stream, real: &dyn Fn() -> Result) -> Result {
 
 #[inline]
 pub fn transfer(real: impl Fn() -> Result) -> Result {
-    if CONTENDED.load(Relaxed)
+    if is_contended()
         && let Ok(Some((share, _))) = process::current()
         && let Some(gate) = &share.gate
     {
@@ -96,7 +136,7 @@ fn hurry() {
     }
 }
 
-extern "C" fn run(_: *mut c_void) -> ! {
+extern "C" fn run(_: &()) -> ! {
     thread::repeat(c"aliquot-turns", tick, |is_engaged| match is_engaged {
         true => {
             DOZING.store(0, SeqCst);
@@ -119,7 +159,7 @@ fn tick() -> bool {
     });
     // There are no gates until `cuInit` has finished.
     all.is_none_or(|all| {
-        CONTENDED.store(all.is_contended, Relaxed);
+        set_detour(CONTENDED, all.is_contended);
         all.is_engaged
     })
 }
