@@ -1,7 +1,7 @@
 //! Runs programs with the shim's mounts, over a `/run` and an `/etc` that nothing else sees.
 
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
@@ -47,7 +47,7 @@ impl Container {
         mount.unwrap().host_path.clone()
     }
 
-    /// A first word of `memory`, `work`, `lookup` or `host` names a test program.
+    /// A first word of `memory`, `work`, `orders`, `lookup` or `host` names a test program.
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new("unshare");
         command.args(["--mount", "--propagation=private", "sh", "-ec", ENTER, "sh"]);
@@ -56,7 +56,10 @@ impl Container {
             command.arg(options).args([&mount.host_path, &mount.path]);
         }
         let mut words: Vec<_> = line.split_whitespace().map(String::from).collect();
-        if matches!(words[0].as_str(), "memory" | "work" | "lookup" | "host") {
+        if matches!(
+            words[0].as_str(),
+            "memory" | "work" | "orders" | "lookup" | "host"
+        ) {
             words[0] = Glibc::Host.program(&words[0]);
         }
         let variables = self.variables.iter();
@@ -131,19 +134,41 @@ impl Running {
         Self { child, output }
     }
 
+    /// Keeps its standard error for [`Self::errors`].
+    pub fn start_quietly(command: &mut Command) -> Self {
+        Self::start(command.stderr(Stdio::piped()))
+    }
+
+    /// Waits for it to exit.
+    pub fn errors(&mut self) -> String {
+        io::read_to_string(self.child.stderr.take().unwrap()).unwrap()
+    }
+
+    pub fn has_exited(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     pub fn pid(&self) -> u32 {
         self.child.id()
     }
 
     #[track_caller]
     pub fn line(&mut self) -> String {
+        self.next_line().expect("it exited")
+    }
+
+    pub fn next_line(&mut self) -> Option<String> {
         let mut line = String::new();
-        assert_ne!(self.output.read_line(&mut line).unwrap(), 0, "it exited");
-        line.trim_end().into()
+        (self.output.read_line(&mut line).unwrap() > 0).then(|| line.trim_end().into())
+    }
+
+    /// If it has exited, the next line that is read shows that.
+    pub fn send(&mut self, line: &str) {
+        let _ = writeln!(self.child.stdin.as_mut().unwrap(), "{line}");
     }
 
     pub fn go(&mut self) {
-        writeln!(self.child.stdin.as_mut().unwrap()).unwrap();
+        self.send("");
     }
 
     /// Gives it a last line of input, and waits for it to exit.

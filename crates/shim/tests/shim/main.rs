@@ -7,6 +7,7 @@
 
 mod any_gpu;
 mod bench;
+mod borrowing;
 mod cards;
 mod check;
 mod container;
@@ -15,9 +16,12 @@ mod files;
 mod frameworks;
 mod fuzz;
 mod gpu;
+mod guarantee;
 mod loading;
 mod order;
+mod orders;
 mod programs;
+mod resizing;
 mod sharing;
 mod turns;
 mod workloads;

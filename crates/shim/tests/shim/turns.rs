@@ -86,6 +86,21 @@ fn three_processes_with_30_percent_get_that_between_them() {
 }
 
 #[test]
+fn a_resize_changes_the_split_between_running_processes() {
+    let gpu = Gpu::simulated("H100:1");
+    let shares = [compute(&gpu, 10), compute(&gpu, 30)];
+    let all = race(shares.each_ref().map(|c| c.prepare(KERNELS)).into());
+    let larger = Limits {
+        compute: Some(70),
+        ..memory(4096)
+    };
+    (gpu.shim.resize_share("claim-0", 0, &gpu.uuid, larger)).unwrap();
+    assert_settles_at(&gpu, &[&all[0]], 70);
+    let seen = gpu.shim.share_use("claim-0", 0, &gpu.uuid).unwrap();
+    assert!(seen.last_launch.is_some());
+}
+
+#[test]
 fn graph_launches_count_and_captures_survive() {
     let gpu = Gpu::simulated("H100:1");
     let graphs = compute(&gpu, 30).prepare("work graphs");

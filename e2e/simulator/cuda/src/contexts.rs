@@ -10,6 +10,7 @@ use crate::error::{Error, Status};
 use crate::memory::Source;
 use crate::{Handle, Out, Session, put, with, with_context, with_device};
 
+const PRINTF_FIFO_SIZE: c_int = 1;
 const MALLOC_HEAP_SIZE: c_int = 2;
 
 thread_local! {
@@ -20,6 +21,8 @@ thread_local! {
 pub struct State {
     /// Each one's ordinal, and how often it has to be released.
     live: BTreeMap<Handle, (usize, usize)>,
+    /// What the next launch takes, as a real one does for its code and its stacks.
+    pub due_at_launch: u64,
 }
 
 /// Zero if the thread has none.
@@ -179,6 +182,10 @@ extern "C" fn cuCtxGetDevice(out: Out<c_int>) -> Status {
 extern "C" fn cuCtxSetLimit(limit: c_int, bytes: u64) -> Status {
     with_context(|session, ordinal| match limit {
         MALLOC_HEAP_SIZE => session.allocate(ordinal, bytes, Source::Device).map(drop),
+        PRINTF_FIFO_SIZE => {
+            session.contexts.due_at_launch = bytes;
+            Ok(())
+        }
         _ => Err(Error::InvalidValue),
     })
 }

@@ -101,6 +101,8 @@ pub fn launch(stream: Handle, nanoseconds: u64) -> Status {
         if let Some(graph) = session.capture.graph_of(stream)? {
             graph.nanoseconds += nanoseconds;
         } else if nanoseconds > 0 {
+            session.take(ordinal, session.contexts.due_at_launch)?;
+            session.contexts.due_at_launch = 0;
             session.call::<()>(ordinal, |gpu| Request::Launch { gpu, nanoseconds })?;
             let progress = session.streams.progress(ordinal);
             progress.launched += nanoseconds;

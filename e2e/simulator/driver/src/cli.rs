@@ -45,7 +45,8 @@ enum Command {
     Fault {
         /// Index or UUID
         gpu: String,
-        /// Any of set-timeslice, set-compute-mode, create-compute-instance, monitored and mps-server
+        /// Any of set-timeslice, set-compute-mode, create-compute-instance, monitored, mps-server,
+        /// slow-free and fragile-mps
         #[arg(value_parser = by_name::<Fault>)]
         faults: Vec<Fault>,
     },

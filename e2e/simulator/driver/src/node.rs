@@ -38,6 +38,8 @@ pub struct Node {
     /// Their memory and processes are worked out only for a [`State`].
     gpus: Vec<Gpu>,
     contexts: BTreeMap<(Target, Caller), Context>,
+    /// The bytes of dead processes that are still taken, and for how much longer.
+    unfreed: Vec<(Target, u64, Duration)>,
     servers: BTreeMap<Caller, Server>,
     /// By GPU.
     thrashed: Vec<Duration>,
@@ -55,6 +57,7 @@ impl Node {
             version,
             gpus: Vec::new(),
             contexts: BTreeMap::new(),
+            unfreed: Vec::new(),
             servers: BTreeMap::new(),
             thrashed: Vec::new(),
             until_sample: SAMPLE_PERIOD,
@@ -112,6 +115,7 @@ impl Node {
     /// Forgets what a real driver forgets when it is unloaded. Only Ampere stores its MIG mode.
     pub fn reboot(&mut self) {
         self.contexts.clear();
+        self.unfreed.clear();
         self.servers.clear();
         for gpu in &mut self.gpus {
             gpu.compute_mode = ComputeMode::Default;

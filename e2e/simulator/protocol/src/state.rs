@@ -145,6 +145,10 @@ pub enum Fault {
     CreateComputeInstance,
     /// A client with no context holds the GPU and its instances, as DCGM can.
     Monitored,
+    /// A dead process's memory stays taken for half a second.
+    SlowFree,
+    /// An MPS client that dies with work in flight faults the server's other clients.
+    FragileMps,
 }
 
 /// A version such as `580.95.05`.

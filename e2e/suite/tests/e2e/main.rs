@@ -5,6 +5,7 @@
 
 mod admission;
 mod binding;
+mod borrowing;
 mod budgets;
 mod claims;
 mod cli;

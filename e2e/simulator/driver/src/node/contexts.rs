@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use nvidia_sim_protocol::{
-    CONTEXT_BYTES, ComputeMode, MIB, MpsClient, MpsServer, Process, Refusal, Target,
+    CONTEXT_BYTES, ComputeMode, Fault, MIB, MpsClient, MpsServer, Process, Refusal, Target,
 };
 
 use super::{Caller, Node, Result, milliseconds};
 use crate::engine::{self, Queue, SAMPLE_PERIOD};
+
+const SLOW_FREE_TIME: Duration = Duration::from_millis(500);
 
 pub struct Context {
     bytes: u64,
@@ -73,6 +75,10 @@ impl Node {
 
     /// Lets every device work for that long.
     pub fn run(&mut self, mut time: Duration) {
+        self.unfreed.retain_mut(|(_, _, left)| {
+            *left = left.saturating_sub(time);
+            !left.is_zero()
+        });
         while time >= self.until_sample {
             self.work(self.until_sample);
             (self.contexts.values_mut()).for_each(|context| context.queue.sample());
@@ -104,8 +110,18 @@ impl Node {
         let held = self
             .contexts
             .extract_if(.., |(_, owner), _| *owner == caller);
-        let at_work = held.filter(|(_, context)| context.mps.is_some() && context.is_busy());
-        if at_work.count() > 0 {
+        let mut was_at_work = false;
+        for ((on, _), context) in Vec::from_iter(held) {
+            let is_at_work = context.mps.is_some() && context.is_busy();
+            was_at_work |= is_at_work;
+            if self.gpus[on.gpu].faults.contains(&Fault::SlowFree) {
+                self.unfreed.push((on, context.bytes, SLOW_FREE_TIME));
+            }
+            if is_at_work && self.gpus[on.gpu].faults.contains(&Fault::FragileMps) {
+                self.fault_servers(on.gpu, on.partition().1, false);
+            }
+        }
+        if was_at_work {
             self.clients_killed_at_work.push(caller.pid);
         }
         self.leave_mps(caller);
@@ -147,7 +163,8 @@ impl Node {
     pub(super) fn used_bytes(&self, is_chosen: impl Fn(Target) -> bool) -> u64 {
         let servers = self.served().map(|on| (on, MpsServer::MEMORY_MIB * MIB));
         let contexts = (self.contexts.iter()).map(|((on, _), context)| (*on, context.bytes));
-        let chosen = servers.chain(contexts).filter(|(on, _)| is_chosen(*on));
+        let unfreed = self.unfreed.iter().map(|(on, bytes, _)| (*on, *bytes));
+        let chosen = (servers.chain(contexts).chain(unfreed)).filter(|(on, _)| is_chosen(*on));
         chosen.map(|(_, bytes)| bytes).sum()
     }
 
