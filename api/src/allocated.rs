@@ -1,9 +1,9 @@
 //! The copy of a grant that its claim's allocation carries.
 
-use k8s_openapi::api::resource::v1::DeviceAllocationResult;
+use k8s_openapi::api::resource::v1::{DeviceAllocationResult, ResourceClaimStatus};
 use serde::Deserialize;
 
-use crate::{DRIVER, Grant, GrantId};
+use crate::{DRIVER, Grant, GrantId, ResizeStatus};
 
 /// What a claim holds, and where.
 #[derive(Debug)]
@@ -14,6 +14,16 @@ pub struct Allocated {
 }
 
 impl Allocated {
+    /// What a claim holds now, which differs from its allocation if it has been resized.
+    pub fn current(status: &ResourceClaimStatus) -> Option<(Self, Option<ResizeStatus>)> {
+        let mut held = Self::read(status.allocation.clone()?.devices?)?;
+        let resize = ResizeStatus::read(status.devices.as_deref().unwrap_or_default(), &held.id);
+        if let Some(resize) = &resize {
+            held.grant = resize.apply(&held.grant);
+        }
+        Some((held, resize))
+    }
+
     /// `None` for an allocation that Aliquot's controller did not make.
     pub fn read(devices: DeviceAllocationResult) -> Option<Self> {
         #[derive(Deserialize)]

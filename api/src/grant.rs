@@ -8,7 +8,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, ClaimUid, GpuUuid, MigPlacement, Mode, Percent, Sharing};
+use crate::{Bytes, ClaimUid, GpuUuid, MigPlacement, Mode, Percent, Resize, Sharing};
 
 /// What one claim holds on a node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -27,6 +27,9 @@ pub struct Grant {
     /// that can preempt waits for them.
     #[serde(default, rename = "releaseBy", skip_serializing_if = "Option::is_none")]
     pub release_by: Option<i64>,
+    /// Present while it is being resized. Its request then books the larger of the two sizes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resize: Option<Box<Resize>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -6,7 +6,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::{Grant, GrantId, Inventory};
+use crate::{Grant, GrantId, Inventory, ResizeAnswer};
 
 /// Who holds what on the node. Only the controller writes this.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
@@ -68,6 +68,9 @@ pub struct LedgerStatus {
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     #[schemars(with = "Vec<GrantId>")]
     pub refused: BTreeSet<GrantId>,
+    /// The answers for the grants that are being resized.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub resized: BTreeMap<GrantId, ResizeAnswer>,
     /// The NVIDIA driver is to be unloaded, so the pods that hold GPUs have to go.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub vacating: bool,

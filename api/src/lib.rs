@@ -26,6 +26,7 @@ mod managed;
 mod mig;
 mod mig_settings;
 mod quantity;
+mod resize;
 mod resolved_config;
 mod restrictions;
 mod sharing;
@@ -68,6 +69,12 @@ pub use managed::{ManagedMemory, Paging, Ratio};
 pub use mig::{Mig, MigMode, MigPlacement, MigProfile};
 pub use mig_settings::{MigSettings, ProfileName};
 pub use quantity::{InvalidQuantity, Quantity};
+pub use resize::{
+    COMPUTE_ANNOTATION, InvalidSize, MEMORY_ANNOTATION, Resize, ResizeAnswer, ResizeRequest,
+    ShareSize, Unresizable,
+};
+#[cfg(feature = "crd")]
+pub use resize::{RESIZE_REFUSED, ResizeState, ResizeStatus};
 pub use resolved_config::{MpsSettings, ResolvedConfig, Share};
 pub use restrictions::{
     CORDONED_ANNOTATION, Cordon, GpuName, InvalidRestriction, RESERVED_ANNOTATION, Reservations,

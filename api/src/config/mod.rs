@@ -17,7 +17,7 @@ use self::alternatives::DeviceSelector;
 
 pub use self::idle_timeout::IdleTimeout;
 pub use self::keywords::{Interval, Policy, Scope};
-use crate::{API_VERSION, Bytes, InvalidValue, Memory, Percent, ProfileName, Strategy};
+use crate::{API_VERSION, Bytes, InvalidValue, Memory, Percent, ProfileName, ShareSize, Strategy};
 
 const HEADER: [(&str, &str); 2] = [("apiVersion", API_VERSION), ("kind", "GpuConfig")];
 
@@ -150,6 +150,19 @@ impl GpuConfig {
             compute,
             ..self
         }
+    }
+
+    /// The config that sets nothing but what `size` does.
+    pub fn of_size(ShareSize { memory, compute }: ShareSize) -> Self {
+        Self {
+            memory,
+            compute,
+            ..Self::default()
+        }
+    }
+
+    pub fn max_memory(&self) -> Option<Memory> {
+        self.max_memory
     }
 
     /// This config, with a MIG profile in place of its size.

@@ -228,7 +228,7 @@ impl Node {
         self
     }
 
-    fn position(&self, uuid: &GpuUuid) -> Option<usize> {
+    pub(crate) fn position(&self, uuid: &GpuUuid) -> Option<usize> {
         self.gpus.iter().position(|gpu| gpu.uuid == *uuid)
     }
 

@@ -13,11 +13,11 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use clap_complete::env::Shells;
 use clap_complete::{ArgValueCandidates, CompleteEnv, CompletionCandidate};
 use k8s_openapi::api::core::v1::{Namespace, Pod};
-use kube::Client;
+use kube::{Api, Client};
 
 use crate::cluster::Connection;
 use crate::output::{self, safe};
-use crate::{Cli, ledgers, lists};
+use crate::{Cli, ledgers, lists, pods};
 
 const PROGRAM: &str = "kubectl-aliquot";
 
@@ -98,10 +98,11 @@ fn words() -> Vec<OsString> {
 fn so_far() -> Option<(Connection, ArgMatches)> {
     let mut words = words();
     words.pop();
-    if words
-        .last()
-        .is_some_and(|flag| ["-n", "--namespace", "--context"].iter().any(|f| flag == f))
-    {
+    if words.last().is_some_and(|flag| {
+        ["-n", "--namespace", "--context", "--claim"]
+            .iter()
+            .any(|f| flag == f)
+    }) {
         words.pop();
     }
     let matches = Cli::command()
@@ -134,6 +135,17 @@ pub fn pods() -> ArgValueCandidates {
         lists::names::<Pod>(client, Some(client.default_namespace()))
             .await
             .ok()
+    })
+}
+
+pub fn claims() -> ArgValueCandidates {
+    from_cluster(async |client, matches| {
+        let name = matches.subcommand()?.1.get_one::<String>("pod")?;
+        let pod = Api::<Pod>::default_namespaced(client.clone())
+            .get(name)
+            .await
+            .ok()?;
+        Some(pods::claims(&pod).map(|it| it.name.clone()).collect())
     })
 }
 

@@ -17,6 +17,7 @@ mod managed_memory;
 mod output;
 mod pods;
 mod proxy;
+mod resize;
 mod share;
 mod simulate;
 mod top;
@@ -43,6 +44,8 @@ enum Command {
     Top(top::Args),
     /// Say why a pod waits for GPUs, or under which limits it runs
     Explain(explain::Args),
+    /// Change the memory or compute of a running pod's share
+    Resize(resize::Args),
     /// Check the installation and each node, and say what to fix
     Doctor(doctor::Args),
     /// Keep new claims off a GPU
@@ -78,6 +81,7 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Inspect(args) => inspect::run(args, connection).await,
         Command::Top(args) => top::run(args, connection).await,
         Command::Explain(args) => explain::run(args, connection).await,
+        Command::Resize(args) => resize::run(args, connection).await,
         Command::Doctor(args) => doctor::run(args, connection).await,
         Command::Cordon(args) => cordon::run(cordon::Action::Cordon, args, connection).await,
         Command::Uncordon(args) => cordon::run(cordon::Action::Uncordon, args, connection).await,

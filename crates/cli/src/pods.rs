@@ -1,7 +1,7 @@
 //! What a pod's status says about it.
 
 use aliquot_api::CONDITION;
-use k8s_openapi::api::core::v1::{Event, Pod, PodCondition};
+use k8s_openapi::api::core::v1::{Event, Pod, PodCondition, PodResourceClaim};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ListParams;
 use kube::{Client, Resource, ResourceExt};
@@ -18,6 +18,25 @@ pub fn phase(pod: &Pod) -> &str {
         .as_ref()
         .and_then(|status| status.phase.as_deref());
     phase.unwrap_or("Pending")
+}
+
+pub fn claims(pod: &Pod) -> impl Iterator<Item = &PodResourceClaim> {
+    (pod.spec.iter()).flat_map(|spec| spec.resource_claims.iter().flatten())
+}
+
+/// `None` until Kubernetes has made the claim from its template.
+pub fn claim_name<'a>(pod: &'a Pod, entry: &'a PodResourceClaim) -> Option<&'a str> {
+    entry.resource_claim_name.as_deref().or_else(|| {
+        let mut made = pod
+            .status
+            .as_ref()?
+            .resource_claim_statuses
+            .iter()
+            .flatten();
+        made.find(|made| made.name == entry.name)?
+            .resource_claim_name
+            .as_deref()
+    })
 }
 
 /// The condition of that type, if it is false.

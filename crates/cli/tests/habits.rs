@@ -90,6 +90,9 @@ fn a_bad_flag_or_name_is_named() {
     assert!(error(&["--kubeconfig", "absent", "top"]).contains("absent"));
     assert!(error(&["inspect", "a,b"]).contains("invalid value 'a,b'"));
     assert!(error(&["explain", "team/web-0"]).contains("with -n"));
+    assert!(error(&["resize", "web-0"]).contains("--memory <SIZE>|--compute <PERCENT>"));
+    assert!(error(&["resize", "web-0", "--memory", "4GB"]).contains("use Mi or Gi"));
+    assert!(error(&["resize", "deploy/web", "--compute", "5"]).contains("one at a time"));
 }
 
 #[test]
@@ -102,5 +105,6 @@ fn kubectl_gets_commands_flags_and_the_names_in_the_namespace_so_far() {
         completions(&["--context", "teamwork", "explain", "w"]),
         ["web-0"]
     );
+    assert_eq!(completions(&["resize", "-n", "team", "w"]), ["web-0"]);
     assert_eq!(completions(&["explain", "w"]), [""; 0]);
 }

@@ -15,6 +15,7 @@
 //! | [`cluster`] | The six parts above, in one place. |
 //! | [`snapshot`] | The allocator's view of the nodes, and the GPUs that are held for waiting pods. |
 //! | [`schedule`] | The queue, placing and preemption. `schedule/cycle.rs` decides a pod's next phase. |
+//! | [`resize`] | Takes a claim to the size that its annotations ask for. |
 //! | [`status`] | The catalog, allowances and budgets' status. |
 //! | [`engine`] | Passes changes through all of those. It does no I/O and reads no clock. |
 //! | [`io`] | Watches, writes and the leader's Lease. |
@@ -32,6 +33,7 @@ mod model;
 mod nodes;
 mod quota;
 mod request;
+mod resize;
 mod schedule;
 mod snapshot;
 mod status;

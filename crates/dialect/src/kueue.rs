@@ -14,7 +14,7 @@ use crate::pod::{self, text};
 use crate::{CLAIM_ALIAS, Counts, Dialects, InvalidPod, Translation};
 
 /// Kueue puts this label in a Job's template when it lets the Job start.
-const POD_SET: &str = "kueue.x-k8s.io/podset";
+pub const POD_SET: &str = "kueue.x-k8s.io/podset";
 
 /// The label or annotation of the pods that Kueue admits together.
 const GROUP: &str = "kueue.x-k8s.io/pod-group-name";

@@ -1,7 +1,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use aliquot_allocator::Conflict;
+use aliquot_allocator::{Conflict, NoGrowth};
 use aliquot_api::GpuUuid;
 
 /// Why a claim could not be prepared or unprepared. It ends up in an event on the pod.
@@ -11,6 +11,8 @@ pub enum Error {
     NoGrant,
     #[error("the node cannot honour the claim's grant")]
     Conflict(#[from] Conflict),
+    #[error("the node has no room for the new size")]
+    NoGrowth(#[from] NoGrowth),
     #[error("the GPU is still set up for another claim")]
     Occupied,
     #[error("{gpu} is in use by process {pid}, which belongs to no claim")]
@@ -33,6 +35,8 @@ pub enum Error {
     Gpu(#[from] aliquot_gpu::Error),
     #[error(transparent)]
     Shim(#[from] aliquot_shim::Error),
+    #[error(transparent)]
+    Resize(#[from] aliquot_shim::ResizeError),
     #[error("MPS daemon {name} cannot run: {reason}")]
     Daemon { name: String, reason: String },
     #[error("an MPS daemon belongs to its Node, and the plugin sees none")]

@@ -177,6 +177,12 @@ impl Machine for HostMachine {
         blocking(move || write_json(&path, &spec)).await
     }
 
+    async fn resize(&self, grant: &Grant) -> Result<(), Error> {
+        let (shim, grant) = (self.shim.clone(), grant.clone());
+        let gpus = self.driver.inventory().borrow().gpus.clone();
+        Ok(blocking(move || limits::resize(&shim, &grant, &gpus)).await?)
+    }
+
     async fn unpublish(&self, claim: &ClaimUid) -> Result<(), Error> {
         let path = cdi::spec_path(&self.cdi_dir, claim);
         let removed = tokio::fs::remove_file(&path).await.or_else(already_gone);

@@ -193,7 +193,8 @@ impl Shim {
     }
 
     /// Gives a share new limits, which its running processes obey. Under time-slicing they notice a new
-    /// `compute` within a quarter of a second.
+    /// `compute` within a quarter of a second. A share that has no files, as after a reboot, has no
+    /// processes either, and is left without them.
     pub fn resize_share(
         &self,
         claim: &str,
@@ -201,7 +202,10 @@ impl Shim {
         gpu: &str,
         limits: Limits,
     ) -> Result<(), ResizeError> {
-        self.with_files(gpu, stem(claim, request), |files| files.resize(limits))
+        match self.with_files(gpu, stem(claim, request), |files| files.resize(limits)) {
+            Err(ResizeError::Files(error)) if error.is_missing() => Ok(()),
+            result => result,
+        }
     }
 
     /// `None` if the share has no files, as a GPU without limits has not.

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use aliquot_api::{Allocated, GpuUuid, Grant, Interval, Percent, Sharing};
+use aliquot_api::{Allocated, GpuUuid, Grant, Interval, Percent, ResizeState, Sharing};
 use anyhow::Context;
-use k8s_openapi::api::core::v1::{Pod, PodResourceClaim};
+use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::resource::v1::{
     DeviceRequestAllocationResult, ResourceClaim, ResourceClaimSpec, ResourceClaimTemplate,
 };
@@ -13,6 +13,7 @@ use serde::Serialize;
 
 use super::hints;
 use crate::output::size;
+use crate::pods;
 use crate::share::{Share, bytes};
 
 #[derive(Default)]
@@ -41,12 +42,8 @@ pub struct GrantedShare {
 pub async fn read(client: &Client, pod: &Pod) -> anyhow::Result<Claims> {
     let api = Api::<ResourceClaim>::default_namespaced(client.clone());
     let mut claims = Claims::default();
-    for entry in pod
-        .spec
-        .iter()
-        .flat_map(|spec| spec.resource_claims.iter().flatten())
-    {
-        let Some(name) = name(pod, entry) else {
+    for entry in pods::claims(pod) {
+        let Some(name) = pods::claim_name(pod, entry) else {
             let template = entry
                 .resource_claim_template_name
                 .as_deref()
@@ -64,12 +61,21 @@ pub async fn read(client: &Client, pod: &Pod) -> anyhow::Result<Claims> {
             continue;
         };
         let status = claim.status.unwrap_or_default();
+        let held = Allocated::current(&status);
         let Some(devices) = status.allocation.and_then(|allocation| allocation.devices) else {
             claims.unallocated_classes.extend(classes(claim.spec));
             continue;
         };
-        let results = devices.results.clone().unwrap_or_default();
-        if let Some(Allocated { node, grant, .. }) = Allocated::read(devices) {
+        let results = devices.results.unwrap_or_default();
+        if let Some((Allocated { node, grant, .. }, resize)) = held {
+            let grant = grant.before_resize();
+            claims.hints.extend(resize.and_then(|it| match it.state {
+                ResizeState::InProgress { .. } => Some(format!("Claim {name} is being resized")),
+                ResizeState::Refused { message } => {
+                    Some(format!("Claim {name} was not resized: {message}"))
+                }
+                ResizeState::Done => None,
+            }));
             claims
                 .granted
                 .extend(GrantedShare::all(&node, &grant, &results));
@@ -102,20 +108,6 @@ fn classes(spec: Option<ResourceClaimSpec>) -> BTreeSet<String> {
         alternatives.map(|one| one.device_class_name).chain(exact)
     });
     classes.collect()
-}
-
-fn name<'a>(pod: &'a Pod, entry: &'a PodResourceClaim) -> Option<&'a str> {
-    entry.resource_claim_name.as_deref().or_else(|| {
-        let mut made = pod
-            .status
-            .as_ref()?
-            .resource_claim_statuses
-            .iter()
-            .flatten();
-        made.find(|made| made.name == entry.name)?
-            .resource_claim_name
-            .as_deref()
-    })
 }
 
 impl GrantedShare {

@@ -15,6 +15,7 @@ mod limits;
 mod other_classes;
 mod owed;
 mod pods;
+mod resizes;
 mod review;
 mod routes;
 

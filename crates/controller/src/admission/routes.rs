@@ -13,7 +13,7 @@ use serde_json::json;
 
 use super::cluster::Cluster;
 use super::review::{Admitted, Subject, Verdict};
-use super::{claims, gated, joiners, limits, pods};
+use super::{claims, gated, joiners, limits, pods, resizes};
 
 /// The API server takes objects of 3 MiB, and the review of an update holds two.
 const MAX_BODY_BYTES: usize = 7 << 20;
@@ -37,6 +37,7 @@ pub fn routes(client: kube::Client, cluster: Cluster) -> Router {
         .route("/gated-claims", at_once(gated::review_claim))
         .route("/gated-classes", at_once(gated::keep_extended_name))
         .route("/claims", at_once(claims::check_claim))
+        .route("/resizes", at_once(resizes::check))
         .route("/classes", at_once(claims::check_class))
         .with_state(Arc::new(cluster))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))

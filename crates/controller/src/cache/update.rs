@@ -119,7 +119,10 @@ impl Cache {
             claims.insert(key.clone());
         }
         let unreserved = claim.as_ref().filter(|claim| claim.reserved_for.is_empty());
-        for allocation in [lost, gained, unreserved.and(before)].into_iter().flatten() {
+        let [was, is] = [&old, &claim].map(|it| it.as_ref()?.resizing.as_ref());
+        let resized = after.filter(|_| was != is);
+        let changed = [lost, gained, unreserved.and(before), resized];
+        for allocation in changed.into_iter().flatten() {
             work.reconcile(&allocation.node);
         }
         let lost = lost.map(|lost| lost.id.clone());

@@ -16,8 +16,9 @@ use aliquot_dialect::Dialects;
 use k8s_openapi::jiff::Timestamp;
 
 use crate::cluster::Cluster;
-use crate::model::{Change, EvictionCause, Outcome, Write};
+use crate::model::{Change, Claim, EvictionCause, Failure, Key, Outcome, Write};
 use crate::nodes::{Autoscalers, DaemonBudget};
+use crate::resize::Resizer;
 use crate::schedule::Scheduler;
 use crate::status::Publisher;
 use crate::telemetry::Stats;
@@ -27,6 +28,7 @@ pub struct Engine {
     listed: HashSet<Discriminant<Change>>,
     cluster: Cluster,
     scheduler: Scheduler,
+    resizer: Resizer,
     publisher: Publisher,
     autoscalers: Autoscalers,
     daemon_budget: DaemonBudget,
@@ -42,6 +44,7 @@ impl Engine {
             listed: HashSet::new(),
             cluster,
             scheduler: Scheduler::default(),
+            resizer: Resizer::default(),
             publisher: Publisher::default(),
             autoscalers: Autoscalers::default(),
             daemon_budget: DaemonBudget::new(namespace),
@@ -89,6 +92,9 @@ impl Engine {
             scheduler.retry_preemption(cluster);
         }
 
+        // This comes after the waiting pods have taken their room and their holds.
+        self.resizer.run(cluster, &mut scheduler.snapshot);
+
         for node in take(&mut cluster.work.ledgers) {
             cluster.work.writes.extend(cluster.ledgers.flush(&node));
         }
@@ -113,13 +119,12 @@ impl Engine {
                 if let Some(allocate) = ledgers.claims.end(&key, cache, work) {
                     scheduler.allocation_ended(&allocate, result.as_ref().err(), cluster);
                 }
-                // The watch may have shown since that the claim is gone.
-                if let Ok(claim) = result
-                    && let Some(cached) = cluster.cache.claim(&key)
-                    && cached.uid == claim.uid
-                {
-                    self.put_claim(key, Some(*claim));
-                }
+                self.put_reply(key, result);
+            }
+            Outcome::Resize(record, result) => {
+                let key = record.claim.clone();
+                (self.resizer).written(*record, result.as_deref().ok(), cluster);
+                self.put_reply(key, result);
             }
             Outcome::Eviction(eviction, result) => {
                 if let Some(is_leaving) = cluster.evictions.answered(&eviction, result, now, work) {
@@ -136,6 +141,16 @@ impl Engine {
             Outcome::Leads(leads) => ledgers.fence.lease_read(leads),
             Outcome::NodeUpdate(node) => self.autoscalers.written(&node),
             Outcome::Done => {}
+        }
+    }
+
+    fn put_reply(&mut self, key: Key, reply: Result<Box<Claim>, Failure>) {
+        // The watch may have shown since that the claim is gone.
+        if let Ok(claim) = reply
+            && let Some(cached) = self.cluster.cache.claim(&key)
+            && cached.uid == claim.uid
+        {
+            self.put_claim(key, Some(*claim));
         }
     }
 

@@ -3,6 +3,7 @@
 //! | Change | By | When |
 //! |---|---|---|
 //! | Add a grant | [`Ledgers::assume`] | The scheduler has placed a pod. |
+//! | Resize a grant | [`Ledgers::resize`] | Its claim may grow, or its claim's status has moved on. |
 //! | Create the ledger | [`Ledgers::reconcile`] | A served node has none. |
 //! | Release a grant, and then remove it | [`Ledgers::reconcile`] | No claim has it, and then the node has let go. |
 //! | Put a grant back | [`Ledgers::reconcile`] | A claim has it, but the ledger has lost it. |
@@ -13,7 +14,7 @@
 
 use std::time::Instant;
 
-use aliquot_api::{Closure, Grant};
+use aliquot_api::{Closure, Grant, GrantId};
 use tracing::{info, warn};
 
 use super::Ledgers;
@@ -34,6 +35,12 @@ impl Ledgers {
         self.of_mut(node).queue(Edit::Add(id.clone(), grant));
         work.reconcile(node);
         self.claims.assume(allocate);
+    }
+
+    /// Replaces a stored grant that is not being edited. What that adds is booked at once.
+    pub fn resize(&mut self, node: &str, id: GrantId, grant: Grant, work: &mut Work) {
+        self.of_mut(node).queue(Edit::Resize(id, grant));
+        work.reconcile(node);
     }
 
     /// Records in the ledger why the node is closed. Only people read that, so it can wait its turn.

@@ -134,7 +134,8 @@ impl Ledgers {
     fn lost_grants(&self, node: &str, cache: &Cache) -> Vec<(GrantId, Grant)> {
         let (ledger, exists) = (self.of(node), cache.nodes.contains_key(node));
         let lost = (cache.allocations_on(node)).filter(|(_, it)| exists && !ledger.knows(&it.id));
-        lost.map(|(_, it)| (it.id.clone(), it.grant())).collect()
+        let lost = lost.filter_map(|(key, it)| Some((it.id.clone(), cache.claim(key)?.grant()?)));
+        lost.collect()
     }
 }
 

@@ -1,7 +1,7 @@
 //! One node's ledger as the controller sees it: what is stored, and the edits on their way there.
 //!
-//! A grant counts from the moment it is queued until its removal is stored. One write is under way
-//! at a time, and takes every edit that was queued during the one before.
+//! A grant, or its growth, counts from the moment it is queued until its removal is stored. One write
+//! is under way at a time, and takes every edit that was queued during the one before.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -25,7 +25,7 @@ pub struct NodeLedger {
     base: Generation,
     queued: Vec<Edit>,
     writing: Option<Vec<Edit>>,
-    /// The base of a write that added grants, and may yet land although it was given up on.
+    /// The base of a write that added or resized grants, and may yet land although it was given up on.
     doubtful: Option<Generation>,
     failures: Option<Failures>,
     /// The grants that appeared while the ledger was unwritable. Budgets were counted without them.
@@ -62,7 +62,15 @@ impl NodeLedger {
             Edit::Add(id, grant) if !self.is_stored(id) => Some(grant),
             _ => None,
         });
-        self.stored_grants().chain(added)
+        let stored = self.stored.iter().flat_map(|stored| &stored.grants);
+        let stored = stored.map(|(id, stored)| {
+            let grown = self.edits().find_map(|edit| match edit {
+                Edit::Resize(edited, grant) if edited == id && grant.covers(stored) => Some(grant),
+                _ => None,
+            });
+            grown.unwrap_or(stored)
+        });
+        stored.chain(added)
     }
 
     /// The requests in those grants.
@@ -124,9 +132,10 @@ impl NodeLedger {
     /// Whether an edit of this grant is on its way.
     pub fn is_editing(&self, id: &GrantId) -> bool {
         self.edits().any(|edit| match edit {
-            Edit::Add(edited, _) | Edit::MarkReleasing(edited, _) | Edit::Remove(edited) => {
-                edited == id
-            }
+            Edit::Add(edited, _)
+            | Edit::Resize(edited, _)
+            | Edit::MarkReleasing(edited, _)
+            | Edit::Remove(edited) => edited == id,
             Edit::Fence(_) | Edit::Close(_) => false,
         })
     }
@@ -182,7 +191,10 @@ impl NodeLedger {
             (Some(old), Some(new)) => {
                 old.status.inventory != new.status.inventory
                     || old.mig_profiles != new.mig_profiles
-                    || old.grants.keys().any(|id| !new.grants.contains_key(id))
+                    || old.grants.iter().any(|(id, old)| {
+                        let kept = new.grants.get(id);
+                        kept.is_none_or(|new| old.resize.is_some() && !new.covers(old))
+                    })
             }
             (_, new) => new.is_some(),
         };
@@ -252,7 +264,10 @@ impl NodeLedger {
             });
         }
         let mut edits = self.writing.take().unwrap_or_default();
-        if edits.iter().any(|edit| matches!(edit, Edit::Add(..))) {
+        if edits
+            .iter()
+            .any(|edit| matches!(edit, Edit::Add(..) | Edit::Resize(..)))
+        {
             self.doubtful = Some(self.base.clone());
         }
         edits.append(&mut self.queued);

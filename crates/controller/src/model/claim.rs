@@ -1,16 +1,14 @@
-use aliquot_api::{API_VERSION, Allocated, ClaimUid, DRIVER, Grant, GrantId, Toleration};
-use aliquot_dialect::CLAIM_ALIAS;
+use aliquot_api::{
+    API_VERSION, Allocated, ClaimUid, DRIVER, Grant, GrantId, ResizeRequest, Toleration,
+};
 use k8s_openapi::api::resource::v1::{DeviceAllocationResult, DeviceClaim, ResourceClaim};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::{NodeTerms, ORIGIN, Origin, OtherGpus};
+use super::{GENERATED, NodeTerms, Origin, OtherGpus, Resizing};
 
 /// While this is on a claim, Kubernetes deallocates it when its last pod is done.
 const FINALIZER: &str = "resource.kubernetes.io/delete-protection";
-
-/// The annotation of a claim that was made for one pod.
-pub const GENERATED: &str = "resource.kubernetes.io/pod-claim-name";
 
 /// Names a grant that was given up on. Writing it fails any write of that grant that is on its way.
 pub const VOID_GRANT: &str = "aliquot.dev/void-grant";
@@ -31,6 +29,7 @@ pub struct Claim {
     /// A grant that can no longer become its allocation.
     pub past_grant: Option<GrantId>,
     pub state: ClaimState,
+    pub resizing: Option<Box<Resizing>>,
     /// The GPUs that it has from another DRA driver.
     pub other_gpus: Option<Box<OtherGpus>>,
 }
@@ -63,6 +62,13 @@ pub struct Device {
 }
 
 impl Claim {
+    /// What its ledger is to have: the grant in its allocation, at the size in its status.
+    pub fn grant(&self) -> Option<Grant> {
+        let allocated = self.allocation()?.grant();
+        let status = self.resizing.as_ref().and_then(|it| it.status.as_ref());
+        Some(status.map(|it| it.apply(&allocated)).unwrap_or(allocated))
+    }
+
     pub fn allocation(&self) -> Option<&Allocation> {
         match &self.state {
             ClaimState::Allocated(allocation) => Some(allocation),
@@ -73,13 +79,10 @@ impl Claim {
 
 impl From<ResourceClaim> for Claim {
     fn from(claim: ResourceClaim) -> Self {
-        let alias = claim.annotations().get(GENERATED);
-        let generated = alias.is_some();
-        let origin = alias.filter(|alias| *alias == CLAIM_ALIAS).map(|_| {
-            let written = claim.annotations().get(ORIGIN);
-            (written.and_then(|text| serde_json::from_str(text).ok())).unwrap_or_default()
-        });
+        let generated = claim.annotations().contains_key(GENERATED);
+        let origin = Origin::of(claim.annotations()).map(Box::new);
         let past_grant = claim.annotations().get(VOID_GRANT).map(GrantId::new);
+        let request = ResizeRequest::of(claim.annotations());
         let status = claim.status.unwrap_or_default();
         let version = super::key::version(&claim.metadata);
         let mut finalizers = claim.metadata.finalizers.unwrap_or_default();
@@ -87,7 +90,10 @@ impl From<ResourceClaim> for Claim {
         let reservations = status.reserved_for.into_iter().flatten();
         let protected = finalizers.iter().any(|finalizer| finalizer == FINALIZER);
         finalizers.push(FINALIZER.into());
-        Self {
+        let devices = (status.allocation.as_ref()).and_then(|result| result.devices.as_ref());
+        let other_gpus = devices.and_then(OtherGpus::of_claim);
+        let device = devices.and_then(|it| Some(it.results.as_ref()?.first()?.device.clone()));
+        let mut claim = Self {
             uid: ClaimUid::new(claim.metadata.uid.unwrap_or_default()),
             version,
             deleting: claim.metadata.deletion_timestamp.is_some(),
@@ -96,8 +102,8 @@ impl From<ResourceClaim> for Claim {
             past_grant,
             missing_finalizers: (!protected).then_some(finalizers),
             reserved_for: reservations.map(|pod| pod.uid).collect(),
-            other_gpus: (status.allocation.as_ref())
-                .and_then(|result| OtherGpus::of_claim(result.devices.as_ref()?)),
+            other_gpus,
+            resizing: None,
             state: match status.allocation {
                 None => ClaimState::Pending(Box::new(asked.unwrap_or_default())),
                 Some(result) => match result.devices.and_then(Allocation::read) {
@@ -105,7 +111,12 @@ impl From<ResourceClaim> for Claim {
                     None => ClaimState::Foreign(result.node_selector.map(NodeTerms::from)),
                 },
             },
+        };
+        if let Some((allocation, device)) = claim.allocation().zip(device) {
+            let devices = status.devices.unwrap_or_default();
+            claim.resizing = Resizing::read(request, &devices, &allocation.id, device);
         }
+        claim
     }
 }
 
@@ -115,6 +126,7 @@ impl Allocation {
         Self { node, id, grant }
     }
 
+    /// The grant as it was allocated, whatever its size is now.
     pub fn grant(&self) -> Grant {
         serde_json::from_str(&self.grant).expect("it was written from a grant")
     }

@@ -1,4 +1,5 @@
 use aliquot_api::Bytes;
+use aliquot_dialect::CONTAINER_LIMITS;
 use k8s_openapi::api::core::v1::{self as core, PodSpec};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -24,6 +25,8 @@ pub struct Container {
     pub user: Option<u32>,
     /// The size limit of the volume that it mounts at `/dev/shm`.
     pub shm: Option<Bytes>,
+    /// It runs for as long as its pod, and its spec holds it to less than its request has.
+    pub has_own_limits: bool,
     claims: Vec<core::ResourceClaim>,
 }
 
@@ -64,16 +67,22 @@ pub(super) fn reads_gpu(spec: &PodSpec) -> bool {
 }
 
 pub(super) fn containers(spec: &PodSpec, pod_user: Option<u32>) -> Box<[Container]> {
-    let containers = all_containers(spec).filter_map(|container| {
-        let claims = container.resources.as_ref()?.claims.clone()?;
-        let context = container.security_context.as_ref();
-        Some(Container {
-            name: container.name.clone(),
-            user: uid(context.and_then(|it| it.run_as_user)).or(pod_user),
-            shm: shm_limit(spec, container),
-            claims,
-        })
-    });
+    let inits = spec.init_containers.as_ref().map_or(0, Vec::len);
+    let containers = all_containers(spec)
+        .enumerate()
+        .filter_map(|(at, container)| {
+            let lasts = at >= inits || container.restart_policy.as_deref() == Some("Always");
+            let mut env = container.env.iter().flatten();
+            let claims = container.resources.as_ref()?.claims.clone()?;
+            let context = container.security_context.as_ref();
+            Some(Container {
+                name: container.name.clone(),
+                user: uid(context.and_then(|it| it.run_as_user)).or(pod_user),
+                shm: shm_limit(spec, container),
+                has_own_limits: lasts && env.any(|variable| variable.name == CONTAINER_LIMITS),
+                claims,
+            })
+        });
     containers.collect()
 }
 

@@ -3,9 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use aliquot_api::{Allowance, BudgetStatus, GpuBudget, Quantity};
+use aliquot_dialect::CLAIM_ALIAS;
 use k8s_openapi::api::core::v1::{self as core, ScopedResourceSelectorRequirement as Requirement};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity as Written;
 use serde::{Deserialize, Serialize};
+
+/// The annotation of a claim that was made for one pod.
+pub const GENERATED: &str = "resource.kubernetes.io/pod-claim-name";
 
 /// The annotation in which a claim that was made from limits has its [`Origin`].
 pub const ORIGIN: &str = "aliquot.dev/origin";
@@ -65,6 +69,13 @@ fn amounts(list: Option<BTreeMap<String, Written>>) -> BTreeMap<String, u64> {
 }
 
 impl Origin {
+    /// `None` unless the claim with these annotations was made from its pod's limits.
+    pub fn of(annotations: &BTreeMap<String, String>) -> Option<Self> {
+        annotations.get(GENERATED).filter(|it| *it == CLAIM_ALIAS)?;
+        let written = annotations.get(ORIGIN);
+        Some((written.and_then(|text| serde_json::from_str(text).ok())).unwrap_or_default())
+    }
+
     pub fn new(pod: &core::Pod, resources: BTreeSet<String>) -> Self {
         let spec = pod.spec.clone().unwrap_or_default();
         let class = pod.status.as_ref().and_then(|s| s.qos_class.as_deref());

@@ -6,7 +6,7 @@ use aliquot_api::{Closure, Grant, GrantId, NodeAllocationState};
 
 use super::{
     Allocation, Claim, Condition, Device, Event, Evicted, Eviction, Generation, Key, Ledger,
-    NodeUpdate, PodClaim, PodRef, Replacement,
+    NodeUpdate, PodClaim, PodRef, RecordResize, Replacement,
 };
 
 /// The name of the MPS daemons' disruption budget, in Aliquot's namespace.
@@ -25,6 +25,7 @@ pub enum Write {
     Deallocate(Key, u64),
     /// Marks a claim that is still at this version, so that no earlier write of the grant can land.
     Void(Key, u64, GrantId),
+    RecordResize(Box<RecordResize>),
     /// Sets the pod's condition. The flag says that its reason is new, which gets an event too.
     SetCondition(PodRef, Condition, bool),
     /// Writes this content, or deletes the object if there is none.
@@ -58,6 +59,8 @@ pub enum PodPatch {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Edit {
     Add(GrantId, Grant),
+    /// Replaces a grant with one that either covers it, or is covered by it.
+    Resize(GrantId, Grant),
     /// The number is the grant's `releaseBy`.
     MarkReleasing(GrantId, i64),
     Remove(GrantId),
@@ -98,6 +101,7 @@ pub enum Status {
 pub enum Outcome {
     Ledger(String, Result<Box<Ledger>, Failure>),
     Claim(Key, Result<Box<Claim>, Failure>),
+    Resize(Box<RecordResize>, Result<Box<Claim>, Failure>),
     Condition(PodRef, Result<Condition, Failure>),
     Published(Status, Result<(), Failure>),
     /// Whether this replica was seen to hold the Lease.

@@ -214,12 +214,7 @@ impl Quotas {
             let Some(own) = cache.classes.valid(class) else {
                 continue;
             };
-            let lacking = (own.listing.entitlement.clone())
-                .filter(|needed| !self.tenants.entitlements(namespace).contains(needed));
-            limits.extend(lacking.map(|entitlement| Limit::Entitlement {
-                class: class.clone(),
-                entitlement,
-            }));
+            limits.extend(self.lacking_entitlement(namespace, class, cache));
             limits.extend(own.listing.max_per_pod.map(|most| {
                 let claims = BTreeSet::from_iter(pod.claim_keys());
                 let used = allocated(claims.into_iter().filter_map(|key| cache.claim(key)));
@@ -229,6 +224,29 @@ impl Quotas {
         }
         limits.extend(self.shared_limits(&pod.key, requests, cache));
         Ok(limits)
+    }
+
+    /// Every limit on the growth of a grant. A class's maximum is in units, which do not grow.
+    pub fn limits_on(&self, grant: &Grant, cache: &Cache) -> Result<Vec<Limit>, Barred> {
+        let namespace = &grant.claim.namespace;
+        if !self.tenants.is_active(namespace) {
+            return Err(Barred::ForNow);
+        }
+        if let Some(broken) = self.broken(namespace, cache) {
+            return Err(Barred::Broken(broken));
+        }
+        let lacking = (grant.requests.iter())
+            .filter_map(|request| self.lacking_entitlement(namespace, &request.class, cache));
+        let budgets = self.ceilings(namespace).into_iter().map(Limit::Budget);
+        let quotas = self.resource_quotas.limits_on(grant, &self.usage, cache);
+        Ok(lacking.chain(budgets).chain(quotas).collect())
+    }
+
+    fn lacking_entitlement(&self, namespace: &str, class: &str, cache: &Cache) -> Option<Limit> {
+        let entitlement = cache.classes.valid(class)?.listing.entitlement.clone()?;
+        let is_lacking = !self.tenants.entitlements(namespace).contains(&entitlement);
+        let class = class.into();
+        is_lacking.then_some(Limit::Entitlement { class, entitlement })
     }
 
     /// The limits from the pod's budgets and ResourceQuotas, which other pods count against too.

@@ -167,6 +167,20 @@ impl ResourceQuotas {
         charges
     }
 
+    /// The limits of the accounts that pay for a grant of shares.
+    pub fn limits_on(&self, grant: &Grant, usage: &Usage, cache: &Cache) -> Vec<Limit> {
+        let (namespace, class) = (&grant.claim.namespace, &grant.requests[0].class);
+        let origin = self.origin(&grant.claim, cache).into_iter();
+        let paying = origin.flat_map(|origin| self.paying(namespace, origin, class, None));
+        Vec::from_iter(paying.map(|account| Limit::ResourceQuota {
+            ceiling: account.ceiling(namespace, class, usage),
+            key: account.key.into(),
+            counts: account.counts,
+            exempt: 0,
+            beside: 0,
+        }))
+    }
+
     /// Gives an account to each key on the resource name of one of Aliquot's classes.
     /// Returns the quotas that must be put again.
     pub fn put_classes(&mut self, own: &Classes) -> Vec<(Key, ResourceQuota)> {

@@ -45,6 +45,7 @@ pub fn assume(
             ancestors: lineage[1..].iter().map(|name| (*name).into()).collect(),
             releasing: false,
             release_by: None,
+            resize: None,
         };
         let id = GrantId::new(uuid::Uuid::new_v4().to_string());
         let allocate = Allocate {

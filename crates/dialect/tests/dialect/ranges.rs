@@ -283,3 +283,47 @@ fn a_default_for_borrowing_reaches_only_shares() {
         assert_eq!(has_max, borrows, "{limits}");
     }
 }
+
+#[test]
+fn a_resize_keeps_the_bounds_that_its_pod_was_admitted_under() {
+    let own = "[{type: Pod, max: {aliquot.dev/gpu-memory: 8Gi, aliquot.dev/gpu-compute: 50}}, \
+        {type: aliquot.dev/Container, min: {aliquot.dev/gpu-memory: 2Gi}}]";
+    let other =
+        "[{type: Container, max: {nvidia.com/gpumem: 4096}, min: {nvidia.com/gpumem: 2048}}]";
+    let both = "[{type: Container, \
+        max: {aliquot.dev/gpu-memory: 8Gi, aliquot.dev/gpu-memory-percentage: 10, nvidia.com/gpumem: 1}}]";
+    for (items, size, refusal) in [
+        (own, "{memory: 8Gi, compute: 50}", None),
+        (
+            own,
+            "{memory: 9Gi}",
+            Some("is 8Gi, but the claim would have 9Gi"),
+        ),
+        (
+            own,
+            "{memory: 1Gi}",
+            Some("the min of aliquot.dev/gpu-memory"),
+        ),
+        (
+            own,
+            "{compute: 51}",
+            Some("the max of aliquot.dev/gpu-compute"),
+        ),
+        (own, "{memory: 5%}", Some("cannot be compared")),
+        (other, "{memory: 1Gi, compute: 100}", None),
+        (other, "{memory: 5Gi}", Some("the max of nvidia.com/gpumem")),
+        (both, "{memory: 10%}", None),
+        (both, "{memory: 11%}", Some("would have 11")),
+    ] {
+        let resources = ["aliquot.dev/gpu-memory".into()].into();
+        let asked = serde_json::from_value(yaml(size)).unwrap();
+        let ranges = LimitRanges(vec![range(items)]);
+        let checked = ranges.check_resize(&Dialects::built_in(), &resources, asked);
+        let error = checked.err().map(|error| error.to_string());
+        let is_as_expected = match (&error, refusal) {
+            (Some(error), Some(words)) => error.contains(words),
+            (error, words) => error.is_none() && words.is_none(),
+        };
+        assert!(is_as_expected, "{size} under {items}: {error:?}");
+    }
+}

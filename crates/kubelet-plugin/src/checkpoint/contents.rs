@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use std::ops::Not;
 
 use aliquot_api::{
-    Bytes, ClaimUid, GpuUuid, Grant, GrantId, GrantedRequest, Interval, MigPlacement, Sharing,
+    Bytes, ClaimUid, GpuUuid, Grant, GrantId, GrantedRequest, Interval, MigPlacement, ResizeAnswer,
+    Sharing,
 };
 use aliquot_gpu::ComputeMode;
 use serde::{Deserialize, Serialize};
@@ -26,6 +27,9 @@ pub struct Claim {
     pub grant_id: GrantId,
     pub grant: Grant,
     pub phase: Phase,
+    /// The last answer to a resize, which must not change once the controller may have read it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resized: Option<ResizeAnswer>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aliquot_allocator::Conflict;
-use aliquot_api::{ClaimUid, GpuUuid, Grant, GrantId, Inventory, LedgerStatus};
+use aliquot_api::{ClaimUid, GpuUuid, Grant, GrantId, Inventory, LedgerStatus, ResizeAnswer};
 use futures::future::join_all;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
@@ -113,7 +113,7 @@ impl<M: Machine> Claims<M> {
     async fn try_prepare(&self, uid: &ClaimUid, deadline: Instant) -> Result<Vec<Device>, Error> {
         let inventory = self.machine.inventory()?;
         let grant = match self.recorded(uid) {
-            Some(claim) => claim.grant,
+            Some(claim) => claim.grant.before_resize(),
             None => self.record(uid, inventory.clone()).await?,
         };
         let devices = devices(&grant, &inventory)?;
@@ -142,6 +142,12 @@ impl<M: Machine> Claims<M> {
     /// Records the claim's live grant, if it fits beside what the node holds.
     async fn record(&self, uid: &ClaimUid, inventory: Inventory) -> Result<Grant, Error> {
         let (grant_id, grant) = self.machine.live_grant(uid).await?;
+        // No container has started, so a resize that is under way needs no more than this.
+        let resized = grant.resize_attempt().map(|attempt| ResizeAnswer {
+            attempt,
+            refusal: None,
+        });
+        let grant = grant.after_resize();
         // The controller may be taking a refused grant back, so no container may start with it.
         if let Some(why) = self.refused.borrow().get(&grant_id) {
             return Err(Error::GrantRefused(why.clone()));
@@ -158,6 +164,7 @@ impl<M: Machine> Claims<M> {
                 grant_id,
                 grant: grant.clone(),
                 phase: Phase::Preparing,
+                resized,
             };
             checkpoint.claims.insert(grant.claim.uid.clone(), claim);
             Ok(grant)
@@ -201,7 +208,7 @@ impl<M: Machine> Claims<M> {
     }
 
     /// Runs `work` under the claim's lock. A release may be acknowledged once that is free.
-    async fn with_claim<T>(&self, uid: &ClaimUid, work: impl Future<Output = T>) -> T {
+    pub async fn with_claim<T>(&self, uid: &ClaimUid, work: impl Future<Output = T>) -> T {
         let lock = self.locks.lock([uid]).await;
         let result = work.await;
         drop(lock);
@@ -280,7 +287,7 @@ impl<M: Machine> Claims<M> {
         (self.refused).send_modify(|refused| refused.retain(|id, _| grants.contains_key(id)));
     }
 
-    /// The grants that are prepared, refused and released.
+    /// The grants that are prepared, resized, refused and released.
     pub fn status(&self) -> LedgerStatus {
         // A prepare that holds the lock may have read the grant while it was live. One that takes the
         // lock later reads the ledger again.
@@ -291,7 +298,20 @@ impl<M: Machine> Claims<M> {
         let grants = self.desired.grants();
         let released =
             (grants.iter()).filter(|(id, it)| it.releasing && !is_held(id, &it.claim.uid));
+        let resized = grants.iter().filter_map(|(id, grant)| {
+            let (attempt, uid) = (grant.resize_attempt()?, &grant.claim.uid);
+            // A claim that the node does not hold will be prepared at its new size.
+            let answer = match is_held(id, uid) {
+                true => self.recorded(uid)?.resized?,
+                false => ResizeAnswer {
+                    attempt,
+                    refusal: None,
+                },
+            };
+            (answer.attempt == attempt).then(|| (id.clone(), answer))
+        });
         LedgerStatus {
+            resized: resized.collect(),
             released: released.map(|(id, _)| id.clone()).collect(),
             refused: self.refused.borrow().keys().cloned().collect(),
             prepared: (self.store).read(|c| c.prepared().map(|it| it.grant_id.clone()).collect()),

@@ -51,5 +51,9 @@ pub trait Machine {
     /// Writes the grant's CDI spec and limits. `daemons` has the ID of each request's daemon, if any.
     async fn publish(&self, grant: &Grant, daemons: &[Option<String>]) -> Result<(), Error>;
 
+    /// Gives the claim's running processes the grant's limits, if the claim is published. If that
+    /// fails, some of its GPUs may have the new limits.
+    async fn resize(&self, grant: &Grant) -> Result<(), Error>;
+
     async fn unpublish(&self, claim: &ClaimUid) -> Result<(), Error>;
 }

@@ -2,8 +2,8 @@
 //!
 //! A claim is recorded before its GPUs are touched, and a setup before it is made. A setup lives
 //! while some claim uses it. [`claims`] reads [`desired`] and calls [`setups`], which changes the
-//! [`machine`] and notes what fails in [`outages`] and [`refusals`]. Four loops do the work that
-//! the kubelet does not ask for: [`prestart`], [`cleanup`], [`repair`] and [`retry`].
+//! [`machine`] and notes what fails in [`outages`] and [`refusals`]. Five loops do the work that
+//! the kubelet does not ask for: [`prestart`], [`cleanup`], [`repair`], [`resize`] and [`retry`].
 
 mod claims;
 mod cleanup;
@@ -14,6 +14,7 @@ mod outages;
 mod prestart;
 mod refusals;
 mod repair;
+mod resize;
 mod retry;
 mod setups;
 #[cfg(test)]
@@ -32,6 +33,7 @@ pub use self::desired::Availability;
 use self::desired::{Desired, Grants};
 pub use self::machine::Machine;
 use self::repair::Repair;
+use self::resize::Resizes;
 use self::setups::Setups;
 use crate::checkpoint::{CheckpointStore, Phase};
 use crate::error::Error;
@@ -75,12 +77,19 @@ impl<M: Machine> Node<M> {
             setups: &self.setups,
             claims: &self.claims,
         };
+        let resizes = Resizes {
+            machine: &*self.machine,
+            store: &self.store,
+            desired: &self.desired,
+            claims: &self.claims,
+        };
         let cleanup = self.cleanup();
         tokio::join!(
             prestart::start_daemons(&self.store, &self.desired, &self.setups),
             cleanup.undo_unused(self.changes(), linger),
             cleanup.reset_idle_daemons(),
             repair.restart_daemons(),
+            resizes.follow_grants(),
             repair.end_outages(&self.desired),
             retry::refused_changes(&*self.machine, &self.desired, &self.setups),
             repair.recreate_instances()

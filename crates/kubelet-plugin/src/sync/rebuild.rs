@@ -35,6 +35,7 @@ pub async fn rebuild(
                     grant_id,
                     grant,
                     phase: Phase::Prepared,
+                    resized: None,
                 };
                 claims.insert(claim.grant.claim.uid.clone(), claim);
             }

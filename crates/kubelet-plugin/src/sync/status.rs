@@ -29,6 +29,7 @@ pub async fn report(client: &LedgerClient, node: &Node<HostMachine>, cache: &Inv
                     old.inventory == status.inventory
                         && old.refused.is_superset(&status.refused)
                         && old.released.is_superset(&status.released)
+                        && (status.resized.is_empty() || old.resized == status.resized)
                 });
                 if !can_wait || deadline <= Instant::now() {
                     due = None;

@@ -76,6 +76,14 @@ fn adding_a_share_again_keeps_its_ledger() {
 }
 
 #[test]
+fn resizing_a_share_that_a_reboot_has_cleared_does_nothing() {
+    let dir = TempDir::new().unwrap();
+    let shim = install(&dir);
+    shim.resize_share("a", 0, "GPU-0", memory(2)).unwrap();
+    assert_eq!(shim.share_use("a", 0, "GPU-0"), None);
+}
+
+#[test]
 fn an_upgrade_leaves_the_library_of_running_containers_alone() {
     let dir = TempDir::new().unwrap();
     let path = install(&dir).preload().remove(0).host_path;

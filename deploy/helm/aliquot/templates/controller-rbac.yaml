@@ -45,6 +45,11 @@ rules:
 - apiGroups: [resource.k8s.io]
   resources: [resourceclaims/status, resourceclaims/binding]
   verbs: [patch]
+# From Kubernetes 1.36, recording a resize in a claim's status.devices needs this.
+- apiGroups: [resource.k8s.io]
+  resources: [resourceclaims/driver]
+  resourceNames: [gpu.aliquot.dev]
+  verbs: ["arbitrary-node:patch"]
 - apiGroups: [aliquot.dev]
   resources: [aliquotconfigs]
   verbs: [list, watch]

@@ -116,6 +116,17 @@ webhooks:
 {{ include "aliquot.webhook" (dict "root" $ "name" "budgets" "path" "/budgets" "onFailure" "Ignore") }}
   {{- include "aliquot.written" (list "aliquot.dev" "v1alpha1" "gpubudgets") | nindent 2 }}
 
+# Only the webhook checks a new size against LimitRanges, so it must answer. Removing an annotation needs no review.
+{{ include "aliquot.webhook" (dict "root" $ "name" "resizes" "path" "/resizes" "onFailure" "Fail") }}
+  rules: [{apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceclaims, resourceclaimtemplates], operations: [CREATE, UPDATE]}]
+  matchConditions:
+  - name: has-new-size
+    expression: |-
+      ["aliquot.dev/memory", "aliquot.dev/compute"].exists(key,
+        (key in object.metadata.?annotations.orValue({}) &&
+          (oldObject == null || object.metadata.annotations[?key] != oldObject.metadata.?annotations[?key])) ||
+        (oldObject == null && key in object.spec.?metadata.?annotations.orValue({})))
+
 # Limits that a webhook added after the last of ours would keep their pod pending for ever.
 {{ include "aliquot.podWebhooks" (dict "root" $ "validates" true) }}
 {{- end }}

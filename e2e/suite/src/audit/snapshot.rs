@@ -83,7 +83,7 @@ impl Snapshot {
         let (mut allocated, mut in_use) = (BTreeMap::new(), BTreeSet::new());
         let claims = list::<Guarded<ResourceClaim>>(&Api::all(client()), "");
         for status in claims.into_iter().filter_map(|claim| claim.0.ok()?.status) {
-            let held = status.allocation.and_then(|a| Allocated::read(a.devices?));
+            let held = Allocated::current(&status).map(|(held, _)| held);
             if let Some(held) = held.filter(|held| held.node == node.name()) {
                 if (status.reserved_for.iter().flatten()).any(|pod| running.contains(&pod.uid)) {
                     in_use.insert(held.grant.claim.uid.clone());

@@ -38,6 +38,7 @@ mod preemption;
 mod queue;
 mod refusals;
 mod requests;
+mod resizing;
 mod restarts;
 mod restrictions;
 mod scheduling;

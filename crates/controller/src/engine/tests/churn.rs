@@ -32,6 +32,9 @@ enum Event {
     Reject,
     Remove,
     Acknowledge,
+    Resize(Value),
+    /// The nodes make the resizes that they have been told of, or refuse them.
+    Answer(Option<&'static str>),
     Restart,
     TimeOut,
     /// The writes that were lost or given up on reach the API server after all.
@@ -99,6 +102,22 @@ fn any_event() -> impl Strategy<Value = Event> {
     prop_oneof![submit, others]
 }
 
+/// Events among which most pods are shares, and most of those change their size.
+fn any_event_or_resize() -> impl Strategy<Value = Event> {
+    let share = select(vec!["10Gi", "30Gi"]).prop_map(|memory| Event::Submit {
+        request: json!({}),
+        config: json!({"memory": memory}),
+        priority: 0,
+    });
+    let memory = proptest::option::of(select(vec!["1Gi", "25%", "45Gi", "70Gi"]));
+    let compute = proptest::option::of(select(vec!["10", "60"]));
+    let resize = (memory, compute)
+        .prop_map(|(memory, compute)| Event::Resize(json!({"memory": memory, "compute": compute})));
+    let answer = select(vec![None, None, Some("it is in use")]).prop_map(Event::Answer);
+    let fault = select(vec![Event::Restart, Event::TimeOut, Event::LateWrites]);
+    prop_oneof![2 => any_event(), 2 => share, 4 => resize, 2 => answer, 1 => fault]
+}
+
 fn any_event_or_fault() -> impl Strategy<Value = Event> {
     use Event::{
         BindBlindly, FailEviction, FindUnschedulable, Protect, RefuseWrites, StartPlugins,
@@ -160,10 +179,19 @@ fn happen(
             world.remove(&pod);
         }
         Event::Acknowledge => NODES.iter().for_each(|node| world.acknowledge(node)),
+        Event::Resize(size) if exists => world.resize(&pod, size),
+        Event::Answer(refusal) => NODES
+            .iter()
+            .for_each(|it| world.answer_resizes(it, refusal)),
         Event::Restart => late.extend(world.restart()),
         Event::TimeOut => late.extend(world.time_out()),
         Event::LateWrites => {
-            late.retain(|write| matches!(write, Write::EditLedger(..) | Write::Allocate(_)));
+            late.retain(|write| {
+                matches!(
+                    write,
+                    Write::EditLedger(..) | Write::Allocate(_) | Write::RecordResize(_)
+                )
+            });
             for write in late.drain(..) {
                 world.carry_out(write);
             }
@@ -237,11 +265,14 @@ fn run_all(world: &mut World, pods: &mut BTreeSet<String>) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 100, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 150, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
     fn no_history_overbooks_a_gpu_or_a_budget_loses_a_grant_or_leaves_one_behind(
-        history in prop::collection::vec((any_event(), select(&PODS[..]), 0..4_u8), 1..50),
+        history in prop_oneof![
+            prop::collection::vec((any_event(), select(&PODS[..]), 0..4_u8), 1..50),
+            prop::collection::vec((any_event_or_resize(), select(&PODS[..]), 0..8_u8), 20..80),
+        ],
     ) {
         let mut world = tree(&[2, 1], json!({"memory": "100Gi", "compute": 150}));
         for namespace in ["ns", "org", "a", "b"] {
@@ -260,6 +291,7 @@ proptest! {
             prop_assert!(a.get(&Measure::Class("gpu.aliquot.dev".into())) <= 2);
             for node in NODES {
                 prop_assert_eq!(world.rebook(node), Ok(()));
+                world.assert_covers_use(node);
             }
             for pod in &pods {
                 let grants = world.node_of(pod).map(|node| world.grants(node));
@@ -274,6 +306,16 @@ proptest! {
             let bound = world.get("pod", pod)["spec"]["nodeName"].as_str();
             let nodes = bound.zip(world.node_of(pod));
             prop_assert!(nodes.is_none_or(|(bound, allocated)| bound == allocated), "{pod} is bound away from its GPUs");
+        }
+
+        // One resize may be under way, and another asked for.
+        for _ in 0..2 {
+            NODES.iter().for_each(|node| world.answer_resizes(node, None));
+            world.wait(1);
+        }
+        for (held, _) in pods.iter().filter_map(|pod| world.held(pod)) {
+            prop_assert!(held.grant.resize.is_none() && world.grants(&held.node).contains(&held.grant));
+            prop_assert!(world.resized_on_nodes.get(&held.id).is_none_or(|used| *used == held.grant));
         }
 
         pods.iter().for_each(|pod| world.remove(pod));

@@ -26,7 +26,10 @@ impl Run {
     fn rest(&mut self) {
         for _ in 0..4 {
             while self.step() || self.step() {}
-            NODES.iter().for_each(|node| self.world.acknowledge(node));
+            for node in NODES {
+                self.world.acknowledge(node);
+                self.world.answer_resizes(node, None);
+            }
         }
         if self.writes_left.is_none() {
             // Its retries take time.
@@ -54,6 +57,7 @@ impl Run {
         self.writes_left = self.writes_left.map(|left| left - usize::from(wrote));
         for node in NODES {
             assert_eq!(self.world.rebook(node), Ok(()));
+            self.world.assert_covers_use(node);
         }
         wrote
     }
@@ -91,6 +95,12 @@ fn dies_and_recovers(writes: usize, fate: Fate) -> bool {
     run.assert_held(&["a", "b"]);
     run.world.bind("a");
 
+    for gib in [70, 20] {
+        run.world.resize("b", json!({"memory": format!("{gib}Gi")}));
+        run.rest();
+        assert_eq!(run.world.booked("b"), gib);
+    }
+
     run.world.claim("next", json!({"count": 3}), json!({}));
     run.world.pod("next", &["next"], json!({}));
     run.rest();
@@ -114,7 +124,7 @@ fn wherever_the_controller_dies_the_next_one_overbooks_nothing_and_leaves_nothin
     let landing = [0, 1, 2, 3, 20].map(Fate::LandAfter);
     for fate in landing.into_iter().chain([Fate::Lost]) {
         let writes = (0..).take_while(|writes| dies_and_recovers(*writes, fate));
-        assert!(writes.count() >= 9);
+        assert!(writes.count() >= 18);
     }
 }
 

@@ -15,6 +15,7 @@ mod outages;
 mod preemption;
 mod queueing;
 mod quotas;
+mod resizing;
 mod restrictions;
 mod taints;
 mod termination;

@@ -7,7 +7,7 @@ use kube::{Api, Client};
 use serde_json::{Value, json};
 
 use super::pod;
-use crate::model::{Allocate, Key, PodPatch, VOID_GRANT};
+use crate::model::{Allocate, Key, PodPatch, RecordResize, VOID_GRANT};
 
 pub async fn allocate(client: &Client, write: &Allocate) -> kube::Result<ResourceClaim> {
     let (version, ()) = futures::try_join!(protect(client, write), prepare_pod(client, write))?;
@@ -53,6 +53,11 @@ async fn prepare_pod(client: &Client, write: &Allocate) -> kube::Result<()> {
 pub async fn deallocate(client: &Client, claim: &Key, version: u64) -> kube::Result<ResourceClaim> {
     let status = json!({"allocation": null, "reservedFor": null, "devices": null});
     set_claim_status(client, claim, version.to_string(), status).await
+}
+
+pub async fn record_resize(client: &Client, write: &RecordResize) -> kube::Result<ResourceClaim> {
+    let status = json!({"devices": write.status.to_json(&write.node, &write.device)});
+    set_claim_status(client, &write.claim, write.version.to_string(), status).await
 }
 
 pub async fn void(

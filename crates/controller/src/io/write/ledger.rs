@@ -26,7 +26,9 @@ pub async fn edit(
     let add = |path: String, value: Value| json!({"op": "add", "path": path, "value": value});
     let remove = |path: String| json!({"op": "remove", "path": path});
     let edits = edits.iter().flat_map(|edit| match edit {
-        Edit::Add(id, grant) => vec![add(format!("/spec/grants/{id}"), json!(grant))],
+        Edit::Add(id, grant) | Edit::Resize(id, grant) => {
+            vec![add(format!("/spec/grants/{id}"), json!(grant))]
+        }
         Edit::MarkReleasing(id, by) => vec![
             add(format!("/spec/grants/{id}/releasing"), json!(true)),
             add(format!("/spec/grants/{id}/releaseBy"), json!(by)),

@@ -110,6 +110,11 @@ impl Writer {
                 let result = self.attempt(&claim, write).await;
                 Outcome::Claim(claim, result.map(convert))
             }
+            Write::RecordResize(it) => {
+                let write = claim::record_resize(client, &it);
+                let result = self.attempt(&it.claim, write).await;
+                Outcome::Resize(it, result.map(convert))
+            }
             Write::SetCondition(pod, condition, new_reason) => {
                 let write = pod::set_condition(client, &pod, &condition, new_reason);
                 let result = self.attempt(&pod.key, write).await;

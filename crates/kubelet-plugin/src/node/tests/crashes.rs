@@ -1,4 +1,5 @@
 //! Kills the plugin at each step of a claim's life, for every strategy, beside a claim that runs on.
+//! A share's life includes a resize.
 //!
 //! A write of the checkpoint is atomic, and lies between two of the machine's steps.
 
@@ -86,11 +87,15 @@ async fn dies_and_recovers([own, other]: &[Value; 2], steps: usize, sequel: Sequ
     let neighbours_setups = rig.setups();
     let claim = rig.grant_request("claim", own.clone());
 
+    let is_share = own["whole"].is_null() && own["gpus"]["GPU-0"]["mig"].is_null();
     rig.fake.notes().steps_left = Some(steps);
     let (mut has_run, mut has_ended) = (false, false);
     let life = async {
         rig.prepare(&claim).await.unwrap();
         has_run = true;
+        if is_share {
+            rig.resize(&claim, 2);
+        }
         sleep(Duration::from_secs(1)).await;
         has_ended = true;
         rig.finish(&claim).await;
@@ -106,6 +111,7 @@ async fn dies_and_recovers([own, other]: &[Value; 2], steps: usize, sequel: Sequ
     if has_rebooted {
         rig.fake.notes().applied.clear();
         rig.fake.notes().published.clear();
+        rig.fake.notes().limits.clear();
     }
     let rig = rig.restart().await;
     rig.node.set_grants(rig.fake.notes().ledger.clone());
@@ -117,6 +123,11 @@ async fn dies_and_recovers([own, other]: &[Value; 2], steps: usize, sequel: Sequ
             rig.prepare(&claim).await.unwrap();
         }
         assert_serves(&rig, &[&claim, &neighbour]).await;
+        let is_resized = has_run && is_share;
+        let answer = rig.answer(&claim).map(|answer| answer.refusal);
+        assert_eq!(answer, is_resized.then_some(None));
+        let gib = if is_resized { 2 } else { 1 };
+        assert!(rig.limits(&claim).iter().all(|limit| *limit == gib));
     }
 
     rig.finish(&claim).await;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use aliquot_api::{
     Bytes, ClaimRef, ClaimUid, GpuUuid, Grant, GrantId, Interval, Inventory, MigPlacement,
 };
+use aliquot_shim::ResizeError;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
@@ -28,6 +29,10 @@ pub struct Notes {
     pub resets: Vec<String>,
     pub resets_fail: bool,
     pub published: BTreeSet<ClaimUid>,
+    /// The memory limit of each share. Like a share's files, it outlives a second publication.
+    pub limits: BTreeMap<(ClaimUid, GpuUuid), Bytes>,
+    /// What each share uses of a GPU.
+    pub used: BTreeMap<GpuUuid, Bytes>,
     /// The GPUs refuse when MIG or an interval is to be set up, or undone.
     pub refuses_to_make: bool,
     pub refuses_to_undo: bool,
@@ -224,12 +229,37 @@ impl Machine for Fake {
     }
 
     async fn publish(&self, grant: &Grant, _: &[Option<String>]) -> Result<(), Error> {
-        self.change(|notes| notes.published.extend([grant.claim.uid.clone()]))
-            .await
+        self.change(|notes| {
+            notes.published.insert(grant.claim.uid.clone());
+            for (gpu, booking) in grant.bookings() {
+                let share = (grant.claim.uid.clone(), gpu.clone());
+                notes.limits.entry(share).or_insert(booking.memory);
+            }
+        })
+        .await
+    }
+
+    async fn resize(&self, grant: &Grant) -> Result<(), Error> {
+        for (gpu, booking) in grant.bookings() {
+            let used = self.notes().used.get(gpu).copied().unwrap_or_default();
+            if used > booking.memory {
+                let bytes = used.as_mib() << 20;
+                return Err(ResizeError::InUse { bytes }.into());
+            }
+            let share = (grant.claim.uid.clone(), gpu.clone());
+            let change = self.change(|notes| {
+                (notes.limits.entry(share)).and_modify(|limit| *limit = booking.memory);
+            });
+            change.await?;
+        }
+        Ok(())
     }
 
     async fn unpublish(&self, claim: &ClaimUid) -> Result<(), Error> {
-        self.change(|notes| notes.published.retain(|other| other != claim))
-            .await
+        self.change(|notes| {
+            notes.published.remove(claim);
+            notes.limits.retain(|(other, _), _| other != claim);
+        })
+        .await
     }
 }

@@ -4,6 +4,7 @@ mod crashes;
 mod fake;
 mod outages;
 mod refusals;
+mod resizes;
 mod reuse;
 mod rig;
 

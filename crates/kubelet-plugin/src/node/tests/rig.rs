@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aliquot_api::{Bytes, ClaimUid, GrantId, Inventory};
+use aliquot_api::{Bytes, ClaimUid, Grant, GrantId, Inventory, Memory, ResizeAnswer, ShareSize};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::time::timeout;
@@ -78,9 +78,40 @@ impl Rig {
     }
 
     pub fn release(&self, claim: &ClaimUid) {
+        self.edit_grant(claim, |grant| grant.releasing = true);
+    }
+
+    pub fn edit_grant(&self, claim: &ClaimUid, edit: impl FnOnce(&mut Grant)) {
         let id = GrantId::new(claim.as_str());
-        self.fake.notes().ledger.get_mut(&id).unwrap().releasing = true;
+        edit(self.fake.notes().ledger.get_mut(&id).unwrap());
         self.node.set_grants(self.fake.notes().ledger.clone());
+    }
+
+    /// Tells the node to resize the claim, in an attempt whose number is `gib`.
+    pub fn resize(&self, claim: &ClaimUid, gib: u64) {
+        self.edit_grant(claim, |grant| {
+            let size = ShareSize {
+                memory: Some(Memory::Size(Bytes::gib(gib))),
+                compute: None,
+            };
+            let held = grant.before_resize();
+            *grant = held.resizing_to(&held.resized(size).unwrap(), Some(gib));
+        });
+    }
+
+    pub fn answer(&self, claim: &ClaimUid) -> Option<ResizeAnswer> {
+        let mut answers = self.node.status(Inventory::default()).resized;
+        answers.remove(&GrantId::new(claim.as_str()))
+    }
+
+    /// The claim's limit on each GPU, in GiB. It is also what the checkpoint books.
+    pub fn limits(&self, claim: &ClaimUid) -> Vec<u64> {
+        let grant = self.node.claims().grant(claim).unwrap();
+        Vec::from_iter(grant.bookings().map(|(gpu, booking)| {
+            let limit = self.fake.notes().limits[&(claim.clone(), gpu.clone())];
+            assert_eq!(limit, booking.memory);
+            limit.as_mib() >> 10
+        }))
     }
 
     pub async fn prepare(&self, claim: &ClaimUid) -> Result<(), Error> {

@@ -29,7 +29,13 @@ fn may(account: &str, namespace: &str, what: &str) -> bool {
 fn each_account_has_its_own_rights_and_no_others() {
     let (own, other) = (SYSTEM_NAMESPACE, "default");
     for (account, namespace, what, allowed) in [
-        // Kubernetes asks for this from 1.36 on, so no other test would miss it.
+        // Kubernetes asks for these two from 1.36 on, so no other test would miss them.
+        (
+            "controller",
+            other,
+            "arbitrary-node:patch resource.k8s.io resourceclaims driver gpu.aliquot.dev",
+            true,
+        ),
         (
             "controller",
             other,

@@ -1,7 +1,9 @@
 //! What users and the nodes' plugins do, and what they see.
 
 use aliquot_allocator::{Conflict, Node};
-use aliquot_api::{API_VERSION, DRIVER, Grant, NodeAllocationState};
+use aliquot_api::{
+    API_VERSION, Allocated, DRIVER, Grant, NodeAllocationState, ResizeState, ResizeStatus,
+};
 use serde_json::{Value, from_value, json};
 
 use super::{OWN_NAMESPACE, World, key};
@@ -79,6 +81,62 @@ impl World {
     pub fn grants(&self, node: &str) -> Vec<Grant> {
         let ledger: NodeAllocationState = from_value(self.get("ledger", node).clone()).unwrap();
         ledger.spec.grants.into_values().collect()
+    }
+
+    /// Makes the claim's annotations ask for `size`, which may have a `memory` and a `compute`.
+    pub fn resize(&mut self, claim: &str, size: Value) {
+        self.edit("claim", claim, |claim| {
+            let annotations = &mut claim["metadata"]["annotations"];
+            annotations["aliquot.dev/memory"] = size["memory"].clone();
+            annotations["aliquot.dev/compute"] = size["compute"].clone();
+            (annotations.as_object_mut().unwrap()).retain(|_, value| !value.is_null());
+        });
+    }
+
+    /// What the claim's owner can see of its size.
+    pub fn held(&self, claim: &str) -> Option<(Allocated, Option<ResizeStatus>)> {
+        Allocated::current(&from_value(self.get("claim", claim)["status"].clone()).ok()?)
+    }
+
+    pub fn resize_state(&self, claim: &str) -> Option<ResizeState> {
+        Some(self.held(claim)?.1?.state)
+    }
+
+    /// The GiB that the claim's ledger books for it.
+    pub fn booked(&self, claim: &str) -> u64 {
+        let (Allocated { node, id, .. }, _) = self.held(claim).unwrap();
+        let grant = &self.get("ledger", &node)["spec"]["grants"][id.as_str()];
+        let grant: Grant = from_value(grant.clone()).unwrap();
+        grant
+            .bookings()
+            .map(|(_, it)| it.memory.as_mib() >> 10)
+            .sum()
+    }
+
+    /// Does what the node's plugin does with each resize that it has not answered yet.
+    pub fn answer_resizes(&mut self, node: &str, refusal: Option<&str>) {
+        let ledger: NodeAllocationState = from_value(self.get("ledger", node).clone()).unwrap();
+        for (id, grant) in ledger.spec.grants {
+            let last = &self.get("ledger", node)["status"]["resized"][id.as_str()]["attempt"];
+            let Some(attempt) = grant.resize_attempt().filter(|it| last != it) else {
+                continue;
+            };
+            self.edit("ledger", node, |ledger| {
+                let answer = json!({"attempt": attempt, "refusal": refusal});
+                ledger["status"]["resized"][id.as_str()] = answer;
+            });
+            let used = refusal.map_or(grant.after_resize(), |_| grant.before_resize());
+            self.resized_on_nodes.insert(id, used);
+        }
+    }
+
+    /// Panics if the node has given a claim more than its ledger books.
+    pub fn assert_covers_use(&self, node: &str) {
+        let ledger: NodeAllocationState = from_value(self.get("ledger", node).clone()).unwrap();
+        for (id, grant) in ledger.spec.grants {
+            let used = self.resized_on_nodes.get(&id);
+            assert!(used.is_none_or(|used| grant.covers(used)), "{grant:?}");
+        }
     }
 
     /// Books all of the ledger's grants on an empty node, as its plugin would.

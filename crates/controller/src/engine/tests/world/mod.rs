@@ -7,7 +7,9 @@ mod server;
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use aliquot_api::{DRIVER, GpuAllowance, GpuBudget, GpuCatalog, NodeAllocationState};
+use aliquot_api::{
+    DRIVER, GpuAllowance, GpuBudget, GpuCatalog, Grant, GrantId, NodeAllocationState,
+};
 use aliquot_dialect::Dialects;
 use k8s_openapi::api::{core::v1 as core, policy::v1 as policy, resource::v1 as resource};
 use k8s_openapi::jiff::Timestamp;
@@ -40,9 +42,13 @@ pub struct World {
     /// Whether the Lease names this controller.
     pub leads: bool,
     pub fails_next_eviction: bool,
+    /// The feature gate `DRAResourceClaimDeviceStatus` is on.
+    pub keeps_device_status: bool,
     /// The nodes whose ledgers an admission policy lets nobody change.
     pub refused_ledgers: HashSet<String>,
     pub events: Vec<Event>,
+    /// The size that each grant really has, since its node last answered a resize.
+    pub resized_on_nodes: BTreeMap<GrantId, Grant>,
     /// The pods that a PodDisruptionBudget holds.
     pub protected: HashSet<String>,
     /// The pods that have been evicted, each as often as it was.
@@ -95,8 +101,10 @@ impl World {
             node_updates: 0,
             leads: true,
             fails_next_eviction: false,
+            keeps_device_status: true,
             refused_ledgers: HashSet::new(),
             events: Vec::new(),
+            resized_on_nodes: BTreeMap::new(),
             protected: HashSet::new(),
             evicted: Vec::new(),
         };

@@ -61,7 +61,7 @@ impl World {
                         match edit {
                             Edit::Close(closure) => ledger["spec"]["closed"] = json!(closure),
                             Edit::Fence(mark) => ledger["spec"]["fence"] = json!(mark),
-                            Edit::Add(id, grant) => {
+                            Edit::Add(id, grant) | Edit::Resize(id, grant) => {
                                 drop(grants.insert(id.to_string(), json!(grant)))
                             }
                             Edit::MarkReleasing(id, by) => {
@@ -91,6 +91,15 @@ impl World {
             Write::Void(claim, version, grant) => self.edit_claim(claim, version, |claim| {
                 claim["metadata"]["annotations"][crate::model::VOID_GRANT] = json!(grant)
             }),
+            Write::RecordResize(it) => {
+                let devices = it.status.to_json(&it.node, &it.device);
+                let devices = json!(self.keeps_device_status.then_some(devices));
+                let edit = |claim: &mut Value| claim["status"]["devices"] = devices;
+                match self.edit_claim(it.claim.clone(), it.version, edit) {
+                    Outcome::Claim(_, result) => Outcome::Resize(it, result),
+                    _ => unreachable!("a claim was edited"),
+                }
+            }
             Write::SetCondition(pod, condition, _) => {
                 if let Err(failure) = self.admit_pod_patch(&pod) {
                     return Outcome::Condition(pod, Err(failure));

@@ -7,6 +7,8 @@
 //!
 //! No zero passes a `min` or a ratio. Those are moved to items of a type that Kubernetes skips.
 
+mod resize;
+
 use aliquot_api::Quantity;
 use serde_json::{Map, Value, json};
 
