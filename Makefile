@@ -34,7 +34,7 @@ disruptive := cluster_faults:: node_faults:: helm:: platform:: restarts:: servin
 disruptive += convert:: docs:: examples:: binding:: mps_faults::
 # Each takes about a minute or more, and with them `make test` would not end within half an hour on two cores.
 slow := soak:: conformance:: from_a_reboot api_server_is_away scheduler_nobody_runs convert::nvidias_classic
-slow += whose_plugin_hangs under_a_hung_kubelet ended_without_the_plugin
+slow += whose_plugin_hangs under_a_hung_kubelet ended_without_the_plugin idle_time_outlasts
 scripts = $(shell grep -rIlE '^\#(!.*\b(ba)?sh$$| shellcheck shell=)' .ci deploy e2e)
 
 help: ## List the targets

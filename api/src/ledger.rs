@@ -71,6 +71,10 @@ pub struct LedgerStatus {
     /// The answers for the grants that are being resized.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub resized: BTreeMap<GrantId, ResizeAnswer>,
+    /// The grants that have been idle for their `idleTimeout`, each with when it was last seen at
+    /// work, in seconds since the epoch.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub idle: BTreeMap<GrantId, i64>,
     /// The NVIDIA driver is to be unloaded, so the pods that hold GPUs have to go.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub vacating: bool,

@@ -95,6 +95,9 @@ pub const API_VERSION: &str = "aliquot.dev/v1alpha1";
 /// The type of the pod condition that says why a pod has no GPUs.
 pub const CONDITION: &str = "aliquot.dev/GPUsAllocated";
 
+/// The reason of the event that a pod gets when it is evicted for being idle.
+pub const IDLE_RECLAIMED: &str = "IdleReclaimed";
+
 /// The Lease that the leading controller holds, in Aliquot's namespace.
 pub const LEASE: &str = "aliquot-controller";
 

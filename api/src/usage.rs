@@ -40,8 +40,13 @@ pub struct ShareUsage {
     pub granted: Use,
     /// `None` until it has been measured, and where the driver cannot tell.
     pub used: Option<Use>,
-    /// For how long its kernels have not run. `None` where the driver cannot tell.
+    /// The part of its memory that is above what it was granted. `None` unless it may borrow.
+    pub borrowed_memory_bytes: Option<u64>,
+    /// The most that it has held since it was prepared.
+    pub peak_memory_bytes: Option<u64>,
+    /// For how long it has been seen to do no work. `None` while nothing can tell.
     pub idle_seconds: Option<u64>,
+    pub idle_timeout_seconds: Option<u32>,
 }
 
 /// An amount of one GPU.

@@ -63,6 +63,18 @@ impl Cluster {
         limits.iter().map(Limit::left).collect()
     }
 
+    /// Whether the pod runs, and every one of its claims with GPUs has been idle for its timeout.
+    pub fn is_idle(&self, pod: &Key) -> bool {
+        let pod = self.cache.pod(pod);
+        pod.is_some_and(|pod| {
+            let mut allocations = self.cache.allocations_of(pod).peekable();
+            pod.has_started
+                && !pod.info.is_immovable
+                && allocations.peek().is_some()
+                && allocations.all(|it| self.ledgers.of(&it.node).reports_idle(&it.id))
+        })
+    }
+
     pub fn deallocate(&mut self, claim: &Key) -> bool {
         let claims = &mut self.ledgers.claims;
         claims.deallocate(claim, &self.cache, &mut self.work)

@@ -28,13 +28,11 @@ pub struct Evictions {
     requests: BTreeMap<Key, Request>,
 }
 
-#[derive(Default)]
 struct Request {
-    uid: String,
+    eviction: Eviction,
     failures: u32,
     /// `None` while the call is under way.
     answered: Option<Instant>,
-    is_preemption: bool,
     /// The last answer was no.
     is_refused: bool,
     /// The pod has been told that its budget holds an upgrade up.
@@ -70,17 +68,24 @@ impl Evictions {
         if last.is_some_and(|it| it.answered.is_none_or(|at| now < at + RETRY_DELAY)) {
             return false;
         }
+        info!(pod = %pod.key, ?cause, "evicting");
+        let eviction = Eviction::new(pod, cause);
         let request = Request {
-            uid: pod.uid.clone(),
-            is_preemption: matches!(cause, EvictionCause::Preempted(..)),
+            eviction: eviction.clone(),
+            failures: 0,
+            answered: None,
             is_refused: last.is_some_and(|it| it.is_refused),
             is_warned: last.is_some_and(|it| it.is_warned),
-            ..Request::default()
         };
-        info!(pod = %pod.key, ?cause, "evicting");
-        self.requests.insert(pod.key.clone(), request);
-        work.writes.push(Write::Evict(Eviction { pod, cause }));
+        self.requests.insert(eviction.pod.key.clone(), request);
+        work.writes.push(Write::Evict(eviction));
         true
+    }
+
+    /// The evictions that have no final answer yet, and so may still be cancelled.
+    pub fn unanswered(&self) -> impl Iterator<Item = &Eviction> {
+        let requests = self.requests.values().filter(|it| it.answered.is_none());
+        requests.map(|it| &it.eviction)
     }
 
     /// Returns whether the pod is leaving, or `None` if there is no final answer yet.
@@ -91,12 +96,15 @@ impl Evictions {
         now: Instant,
         work: &mut Work,
     ) -> Option<bool> {
-        let Eviction { pod, cause } = eviction;
+        let Eviction { pod, cause, .. } = eviction;
         let request = self.requests.get_mut(&pod.key);
         let is_leaving = matches!(result, Ok(Evicted::Yes) | Err(Failure::Conflict));
-        match (request.filter(|it| it.uid == pod.uid), result) {
+        match (request.filter(|it| it.eviction.pod == *pod), result) {
             (None, _) => {}
-            (Some(it), Err(Failure::Error(_))) if it.is_preemption && it.failures < MAX_RETRIES => {
+            (Some(_), Ok(Evicted::Cancelled)) => drop(self.requests.remove(&pod.key)),
+            (Some(it), Err(Failure::Error(_)))
+                if cause.makes_room() && it.failures < MAX_RETRIES =>
+            {
                 it.failures += 1;
                 work.writes.push(Write::Evict(eviction.clone()));
                 return None;
@@ -125,7 +133,9 @@ impl Evictions {
 
     /// Only preemption checks the disruption budgets first, so only its calls count before an answer.
     pub fn is_leaving(&self, key: &Key, pod: &PodOnNode) -> bool {
-        let counts = |it: &Request| !it.is_refused && (it.is_preemption || it.answered.is_some());
+        let counts = |it: &Request| {
+            !it.is_refused && (it.eviction.cause.makes_room() || it.answered.is_some())
+        };
         pod.info.is_terminating() || self.request(key, &pod.uid).is_some_and(counts)
     }
 
@@ -156,7 +166,9 @@ impl Evictions {
     }
 
     fn request(&self, key: &Key, uid: &str) -> Option<&Request> {
-        self.requests.get(key).filter(|it| it.uid == uid)
+        self.requests
+            .get(key)
+            .filter(|it| it.eviction.pod.uid == uid)
     }
 }
 

@@ -19,6 +19,6 @@ pub use installation::Installation;
 pub use library::Library;
 pub use loader_cache::LoaderCache;
 pub use mps::{MpsControl, MpsDaemon, MpsPlan};
-pub use nvml::{Activity, ComputeMode, GpuEvent, Listener, Nvml, ProcessActivity};
+pub use nvml::{Activity, ComputeMode, GpuEvent, Listener, Nvml, ProcessActivity, Work};
 pub use programs::Programs;
 pub use root::Root;

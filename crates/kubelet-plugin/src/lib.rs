@@ -57,7 +57,7 @@ use crate::counters::Counters;
 use crate::driver::Driver;
 use crate::host::HostMachine;
 use crate::http::{Metrics, Probes};
-use crate::monitor::Sampler;
+use crate::monitor::{History, Sampler};
 use crate::mps::{Daemons, Template};
 use crate::node::Node;
 use crate::reclaims::Reclaims;
@@ -87,9 +87,16 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let daemons = Arc::new(daemons);
     let (pods, counters) = (Pods::default(), Counters::default());
     let (events, send_events) = Events::new(client.clone(), &args.node_name, &pods, &counters);
-    let sampler = Sampler::new(driver.clone(), store.clone(), pods.clone());
     let ledger = LedgerClient::new(client.clone(), args.node_name.clone());
     let shim = Arc::new(limits::install(&args.run_dir)?);
+    let run_dir = args.run_dir.clone();
+    let sampler = Sampler::new(
+        driver.clone(),
+        store.clone(),
+        pods.clone(),
+        shim.clone(),
+        run_dir,
+    );
     let reclaims = Reclaims {
         shim: shim.clone(),
         store: store.clone(),
@@ -147,7 +154,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         () = reclaims.watch() => {}
         () = send_events => {}
         () = ledger.watch(|grants| node.set_grants(grants)) => {}
-        () = status::report(&ledger, &node, driver.cache()) => {}
+        () = status::report(&ledger, &node, driver.cache(), sampler.idle_grants()) => {}
         () = node.run(linger) => {}
         _ = terminate.recv() => info!("stopping"),
     }
@@ -168,6 +175,7 @@ async fn leave(
     undone.context("cannot put the GPUs back in time")??;
     if store.remove_if_empty()? {
         limits::uninstall(&args.run_dir)?;
+        History::default().save(&args.run_dir)?;
         for dir in [args.hook_dir(), args.mps_dir()] {
             let removed = std::fs::remove_dir_all(&dir).or_else(error::already_gone);
             removed.map_err(error::Error::io("remove", dir))?;

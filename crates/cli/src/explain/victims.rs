@@ -1,7 +1,8 @@
 //! The pods that a preemptor waits for. Its condition names none, since they may be another
 //! tenant's, so they are looked up with the user's own rights.
 
-use k8s_openapi::api::core::v1::Pod;
+use aliquot_api::IDLE_RECLAIMED;
+use k8s_openapi::api::core::v1::{Event, Pod};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ListParams;
 use kube::{Client, ResourceExt};
@@ -17,15 +18,25 @@ pub async fn find(client: &Client, pod: &Pod) -> Vec<String> {
     };
     let params = ListParams::default().fields(&format!("spec.nodeName={node}"));
     if let Ok(all) = lists::whole::<Pod>(client, None, params.clone()).await {
-        return all.iter().filter_map(leaving).collect();
+        return describe(client, None, &all).await;
     }
-    let own = lists::whole::<Pod>(client, Some(client.default_namespace()), params).await;
-    let own = own.iter().flatten().filter_map(leaving);
+    let namespace = Some(client.default_namespace());
+    let own = lists::whole::<Pod>(client, namespace, params).await;
+    let own = describe(client, namespace, &own.unwrap_or_default()).await;
     let others = "An admin's kubectl aliquot explain names those that are in other namespaces";
-    own.chain([others.into()]).collect()
+    [own, vec![others.into()]].concat()
 }
 
-fn leaving(pod: &Pod) -> Option<String> {
+/// Only its event says that a pod was evicted for being idle.
+async fn describe(client: &Client, namespace: Option<&str>, pods: &[Pod]) -> Vec<String> {
+    let params = ListParams::default().fields(&format!("reason={IDLE_RECLAIMED}"));
+    let events = lists::whole::<Event>(client, namespace, params).await;
+    let idle = Vec::from_iter(events.iter().flatten().map(|it| &it.involved_object.uid));
+    let describe = |pod: &Pod| leaving(pod, idle.contains(&&pod.metadata.uid));
+    pods.iter().filter_map(describe).collect()
+}
+
+fn leaving(pod: &Pod, was_idle: bool) -> Option<String> {
     // A pod's deletion timestamp is the end of its grace period.
     let due = pod.metadata.deletion_timestamp.as_ref()?.0;
     if matches!(pods::phase(pod), "Succeeded" | "Failed") {
@@ -37,8 +48,13 @@ fn leaving(pod: &Pod) -> Option<String> {
         Ok(left) => format!("has {} of its grace period left", age(left)),
         Err(_) => format!("is {} past its grace period", age(pods::seconds_since(due))),
     };
+    let why = if was_idle {
+        ", which was evicted for being idle,"
+    } else {
+        ""
+    };
     Some(format!(
-        "Pod {namespace}/{name} is still leaving that node, and {when}"
+        "Pod {namespace}/{name}{why} is still leaving that node, and {when}"
     ))
 }
 
@@ -53,7 +69,7 @@ mod tests {
         let said = |due: Value, phase| {
             let metadata = json!({"namespace": "batch", "name": "a", "deletionTimestamp": due});
             let pod = json!({"metadata": metadata, "status": {"phase": phase}});
-            leaving(&serde_json::from_value(pod).unwrap()).unwrap_or_default()
+            leaving(&serde_json::from_value(pod).unwrap(), false).unwrap_or_default()
         };
         let (past, future) = ("2020-01-01T00:00:00Z", "2200-01-01T00:00:00Z");
         assert!(said(past.into(), "Running").ends_with("d past its grace period"));

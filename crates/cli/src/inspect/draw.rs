@@ -7,7 +7,8 @@ use super::gpu::{Gpu, Instance, InstanceState};
 use super::holders::Holder;
 use super::report::{ClaimState, Node, Report};
 use super::taints::GpuTaint;
-use crate::output::{Cell, Screen, Tone, count, gauge, or_dash, percent, percent_of, size};
+use crate::output::{Cell, Screen, Tone, age, count, gauge, or_dash, percent, percent_of, size};
+use crate::pods::seconds_since;
 use crate::share::ModeLabel;
 
 /// Without `-o wide`, a list of claims or waiting pods stops here.
@@ -45,6 +46,8 @@ pub fn draw(report: &Report, screen: &mut Screen) {
     screen.gap();
     report.nodes.iter().for_each(|node| notes(node, screen));
 
+    let holders = report.holders.iter().flatten();
+    let has = |test: fn(&Holder) -> bool| holders.clone().any(test);
     let header = [
         "NAMESPACE",
         "POD",
@@ -53,11 +56,20 @@ pub fn draw(report: &Report, screen: &mut Screen) {
         "MODE",
         "MEMORY",
         "COMPUTE",
+        if has(|it| it.borrowed_memory_bytes.is_some()) {
+            "BORROWED"
+        } else {
+            "+BORROWED"
+        },
+        if has(|it| it.idle_since.is_some()) {
+            "IDLE"
+        } else {
+            "+IDLE"
+        },
         "+CLAIM",
         "+REQUEST",
     ];
     let is_wide = screen.wide;
-    let holders = report.holders.iter().flatten();
     screen.section("Held:", &header, holders.map(|h| holder_row(h, is_wide)));
 
     let unsettled = report.unsettled.iter().map(|claim| {
@@ -197,6 +209,12 @@ fn notes(node: &Node, screen: &mut Screen) {
         if gpu.used_from_outside {
             note(Tone::Warning, "a process that has no claim runs on it");
         }
+        if let Some(borrowed) = gpu.borrowed_memory_bytes.filter(|bytes| *bytes > 0) {
+            note(
+                Tone::Strong,
+                &format!("its claims have borrowed {}", size(borrowed)),
+            );
+        }
         if gpu.managed_memory_bytes > gpu.bookable_memory_bytes {
             let managed = size(gpu.managed_memory_bytes);
             note(
@@ -207,7 +225,7 @@ fn notes(node: &Node, screen: &mut Screen) {
     }
 }
 
-fn holder_row(holder: &Holder, is_wide: bool) -> [Cell; 9] {
+fn holder_row(holder: &Holder, is_wide: bool) -> [Cell; 11] {
     [
         Cell::from(&holder.namespace),
         Cell::pods(&holder.pods, &holder.claim, is_wide),
@@ -216,6 +234,8 @@ fn holder_row(holder: &Holder, is_wide: bool) -> [Cell; 9] {
         Cell::from(holder.share.mode()),
         Cell::from(holder.share.memory()),
         Cell::from(percent(holder.share.compute_percent)),
+        Cell::from(or_dash(holder.borrowed_memory_bytes.map(size))),
+        Cell::from(or_dash(holder.idle_since.map(seconds_since).map(age))),
         Cell::from(&holder.claim),
         Cell::from(&holder.share.request),
     ]
@@ -233,12 +253,19 @@ fn totals(report: &Report, screen: &mut Screen) {
     if totals.closed_gpus > 0 {
         gpus += &format!(", {} closed to new claims", totals.closed_gpus);
     }
-    let memory = format!(
+    let mut memory = format!(
         "{} booked ({}%)",
         gauge(booked, bookable),
         percent_of(booked, bookable)
     );
+    if totals.borrowed_memory_bytes > 0 {
+        memory += &format!(", {} borrowed", size(totals.borrowed_memory_bytes));
+    }
     let mut claims = format!("{} granted", totals.claims);
+    if totals.idle_claims > 0 {
+        let memory = size(totals.idle_memory_bytes);
+        claims += &format!(", {} past their idleTimeout ({memory})", totals.idle_claims);
+    }
     if !report.waiting.is_empty() {
         let waiting = count(report.waiting.len(), "pod");
         claims += &format!(", {waiting} waiting (see kubectl aliquot explain POD)");

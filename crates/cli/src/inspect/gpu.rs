@@ -31,6 +31,8 @@ pub struct Gpu {
     pub booked_memory_bytes: u64,
     /// All that its claims may allocate, if their memory pages.
     pub managed_memory_bytes: u64,
+    /// `None` unless one of its shares may borrow, and its node has answered.
+    pub borrowed_memory_bytes: Option<u64>,
     pub booked_compute_percent: u32,
     pub mig_instances: Vec<Instance>,
 }
@@ -105,6 +107,7 @@ impl Gpu {
                 .iter()
                 .filter_map(|share| share.managed_memory_bytes)
                 .sum(),
+            borrowed_memory_bytes: None,
             booked_compute_percent: shares
                 .iter()
                 .filter_map(|share| share.compute_percent)

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use aliquot_api::{ClaimRef, ClaimUid, GpuUuid, Grant};
+use aliquot_api::{ClaimRef, ClaimUid, GpuUuid, Grant, GrantId};
 use futures::future::try_join_all;
 use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimConsumerReference};
+use k8s_openapi::jiff::Timestamp;
 use kube::Client;
 use kube::api::ListParams;
 use serde::{Deserialize, Serialize};
 
+use super::loans::Loans;
 use crate::ledgers::Ledger;
 use crate::lists;
 use crate::share::Share;
@@ -19,6 +21,7 @@ const FEW: usize = 64;
 pub type Pods = BTreeMap<ClaimUid, Vec<String>>;
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Holder {
     pub namespace: String,
     pub pods: Vec<String>,
@@ -29,6 +32,9 @@ pub struct Holder {
     pub uuid: GpuUuid,
     #[serde(flatten)]
     pub share: Share,
+    pub borrowed_memory_bytes: Option<u64>,
+    /// When its claim last worked, if that has been idle for its timeout.
+    pub idle_since: Option<Timestamp>,
 }
 
 #[derive(Deserialize)]
@@ -52,15 +58,15 @@ struct Status {
 fn grants<'a>(
     ledgers: &'a [Ledger],
     namespace: Option<&'a str>,
-) -> impl Iterator<Item = (&'a Ledger, &'a Grant)> {
+) -> impl Iterator<Item = (&'a Ledger, &'a GrantId, &'a Grant)> {
     let all = ledgers.iter().flat_map(|ledger| {
         ledger
             .spec
             .grants
-            .values()
-            .map(move |grant| (ledger, grant))
+            .iter()
+            .map(move |(id, grant)| (ledger, id, grant))
     });
-    all.filter(move |(_, grant)| namespace.is_none_or(|only| only == grant.claim.namespace))
+    all.filter(move |(.., grant)| namespace.is_none_or(|only| only == grant.claim.namespace))
 }
 
 pub async fn pods(
@@ -69,7 +75,7 @@ pub async fn pods(
     namespace: Option<&str>,
 ) -> anyhow::Result<Pods> {
     let wanted: Vec<_> = grants(ledgers, namespace)
-        .map(|(_, grant)| &grant.claim)
+        .map(|(.., grant)| &grant.claim)
         .collect();
     let list = |namespace, params| lists::partly::<ResourceClaim, Claim>(client, namespace, params);
     let lists = match wanted.len() {
@@ -91,9 +97,14 @@ pub async fn pods(
 }
 
 /// One for each GPU of each request, by namespace and pod.
-pub fn list(ledgers: &[Ledger], namespace: Option<&str>, pods: &Pods) -> Vec<Holder> {
+pub fn list(
+    ledgers: &[Ledger],
+    namespace: Option<&str>,
+    pods: &Pods,
+    loans: &Loans,
+) -> Vec<Holder> {
     let mut holders = Vec::new();
-    for (ledger, grant) in grants(ledgers, namespace) {
+    for (ledger, id, grant) in grants(ledgers, namespace) {
         // A releasing grant's claim may already be in use by new pods elsewhere, so those are not
         // shown.
         let pods = pods.get(&grant.claim.uid).filter(|_| !grant.releasing);
@@ -106,6 +117,9 @@ pub fn list(ledgers: &[Ledger], namespace: Option<&str>, pods: &Pods) -> Vec<Hol
                 gpu: ledger.gpu(uuid).map(|gpu| gpu.index),
                 uuid: uuid.clone(),
                 share: Share::new(request, booking),
+                borrowed_memory_bytes: loans.of(&grant.claim.uid, request.request_name(), uuid),
+                idle_since:
+                    (ledger.status.idle.get(id)).and_then(|at| Timestamp::from_second(*at).ok()),
             }));
         }
     }

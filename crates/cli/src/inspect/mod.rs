@@ -2,10 +2,12 @@
 //!
 //! Three lists are made, side by side: the ledgers, a table of the nodes, and the pending pods.
 //! So is one of the DeviceTaintRules. Claims are read only for `-d`, which needs the names of their pods.
+//! Plugins are asked only on the nodes where a share may borrow.
 
 mod draw;
 mod gpu;
 mod holders;
+mod loans;
 mod nodes;
 mod report;
 mod taints;
@@ -14,6 +16,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::Client;
 use kube::api::ListParams;
 
+use self::loans::Loans;
 use self::report::Report;
 use self::taints::Rules;
 use crate::cluster::{self, Connection, Namespaces};
@@ -54,12 +57,16 @@ pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
     let outage = or_warn(outage, "outages");
     let rules = or_warn(rules, "taints");
     let mut report = Report::new(&ledgers, &nodes, &rules, outage, &pending, node, namespace);
+    let loans = Loans::read(connection, &client, &ledgers, node).await;
+    let loans = or_warn(loans, "the amounts borrowed");
+    report.add_loans(&loans);
     if args.details {
         let pods = holders::pods(&client, &ledgers, namespace).await;
         report.holders = Some(holders::list(
             &ledgers,
             namespace,
             &or_warn(pods, "pods' names"),
+            &loans,
         ));
     }
     args.output.show(&report, draw::draw)
@@ -150,7 +157,12 @@ mod tests {
         ];
         let mut pods = holders::Pods::from(pods.map(|pod| (ClaimUid::new(pod), vec![pod.into()])));
         pods.insert(ClaimUid::new("notebook"), vec!["ada".into(), "bob".into()]);
-        report.holders = Some(holders::list(&fixture::ledgers(), None, &pods));
+        report.holders = Some(holders::list(
+            &fixture::ledgers(),
+            None,
+            &pods,
+            &Loans::default(),
+        ));
         insta::assert_snapshot!(Screen::snapshot(false, |screen| draw::draw(
             &report, screen
         )));
@@ -158,6 +170,24 @@ mod tests {
             "wide",
             Screen::snapshot(true, |screen| draw::draw(&report, screen))
         );
+    }
+
+    #[test]
+    fn what_is_borrowed_and_what_is_idle_show_in_the_notes_the_holders_and_the_totals() {
+        let mut ledger = fixture::ledgers().remove(1);
+        let (id, grant) = ledger.spec.grants.first_key_value().unwrap();
+        let share = json!({"claim": grant.claim, "request": "gpu", "pods": [], "gpu": "GPU-5",
+            "granted": {"memoryBytes": 0}, "borrowedMemoryBytes": 3_u64 << 30});
+        let usage = serde_json::from_value(json!({"gpus": {}, "shares": [share]})).unwrap();
+        let three_hours_ago = k8s_openapi::jiff::Timestamp::now().as_second() - 3 * 3600;
+        ledger.status.idle.insert(id.clone(), three_hours_ago);
+        let (ledgers, loans, rules) = ([ledger], Loans::new([usage]), Rules::default());
+        let mut report = Report::new(&ledgers, &[].into(), &rules, None, &[], None, None);
+        report.add_loans(&loans);
+        report.holders = Some(holders::list(&ledgers, None, &[].into(), &loans));
+        insta::assert_snapshot!(Screen::snapshot(false, |screen| draw::draw(
+            &report, screen
+        )));
     }
 
     #[test]

@@ -9,11 +9,12 @@ use serde::Serialize;
 
 use super::gpu::Gpu;
 use super::holders::Holder;
+use super::loans::Loans;
 use super::nodes::{NodeState, Nodes};
 use super::taints::Rules;
 use crate::ledgers::Ledger;
 use crate::pods;
-use crate::share::Share;
+use crate::share::{Share, bytes};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -71,6 +72,10 @@ pub struct Totals {
     pub claims: usize,
     pub bookable_memory_bytes: u64,
     pub booked_memory_bytes: u64,
+    pub borrowed_memory_bytes: u64,
+    /// The claims that have been idle for their timeout, and what they book.
+    pub idle_claims: usize,
+    pub idle_memory_bytes: u64,
 }
 
 impl Report {
@@ -100,6 +105,11 @@ impl Report {
         waiting.sort();
 
         let gpus = || nodes.iter().flat_map(|node| &node.gpus);
+        let idle = ledgers.iter().flat_map(|ledger| {
+            (ledger.status.idle.keys()).filter_map(|id| ledger.spec.grants.get(id))
+        });
+        let idle_requests = idle.clone().flat_map(|grant| &grant.requests);
+        let idle_bookings = idle_requests.flat_map(|request| request.gpus.values());
         let totals = Totals {
             gpus: gpus().count(),
             idle_gpus: gpus()
@@ -109,6 +119,9 @@ impl Report {
             claims: ledgers.iter().map(|ledger| ledger.spec.grants.len()).sum(),
             bookable_memory_bytes: gpus().map(|gpu| gpu.bookable_memory_bytes).sum(),
             booked_memory_bytes: gpus().map(|gpu| gpu.booked_memory_bytes).sum(),
+            borrowed_memory_bytes: 0,
+            idle_claims: idle.count(),
+            idle_memory_bytes: idle_bookings.map(|booking| bytes(booking.memory)).sum(),
         };
         Self {
             outage,
@@ -118,6 +131,14 @@ impl Report {
             holders: None,
             totals,
         }
+    }
+
+    pub fn add_loans(&mut self, loans: &Loans) {
+        let sums = loans.by_gpu();
+        for gpu in self.nodes.iter_mut().flat_map(|node| &mut node.gpus) {
+            gpu.borrowed_memory_bytes = sums.get(&gpu.uuid).copied();
+        }
+        self.totals.borrowed_memory_bytes = sums.into_values().fold(0, u64::saturating_add);
     }
 }
 

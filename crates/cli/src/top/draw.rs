@@ -6,11 +6,17 @@ use super::report::{Gpu, Report, Share};
 use crate::output::{Cell, Screen, Tone, age, count, gauge, or_dash, percent, size, some_of};
 
 pub fn draw(report: &Report, screen: &mut Screen) {
+    let lends = report
+        .gpus
+        .iter()
+        .any(|it| it.borrowed_memory_bytes.is_some());
+    let borrowed = if lends { "BORROWED" } else { "+BORROWED" };
     let header = [
         "NODE",
         "GPU",
         "MEMORY USED",
         "GRANTED",
+        borrowed,
         "COMPUTE USED",
         "GRANTED",
         "+UUID",
@@ -22,6 +28,9 @@ pub fn draw(report: &Report, screen: &mut Screen) {
         "NODE",
         "GPU",
         "MEMORY",
+        "+BORROWED",
+        "PEAK",
+        "ENOUGH",
         "COMPUTE",
         "IDLE",
         "+CLAIM",
@@ -35,12 +44,21 @@ pub fn draw(report: &Report, screen: &mut Screen) {
     if report.shares.is_empty() {
         screen.say("No claim to show is prepared.");
     }
+    let loans = report
+        .shares
+        .iter()
+        .filter_map(|it| it.usage.borrowed_memory_bytes);
+    let loans = Vec::from_iter(loans.filter(|bytes| *bytes > 0));
+    if let Some(memory) = loans.iter().copied().reduce(u64::saturating_add) {
+        let text = format!("{}, by {}", size(memory), count(loans.len(), "share"));
+        screen.item(Tone::Warning, "Borrowed: ", &text);
+    }
     let idle = report.shares.iter().filter(|share| share.idle);
     let held: Vec<_> = idle.map(|share| share.usage.granted.memory_bytes).collect();
     if !held.is_empty() {
         let (shares, memory) = (count(held.len(), "share"), size(held.iter().sum()));
         let time = age(report.idle_after_seconds);
-        let text = format!("{shares}, holding {memory}, ran no kernel for {time} or more");
+        let text = format!("{shares}, holding {memory}, did no work for {time} or more");
         screen.item(Tone::Warning, "Idle: ", &text);
     }
     let mut silent = BTreeMap::<_, Vec<_>>::new();
@@ -59,7 +77,7 @@ pub fn draw(report: &Report, screen: &mut Screen) {
     }
 }
 
-fn gpu_row(gpu: &Gpu) -> [Cell; 7] {
+fn gpu_row(gpu: &Gpu) -> [Cell; 8] {
     let used = gpu.used.map(|used| used.memory_bytes);
     let tone = if used > Some(0) {
         Tone::Good
@@ -75,13 +93,14 @@ fn gpu_row(gpu: &Gpu) -> [Cell; 7] {
             or_dash(used.map(|used| gauge(used, gpu.bookable_memory_bytes))),
         ),
         Cell::from(or_dash(granted.map(size))),
+        Cell::from(or_dash(gpu.borrowed_memory_bytes.map(size))),
         Cell::from(percent(gpu.used.and_then(|used| used.compute_percent))),
         Cell::from(percent(gpu.granted.compute_percent)),
         Cell::from(gpu.uuid.as_str()),
     ]
 }
 
-fn share_row(share: &Share, is_wide: bool) -> [Cell; 9] {
+fn share_row(share: &Share, is_wide: bool) -> [Cell; 12] {
     let usage = &share.usage;
     let tone = if share.idle {
         Tone::Warning
@@ -92,14 +111,25 @@ fn share_row(share: &Share, is_wide: bool) -> [Cell; 9] {
     let amounts = [usage.used, Some(usage.granted)];
     let memory = amounts.map(|amount| or_dash(amount.map(|it| size(it.memory_bytes))));
     let compute = amounts.map(|amount| percent(amount.and_then(|it| it.compute_percent)));
+    let idle = match usage.idle_timeout_seconds {
+        Some(timeout) => format!(
+            "{}/{}",
+            or_dash(usage.idle_seconds.map(age)),
+            age(timeout.into())
+        ),
+        None => or_dash(usage.idle_seconds.filter(|_| share.idle).map(age)),
+    };
     [
         cell(&usage.claim.namespace),
         Cell::pods(&usage.pods, &usage.claim.name, is_wide),
         cell(&share.node),
         cell(&or_dash(share.index)),
         cell(&memory.join("/")),
+        cell(&or_dash(usage.borrowed_memory_bytes.map(size))),
+        cell(&or_dash(usage.peak_memory_bytes.map(size))),
+        cell(&or_dash(share.enough_memory_bytes.map(size))),
         cell(&compute.join("/")),
-        cell(&or_dash(usage.idle_seconds.filter(|_| share.idle).map(age))),
+        cell(&idle),
         cell(&usage.claim.name),
         cell(&usage.request),
     ]

@@ -101,15 +101,22 @@ mod tests {
             json!({"claim": claim, "request": "gpu", "pods": [pod], "gpu": gpu,
                 "granted": granted, "used": used, "idleSeconds": idle})
         };
-        let usage = json!({
+        let mut usage = json!({
             "gpus": {"GPU-0": amount(70_000, Some(97)), "GPU-1": amount(300, Some(0)), "GPU-2": amount(9000, None)},
             "shares": [
                 share("web", "serve-1", "GPU-1", amount(20_237, Some(25)), amount(256, Some(0)), Some(7300)),
                 share("ml", "train", "GPU-0", amount(80_951, Some(100)), amount(70_000, Some(97)), Some(2)),
                 share("ml", "tune", "GPU-2", amount(40_448, Some(42)), amount(9000, None), None),
                 share("web", "starting", "GPU-1", amount(1024, None), json!(null), None),
+                share("lab", "ada", "GPU-3", amount(4096, None), amount(9216, Some(5)), Some(0)),
             ],
         });
+        let shares = &mut usage["shares"];
+        for (at, peak) in [(0, 300_u64), (1, 80_900), (2, 9000), (4, 30_000)] {
+            shares[at]["peakMemoryBytes"] = json!(peak << 20);
+        }
+        shares[0]["idleTimeoutSeconds"] = json!(14_400);
+        shares[4]["borrowedMemoryBytes"] = json!(5_u64 << 30);
         let silent = || Err(anyhow::anyhow!("the kubelet plugin has no pod"));
         let answers = [
             Ok(serde_json::from_value(usage).unwrap()),

@@ -27,9 +27,12 @@ pub struct Gpu {
     pub granted: Use,
     /// `None` until it has been measured, and while the driver does not answer.
     pub used: Option<Use>,
+    /// `None` unless one of its shares may borrow.
+    pub borrowed_memory_bytes: Option<u64>,
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Share {
     pub node: String,
     /// `None` if the node no longer has the GPU.
@@ -37,6 +40,8 @@ pub struct Share {
     #[serde(flatten)]
     pub usage: ShareUsage,
     pub idle: bool,
+    /// A `memory` that would have held its peak.
+    pub enough_memory_bytes: Option<u64>,
 }
 
 #[derive(Serialize)]
@@ -74,7 +79,7 @@ impl Report {
     fn add(&mut self, ledger: &Ledger, usage: NodeUsage) {
         self.gpus.extend(ledger.gpus().iter().map(|gpu| {
             let shares = usage.shares.iter().filter(|share| share.gpu == gpu.uuid);
-            let granted = shares.map(|share| share.granted);
+            let granted = shares.clone().map(|share| share.granted);
             Gpu {
                 node: ledger.node().into(),
                 index: gpu.index,
@@ -87,6 +92,8 @@ impl Report {
                         .reduce(u32::saturating_add),
                 },
                 used: usage.gpus.get(&gpu.uuid).copied(),
+                borrowed_memory_bytes: (shares.filter_map(|share| share.borrowed_memory_bytes))
+                    .reduce(u64::saturating_add),
             }
         }));
         self.shares
@@ -94,9 +101,25 @@ impl Report {
                 node: ledger.node().into(),
                 index: ledger.gpu(&usage.gpu).map(|gpu| gpu.index),
                 idle: usage.idle_seconds >= Some(self.idle_after_seconds),
+                enough_memory_bytes: enough(&usage),
                 usage,
             }));
     }
+}
+
+/// The peak, rounded up to a size that a table shows exactly, but never above a size that has held it.
+fn enough(usage: &ShareUsage) -> Option<u64> {
+    let peak = usage.peak_memory_bytes.filter(|peak| *peak > 0)?;
+    let step = if peak < 1 << 30 { 128 << 20 } else { 512 << 20 };
+    let (rounded, granted) = (
+        peak.checked_next_multiple_of(step)?,
+        usage.granted.memory_bytes,
+    );
+    Some(if peak <= granted {
+        rounded.min(granted)
+    } else {
+        rounded
+    })
 }
 
 impl Share {

@@ -122,6 +122,7 @@ impl Engine {
         if let Some(pod) = &mut pod {
             cache.restore_claim_names(pod, work);
         }
+        (self.scheduler.idle).observe_pod(&key, pod.as_mut(), cache, work);
         cluster.ledgers.observe_pod(&key, pod.as_ref(), cache);
         cluster.nodes.observe_pod(&key, pod.as_ref(), cache, work);
         self.daemon_budget.observe_pod(&key, pod.as_ref());

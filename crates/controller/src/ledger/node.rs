@@ -102,6 +102,19 @@ impl NodeLedger {
         (self.stored.as_ref()).is_some_and(|ledger| ledger.status.prepared.contains(id))
     }
 
+    /// Whether the node says that the grant has been idle for its timeout. It is not believed of a
+    /// grant that has none.
+    pub fn reports_idle(&self, id: &GrantId) -> bool {
+        let ledger = self.stored().filter(|it| it.status.idle.contains_key(id));
+        (ledger.and_then(|it| it.grants.get(id))).is_some_and(|grant| {
+            (grant.requests.iter()).all(|request| request.idle_timeout_seconds.is_some())
+        })
+    }
+
+    pub fn reports_any_idle(&self) -> bool {
+        self.stored().is_some_and(|it| !it.status.idle.is_empty())
+    }
+
     pub fn inventory(&self) -> impl Iterator<Item = &Gpu> {
         (self.stored.iter()).flat_map(|ledger| &ledger.status.inventory.gpus)
     }

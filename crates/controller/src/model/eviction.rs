@@ -1,20 +1,29 @@
 //! Every reason for which the controller evicts a pod, and the budgets that may forbid it.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use aliquot_api::IDLE_RECLAIMED;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 
 use super::labels::Selector;
 use super::{Event, PodRef};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, derive_new::new)]
 pub struct Eviction {
     pub pod: PodRef,
     pub cause: EvictionCause,
+    /// Every copy shares this, so that it reaches a write that is waiting its turn.
+    #[new(default)]
+    is_cancelled: Arc<AtomicBool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum EvictionCause {
     /// The pod makes room for this preemptor on this node.
     Preempted(PodRef, String),
+    /// The same, because the pod is idle.
+    IdleReclaimed(PodRef, String),
     DriverUpgrade,
     MigRefused,
     IntervalRefused,
@@ -24,15 +33,32 @@ pub enum EvictionCause {
     MissedByWebhook(String),
 }
 
+impl EvictionCause {
+    /// Whether the eviction is part of a preemptor's plan.
+    pub fn makes_room(&self) -> bool {
+        matches!(self, Self::Preempted(..) | Self::IdleReclaimed(..))
+    }
+}
+
 /// The API server's answer to an eviction.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Evicted {
     Yes,
     /// A PodDisruptionBudget does not allow it now, as the API server words it.
     Protected(String),
+    /// The eviction was cancelled before it was sent.
+    Cancelled,
 }
 
 impl Eviction {
+    pub fn cancel(&self) {
+        self.is_cancelled.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.is_cancelled.load(Ordering::Relaxed)
+    }
+
     /// The event that the pod gets once it has been evicted.
     pub fn event(&self) -> Event {
         use EvictionCause::*;
@@ -42,6 +68,13 @@ impl Eviction {
             Preempted(PodRef { uid, .. }, node) => (
                 "Preempted",
                 format!("preempted on node {node} by a pod of higher priority, with the UID {uid}"),
+            ),
+            IdleReclaimed(PodRef { uid, .. }, node) => (
+                IDLE_RECLAIMED,
+                format!(
+                    "evicted from node {node}, because its GPUs were idle for their idleTimeout \
+                     and the pod with the UID {uid} was waiting for the room"
+                ),
             ),
             DriverUpgrade => (
                 "DriverUpgrade",

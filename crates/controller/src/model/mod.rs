@@ -40,7 +40,7 @@ pub use labels::{Labels, NodeTerms};
 pub use ledger::{Generation, Ledger, MigProfiles};
 pub use node::{CORDON, Node};
 pub use other_system::{OtherGpus, Slice};
-pub use pod::{Pod, PodClaim};
+pub use pod::{Pod, PodClaim, REPLACES_IDLE};
 pub use pod_info::{PodInfo, PodOnNode, Termination, release_deadline};
 pub use quota::{Budget, GENERATED, ORIGIN, Origin, ResourceQuota};
 pub use replacement::{LATE_GRANT, Replacement};

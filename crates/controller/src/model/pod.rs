@@ -16,6 +16,9 @@ const CRITICAL: i32 = 2_000_000_000;
 /// The annotation of a static pod's stand-in.
 const MIRROR: &str = "kubernetes.io/config.mirror";
 
+/// The annotation of a pod that its controller made to replace one that was evicted for being idle.
+pub const REPLACES_IDLE: &str = "aliquot.dev/replaces-idle-pod";
+
 /// The label by which the chart selects the kubelet plugin's pods.
 const PLUGIN: (&str, &str) = ("app.kubernetes.io/component", "kubelet-plugin");
 
@@ -23,9 +26,12 @@ const PLUGIN: (&str, &str) = ("app.kubernetes.io/component", "kubelet-plugin");
 pub struct Pod {
     pub key: Key,
     pub uid: String,
+    /// The priority with which it competes for room. `info` has the one with which it keeps room.
     pub priority: i32,
-    /// Its `preemptionPolicy` lets it evict others.
+    /// Its `preemptionPolicy` lets it evict pods that are at work.
     pub preempts: bool,
+    /// It replaces a pod that was evicted for being idle, so it takes only room that nobody wants.
+    pub replaces_idle: bool,
     /// The node that the scheduler tries first, and on which it keeps room for the pod.
     pub nominated: Option<String>,
     /// In seconds since the epoch.
@@ -83,6 +89,10 @@ impl Pod {
     /// Whether the pod's condition gives this reason, which an earlier leader may have written.
     pub fn was_told(&self, reason: Reason) -> bool {
         (self.condition.as_ref()).is_some_and(|it| it.reason == reason.to_string())
+    }
+
+    pub fn mark_as_replacing_idle(&mut self) {
+        (self.replaces_idle, self.priority) = (true, i32::MIN);
     }
 
     pub fn on_node(&self) -> PodOnNode {
@@ -145,6 +155,7 @@ impl From<core::Pod> for Pod {
             uid: metadata.uid.unwrap_or_default(),
             priority,
             preempts: spec.preemption_policy.as_deref() != Some("Never"),
+            replaces_idle: false,
             created: metadata.creation_timestamp.map_or(0, |it| it.0.as_second()),
             is_inactive: info.is_terminating() || finished || gated,
             scheduler: scheduler.map(Into::into),
@@ -173,6 +184,9 @@ impl From<core::Pod> for Pod {
             claims,
             info,
         };
+        if (metadata.annotations.as_ref()).is_some_and(|all| all.contains_key(REPLACES_IDLE)) {
+            pod.mark_as_replacing_idle();
+        }
         let is_starting = status.start_time.is_some() && status.phase.as_deref() == Some("Pending");
         let mut resources = pod.info.other_resources.iter();
         let may_name_class = pod.node.is_none() && resources.any(|(name, _)| name.contains('/'));

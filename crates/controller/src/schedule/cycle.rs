@@ -19,7 +19,7 @@ use super::trial::Trial;
 use super::{Scheduler, grant, hints};
 use crate::cache::CachedPod;
 use crate::cluster::Cluster;
-use crate::model::{EvictionCause, Key, Reason};
+use crate::model::{EvictionCause, Key, PodRef, Reason};
 use crate::quota::Limit;
 use crate::request::{NamedClaim, Requests};
 use crate::snapshot::Hold;
@@ -184,7 +184,7 @@ impl Cycle<'_> {
                 None => self.preempt(candidate, requests, diagnosis),
             };
         }
-        diagnosis.message += last.explain(self.queued.backoff.may_evict(cluster.now));
+        diagnosis.message += last.explain(pod, self.queued.backoff.may_evict(cluster.now));
         // If the GPUs are idle, the pod waits for something else, and holding them would not help it.
         if let Some(hold) = hold.filter(|it| cluster.ledgers.of(&it.node).books_any(&it.gpus)) {
             snapshot.hold(&pod.key, hold);
@@ -224,8 +224,14 @@ impl Cycle<'_> {
         queued.nomination.set(pod, &node, &mut cluster.work);
         why.reason = Reason::Preempting;
         why.message = format!("room on node {node} is held for the pod until others have left");
-        let cause = EvictionCause::Preempted(pod.reference(), node);
-        plan.commit(&cause, cluster, snapshot);
+        let cause = |victim: &PodRef, cluster: &Cluster| {
+            if !cluster.is_idle(&victim.key) {
+                return EvictionCause::Preempted(pod.reference(), node.clone());
+            }
+            self.scheduler.idle.add(victim, &cluster.cache);
+            EvictionCause::IdleReclaimed(pod.reference(), node.clone())
+        };
+        plan.commit(cause, cluster, snapshot);
         Phase::Preempting(self.wait(requests, why))
     }
 

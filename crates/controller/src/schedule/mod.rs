@@ -10,6 +10,7 @@ mod cycle;
 mod filter;
 mod grant;
 mod hints;
+mod idle;
 mod nomination;
 mod observe;
 mod phase;
@@ -31,6 +32,7 @@ use self::binding::BindingTimeouts;
 use self::conditions::Conditions;
 pub use self::filter::check_open;
 use self::hints::Timers;
+use self::idle::IdleVictims;
 #[cfg(test)]
 pub use self::nomination::NOMINATE_FROM_NODES;
 pub use self::phase::Phase;
@@ -49,6 +51,7 @@ use crate::telemetry::Stats;
 pub struct Scheduler {
     pub snapshot: Snapshot,
     pub conditions: Conditions,
+    pub idle: IdleVictims,
     pub missed: Missed,
     pub stuck: Stuck,
     queue: Queue,
@@ -92,6 +95,7 @@ impl Scheduler {
         while let Some(pod) = self.throttle.call() {
             self.schedule(&pod, cluster);
         }
+        idle::cancel_needless_evictions(cluster, &self.snapshot.holds);
     }
 
     /// Whether one of `nodes` has room for the waiting pod, and may be feasible for it.
@@ -106,12 +110,13 @@ impl Scheduler {
         let version = Some(self.preemption.version(&self.snapshot));
         let mut due = Vec::from_iter(self.queue.waiting().filter_map(|(key, waiting)| {
             let priority = waiting.requests.pod.priority;
-            let may_preempt = cluster.cache.pods_by_node.has_any_below(priority)
+            let may_preempt = self.preemption.may_have_victims(priority, &cluster.cache)
                 && waiting.diagnosis.until.is_none()
                 && !self.snapshot.holds.is_preemptor(key);
             let pod = may_preempt.then(|| cluster.cache.pod(key))??;
             let failed_at = self.queue.get(key)?.last_search.failed_at;
-            (pod.preempts && failed_at != version).then(|| (failed_at, pod.order(), pod.clone()))
+            let is_due = failed_at != version && self.preemption.may_evict_for(pod);
+            is_due.then(|| (failed_at, pod.order(), pod.clone()))
         }));
         due.sort_unstable_by_key(|(failed_at, order, _)| (*failed_at, *order));
         for (.., pod) in due.iter().take(MOST_SEARCHES_PER_TICK) {
@@ -139,6 +144,7 @@ impl Scheduler {
         self.schedulers.tick(cluster);
         self.preemption.tick(cluster.now);
         self.displaced.tick(queue, cluster, snapshot);
+        self.idle.tick(&cluster.cache);
         self.missed.tick(cluster);
         self.stuck.tick(cluster, snapshot);
     }

@@ -77,6 +77,7 @@ impl Scheduler {
 
     /// Follows a node whose ledger has just been reconciled.
     pub fn observe_ledger(&mut self, node: &str, cluster: &mut Cluster) {
+        self.preemption.observe_ledger(node, cluster);
         self.stuck.review_node(node, cluster);
         self.displaced.review_node(node, cluster);
         self.snapshot.sync_gpus(node, cluster);
@@ -112,7 +113,7 @@ impl Scheduler {
 
     pub fn eviction_ended(&mut self, eviction: &Eviction, is_leaving: bool, cluster: &mut Cluster) {
         match &eviction.cause {
-            EvictionCause::Preempted(by, _)
+            EvictionCause::Preempted(by, _) | EvictionCause::IdleReclaimed(by, _)
                 if is_leaving && cluster.cache.same_pod(by).is_some() =>
             {
                 self.queue.entry(&by.key).backoff.note_eviction(cluster.now);
@@ -120,6 +121,10 @@ impl Scheduler {
             _ if is_leaving => {}
             // The preemptors there must plan again, without this victim.
             EvictionCause::Preempted(_, node) => cluster.work.open(node),
+            EvictionCause::IdleReclaimed(_, node) => {
+                self.idle.spare(&eviction.pod, &cluster.cache);
+                cluster.work.open(node);
+            }
             _ => {
                 self.stuck.eviction_refused(&eviction.pod);
                 if let Some((node, _)) = cluster.cache.pods_by_node.get(&eviction.pod.key) {

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use aliquot_api::GpuUuid;
+use aliquot_api::{GpuUuid, MigPlacement};
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 
-use super::Nvml;
+use super::work::{self, Work};
+use super::{Nvml, cannot, instances};
 use crate::Error;
 
 /// How far back a process's compute is averaged. The driver gives each 200 ms to just one process.
@@ -35,6 +36,22 @@ pub struct ProcessActivity {
 }
 
 impl Nvml {
+    /// What has run on a GPU in the last `period`. This fails in MIG mode.
+    pub fn work(&self, gpu: &GpuUuid, period: Duration) -> Result<Work, Error> {
+        let work = work::of_gpu(&self.device(gpu)?, period);
+        work.map_err(cannot(format!("read the utilisation of {gpu}")))
+    }
+
+    /// What has run on a MIG instance since the last such call. This fails on GPUs before Hopper.
+    pub fn instance_work(&self, gpu: &GpuUuid, at: &MigPlacement) -> Result<Work, Error> {
+        let device = self.device(gpu)?;
+        let work = self.instances.hold(gpu, || {
+            let instance = instances::find(&device, at)?.ok_or(NvmlError::NotFound)?;
+            self.counters.of_instance(&device, (gpu, at), instance.id)
+        });
+        work.map_err(cannot(format!("read the counters of {at} on {gpu}")))
+    }
+
     pub fn activity(&self, gpu: &GpuUuid) -> Result<Activity, Error> {
         let device = self.device(gpu)?;
         let computing = device.running_compute_processes();

@@ -10,6 +10,7 @@ mod instances;
 mod memory;
 mod mig;
 mod topology;
+mod work;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -23,6 +24,7 @@ use serde::{Deserialize, Serialize};
 pub use self::activity::{Activity, ProcessActivity};
 pub use self::health::{GpuEvent, Listener};
 pub(crate) use self::mig::InstanceIds;
+pub use self::work::Work;
 use crate::installation::NVML;
 use crate::{Error, Installation};
 
@@ -53,6 +55,13 @@ pub enum ComputeMode {
 pub struct Nvml {
     library: nvml_wrapper::Nvml,
     instances: instances::Locks,
+    counters: work::Counters,
+}
+
+impl Drop for Nvml {
+    fn drop(&mut self) {
+        self.counters.clear(&self.library);
+    }
 }
 
 impl Nvml {
@@ -62,6 +71,7 @@ impl Nvml {
         Ok(Self {
             library: nvml.map_err(cannot("start"))?,
             instances: instances::Locks::default(),
+            counters: work::Counters::default(),
         })
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use aliquot_api::{ClaimUid, Grant, GrantId, LedgerStatus, NodeAllocationState};
@@ -11,7 +12,7 @@ use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::watch_object;
 use kube::{Api, Client};
 use serde_json::json;
-use tokio::sync::watch;
+use tokio::sync::{OnceCell, watch};
 use tokio::time::sleep;
 use tracing::warn;
 
@@ -28,6 +29,8 @@ pub struct LedgerClient {
     seen: watch::Sender<Option<NodeAllocationState>>,
     /// Whether the last read, or the watch since then, has failed.
     in_doubt: watch::Sender<bool>,
+    /// This is set once the status no longer has an earlier plugin's list of idle grants.
+    is_idle_list_own: Arc<OnceCell<()>>,
 }
 
 impl LedgerClient {
@@ -37,6 +40,7 @@ impl LedgerClient {
             name,
             seen: watch::Sender::default(),
             in_doubt: watch::Sender::default(),
+            is_idle_list_own: Arc::default(),
         }
     }
 
@@ -47,12 +51,30 @@ impl LedgerClient {
         read
     }
 
-    /// Fails while the plugin cannot read grants. It asks the API server only after a failure.
+    /// Fails while the plugin cannot read grants. It asks the API server only at first, and after a
+    /// failure.
     pub async fn check(&self) -> Result<(), Error> {
+        (self
+            .is_idle_list_own
+            .get_or_try_init(|| self.retract_idle()))
+        .await?;
         if *self.in_doubt.borrow() {
             // A ledger that the controller has yet to make is no fault of the node's.
             call_api("read the NodeAllocationState", self.api.get_opt(&self.name)).await?;
             self.in_doubt.send_replace(false);
+        }
+        Ok(())
+    }
+
+    /// The controller believes the list as soon as this plugin is ready, but the pods on it may have
+    /// gone back to work while no plugin ran.
+    async fn retract_idle(&self) -> Result<(), Error> {
+        let ledger = call_api("read the NodeAllocationState", self.api.get_opt(&self.name)).await?;
+        if (ledger.and_then(|it| it.status)).is_some_and(|status| !status.idle.is_empty()) {
+            let (params, patch) = (PatchParams::default(), json!({"status": {"idle": null}}));
+            let patch = Patch::Merge(patch);
+            let write = self.api.patch_status(&self.name, &params, &patch);
+            call_api("write the NodeAllocationState's status", write).await?;
         }
         Ok(())
     }

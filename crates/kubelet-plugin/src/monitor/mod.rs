@@ -1,8 +1,15 @@
-//! Watches the GPUs: their [`health`], and what runs on them ([`sampler`]).
+//! Watches the GPUs: their [`health`], what runs on them ([`sampler`]), and which shares are idle
+//! ([`record`]).
 
 mod faults;
 mod health;
+mod history;
+#[cfg(test)]
+mod idle_tests;
+mod record;
 mod sampler;
+mod share;
+mod signals;
 mod usage;
 
 use std::collections::BTreeMap;
@@ -11,6 +18,7 @@ use aliquot_api::{ClaimRef, GpuUuid, Inventory};
 use tokio::sync::watch;
 
 pub use self::health::watch_health;
+pub use self::history::{History, IdleGrants};
 pub use self::sampler::Sampler;
 use crate::checkpoint::{Checkpoint, CheckpointStore};
 use crate::cluster::events::{Event, Events};

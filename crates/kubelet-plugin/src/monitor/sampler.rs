@@ -1,27 +1,42 @@
 //! Looks at what runs on each GPU: to measure claims' use, and to find processes that have no claim.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::path::PathBuf;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use aliquot_api::{Bytes, GpuUuid, GrantId, NodeUsage};
+use aliquot_shim::Shim;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
+use tracing::warn;
 
+use super::history::{History, IdleGrants};
+use super::signals;
 use super::usage::{Measurement, Sample};
 use crate::checkpoint::{Checkpoint, CheckpointStore};
 use crate::cluster::pods::{Pod, Pods};
 use crate::driver::{Driver, Outsiders};
-use crate::error::Error;
+use crate::error::{Error, chain};
+use crate::system::calls::blocking;
 use crate::system::process::Process;
 
 const INTERVAL: Duration = Duration::from_secs(2);
+
+/// While a round takes longer than this, no grant is said to be idle, since any may be at work again.
+const OVERDUE: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Sampler {
     driver: Driver,
     store: CheckpointStore,
     pods: Pods,
+    shim: Arc<Shim>,
+    run_dir: PathBuf,
     measured: watch::Sender<Measurement>,
+    history: watch::Sender<History>,
+    idle: watch::Sender<IdleGrants>,
     users: watch::Sender<Users>,
 }
 
@@ -31,12 +46,23 @@ pub struct Sampler {
 struct Users(BTreeMap<GrantId, BTreeSet<String>>);
 
 impl Sampler {
-    pub fn new(driver: Driver, store: CheckpointStore, pods: Pods) -> Self {
+    /// This blocks.
+    pub fn new(
+        driver: Driver,
+        store: CheckpointStore,
+        pods: Pods,
+        shim: Arc<Shim>,
+        run_dir: PathBuf,
+    ) -> Self {
         Self {
             driver,
             store,
             pods,
+            shim,
             measured: watch::Sender::default(),
+            history: watch::Sender::new(History::load(&run_dir)),
+            idle: watch::Sender::default(),
+            run_dir,
             users: watch::Sender::default(),
         }
     }
@@ -44,7 +70,11 @@ impl Sampler {
     /// What is granted now, with what was last measured of it.
     pub fn usage(&self) -> NodeUsage {
         let (checkpoint, pods) = (self.store.read(Checkpoint::clone), self.pods());
-        (self.measured.borrow()).report(&checkpoint, &pods, Instant::now())
+        (self.measured.borrow()).report(&checkpoint, &pods, &self.history.borrow(), Instant::now())
+    }
+
+    pub fn idle_grants(&self) -> watch::Receiver<IdleGrants> {
+        self.idle.subscribe()
     }
 
     fn pods(&self) -> BTreeMap<String, Pod> {
@@ -54,11 +84,34 @@ impl Sampler {
     /// Never returns.
     pub async fn watch(&self) {
         self.driver.cache().until_scanned().await;
-        let mut inventory = self.driver.inventory();
+        let (mut inventory, mut can_save) = (self.driver.inventory(), true);
+        let mut checkpoint = self.store.subscribe();
         loop {
-            self.sample_all().await;
-            let _ = timeout(INTERVAL, inventory.changed()).await;
+            let mut round = pin!(self.sample_all());
+            if timeout(OVERDUE, &mut round).await.is_err() {
+                self.set_idle(IdleGrants::new());
+                round.await;
+            }
+            let (history, dir) = (self.history.borrow().clone(), self.run_dir.clone());
+            let saved = blocking(move || history.save(&dir)).await;
+            if let (true, Err(error)) = (can_save, &saved) {
+                warn!(
+                    error = chain(error),
+                    "idle times and peaks will not outlast this plugin"
+                );
+            }
+            can_save = saved.is_ok();
+            // The file goes as soon as the last claim has.
+            let has_file = *self.history.borrow() != History::default();
+            tokio::select! {
+                _ = timeout(INTERVAL, inventory.changed()) => {}
+                _ = checkpoint.wait_for(|it| it.claims.is_empty()), if has_file => {}
+            }
         }
+    }
+
+    fn set_idle(&self, new: IdleGrants) {
+        (self.idle).send_if_modified(|idle| std::mem::replace(idle, new) != *idle);
     }
 
     /// The PID of a process that keeps the GPU from taking claims right now, if there is one.
@@ -82,11 +135,17 @@ impl Sampler {
             }
         }
         self.driver.cache().set_outsiders(outside);
+        let (now, history) = (SystemTime::now(), self.history.borrow().clone());
+        let period = move |gpu: &GpuUuid| history.unseen_for(gpu, now).max(INTERVAL);
+        let signals = signals::read(&self.driver, &self.shim, &checkpoint, period).await;
         let pods = self.pods();
         (self.users).send_modify(|users| users.update(&checkpoint, &pods, &samples));
-        self.measured.send_modify(|last| {
-            *last = last.next(&checkpoint, &pods, &samples, Instant::now());
+        let measured = Measurement::new(&checkpoint, &pods, &samples, signals, Instant::now());
+        self.history.send_modify(|history| {
+            history.update(&checkpoint, |share| measured.sight(share, &pods), now);
+            self.set_idle(history.idle_grants(&checkpoint));
         });
+        self.measured.send_replace(measured);
     }
 
     async fn sample(&self, gpu: &GpuUuid) -> Result<(Sample, Outsiders), Error> {

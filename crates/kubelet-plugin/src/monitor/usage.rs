@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aliquot_api::{
-    Booking, ClaimRef, ClaimUid, GpuUuid, GrantedRequest, NodeUsage, Percent, ShareUsage, Sharing,
-    Use,
-};
+use aliquot_api::{Booking, GpuUuid, GrantedRequest, NodeUsage, Percent, ShareUsage, Sharing, Use};
 use aliquot_gpu::Activity;
 use tokio::time::Instant;
 
+use super::history::History;
+use super::record::Sighting;
+use super::share::{Share, ShareId};
+use super::signals::Signals;
 use crate::checkpoint::Checkpoint;
-use crate::cluster::pods::Pod;
+use crate::cluster::pods::{Pod, Role};
 use crate::system::process::Process;
 
 pub struct Sample {
@@ -28,55 +29,17 @@ const STALE_AFTER: Duration = Duration::from_secs(30);
 pub struct Measurement {
     taken: Option<Instant>,
     gpus: BTreeMap<GpuUuid, Use>,
-    /// Each share's use, and when it last ran a kernel or was first measured.
-    shares: BTreeMap<ShareId, (Use, Instant)>,
-}
-
-type ShareId = (ClaimUid, String, GpuUuid);
-
-/// One GPU of one prepared request.
-struct Share<'a> {
-    claim: &'a ClaimRef,
-    request: &'a GrantedRequest,
-    gpu: &'a GpuUuid,
-}
-
-impl<'a> Share<'a> {
-    fn all(checkpoint: &'a Checkpoint) -> impl Iterator<Item = Self> {
-        checkpoint.prepared().flat_map(|prepared| {
-            let (claim, requests) = (&prepared.grant.claim, prepared.grant.requests.iter());
-            let requests = requests.filter(|request| !request.admin);
-            requests.flat_map(move |request| {
-                (request.gpus.keys()).map(move |gpu| Self {
-                    claim,
-                    request,
-                    gpu,
-                })
-            })
-        })
-    }
-
-    fn id(&self) -> ShareId {
-        (
-            self.claim.uid.clone(),
-            self.request.name.clone(),
-            self.gpu.clone(),
-        )
-    }
-
-    fn users<'p>(&self, pods: &'p BTreeMap<String, Pod>) -> Vec<&'p Pod> {
-        let mut pods: Vec<_> = pods.values().filter(|pod| pod.uses(self.claim)).collect();
-        pods.sort_by_key(|pod| &pod.name);
-        pods
-    }
+    /// Each share's use, and its PIDs.
+    shares: BTreeMap<ShareId, (Use, Vec<u32>)>,
+    signals: Signals,
 }
 
 impl Measurement {
-    pub fn next(
-        &self,
+    pub fn new(
         checkpoint: &Checkpoint,
         pods: &BTreeMap<String, Pod>,
         samples: &BTreeMap<GpuUuid, Sample>,
+        signals: Signals,
         now: Instant,
     ) -> Self {
         let shares = Share::all(checkpoint).filter_map(|share| {
@@ -89,11 +52,11 @@ impl Measurement {
                 .filter(|r| !r.admin && r.gpus.contains_key(share.gpu));
             let containers = pods.iter().flat_map(|pod| &pod.containers);
             let containers = containers.filter(|it| it.uses(share.claim, share.request));
-            let containers = Vec::from_iter(containers.map(|it| it.id.as_str()));
-            let used = used(sample, share.request, &containers, neighbours.count() == 1);
-            let last = self.shares.get(&share.id());
-            let last = last.filter(|_| used.compute_percent == Some(0));
-            Some((share.id(), (used, last.map_or(now, |(_, busy)| *busy))))
+            let own = (sample.processes.iter())
+                .filter(|process| containers.clone().any(|it| process.is_in(&it.id)));
+            let pids = Vec::from_iter(own.map(|process| process.pid));
+            let used = used(sample, share.request, &pids, neighbours.count() == 1);
+            Some((share.id(), (used, pids)))
         });
         let gpus = samples.iter().map(|(gpu, Sample { activity, .. })| {
             let used = Use {
@@ -106,6 +69,20 @@ impl Measurement {
             taken: Some(now),
             gpus: gpus.collect(),
             shares: shares.collect(),
+            signals,
+        }
+    }
+
+    pub fn sight(&self, share: &Share<'_>, pods: &BTreeMap<String, Pod>) -> Sighting {
+        let (id, pods) = (share.id(), share.users(pods));
+        let mut containers = pods.iter().flat_map(|pod| &pod.containers);
+        let measured = self.shares.get(&id);
+        Sighting {
+            memory: measured.map(|(used, _)| used.memory_bytes),
+            pids: measured.map(|(_, pids)| pids.clone()).unwrap_or_default(),
+            is_starting: containers.any(|it| it.role == Role::Main && it.id.is_empty()),
+            work: self.signals.work.get(&id).cloned(),
+            shim: self.signals.shims.get(&id).copied(),
         }
     }
 
@@ -114,21 +91,24 @@ impl Measurement {
         &self,
         checkpoint: &Checkpoint,
         pods: &BTreeMap<String, Pod>,
+        history: &History,
         now: Instant,
     ) -> NodeUsage {
         let taken = self.taken.filter(|taken| now < *taken + STALE_AFTER);
         let shares = Share::all(checkpoint).map(|share| {
-            let measured = self.shares.get(&share.id()).zip(taken);
+            let (id, record) = (share.id(), history.get(&share));
+            let shim = taken.and(self.signals.shims.get(&id));
             ShareUsage {
                 claim: share.claim.clone(),
                 request: share.request.request_name().into(),
                 pods: Vec::from_iter(share.users(pods).iter().map(|pod| pod.name.clone())),
                 gpu: share.gpu.clone(),
-                granted: granted(&share.request.gpus[share.gpu]),
-                used: measured.map(|((used, _), _)| *used),
-                idle_seconds: measured.and_then(|((used, busy), taken)| {
-                    used.compute_percent.map(|_| (taken - *busy).as_secs())
-                }),
+                granted: granted(share.booking),
+                used: taken.and(self.shares.get(&id)).map(|(used, _)| *used),
+                borrowed_memory_bytes: share.booking.max_memory.and(shim).map(|it| it.borrowed),
+                peak_memory_bytes: record.and_then(|it| it.peak),
+                idle_seconds: taken.and(record).and_then(|it| Some(it.idle()?.as_secs())),
+                idle_timeout_seconds: share.request.idle_timeout_seconds,
             }
         });
         NodeUsage {
@@ -157,10 +137,10 @@ fn granted(booking: &Booking) -> Use {
     }
 }
 
-fn used(sample: &Sample, request: &GrantedRequest, containers: &[&str], is_alone: bool) -> Use {
-    let own = (sample.processes.iter())
-        .filter(|process| containers.iter().any(|id| process.is_in(id)))
-        .filter_map(|process| sample.activity.processes.get(&process.pid));
+fn used(sample: &Sample, request: &GrantedRequest, pids: &[u32], is_alone: bool) -> Use {
+    let own = pids
+        .iter()
+        .filter_map(|pid| sample.activity.processes.get(pid));
     let of_gpu = sample.activity.compute_percent;
     let compute_percent = match request.sharing {
         _ if own.clone().next().is_none() => Some(0),
@@ -233,14 +213,22 @@ mod tests {
     }
 
     #[test]
+    fn a_share_is_starting_until_its_pods_containers_have_ids() {
+        let prepared = checkpoint();
+        let share = Share::all(&prepared).next().unwrap();
+        let is_starting = |id| Measurement::default().sight(&share, &pods(id)).is_starting;
+        assert!(is_starting("") && !is_starting("abcd"));
+    }
+
+    #[test]
     fn a_share_is_listed_at_once_and_its_use_only_while_that_is_known() {
         let (prepared, now) = (checkpoint(), Instant::now());
         let measure = |checkpoint, pods, samples| {
-            Measurement::default().next(checkpoint, &pods, &samples, now)
+            Measurement::new(checkpoint, &pods, &samples, Signals::default(), now)
         };
         let used = |measured: &Measurement, at| {
             let share = measured
-                .report(&prepared, &pods("abcd"), at)
+                .report(&prepared, &pods("abcd"), &History::default(), at)
                 .shares
                 .remove(0);
             assert_eq!(share.granted.memory_bytes, 1 << 30);

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 /// How much slower kernels run while they page. nvshare's author measured four to eight times.
 const THRASHING: u32 = 8;
-/// NVML's is between a sixth of a second and one, by model.
-pub const SAMPLE_PERIOD: Duration = Duration::from_millis(500);
+/// This is an H100's. NVML's is between a sixth of a second and one, by model.
+pub const SAMPLE_PERIOD: Duration = Duration::from_millis(200);
 
 /// One process's work, which runs in the order that it was launched.
 #[derive(Default)]

@@ -2,6 +2,7 @@
 
 mod contexts;
 mod health;
+mod meter;
 mod mig;
 mod servers;
 
@@ -17,6 +18,7 @@ use uuid::Uuid;
 
 use crate::engine::SAMPLE_PERIOD;
 use contexts::Context;
+use meter::Meter;
 use servers::Server;
 
 /// The real driver's limit.
@@ -43,6 +45,8 @@ pub struct Node {
     servers: BTreeMap<Caller, Server>,
     /// By GPU.
     thrashed: Vec<Duration>,
+    /// By GPU.
+    meters: Vec<Meter>,
     until_sample: Duration,
     /// All there have been, oldest first.
     pub events: Vec<Event>,
@@ -60,6 +64,7 @@ impl Node {
             unfreed: Vec::new(),
             servers: BTreeMap::new(),
             thrashed: Vec::new(),
+            meters: Vec::new(),
             until_sample: SAMPLE_PERIOD,
             events: Vec::new(),
             terminated_clients: Vec::new(),
@@ -93,6 +98,7 @@ impl Node {
         };
         self.gpus = models.iter().zip(minors).enumerate().map(gpu).collect();
         self.thrashed = vec![Duration::ZERO; models.len()];
+        self.meters = vec![Meter::default(); models.len()];
     }
 
     pub fn state(&self, loaded: bool) -> State {

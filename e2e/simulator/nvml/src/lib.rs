@@ -11,6 +11,7 @@ mod mig;
 mod session;
 mod topology;
 mod usage;
+mod utilization;
 
 use std::ffi::{c_char, c_int, c_uint};
 use std::mem::{self, MaybeUninit};

@@ -1,21 +1,16 @@
-//! Memory, processes and utilisation. As on a real H100, a process list has only the PIDs that the
-//! caller's namespace has, and an MPS server is credited with all of its clients' work.
+//! Memory and processes. As on a real H100, a process list has only the PIDs that the caller's
+//! namespace has.
 
-use std::collections::BTreeMap;
-use std::ffi::{c_uint, c_ulonglong};
-use std::time::UNIX_EPOCH;
+use std::ffi::c_uint;
 
-use nvidia_sim_protocol::{Gpu, InstanceId, MIB, Model, MpsServer, Request};
+use nvidia_sim_protocol::{InstanceId, MIB, Model, MpsServer, Request};
 use nvml_wrapper_sys::bindings::{
-    self as sys, nvmlDevice_t as Device, nvmlMemory_t, nvmlMemory_v2_t, nvmlProcessInfo_t,
+    nvmlDevice_t as Device, nvmlMemory_t, nvmlMemory_v2_t, nvmlProcessInfo_t,
 };
 
 use crate::error::{Error, Status};
-use crate::session::{Session, require_admin, with, with_gpu};
+use crate::session::{Session, require_admin, with};
 use crate::{Out, check_version, put, put_list};
-
-/// The size of the real driver's buffer, which it asks for however few samples there are.
-const MOST_SAMPLES: c_uint = 72;
 
 /// A process or an MPS server.
 struct Holder {
@@ -165,65 +160,5 @@ unsafe extern "C" fn nvmlDeviceGetGraphicsRunningProcesses_v3(
         }
         // SAFETY: the caller's array has room for `count` entries.
         unsafe { put_list(infos, count, processes) }
-    })
-}
-
-/// The percentages of the processes that have been busy, by PID.
-fn utilization(gpu: &Gpu) -> Result<BTreeMap<u32, u32>, Error> {
-    if gpu.mig.enabled {
-        return Err(Error::NotSupported);
-    }
-    let mut busy = BTreeMap::new();
-    for process in gpu.processes.iter().filter(|it| it.utilization > 0) {
-        *busy
-            .entry(process.server.unwrap_or(process.pid))
-            .or_default() += process.utilization;
-    }
-    Ok(busy)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetUtilizationRates(
-    device: Device,
-    out: Out<sys::nvmlUtilization_t>,
-) -> Status {
-    with_gpu(device, |gpu| {
-        let gpu = utilization(&gpu)?.values().sum();
-        put(out, sys::nvmlUtilization_t { gpu, memory: 0 })
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn nvmlDeviceGetProcessUtilization(
-    device: Device,
-    buffer: *mut sys::nvmlProcessUtilizationSample_t,
-    count: Option<&mut c_uint>,
-    last_seen: c_ulonglong,
-) -> Status {
-    with(|session| {
-        let busy = utilization(&session.gpu(device)?)?;
-        if buffer.is_null() {
-            *count.ok_or(Error::InvalidArgument)? = MOST_SAMPLES;
-            return Err(Error::InsufficientSize);
-        }
-        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
-        let now = now.try_into().map_err(|_| Error::Unknown)?;
-        let mut samples = Vec::new();
-        for (pid, percentage) in busy {
-            let pid: Option<u32> = session.call(&Request::TranslatePid(pid))?;
-            samples.extend(pid.map(|pid| sys::nvmlProcessUtilizationSample_t {
-                pid,
-                timeStamp: now,
-                smUtil: percentage,
-                memUtil: 0,
-                encUtil: 0,
-                decUtil: 0,
-            }));
-        }
-        if samples.is_empty() || last_seen >= now {
-            return Err(Error::NotFound);
-        }
-        // SAFETY: the caller's array has room for `count` entries.
-        unsafe { put_list(buffer, count, samples) }
     })
 }

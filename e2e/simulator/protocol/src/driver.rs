@@ -74,6 +74,10 @@ pub enum Request {
     AwaitMig {
         gpu: usize,
     },
+    /// Replies with the GPU's [`Samples`](crate::Samples).
+    Samples {
+        gpu: usize,
+    },
     /// Replies with how many events there have been.
     CountEvents,
     /// Replies with the event at this position, or with none if it does not come in time.

@@ -11,6 +11,7 @@ mod health;
 mod mig;
 mod model;
 pub mod mps;
+mod samples;
 mod state;
 
 pub use channel::Channel;
@@ -23,6 +24,7 @@ pub use mig::{
     COMPUTE_PROFILES, ComputeInstance, GpuInstance, InstanceId, Mig, MigChange, Profile,
 };
 pub use model::{Model, Spec};
+pub use samples::{MOST_SAMPLES, Period, Samples};
 pub use state::{
     ComputeMode, DriverVersion, Fault, Gpu, MpsDefaults, MpsServer, Process, State, Timeslice,
 };

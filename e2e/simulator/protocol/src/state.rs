@@ -84,7 +84,7 @@ pub struct Process {
     pub managed_mib: u64,
     /// The GPU time that its kernels have had.
     pub busy_ms: u64,
-    /// The percentage of its device's time that they had in the last half second.
+    /// The percentage of its device's time that they had in the last fifth of a second.
     pub utilization: u32,
     /// The PID of its MPS server.
     pub server: Option<u32>,

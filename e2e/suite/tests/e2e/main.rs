@@ -20,6 +20,7 @@ mod health;
 mod helm;
 mod hold;
 mod host_drivers;
+mod idle;
 mod images;
 mod kueue;
 mod limits;

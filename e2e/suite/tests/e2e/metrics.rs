@@ -50,7 +50,9 @@ fn alert_expressions() -> Vec<String> {
 fn prometheus_has_all_that_the_dashboard_and_the_alerts_ask_for() {
     let node = Node::lease();
     let namespace = node.namespace();
-    let tenant = namespace.pod("tenant").gpu("{memory: 2Gi, compute: 50%}");
+    let tenant = namespace
+        .pod("tenant")
+        .gpu("{memory: 512Mi, maxMemory: 2Gi, compute: 50%, idleTimeout: 2h}");
     let tenant = tenant
         .main("command: [cuda-probe, --allocate=512, --hold]")
         .create();
@@ -72,7 +74,7 @@ fn prometheus_has_all_that_the_dashboard_and_the_alerts_ask_for() {
     let labels = format!("{{namespace='{}', pod='tenant'}}", namespace.name());
     assert_eq!(
         value(&format!("aliquot_claim_memory_granted_bytes{labels}")),
-        2.0 * GIB
+        0.5 * GIB
     );
     assert_eq!(
         value(&format!("aliquot_claim_compute_granted_ratio{labels}")),
@@ -82,6 +84,16 @@ fn prometheus_has_all_that_the_dashboard_and_the_alerts_ask_for() {
         value(&format!("aliquot_claim_memory_used_bytes{labels} > 0")),
         0.75 * GIB
     );
+    for (name, expected) in [
+        ("memory_borrowed_bytes", 0.25 * GIB),
+        ("memory_peak_bytes", 0.75 * GIB),
+        ("idle_timeout_seconds", 7200.0),
+    ] {
+        assert_eq!(
+            value(&format!("aliquot_claim_{name}{labels} > 0")),
+            expected
+        );
+    }
     let join = "* on (UUID) group_left () DCGM_FI_DEV_POWER_USAGE";
     assert_eq!(
         value(&format!("aliquot_gpu_pod_info{labels} {join}")),

@@ -10,6 +10,8 @@ mod displacement;
 mod drains;
 mod extended;
 mod holds;
+mod idle;
+mod idle_churn;
 mod nominations;
 mod outages;
 mod preemption;

@@ -2,7 +2,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DeleteParams, EvictParams, Preconditions};
 use kube::{Api, Client, Config};
 
-use crate::model::{Evicted, PodRef};
+use crate::model::{Evicted, Eviction};
 
 /// A client for evictions. A PodDisruptionBudget refuses with a 429, which the usual client would retry.
 pub async fn client() -> anyhow::Result<Client> {
@@ -11,7 +11,11 @@ pub async fn client() -> anyhow::Result<Client> {
     Ok(config.try_into()?)
 }
 
-pub async fn evict(client: &Client, pod: &PodRef) -> kube::Result<Evicted> {
+pub async fn evict(client: &Client, eviction: &Eviction) -> kube::Result<Evicted> {
+    if eviction.is_cancelled() {
+        return Ok(Evicted::Cancelled);
+    }
+    let pod = &eviction.pod;
     let same_pod = Preconditions {
         uid: Some(pod.uid.clone()),
         resource_version: None,

@@ -129,7 +129,7 @@ impl Writer {
                 Outcome::Published(object, result)
             }
             Write::Evict(eviction) => {
-                let write = eviction::evict(&self.evictor, &eviction.pod);
+                let write = eviction::evict(&self.evictor, &eviction);
                 let result = self.attempt(&eviction.pod.key, write).await;
                 if let Ok(Evicted::Yes) = result {
                     self.record(eviction.event()).await;

@@ -6,15 +6,17 @@
 
 mod victims;
 
+use std::collections::HashSet;
 use std::time::Instant;
 
 use aliquot_allocator::NodeId;
 
 pub use self::victims::Candidate;
-use self::victims::{NoCandidate, Patience, VictimSearch};
+use self::victims::{NoCandidate, Patience, Rank, VictimSearch};
 use super::search::{Pending, Search};
+use crate::cache::Cache;
 use crate::cluster::Cluster;
-use crate::model::Termination;
+use crate::model::{Pod, Reason, Termination};
 use crate::snapshot::Snapshot;
 
 /// The work that each tick allows to preemption. The unit is one question to the allocator about one node.
@@ -46,6 +48,8 @@ pub struct Preemption {
     changes: u64,
     /// When the first backoff ends that has kept a search from evicting.
     alarm: Option<Instant>,
+    /// The nodes that report an idle grant.
+    with_idle: HashSet<String>,
 }
 
 /// How one pod's last search for a candidate went.
@@ -58,9 +62,9 @@ pub struct LastSearch {
     pub failure: NoCandidate,
 }
 
-/// The lowest priority of a node's pods with claims, and the node. That is `None` if room may come
+/// The lowest rank of a node's pods with claims, and the node. That is `None` if room may come
 /// free there without any eviction.
-type PotentialNode = (Option<i32>, NodeId);
+type PotentialNode = (Option<Rank>, NodeId);
 
 impl LastSearch {
     pub fn succeeded_on(node: &str) -> Self {
@@ -71,14 +75,18 @@ impl LastSearch {
     }
 
     /// What the search adds to the reason why the pod has no room.
-    pub fn explain(&self, may_evict: bool) -> &'static str {
+    pub fn explain(&self, pod: &Pod, may_evict: bool) -> &'static str {
         match self.failure {
+            _ if pod.replaces_idle => {
+                ". It replaces a pod that was evicted for being idle, so it evicts nobody and is \
+                 served last; to end that, delete it, or its annotation aliquot.dev/replaces-idle-pod"
+            }
             _ if !may_evict => {
                 ". It evicts nobody for a while, because its last evictions did not start it"
             }
             NoCandidate::NoRoom => "",
             NoCandidate::Protected => {
-                ". Evicting pods of lower priority would make room, \
+                ". Evicting pods that are idle or of lower priority would make room, \
                  but a PodDisruptionBudget does not allow it"
             }
         }
@@ -88,6 +96,23 @@ impl LastSearch {
 impl Preemption {
     pub fn note_change(&mut self) {
         self.changes += 1;
+    }
+
+    pub fn observe_ledger(&mut self, node: &str, cluster: &Cluster) {
+        match cluster.ledgers.of(node).reports_any_idle() {
+            true => self.with_idle.insert(node.into()),
+            false => self.with_idle.remove(node),
+        };
+    }
+
+    /// Whether any pod is idle, or below this priority.
+    pub fn may_have_victims(&self, priority: i32, cache: &Cache) -> bool {
+        !self.with_idle.is_empty() || cache.pods_by_node.has_any_below(priority)
+    }
+
+    /// An idle pod has agreed to give way, so it does so whatever the other's `preemptionPolicy`.
+    pub fn may_evict_for(&self, pod: &Pod) -> bool {
+        !pod.replaces_idle && (pod.preempts || !self.with_idle.is_empty())
     }
 
     pub fn tick(&mut self, now: Instant) {
@@ -121,11 +146,13 @@ impl Preemption {
             return None;
         }
         let (pod, cache) = (pending.pod, &pending.cluster.cache);
-        let outranks = cache.pods_by_node.has_any_below(pod.priority);
+        let outranks = self.may_evict_for(pod) && self.may_have_victims(pod.priority, cache);
         if !outranks {
             last.failure = NoCandidate::NoRoom;
         }
-        let node = last.node.take().or_else(|| pod.nominated.clone());
+        let may_have_evicted = pod.preempts || pod.was_told(Reason::Preempting);
+        let nominated = || pod.nominated.clone().filter(|_| may_have_evicted);
+        let node = last.node.take().or_else(nominated);
         let id = node.and_then(|node| snapshot.nodes.id(&node));
         let there = id.and_then(|id| self.among(vec![(None, id)], pending, snapshot).ok());
         let looks_further = there.as_ref().is_none_or(|it| it.is_doubtful);
@@ -149,7 +176,7 @@ impl Preemption {
             && Search::new(pending, snapshot).is_some_and(|mut it| it.could_ever_fit())
         {
             self.debt += size / 10;
-            let nodes = potential_nodes(pending.pod.priority, pending.cluster, snapshot);
+            let nodes = potential_nodes(pending.pod, pending.cluster, snapshot);
             found = self.among(nodes, pending, snapshot);
         }
         let pause_ends = pending.backoff.next_lapse(pending.cluster.now);
@@ -198,7 +225,7 @@ impl Preemption {
         let (mut found, mut failure, mut work) = (Vec::new(), NoCandidate::NoRoom, 0);
         for &(lowest, id) in nodes {
             let is_unbeatable =
-                |it: &Candidate| !it.is_doubtful && it.harm.1 <= 1 && it.harm.0 <= lowest;
+                |it: &Candidate| !it.is_doubtful && it.harm.count <= 1 && it.harm.highest <= lowest;
             if found.len() == MOST_CANDIDATES || work > MOST_WORK || found.iter().any(is_unbeatable)
             {
                 break;
@@ -226,19 +253,21 @@ fn may_preempt(pending: Pending<'_>, snapshot: &Snapshot) -> bool {
     // Room is made for a shared claim once, not for each of its pods.
     let pending = pod.claim_keys().filter(|it| cache.allocation(it).is_none());
     let mut sharers = pending.flat_map(|claim| cache.consumers(claim));
-    pod.preempts && asks_for_all && !sharers.any(|it| snapshot.holds.is_preemptor(&it.key))
+    !pod.replaces_idle && asks_for_all && !sharers.any(|it| snapshot.holds.is_preemptor(&it.key))
 }
 
-/// The nodes that have a pod below `priority`, or where room may come free. The likeliest come first.
-fn potential_nodes(priority: i32, cluster: &Cluster, snapshot: &Snapshot) -> Vec<PotentialNode> {
+/// The nodes that have a pod that `preemptor` may evict, or where room may come free. The likeliest come first.
+fn potential_nodes(preemptor: &Pod, cluster: &Cluster, snapshot: &Snapshot) -> Vec<PotentialNode> {
     let Cluster { cache, ledgers, .. } = cluster;
     let mut nodes = Vec::from_iter(snapshot.nodes.iter().filter_map(|(node, id)| {
-        let (mut has_lower, mut lowest) = (false, Some(i32::MAX));
-        for (_, pod) in cache.pods_by_node.on(node) {
-            has_lower |= pod.info.is_terminating() || pod.info.is_preemptible_by(priority);
+        let (mut has_lower, mut lowest) = (false, Some(Rank::AtWork(i32::MAX)));
+        let has_idle = ledgers.of(node).reports_any_idle();
+        for (key, pod) in cache.pods_by_node.on(node) {
+            let rank = Rank::of(&pod.info, has_idle && cluster.is_idle(key));
+            has_lower |= pod.info.is_terminating() || rank.gives_way_to(preemptor, &pod.info);
             if pod.info.has_claims {
                 let stays = pod.info.termination(cache.time_of_day) != Some(Termination::OnTime);
-                lowest = lowest.min(stays.then_some(pod.info.priority));
+                lowest = lowest.min(stays.then_some(rank));
             }
         }
         // A grant may have lost its pod, or another preemptor may be freeing more than it needs.

@@ -1,6 +1,6 @@
 //! Finds the victims on one node.
 //!
-//! It evicts every pod up to some priority in a trial, and then reprieves all that it can. That leaves
+//! It evicts every pod up to some rank in a trial, and then reprieves all that it can. That leaves
 //! no needless victim, but how few it leaves depends on who is reprieved first, so several orders are
 //! tried. The allocator itself judges every step.
 
@@ -11,7 +11,7 @@ use aliquot_allocator::{NodeId, Placement};
 use aliquot_api::GpuUuid;
 
 use crate::evict::Protection;
-use crate::model::{PodOnNode, Termination};
+use crate::model::{Pod, PodInfo, PodOnNode, Termination};
 use crate::schedule::filter::{Filter, fits_beside};
 use crate::schedule::search::Pending;
 use crate::schedule::trial::{Fate, Plan, Trial};
@@ -34,8 +34,36 @@ pub struct Candidate {
     pub harm: Harm,
 }
 
-/// The victims' highest priority, their number, and the sum of their priorities. The least is best.
-type Harm = (Option<i32>, usize, i64);
+/// What a set of victims costs. The least is best.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Harm {
+    pub highest: Option<Rank>,
+    at_work: usize,
+    pub count: usize,
+    sum_of_priorities: i64,
+}
+
+/// How much a pod is worth keeping. The lowest go first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    Idle,
+    /// It has this priority.
+    AtWork(i32),
+}
+
+impl Rank {
+    pub fn of(pod: &PodInfo, is_idle: bool) -> Self {
+        match is_idle {
+            true => Self::Idle,
+            false => Self::AtWork(pod.priority),
+        }
+    }
+
+    /// Whether `preemptor` may evict `pod`, which has this rank.
+    pub fn gives_way_to(self, preemptor: &Pod, pod: &PodInfo) -> bool {
+        self == Self::Idle || (preemptor.preempts && pod.is_preemptible_by(preemptor.priority))
+    }
+}
 
 /// Why a node has no candidate. Of several nodes' reasons, the pod's owner is told the greatest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,6 +91,7 @@ struct Preemptible<'a> {
     /// Its index among the node's pods.
     at: usize,
     pod: &'a PodOnNode,
+    rank: Rank,
     protection: Protection<'a>,
     /// Each GPU that it keeps booked, with the MiB that it books there.
     #[new(default)]
@@ -99,7 +128,9 @@ impl<'a, 'w> VictimSearch<'a, 'w> {
         let filter =
             (pod.rules.as_ref()).map(|rules| Filter::new(rules, &pod.info, Vec::new(), cache));
         let (mut pods, mut has_overdue) = (Vec::new(), node.has_overdue_grant);
+        let has_idle = cluster.ledgers.of(&node.node.name).reports_any_idle();
         for (at, other) in node.pods.iter_mut().enumerate() {
+            let rank = Rank::of(&other.pod.info, has_idle && cluster.is_idle(other.key));
             let termination = other.pod.info.termination(cache.time_of_day);
             has_overdue |= termination == Some(Termination::Overdue);
             let is_leaving = match termination {
@@ -112,14 +143,14 @@ impl<'a, 'w> VictimSearch<'a, 'w> {
             } else if may_evict
                 && other.is_bound
                 && termination.is_none()
-                && other.pod.info.is_preemptible_by(pod.priority)
+                && rank.gives_way_to(pod, &other.pod.info)
                 && !(patience == Patience::Quick && other.pod.info.has_long_grace())
                 && !evictions.is_refused(other.key, &other.pod.uid)
                 && !filter.iter().any(|it| it.has_affinity_for(&other.pod.info))
             {
                 other.fate = Fate::Evicted;
                 let protection = evictions.protection(other.pod, cache);
-                pods.push(Preemptible::new(at, other.pod, protection));
+                pods.push(Preemptible::new(at, other.pod, rank, protection));
             }
         }
         node.awaits_releases = true;
@@ -150,9 +181,8 @@ impl<'a, 'w> VictimSearch<'a, 'w> {
         }
 
         let orders = orders(&self.pods);
-        for highest in BTreeSet::from_iter(self.pods.iter().map(|it| it.pod.info.priority)) {
-            let may_go =
-                |it: &Preemptible<'_>| it.pod.info.priority <= highest && !it.protection.is_total();
+        for highest in BTreeSet::from_iter(self.pods.iter().map(|it| it.rank)) {
+            let may_go = |it: &Preemptible<'_>| it.rank <= highest && !it.protection.is_total();
             let most = Vec::from_iter(self.pods.iter().map(may_go));
             if self.fit(&most).is_none() {
                 continue;
@@ -166,7 +196,7 @@ impl<'a, 'w> VictimSearch<'a, 'w> {
                     let (harm, placement) = (self.harm(&evicted), self.fit(&evicted));
                     found.extend(placement.map(|placement| (harm, evicted, placement)));
                 }
-                if found.last().is_some_and(|((_, count, _), ..)| *count == 1) {
+                if found.last().is_some_and(|(harm, ..)| harm.count == 1) {
                     break;
                 }
             }
@@ -238,9 +268,13 @@ impl<'a, 'w> VictimSearch<'a, 'w> {
     }
 
     fn harm(&self, evicted: &[bool]) -> Harm {
-        let priorities = self.victims(evicted).map(|it| it.pod.info.priority);
-        let (highest, count) = (priorities.clone().max(), priorities.clone().count());
-        (highest, count, priorities.map(i64::from).sum())
+        let victims = || self.victims(evicted);
+        Harm {
+            highest: victims().map(|it| it.rank).max(),
+            at_work: victims().filter(|it| it.rank != Rank::Idle).count(),
+            count: victims().count(),
+            sum_of_priorities: victims().map(|it| i64::from(it.pod.info.priority)).sum(),
+        }
     }
 
     fn set_fates(&mut self, evicted: &[bool]) {
@@ -303,6 +337,9 @@ fn orders(pods: &[Preemptible<'_>]) -> Vec<Vec<usize>> {
     for gpu in BTreeSet::from_iter(pods.iter().flat_map(|c| &c.gpus).map(|(gpu, _)| gpu)) {
         let is_there = |c: &Preemptible<'_>| c.gpus.iter().any(|(other, _)| other == gpu);
         orders.push(putting_last(&fullest_first, &is_there));
+    }
+    for order in &mut orders {
+        order.sort_by_key(|at| pods[*at].rank == Rank::Idle);
     }
     if pods.iter().any(|c| c.protection != Protection::None) {
         let within_budgets =

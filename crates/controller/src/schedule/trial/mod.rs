@@ -138,9 +138,15 @@ impl Drop for Trial<'_> {
 
 impl Plan {
     /// Evicts the victims, and holds their room for the pods that were placed in it.
-    pub fn commit(self, cause: &EvictionCause, cluster: &mut Cluster, snapshot: &mut Snapshot) {
+    pub fn commit(
+        self,
+        mut cause: impl FnMut(&PodRef, &Cluster) -> EvictionCause,
+        cluster: &mut Cluster,
+        snapshot: &mut Snapshot,
+    ) {
         for victim in self.victims {
-            cluster.evict(victim, cause.clone());
+            let cause = cause(&victim, cluster);
+            cluster.evict(victim, cause);
         }
         for (key, placement) in self.placements {
             let pod = cluster.cache.pod(&key).expect("it was just placed").clone();

@@ -12,16 +12,15 @@ mod policy;
 
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
+use core::sync::atomic::{AtomicU8, AtomicU32};
 
 pub use self::gate::Gate;
 use self::gate::Tick;
 use self::policy::TICK;
 use crate::cuda::Stream;
 use crate::ffi::Result;
-use crate::snapshot::Note;
 use crate::sys::{self, MILLISECOND};
-use crate::{process, thread};
+use crate::{launched, process, thread};
 
 /// The time between ticks for a process that is idle or alone. It bounds how long a new neighbour
 /// goes unnoticed.
@@ -33,8 +32,6 @@ static DETOURS: AtomicU8 = AtomicU8::new(0);
 const CONTENDED: u8 = 1;
 /// One has a share that may borrow the memory that a launch needs for code or stacks.
 const BORROWERS: u8 = 2;
-/// Whether a launch on any GPU has skipped its gate since the last tick.
-static LAUNCHED: AtomicBool = AtomicBool::new(false);
 /// Nonzero while the thread is in a slow tick.
 static DOZING: AtomicU32 = AtomicU32::new(0);
 
@@ -63,18 +60,6 @@ fn is_contended() -> bool {
     DETOURS.load(Relaxed) & CONTENDED != 0
 }
 
-/// Records when the shares without a gate last launched. A process has only such shares, or none.
-pub fn note_launches() {
-    let mut shares = process::shares()
-        .filter(|share| share.gate.is_none())
-        .peekable();
-    if shares.peek().is_some() && LAUNCHED.swap(false, Relaxed) {
-        for share in shares.filter(|share| share.has_context()) {
-            (share.account.ledger.page.note(Note::LastLaunch)).store(sys::date(), Relaxed);
-        }
-    }
-}
-
 #[inline]
 pub fn launch(stream: Stream, real: impl Fn() -> Result) -> Result {
     if DETOURS.load(Relaxed) != 0 {
@@ -85,10 +70,7 @@ pub fn launch(stream: Stream, real: impl Fn() -> Result) -> Result {
 
 #[inline]
 fn launch_at_once(real: impl Fn() -> Result) -> Result {
-    // The flag is read first, so that threads do not fight over the cache line.
-    if !LAUNCHED.load(Relaxed) {
-        LAUNCHED.store(true, Relaxed);
-    }
+    launched::set();
     real()
 }
 
@@ -150,7 +132,7 @@ extern "C" fn run(_: &()) -> ! {
 fn tick() -> bool {
     // This is set before the gates are checked, so that work that arrives meanwhile ends the sleep.
     DOZING.store(1, SeqCst);
-    let launched = LAUNCHED.swap(false, Relaxed);
+    let launched = launched::take();
     let ticks = process::shares()
         .filter_map(|share| Some(share.gate.as_ref()?.tick(launched && share.has_context())));
     let all = ticks.reduce(|a, b| Tick {

@@ -88,6 +88,7 @@ impl Module {
                 return Ok(failure);
             }
             Request::AwaitMig { .. } => {}
+            Request::Samples { gpu } => return Ok(json!(node.samples(gpu)?)),
             Request::CountEvents => return Ok(node.events.len().into()),
             Request::AwaitEvent { position, .. } => return Ok(json!(node.events.get(position))),
             Request::TranslatePid(pid) => return Ok(translate(pid, caller.pid).into()),

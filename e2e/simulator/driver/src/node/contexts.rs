@@ -1,10 +1,10 @@
 //! Who may hold a device in each compute mode, and how much memory and time they get.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use nvidia_sim_protocol::{
-    CONTEXT_BYTES, ComputeMode, Fault, MIB, MpsClient, MpsServer, Process, Refusal, Target,
+    CONTEXT_BYTES, ComputeMode, Fault, MIB, MpsClient, MpsServer, Process, Refusal, Samples, Target,
 };
 
 use super::{Caller, Node, Result, milliseconds};
@@ -81,12 +81,30 @@ impl Node {
         });
         while time >= self.until_sample {
             self.work(self.until_sample);
-            (self.contexts.values_mut()).for_each(|context| context.queue.sample());
+            self.sample();
             time -= self.until_sample;
             self.until_sample = SAMPLE_PERIOD;
         }
         self.work(time);
         self.until_sample -= time;
+    }
+
+    pub fn samples(&self, gpu: usize) -> Result<Samples> {
+        let meter = self.meters.get(gpu).ok_or(Refusal::NoSuchGpu)?;
+        Ok(meter.read(SAMPLE_PERIOD - self.until_sample))
+    }
+
+    /// Ends a sample period. An MPS server is credited with its clients' work.
+    fn sample(&mut self) {
+        let mut busy = vec![BTreeMap::new(); self.meters.len()];
+        for ((on, owner), context) in &mut self.contexts {
+            context.queue.sample();
+            if context.queue.utilization > 0 {
+                let pid = context.server().unwrap_or(owner.pid);
+                *busy[on.gpu].entry(pid).or_default() += context.queue.utilization;
+            }
+        }
+        (self.meters.iter_mut().zip(&busy)).for_each(|(meter, busy)| meter.sample(busy));
     }
 
     fn work(&mut self, time: Duration) {
@@ -100,8 +118,13 @@ impl Node {
                 .contexts
                 .iter_mut()
                 .filter(|((on, _), _)| *on == target);
-            let queues = on_it.map(|(_, context)| &mut context.queue);
-            self.thrashed[target.gpu] += engine::run(queues.collect(), room, time);
+            let queues = Vec::from_iter(on_it.map(|(_, context)| &mut context.queue));
+            if let Some(instance) = target.instance {
+                let backlog: Duration = queues.iter().map(|queue| queue.backlog).sum();
+                let instances = &mut self.meters[target.gpu].instances;
+                *instances.entry(instance.gi).or_default() += backlog.min(time);
+            }
+            self.thrashed[target.gpu] += engine::run(queues, room, time);
         }
     }
 

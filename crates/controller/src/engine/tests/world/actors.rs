@@ -7,6 +7,7 @@ use aliquot_api::{
 use serde_json::{Value, from_value, json};
 
 use super::{OWN_NAMESPACE, World, key};
+use crate::model::GENERATED;
 
 impl World {
     /// Gives the node a new pod of the plugin, which is ready.
@@ -145,6 +146,39 @@ impl World {
         let mut empty = Node::new(&ledger.status.unwrap().inventory, []);
         let mut grants = ledger.spec.grants.values();
         grants.try_for_each(|grant| empty.book(&grant.requests))
+    }
+
+    /// Has the claim's node report that it has been idle for its timeout, or take that back.
+    pub fn set_idle(&mut self, claim: &str, is_idle: bool) {
+        let node = self.node_of(claim).unwrap().to_owned();
+        let uid = self.get("claim", claim)["metadata"]["uid"].clone();
+        self.edit("ledger", &node, |ledger| {
+            let mut grants = ledger["spec"]["grants"].as_object().unwrap().iter();
+            let (id, _) = grants.find(|(_, it)| it["claim"]["uid"] == uid).unwrap();
+            let (id, status) = (id.clone(), &mut ledger["status"]);
+            status["idle"][&id] = json!(0);
+            let idle = status["idle"].as_object_mut().unwrap();
+            idle.retain(|other, _| is_idle || *other != id);
+        });
+    }
+
+    /// Has the kubelet start a pod that is bound.
+    pub fn start(&mut self, pod: &str) {
+        self.edit("pod", pod, |pod| pod["status"]["phase"] = json!("Running"));
+    }
+
+    /// Like [`Self::submit`], for a pod that the controller with this UID has made from a template.
+    pub fn submit_owned(&mut self, name: &str, owner: &str, config: Value, mut spec: Value) {
+        self.claim(name, json!({}), config);
+        self.edit("claim", name, |claim| {
+            claim["metadata"]["annotations"][GENERATED] = json!("gpu");
+        });
+        spec["containers"] = json!([{"name": "main", "resources": {"claims": [{"name": name}]}}]);
+        spec["resourceClaims"] = json!([{"name": name, "resourceClaimName": name}]);
+        let owners = json!([{"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": owner,
+            "uid": owner, "controller": true}]);
+        let pod = json!({"metadata": {"ownerReferences": owners}, "spec": spec});
+        self.put("pod", name, pod);
     }
 
     /// Does what the node's plugin does once it holds no releasing grant.

@@ -18,7 +18,9 @@ use serde_json::{Value, from_value, json};
 
 pub use self::scheduler::Binding;
 use crate::engine::Engine;
-use crate::model::{Change, Condition, Delta, Event, Failure, Key, Outcome, Slice, Write};
+use crate::model::{
+    Change, Condition, Delta, Event, Eviction, Failure, Key, Outcome, Slice, Write,
+};
 use crate::schedule::Phase;
 
 /// That of an object whose name is not `namespace/name`.
@@ -53,6 +55,7 @@ pub struct World {
     pub protected: HashSet<String>,
     /// The pods that have been evicted, each as often as it was.
     pub evicted: Vec<String>,
+    pub evictions: Vec<Eviction>,
 }
 
 fn key(kind: &str, name: &str) -> Key {
@@ -107,6 +110,7 @@ impl World {
             resized_on_nodes: BTreeMap::new(),
             protected: HashSet::new(),
             evicted: Vec::new(),
+            evictions: Vec::new(),
         };
         world.restart();
         world.put("namespace", NAMESPACE, json!({}));
@@ -299,8 +303,12 @@ impl World {
     }
 
     pub fn tick(&mut self) {
+        self.begin_tick();
+        self.settle();
+    }
+
+    pub fn begin_tick(&mut self) {
         self.now += Duration::from_millis(250);
         self.engine.tick(self.now, self.time());
-        self.settle();
     }
 }

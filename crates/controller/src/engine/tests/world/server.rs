@@ -22,7 +22,11 @@ fn answer(code: u16, message: &str, field: Option<&str>) -> Failure {
 fn patch_pod(pod: &mut Value, patch: PodPatch) {
     match patch {
         PodPatch::Nominate(node) => pod["status"]["nominatedNodeName"] = json!(node),
-        PodPatch::Annotate(_) => unreachable!("only the writer makes this patch"),
+        PodPatch::Annotate(annotations) => {
+            for (key, value) in annotations.as_object().unwrap() {
+                pod["metadata"]["annotations"][key] = value.clone();
+            }
+        }
         PodPatch::NameClaims(_) => unreachable!("no pod here has a template"),
         PodPatch::Drainable(is_so) => {
             let labels = pod["metadata"]["labels"].as_object_mut().unwrap();
@@ -128,6 +132,9 @@ impl World {
             }
             Write::Evict(eviction) => {
                 let pod = name(&eviction.pod.key);
+                if eviction.is_cancelled() {
+                    return Outcome::Eviction(eviction, Ok(Evicted::Cancelled));
+                }
                 if std::mem::take(&mut self.fails_next_eviction) {
                     return Outcome::Eviction(eviction, Err(Failure::Error("timed out".into())));
                 }
@@ -144,6 +151,7 @@ impl World {
                     self.terminate(&pod);
                 }
                 self.evicted.push(pod);
+                self.evictions.push(eviction.clone());
                 Outcome::Eviction(eviction, Ok(Evicted::Yes))
             }
             Write::PatchPod(pod, patch) => {

@@ -6,6 +6,7 @@ mod mps;
 mod nvml;
 mod time_slice;
 mod topology;
+mod work;
 
 use std::fs;
 use std::path::Path;
