@@ -48,6 +48,14 @@ fn an_invalid_config_is_refused_in_a_claim_a_template_and_a_class() {
 
     let unit = claim(spec(DRIVER, "memory: 4GB")).unwrap_err();
     assert_mentions(&unit, &["config[0]", "memory", "4GB", "use Mi or Gi"]);
+    for (fields, cause) in [
+        ("{memory: 8Gi, maxMemory: 4Gi}", "maxMemory: 4Gi is less"),
+        ("{maxMemory: 4Gi}", "maxMemory: needs memory"),
+        ("{memory: 1Gi, maxMemory: 4Gi, mig: {}}", "maxMemory: "),
+        ("{idleTimeout: 600}", "idleTimeout: "),
+    ] {
+        assert_mentions(&claim(spec(DRIVER, fields)).unwrap_err(), &[cause]);
+    }
     let fixed = eventually("the class", || {
         claim(spec(class.name(), "memory: 4Gi")).err()
     });
