@@ -8,7 +8,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, ClaimUid, GpuUuid, MigPlacement, Mode, Percent, Resize, Sharing};
+use crate::{Bytes, ClaimUid, GpuUuid, MigPlacement, Mode, Percent, Sharing};
 
 /// What one claim holds on a node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -30,6 +30,18 @@ pub struct Grant {
     /// Present while it is being resized. Its request then books the larger of the two sizes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resize: Option<Box<Resize>>,
+}
+
+/// A change of a grant's size that is under way.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Resize {
+    pub from: BTreeMap<GpuUuid, Booking>,
+    pub to: BTreeMap<GpuUuid, Booking>,
+    /// What the node's answer is to name. Until there is one, the room is only booked, and `to` is
+    /// the same as `from`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i64>")]
+    pub attempt: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

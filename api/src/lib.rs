@@ -56,8 +56,8 @@ pub use check::{Check, Outcome};
 pub use cluster_config::{AliquotConfig, ClusterDefaults};
 pub use config::{GpuConfig, IdleTimeout, Interval, InvalidConfig, Policies, Policy, Scope};
 pub use grant::{
-    Audience, Booking, ClaimRef, Grant, GrantedRequest, ManagedBooking, MpsClient, names_request,
-    request_of,
+    Audience, Booking, ClaimRef, Grant, GrantedRequest, ManagedBooking, MpsClient, Resize,
+    names_request, request_of,
 };
 #[cfg(feature = "crd")]
 pub use guarded::Guarded;
@@ -70,8 +70,8 @@ pub use mig::{Mig, MigMode, MigPlacement, MigProfile};
 pub use mig_settings::{MigSettings, ProfileName};
 pub use quantity::{InvalidQuantity, Quantity};
 pub use resize::{
-    COMPUTE_ANNOTATION, InvalidSize, MEMORY_ANNOTATION, Resize, ResizeAnswer, ResizeRequest,
-    ShareSize, Unresizable,
+    COMPUTE_ANNOTATION, InvalidSize, MEMORY_ANNOTATION, ResizeAnswer, ResizeRequest, ShareSize,
+    Unresizable,
 };
 #[cfg(feature = "crd")]
 pub use resize::{RESIZE_REFUSED, ResizeState, ResizeStatus};

@@ -9,19 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::ShareSize;
-use crate::{Booking, Bytes, GpuUuid, Grant, GrantedRequest, Memory, Sharing};
-
-/// A change of a grant's size that is under way.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Resize {
-    pub from: BTreeMap<GpuUuid, Booking>,
-    pub to: BTreeMap<GpuUuid, Booking>,
-    /// What the node's answer is to name. Until there is one, the room is only booked, and `to` is
-    /// the same as `from`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(with = "Option<i64>")]
-    pub attempt: Option<u64>,
-}
+use crate::{Booking, Bytes, GpuUuid, Grant, GrantedRequest, Memory, Resize, Sharing};
 
 /// What a node has made of one attempt to resize a grant.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

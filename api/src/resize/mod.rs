@@ -5,7 +5,7 @@ mod request;
 #[cfg(feature = "crd")]
 mod status;
 
-pub use self::grant::{Resize, ResizeAnswer, Unresizable};
+pub use self::grant::{ResizeAnswer, Unresizable};
 pub use self::request::{
     COMPUTE_ANNOTATION, InvalidSize, MEMORY_ANNOTATION, ResizeRequest, ShareSize,
 };

@@ -73,6 +73,16 @@ impl ResizeRequest {
     }
 }
 
+impl From<ShareSize> for ResizeRequest {
+    fn from(size: ShareSize) -> Self {
+        Self {
+            memory: size.memory.map(|it| it.to_string()),
+            compute: size.compute.map(|it| it.get().to_string()),
+            id: None,
+        }
+    }
+}
+
 fn parse<T: FromStr<Err = InvalidValue>>(
     annotation: &'static str,
     text: Option<&str>,

@@ -99,6 +99,11 @@ impl<'a> GpuFilter<'a> {
             let room = self.books(*kind);
             ensure(!kind.mig_only, FilterReason::MigOn)?;
             ensure(room.memory <= kind.bookable, FilterReason::TooSmall)?;
+            let most = self.spec.config.max_memory;
+            ensure(
+                most.is_none_or(|most| room.memory <= most.on(kind.bookable)),
+                FilterReason::MaxBelowShare,
+            )?;
             room
         };
         let limit = mps.and_then(|mps| mps.memory_limit);

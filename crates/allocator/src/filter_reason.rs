@@ -40,6 +40,8 @@ pub(crate) enum FilterReason {
     TooSmall,
     #[error("on which the claim would have less than its MPS memory limit")]
     LimitAboveShare,
+    #[error("on which the claim's maxMemory would be less than its memory")]
+    MaxBelowShare,
     #[error("already held by the same container")]
     Excluded,
     #[error("on a node with an annotation that is not understood")]

@@ -113,7 +113,8 @@ pub async fn run(args: &Args, connection: &Connection) -> anyhow::Result<()> {
             size_of(&now.held.grant)
         );
         let is_withdrawn = now.request != request
-            || (now.annotate(&api, &before.request).await).with_context(|| refusal.clone())?;
+            || (now.annotate(&api, &before.standing_request()).await)
+                .with_context(|| refusal.clone())?;
         if is_withdrawn {
             return Err(anyhow!(refusal));
         }
@@ -175,9 +176,24 @@ impl Claim {
             _ => self.request.size().unwrap_or_default(),
         };
         ResizeRequest {
-            memory: args.memory.or(size.memory).map(|it| it.to_string()),
-            compute: (args.compute.or(size.compute)).map(|it| it.get().to_string()),
             id: Some(Timestamp::now().to_string()),
+            ..ResizeRequest::from(ShareSize {
+                memory: args.memory.or(size.memory),
+                compute: args.compute.or(size.compute),
+            })
+        }
+    }
+
+    /// What to go back to after a refusal. A request that had been refused would be decided again.
+    fn standing_request(&self) -> ResizeRequest {
+        match &self.status {
+            Some(status)
+                if status.request == self.request
+                    && matches!(status.state, ResizeState::Refused { .. }) =>
+            {
+                status.size.into()
+            }
+            _ => self.request.clone(),
         }
     }
 

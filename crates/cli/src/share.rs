@@ -73,7 +73,7 @@ impl Share {
             .map_or(self.mode.word(), |mig| &mig.profile)
     }
 
-    /// The most that its processes can allocate.
+    /// The most that its processes can allocate without borrowing.
     pub fn memory(&self) -> String {
         let limit = self.managed_memory_bytes.unwrap_or(self.memory_bytes);
         or_dash((limit > 0).then(|| size(limit)))

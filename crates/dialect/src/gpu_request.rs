@@ -171,7 +171,10 @@ impl Dialect {
             && !class.as_ref().is_some_and(is_cut)
             && compute.is_none_or(|compute| compute == Percent::ALL);
         let mut config = self.config.clone();
-        if let Some(most) = positive(&self.max_memory)?.filter(|_| !is_all && count != Some(0)) {
+        if let Some(most) = positive(&self.max_memory)?.filter(|_| count != Some(0)) {
+            if is_all {
+                return Err(format!("{} cannot go with a whole GPU", most.name));
+            }
             if memory.is_none() {
                 let size = self.memory.as_deref().unwrap_or("a size");
                 return Err(format!("{} needs {size}, which is guaranteed", most.name));

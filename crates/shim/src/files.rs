@@ -15,6 +15,9 @@ use crate::error::{Error, ResizeError};
 use crate::lending::{Survey, Tenant};
 use crate::snapshot::{NOTES_AT, Note, SLOTS, Snapshot};
 
+/// A process renews a note that still holds every 2 s.
+const NOTE_LIFE: Duration = Duration::from_secs(5);
+
 /// What a share's live processes hold, by their own account. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ShareUse {
@@ -25,6 +28,10 @@ pub struct ShareUse {
     pub peak: u64,
     /// When it was last seen to launch work. Under MPS, the shim looks only every 2 s.
     pub last_launch: Option<SystemTime>,
+    /// One of its processes has not waited for its last launch, so a kernel may still be running.
+    pub is_unsynchronized: bool,
+    /// One of its processes has a shim that notes no launches.
+    pub is_old: bool,
 }
 
 /// A process that must end, because what its share has borrowed is needed.
@@ -131,13 +138,19 @@ impl Files {
 
     pub fn usage(&self) -> Result<ShareUse, Error> {
         let tenant = self.read()?;
-        let (used, launched) = (tenant.ledger.used(), tenant.ledger.note(Note::LastLaunch));
-        let launched = SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(launched));
+        let used = tenant.ledger.used();
+        let time = |note| {
+            let milliseconds = Some(tenant.ledger.note(note)).filter(|it| *it != 0)?;
+            SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(milliseconds))
+        };
+        let is_recent = |time: SystemTime| time.elapsed().unwrap_or_default() < NOTE_LIFE;
         Ok(ShareUse {
             used,
             borrowed: tenant.borrowed(),
             peak: tenant.ledger.note(Note::Peak).max(used),
-            last_launch: launched.filter(|_| tenant.ledger.note(Note::LastLaunch) != 0),
+            last_launch: time(Note::LastLaunch),
+            is_unsynchronized: time(Note::LastUnsynchronized).is_some_and(is_recent),
+            is_old: tenant.is_old(),
         })
     }
 

@@ -44,6 +44,12 @@ impl Tenant {
         self.used().saturating_sub(self.limits.memory)
     }
 
+    /// What one of its processes wants the GPU's total use to come down to, at that time.
+    pub fn ceiling(&self, time: u64) -> Option<u64> {
+        let age = time.abs_diff(self.ledger.note(Note::CeilingSet));
+        (age < CEILING_LIFE_MS).then(|| self.ledger.note(Note::Ceiling))
+    }
+
     /// The end of the line that a process gets on its standard error.
     pub fn why_it_ends(&self, process: Holder) -> String {
         format!(
@@ -71,35 +77,37 @@ impl Survey {
         (self.tenants.iter().map(Tenant::used)).fold(0, u64::saturating_add)
     }
 
-    /// The total use above which borrowers are ended.
-    fn ceiling(&self) -> u64 {
+    /// The total use above which borrowers are ended, unless a share asks for less.
+    pub fn usual_ceiling(&self) -> u64 {
         let bookable = self.tenants.iter().filter_map(|it| it.limits.bookable);
-        let usual = bookable.min().unwrap_or(0).saturating_sub(HEADROOM);
-        let ledgers = self.tenants.iter().map(|tenant| &tenant.ledger);
-        let asked = ledgers
-            .filter(|ledger| self.time.abs_diff(ledger.note(Note::CeilingSet)) < CEILING_LIFE_MS)
-            .map(|ledger| ledger.note(Note::Ceiling));
-        asked.fold(usual, u64::min)
+        bookable.min().unwrap_or(0).saturating_sub(HEADROOM)
     }
 
-    /// How many more bytes can be lent. `None` if too much has been, or if nobody may borrow.
+    fn asked_ceiling(&self) -> Option<u64> {
+        (self.tenants.iter().filter_map(|it| it.ceiling(self.time))).min()
+    }
+
+    /// How many more bytes can be lent. `None` if too much has been, or if nobody may borrow. Nothing
+    /// is lent while a share asks for a ceiling, since no ledger shows what that share waits for.
     pub fn lendable(&self) -> Option<u64> {
         let is_safe = self.is_complete && !self.tenants.iter().any(Tenant::is_old);
-        let most = self.ceiling().checked_sub(HEADROOM).filter(|_| is_safe)?;
-        most.checked_sub(self.used())
+        let most = self.usual_ceiling().checked_sub(HEADROOM)?;
+        (most.checked_sub(self.used())).filter(|_| is_safe && self.asked_ceiling().is_none())
     }
 
     /// The processes that must end: each time the one that has borrowed most, until there is room. A
-    /// share loses no further process once it is within its `memory`.
+    /// share loses no further process once it is within its `memory`, and a process is spared if those
+    /// that follow it are enough.
     pub fn victims(&self) -> Vec<(&Tenant, Holder)> {
-        let mut short = self.used().saturating_sub(self.ceiling());
+        let ceiling = (self.asked_ceiling().into_iter()).fold(self.usual_ceiling(), u64::min);
+        let (short, mut freed) = (self.used().saturating_sub(ceiling), 0_u64);
         let mut borrowed: Vec<_> = self.tenants.iter().map(Tenant::borrowed).collect();
         let mut spared: Vec<_> = (self.tenants.iter().enumerate())
             .flat_map(|(at, tenant)| tenant.ledger.holders.iter().map(move |it| (at, *it)))
             .filter(|(_, holder)| holder.flags & GUARDED != 0)
             .collect();
         let mut victims = Vec::new();
-        while short > 0 {
+        while freed < short {
             let rank = |(at, holder): (usize, Holder)| {
                 let place = Reverse((self.tenants[at].limits.id, holder.slot));
                 (holder.bytes.min(borrowed[at]), holder.bytes, place)
@@ -109,10 +117,15 @@ impl Survey {
                 break;
             };
             let (at, holder) = spared.swap_remove(first);
-            short = short.saturating_sub(holder.bytes);
+            freed = freed.saturating_add(holder.bytes);
             borrowed[at] = borrowed[at].saturating_sub(holder.bytes);
             victims.push((&self.tenants[at], holder));
         }
+        victims.retain(|(_, holder)| {
+            let is_needed = freed.saturating_sub(holder.bytes) < short;
+            freed -= if is_needed { 0 } else { holder.bytes };
+            is_needed
+        });
         victims
     }
 }
@@ -168,6 +181,8 @@ mod tests {
         assert_eq!(victims(&with(11)), [(1, 1)]);
         assert_eq!(victims(&with(19)), [(1, 1)]);
         assert_eq!(victims(&with(20)), [(1, 1), (2, 0)]);
+        let larger_is_enough = survey(&[(1, &[7]), (20, &[25]), (20, &[18])]);
+        assert_eq!(victims(&larger_is_enough), [(1, 0)]);
     }
 
     #[test]
@@ -176,6 +191,7 @@ mod tests {
         assert_eq!(survey.lendable(), Some(11 * GIB));
         survey.tenants[1].ledger.notes[Note::CeilingSet as usize] = survey.time;
         assert_eq!(victims(&survey), [(0, 0), (0, 1)]);
+        survey.tenants[1].ledger.notes[Note::Ceiling as usize] = 40 * GIB;
         assert_eq!(survey.lendable(), None);
         survey.time += CEILING_LIFE_MS;
         assert_eq!(victims(&survey), []);

@@ -31,6 +31,8 @@ pub enum Note {
     Reclaims,
     /// How many of those the plugin has reported.
     Reported,
+    /// When a process last had launches that it had not waited for.
+    LastUnsynchronized,
 }
 
 /// A live process that holds memory.

@@ -12,7 +12,7 @@ use kube::{Api, Client};
 use serde::Serialize;
 
 use super::hints;
-use crate::output::size;
+use crate::output::{age, size};
 use crate::pods;
 use crate::share::{Share, bytes};
 
@@ -142,6 +142,10 @@ impl GrantedShare {
                 terms.extend(
                     per_process.map(|limit| format!("a process gets {}", size(bytes(limit)))),
                 );
+                let most = booking.max_memory.map(|most| size(bytes(most)));
+                terms.extend(most.map(|most| format!("may borrow up to {most}")));
+                let timeout = request.idle_timeout_seconds.map(|it| age(it.into()));
+                terms.extend(timeout.map(|it| format!("gives way once idle for {it}")));
                 terms.extend(booking.managed.map(|managed| {
                     format!(
                         "its memory pages to the host, in turns of {} s",

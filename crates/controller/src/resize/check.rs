@@ -185,7 +185,10 @@ impl Change<'_> {
 
         let pods = self.cluster.cache.consumers(&Key::from(claim));
         let running = pods.filter(|pod| !pod.is_inactive);
-        let priority = running.map(|pod| pod.priority).min().unwrap_or(i32::MIN);
+        let priority = running
+            .map(|pod| pod.info.priority)
+            .min()
+            .unwrap_or(i32::MIN);
         // A pod that has evicted others keeps that room, whatever its priority.
         let mut holds = self.snapshot.holds.on(node).map(|(_, hold)| hold);
         if holds.any(|it| {

@@ -128,6 +128,8 @@ impl Cycle<'_> {
 
     /// `node` is where the pod's claims are, if they are reserved for it.
     fn allocated(&mut self, node: Option<String>, previous: Phase) -> Phase {
+        // Its share may grow into room that a waiting pod needs.
+        self.note_priority(self.pod.info.priority);
         let (pod, work) = (self.pod, &mut self.cluster.work);
         self.queued.nomination.adopt(pod, &node);
         self.scheduler.conditions.set_allocated(pod, work);
@@ -139,18 +141,22 @@ impl Cycle<'_> {
         }
     }
 
+    /// Waiting pods hold GPUs only against lower priorities. If this pod is the first of a lower one,
+    /// they must take their holds before it gets any room.
+    fn note_priority(&mut self, priority: i32) {
+        for outranking in self.scheduler.queue.note_priority(priority) {
+            self.scheduler.schedule(&outranking, self.cluster);
+        }
+    }
+
     /// Finds room for a pod that needs GPUs: at once, by preemption, or by waiting.
     fn place(&mut self, mut requests: Requests) -> Phase {
         self.count_on(None);
-        let (pod, scheduler, cluster) = (self.pod, &mut *self.scheduler, &mut *self.cluster);
         if !replace(&mut self.queued.is_learned, true) {
-            scheduler.snapshot.allocator.learn(&requests.pod);
-            // Waiting pods hold GPUs only against lower priorities. If this pod is the first of a
-            // lower one, they must take their holds before it is placed.
-            for outranking in scheduler.queue.note_priority(pod.priority) {
-                scheduler.schedule(&outranking, cluster);
-            }
+            self.scheduler.snapshot.allocator.learn(&requests.pod);
+            self.note_priority(self.pod.priority);
         }
+        let (pod, scheduler, cluster) = (self.pod, &mut *self.scheduler, &mut *self.cluster);
         let snapshot = &mut scheduler.snapshot;
         let limits = Trial::new(pod.priority, cluster, snapshot).limits(pod, &requests);
         let limits = match limits {

@@ -90,8 +90,8 @@ impl IdleVictims {
     }
 }
 
-/// Cancels the unsent evictions of idle pods for a pod that no longer waits for them, or one of whose
-/// victims is at work again. The plan's other victims would not be enough, so it is made anew.
+/// Cancels a plan's unsent evictions if one of its idle victims is at work again, or is no longer
+/// waited for. The plan's other victims would not be enough, so it is made anew.
 pub fn cancel_needless_evictions(cluster: &Cluster, holds: &Holds) {
     let reclaims = || cluster.evictions.unanswered().filter_map(reclaim);
     let is_needless = |(eviction, by, node): &(&Eviction, &PodRef, &str)| {
@@ -101,8 +101,13 @@ pub fn cancel_needless_evictions(cluster: &Cluster, holds: &Holds) {
         !is_awaited || victim.is_some_and(|it| !it.is_inactive && !cluster.is_idle(&it.key))
     };
     for (_, by, node) in reclaims().filter(is_needless) {
-        let planned = reclaims().filter(|(_, other, there)| (*other, *there) == (by, node));
-        planned.for_each(|(eviction, ..)| eviction.cancel());
+        let is_planned = |it: &&Eviction| match &it.cause {
+            EvictionCause::Preempted(other, there) | EvictionCause::IdleReclaimed(other, there) => {
+                other == by && there == node
+            }
+            _ => false,
+        };
+        (cluster.evictions.unanswered().filter(is_planned)).for_each(Eviction::cancel);
     }
 }
 

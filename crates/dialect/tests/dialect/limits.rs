@@ -13,7 +13,6 @@ aliquot  | aliquot.dev/gpu-compute: 25 | {memory: 25%, compute: 25}
 aliquot  | aliquot.dev/gpu-memory-percentage: 30, aliquot.dev/gpu: 2 | {memory: 30%, count: 2}
 aliquot  | aliquot.dev/gpu-memory: 4Gi, aliquot.dev/gpu-max-memory: 30Gi | {memory: 4Gi, maxMemory: 30Gi}
 aliquot  | aliquot.dev/gpu-memory: 4Gi, aliquot.dev/gpu-max-memory: 0 | {memory: 4Gi}
-aliquot  | aliquot.dev/gpu-memory-percentage: 100, aliquot.dev/gpu-max-memory: 30Gi | {}
 hami     | aliquot.dev/gpu-memory: 1Gi | {memory: 1Gi}
 hami     | nvidia.com/gpu: 1 | {}
 hami     | nvidia.com/gpu: 2, nvidia.com/gpumem: 5k | {memory: 5000Mi, count: 2}
@@ -43,6 +42,7 @@ aliquot  | aliquot.dev/gpu-memory: 4096 | is less than 1Mi
 aliquot  | aliquot.dev/gpu-memory: 4GB | has a unit that Kubernetes does not know
 aliquot  | aliquot.dev/gpu-compute: 101 | is not a whole percentage
 aliquot  | aliquot.dev/gpu-memory: 1Gi, aliquot.dev/gpu-memory-percentage: 5 | not both
+aliquot  | aliquot.dev/gpu-memory-percentage: 100, aliquot.dev/gpu-max-memory: 30Gi | gpu-max-memory cannot go with a whole GPU
 aliquot  | aliquot.dev/gpu-max-memory: 30Gi | gpu-max-memory needs aliquot.dev/gpu-memory
 aliquot  | aliquot.dev/gpu: 1, aliquot.dev/gpu-max-memory: 30Gi | gpu-max-memory needs aliquot.dev/gpu-memory
 aliquot  | aliquot.dev/gpu-memory: 4Gi, aliquot.dev/gpu-max-memory: 2Gi | maxMemory: 2Gi is less than

@@ -30,7 +30,8 @@ pub enum Clients {
     #[serde(rename = "Unprepared")]
     WithoutHandler,
     All,
-    /// The one with this PID. Only a supervisor that lets clients borrow knows this.
+    /// Those that die with the process of this PID. Only a supervisor that lets clients borrow knows
+    /// this.
     Process(u32),
 }
 

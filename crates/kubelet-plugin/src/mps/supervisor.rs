@@ -110,16 +110,19 @@ fn listen(path: &Path, mode: u32) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-/// Ends the GPU work of each client that calls, and then hangs up. A borrower calls before it ends
-/// itself. The kernel says who is calling, so no client can name another.
+/// Ends the GPU work of each client that calls and of those that die with it, and then hangs up. A
+/// borrower calls before it ends itself. The kernel says who is calling, so no client can name another.
 async fn terminate_callers(exits: UnixListener, control: MpsControl) {
     let terminate = async |call: io::Result<UnixStream>| {
         let Ok(call) = call else {
             return sleep(LOOK_INTERVAL).await;
         };
         let pid = call.peer_cred().ok().and_then(|peer| peer.pid());
-        let is_caller = |client: u32| pid == Some(client.cast_signed());
-        match control.terminate_clients(is_caller).await {
+        let is_doomed = |client| {
+            let both = Process::find(client).zip(pid);
+            both.is_some_and(|(client, caller)| client.dies_with(caller.cast_unsigned()))
+        };
+        match control.terminate_clients(is_doomed).await {
             Ok(pids) => info!(?pids, "terminated MPS clients that had borrowed memory"),
             Err(error) => warn!(pid, error = chain(&error), "cannot terminate a borrower"),
         }
@@ -167,7 +170,7 @@ impl Supervisor {
                     && match clients {
                         Clients::WithoutHandler => !process.handles_sigterm(),
                         Clients::All => true,
-                        Clients::Process(only) => pid == only,
+                        Clients::Process(doomed) => process.dies_with(doomed),
                     }
             })
         };

@@ -44,6 +44,16 @@ impl Process {
             && (self.cgroups.contains(id) || self.cgroups.contains(&id.replace('-', "_")))
     }
 
+    /// Whether it dies when the process `pid` does, by being that one or by being in the container of
+    /// which that is the first.
+    pub fn dies_with(&self, pid: u32) -> bool {
+        let is_first = |other: Self| {
+            let pids = other.status(&["NSpid"]).concat();
+            other.cgroups == self.cgroups && pids.ends_with("\t1")
+        };
+        self.pid == pid || Self::find(pid).is_some_and(is_first)
+    }
+
     /// Whether it has chosen to outlive SIGTERM, to finish its work.
     pub fn handles_sigterm(&self) -> bool {
         // A program that waits for signals, rather than catches them, blocks them.

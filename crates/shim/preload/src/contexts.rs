@@ -15,7 +15,7 @@ use crate::{nvml, shortage, sys};
 /// This much is charged while a context is made, since its size is known only afterwards.
 const SMALLEST_CONTEXT: u64 = 64 << 20;
 /// No context is known to take this much.
-const LARGEST_CONTEXT: u64 = 1 << 30;
+pub const LARGEST_CONTEXT: u64 = 1 << 30;
 /// Without NVML, a context is taken to need this for each thread that the GPU can run: twice the
 /// default stack. That comes to 80 MiB on a T4 and 528 MiB on an H100.
 const ESTIMATE_PER_THREAD: u64 = 2 << 10;

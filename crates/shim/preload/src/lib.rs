@@ -10,7 +10,7 @@
 //!   [`container`] may have a lower limit than its share.
 //! - A share may borrow what its [`neighbours`] do not use, by the rules of [`lending`]. One that needs
 //!   its memory back waits out the [`shortage`], while a borrower's [`guard`] ends its own process.
-//! - Launches wait for their [`turns`].
+//! - Launches wait for their [`turns`], and the ledger shows when the share last [`launched`].
 #![cfg_attr(not(test), no_std)]
 #![expect(non_snake_case, reason = "the names are CUDA's")]
 
@@ -26,6 +26,7 @@ mod elf;
 mod ffi;
 mod guard;
 mod hooks;
+mod launched;
 mod ledger;
 #[path = "../../src/lending.rs"]
 mod lending;

@@ -73,13 +73,13 @@ impl Neighbours {
         limits.memory.saturating_sub(used).max(borrowable)
     }
 
-    /// Continues the processes that must end, in case they are stopped. Returns whether there are any.
-    pub fn wake_victims(&self, survey: &Survey) -> bool {
-        let victims = survey.victims();
-        for (tenant, _) in &victims {
-            signals::ring(&self.bell(&tenant.stem));
+    /// If a process must end, continues every stopped borrower, so that it trims its pools or ends.
+    pub fn wake_borrowers(&self, survey: &Survey) {
+        if !survey.victims().is_empty() {
+            for tenant in survey.tenants.iter().filter(|it| it.borrowed() > 0) {
+                signals::ring(&self.bell(&tenant.stem));
+            }
         }
-        !victims.is_empty()
     }
 
     pub fn bell(&self, stem: &str) -> String {

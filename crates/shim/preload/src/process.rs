@@ -18,7 +18,7 @@ use crate::ffi::{Result, hook, output};
 use crate::mutex::Mutex;
 use crate::share::{Access, Share};
 use crate::sys::{self, SECOND};
-use crate::{guard, mps, shortage, thread, turns};
+use crate::{guard, launched, mps, shortage, thread, turns};
 
 /// How long memory that no hook sees can go uncharged, or a pool's freed memory stay charged.
 const AUDIT_PERIOD: u64 = 2 * SECOND;
@@ -140,7 +140,7 @@ extern "C" fn audit(_: &()) -> ! {
         if let Some(process) = started() {
             watch_borrowers(process.shares());
         }
-        turns::note_launches();
+        launched::audit();
     };
     thread::repeat(c"aliquot-audit", audit, |()| guard::rest(AUDIT_PERIOD))
 }
@@ -151,7 +151,7 @@ fn watch_borrowers<'a>(shares: impl Iterator<Item = &'a Share>) {
     for neighbours in shares.map(|share| &share.account.neighbours) {
         if neighbours.may_any_borrow() {
             may_any_borrow = true;
-            neighbours.wake_victims(&neighbours.survey());
+            neighbours.wake_borrowers(&neighbours.survey());
         }
     }
     turns::expect_borrowers(may_any_borrow);

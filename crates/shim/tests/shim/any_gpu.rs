@@ -6,6 +6,7 @@ use aliquot_shim::{Limits, MPS_PIPE_DIR, Managed, Mount, Mps};
 
 use crate::container::{Container, Running};
 use crate::gpu::{Gpu, MIB, eventually, memory};
+use crate::orders::Process;
 
 const SHARE: u64 = 4096;
 
@@ -177,6 +178,28 @@ impl Drop for Daemon {
         let mut front_end = self.control.start("nvidia-cuda-mps-control");
         front_end.finish("quit");
     }
+}
+
+#[test]
+fn an_mps_client_shows_when_it_launches_and_whether_it_has_waited_since() {
+    let gpu = Gpu::any();
+    let daemon = Daemon::start(&gpu);
+    let limits = Limits {
+        mps: Some(Mps::default()),
+        ..memory(SHARE)
+    };
+    let container = gpu.share(limits).mount([daemon.pipe.clone()]);
+    let seen = || gpu.shim.share_use("claim-0", 0, &gpu.uuid).unwrap();
+    let mut process = Process::with(&container, "linear", 2);
+    assert_eq!(seen().last_launch, None);
+
+    process.must("kernel", 0);
+    eventually("a kernel may be running", || seen().is_unsynchronized);
+    process.must("wait", 0);
+    eventually("no kernel can be running", || !seen().is_unsynchronized);
+    let first = seen().last_launch;
+    process.must("kernel", 0);
+    assert!(first.is_some() && seen().last_launch > first);
 }
 
 #[test]

@@ -165,6 +165,26 @@ fn a_hung_borrower_is_ended_with_the_children_that_keep_its_memory() {
 }
 
 #[test]
+fn another_borrower_ends_in_place_of_one_whose_child_has_outlived_it() {
+    let gpu = h100();
+    let mut other = Process::with(&borrower(&gpu), "linear", 16_384);
+    let mut crashed = greedy(&borrower(&gpu));
+    crashed.must("fork", 0);
+    crashed.0.signal("KILL");
+    Process::with(&gpu.share(fixed(8192)), "linear", 4096);
+    assert_ended(&mut other);
+}
+
+#[test]
+fn a_graph_that_needs_the_memory_of_many_small_borrowers_gets_it_in_time() {
+    let gpu = h100();
+    let small = || Process::with(&gpu.share(elastic(512, 8192)), "linear", 6144);
+    let mut borrowers = [(); 12].map(|()| small());
+    Process::with(&gpu.share(fixed(40_960)), "graph", 36_864);
+    assert!(borrowers.iter_mut().any(|it| !it.0.has_exited()));
+}
+
+#[test]
 fn the_headroom_is_won_back_before_anyone_is_refused() {
     let gpu = h100();
     let mut borrower = greedy(&borrower(&gpu));

@@ -10,7 +10,7 @@ use aliquot_shim::{Limits, ResizeError, Shim};
 
 use crate::container::Container;
 use crate::gpu::CONTEXT_MIB;
-use crate::orders::{OUT_OF_MEMORY, Process, bookable_mib, elastic, fixed, h100};
+use crate::orders::{LONGEST_WAIT, OUT_OF_MEMORY, Process, bookable_mib, elastic, fixed, h100};
 
 const SHARES: u64 = 9;
 const STEPS: u32 = 100;
@@ -215,6 +215,7 @@ fn fuzzed_neighbours_never_cost_a_claim_its_guarantee() {
         let (waits, reclaims) = (waits.concat(), reclaims.iter().sum::<u64>());
         let (calls, longest) = (waits.len(), waits.iter().max().unwrap());
         println!("{calls} guaranteed calls, the longest {longest:.1?}; {reclaims} reclaims");
+        assert!(*longest < LONGEST_WAIT);
         reclaims > 0
     };
     fuzz(2, |rng| rng.u64(..), check);

@@ -1,5 +1,7 @@
 //! Shares that may borrow, and processes that allocate when they are told to.
 
+use std::time::{Duration, Instant};
+
 use aliquot_shim::Limits;
 use nvidia_sim_protocol::Model;
 
@@ -7,6 +9,8 @@ use crate::container::{Container, Running};
 use crate::gpu::{Gpu, MIB, memory};
 
 pub const OUT_OF_MEMORY: u64 = 2;
+/// What the guarantee allows.
+pub const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
 pub fn bookable_mib() -> u64 {
     Model::H100.spec().usable_mib()
@@ -65,7 +69,10 @@ impl Process {
 
     #[track_caller]
     pub fn must(&mut self, order: &str, mib: u64) {
+        let began = Instant::now();
         assert_eq!(self.order(order, mib), Some(0), "{order} {mib}");
+        let waited = began.elapsed();
+        assert!(waited < LONGEST_WAIT, "{order} {mib} took {waited:?}");
     }
 
     #[track_caller]

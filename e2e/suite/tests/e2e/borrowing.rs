@@ -4,6 +4,10 @@ use aliquot_e2e::{Claim, Local, Namespace, Node, Pod, gpu, until};
 
 use crate::assert_mentions;
 
+/// Its container has a second process at work, which dies with it.
+const BORROWER: &str = "command: [sh, -c, 'cuda-probe --until-error >/dev/null & sleep 1; \
+    exec cuda-probe --fill --until-error --hold']";
+
 /// A borrower that has filled the GPU and keeps it busy, as its container's first process.
 struct Scene<'a> {
     namespace: &'a Namespace<'a>,
@@ -16,7 +20,7 @@ impl<'a> Scene<'a> {
         let config = |sizes| format!("{{{sizes}, sharing: {{strategy: {strategy}}}}}");
         let borrower = namespace.pod(&format!("borrower-{}", strategy.to_lowercase()));
         let borrower = borrower.gpu(gpu(&config("memory: 1Gi, maxMemory: 100%")).on(uuid));
-        let borrower = borrower.main("command: [cuda-probe, --fill, --until-error, --hold]");
+        let borrower = borrower.main(BORROWER);
         Self {
             namespace,
             owners: namespace.template(&[gpu(&config("memory: 4Gi")).on(uuid)]),

@@ -173,6 +173,18 @@ fn a_pod_that_works_again_before_its_eviction_is_sent_stays_and_so_do_the_other_
 }
 
 #[test]
+fn a_pod_at_work_is_not_evicted_beside_an_idle_one_that_works_again() {
+    let mut world = World::new(&[1]);
+    run(&mut world, "idle", "50%", URGENT);
+    run(&mut world, "low", "50%", 0);
+    rest(&mut world, "idle");
+    world.submit("next", config(WHOLE), at(1));
+    world.decide();
+    world.set_idle("idle", false);
+    assert_eq!(evicted(&mut world), "");
+}
+
+#[test]
 fn a_pod_that_works_again_after_its_eviction_was_refused_is_not_asked_again() {
     let mut world = with_an_idle_pod();
     world.protected.insert("idle".into());

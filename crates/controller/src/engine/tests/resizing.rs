@@ -155,6 +155,8 @@ fn room_that_is_held_for_a_pod_of_higher_priority_is_not_taken() {
     let patient = json!({"priority": 1, "preemptionPolicy": "Never"});
     world.submit("large", memory("75Gi"), patient);
     assert_refused(&mut world, "a", memory("11Gi"), "held for a waiting pod");
+    world.restart();
+    assert_refused(&mut world, "a", memory("12Gi"), "held for a waiting pod");
     assert_eq!(outcome(&mut world, "a", memory("5Gi")), Ok(()));
     assert_eq!(world.node_of("large"), Some("n0"));
 }

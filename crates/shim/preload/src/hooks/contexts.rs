@@ -3,11 +3,11 @@
 use core::ffi::{c_int, c_uint};
 
 use super::allocations;
-use crate::contexts::Contexts;
+use crate::contexts::{Contexts, LARGEST_CONTEXT};
 use crate::cuda::{self, CUDA, Context, Device, INVALID_VALUE, Opaque};
 use crate::ffi::{Pointer, Result, hook};
 use crate::share::Share;
-use crate::{process, turns};
+use crate::{process, shortage, turns};
 
 type Out = Pointer<Context>;
 
@@ -30,6 +30,13 @@ hook!(CUDA: cuCtxCreate_v4, (out: Out, parameters: Opaque, flags: c_uint, device
 // PyCUDA ends its contexts by detaching.
 hook!(CUDA: cuCtxDestroy | cuCtxDestroy_v2 | cuCtxDetach, (context: Context),
     |real| destroy(context, real));
+
+// The driver makes the primary context for it, which is charged when it is first used.
+hook!(CUDA: cuGreenCtxCreate, (out: Opaque, resources: Opaque, device: Device, flags: c_uint),
+|real| match process::share(device)? {
+    Some(share) => shortage::insist(share.account, Some(LARGEST_CONTEXT), real),
+    None => real(),
+});
 
 hook!(CUDA: cuGreenCtxDestroy, (context: Opaque), |real| turns::without_markers(real));
 

@@ -1,10 +1,10 @@
-//! Work that waits for its share's turn.
+//! Work that waits for its share's turn, and the calls that wait for it to finish.
 
 use core::ffi::c_uint;
 
 use crate::cuda::{CUDA, Opaque, Stream};
 use crate::ffi::{Pointer, hook};
-use crate::turns;
+use crate::{launched, turns};
 
 /// The start of `CUlaunchConfig`.
 #[derive(Clone, Copy)]
@@ -39,6 +39,11 @@ launch!(cuLaunchCooperativeKernel | cuLaunchCooperativeKernel_ptsz,
 launch!(cuLaunchKernelEx | cuLaunchKernelEx_ptsz,
     (config: Pointer<Config>, kernel: Opaque, arguments: Opaque, extra: Opaque),
     stream_of(config));
+
+hook!(CUDA: cuCtxSynchronize, (), |real| launched::synchronize(real));
+
+hook!(CUDA: cuCtxSynchronize_v2 | cuStreamSynchronize | cuStreamSynchronize_ptsz, (what: Opaque),
+    |real| launched::synchronize(real));
 
 /// Hooks functions that take these arguments, and touch memory without launching a kernel.
 macro_rules! transfers {

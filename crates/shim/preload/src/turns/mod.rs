@@ -88,7 +88,7 @@ fn launch_by_detour(stream: Stream, real: &dyn Fn() -> Result) -> Result {
         Ok(Some((share, context))) if let Some(gate) = &share.gate => {
             gate.launch(context, stream, real)
         }
-        _ => real(),
+        _ => launch_at_once(real),
     }
 }
 

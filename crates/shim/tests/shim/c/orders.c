@@ -52,9 +52,11 @@ static CUresult obey(const char *order, size_t mib) {
     ON("heap", cuCtxSetLimit(CU_LIMIT_MALLOC_HEAP_SIZE, bytes));
     ON("launch", cuCtxSetLimit(CU_LIMIT_PRINTF_FIFO_SIZE, bytes) ?: launch());
     ON("cache", cuMemAllocFromPoolAsync(out, bytes, cache, stream) ?: cuMemFreeAsync(*out, stream) ?: cuStreamSynchronize(stream));
+    ON("kernel", launch());
+    ON("wait", cuStreamSynchronize(stream));
     ON("drop", drop());
     ON("free", free_mib());
-    ON("fork", fork() ? 0 : pause());
+    ON("fork", fork() ? 0 : (alarm(20), pause()));
     ON("hang", (atexit(hang), exit(0), 0));
     FAIL("no such order as %s", order);
 }
