@@ -121,7 +121,7 @@ bench-start: ## Compare the start and teardown of pods with and without a GPU cl
 bench-admission: ## Time the admission of pods with GPU limits, beside those without
 	@PROFILE=release e2e/cluster/with-cluster $(release)/aliquot-bench admission $(BENCH_ARGS)
 
-bench-notebooks: ## Count the notebooks that one GPU serves with fixed and with elastic shares
+bench-notebooks: ## Count the notebooks that one GPU serves with elastic shares, and time a resize
 	@PROFILE=release NODES=1 GPUS=1 e2e/cluster/with-cluster $(release)/aliquot-bench notebooks $(BENCH_ARGS)
 
 bench-shim: tools ## Measure what the shim adds to a launch, an allocation and a start

@@ -153,7 +153,8 @@ fn every_hook_stands_in_for_an_export_of_nvidias_libraries() {
     hooks.retain(|name| name.starts_with("cu") || name.starts_with("nvml"));
     hooks.sort();
     // These functions came after r550.
-    let newer = "cuCtxCreate_v4\ncuGraphAddNode_v3\ncuMemGetDefaultMemPool\ncuMemGetMemPool";
+    let newer = "cuCtxCreate_v4\ncuCtxSynchronize_v2\ncuGraphAddNode_v3\n\
+        cuMemGetDefaultMemPool\ncuMemGetMemPool";
     assert_eq!(
         container.run(&format!("lookup unhooked {}", hooks.join(" "))),
         newer

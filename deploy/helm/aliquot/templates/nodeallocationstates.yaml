@@ -144,7 +144,9 @@ spec:
                                   - quantumSeconds
                                   type: object
                                 maxMemory:
-                                  description: The most that it may use while the GPU has room. What is above `memory` is borrowed.
+                                  description: >-
+                                    The most that it may use while the GPU has room. What is above `memory` is
+                                    borrowed.
                                   nullable: true
                                   type: string
                                 memory:
@@ -266,6 +268,153 @@ spec:
                         - sharing
                         type: object
                       type: array
+                    resize:
+                      description: >-
+                        Present while it is being resized. Its request then books the larger of the two
+                        sizes.
+                      nullable: true
+                      properties:
+                        attempt:
+                          description: |-
+                            What the node's answer is to name. Until there is one, the room is only booked, and `to` is
+                            the same as `from`.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        from:
+                          additionalProperties:
+                            description: What a request holds of one GPU.
+                            properties:
+                              bookable:
+                                description: The GPU's bookable memory, of which budgets count `memory` as a part.
+                                nullable: true
+                                type: string
+                              compute:
+                                description: A whole percentage from 1 to 100.
+                                format: int32
+                                maximum: 100.0
+                                minimum: 1.0
+                                nullable: true
+                                type: integer
+                              managed:
+                                description: What a request with managed memory may use of one GPU.
+                                nullable: true
+                                properties:
+                                  memory:
+                                    description: All of its memory, whether on the GPU or paged out.
+                                    type: string
+                                  quantumSeconds:
+                                    format: int64
+                                    type: integer
+                                required:
+                                - memory
+                                - quantumSeconds
+                                type: object
+                              maxMemory:
+                                description: >-
+                                  The most that it may use while the GPU has room. What is above `memory` is
+                                  borrowed.
+                                nullable: true
+                                type: string
+                              memory:
+                                description: Real memory. With managed memory, it bounds only what cannot page.
+                                type: string
+                              mig:
+                                description: >-
+                                  The MIG instance that it has to itself. `memory` and `compute` are then its
+                                  profile's.
+                                nullable: true
+                                properties:
+                                  profile:
+                                    type: string
+                                  size:
+                                    format: int32
+                                    type: integer
+                                  start:
+                                    format: int32
+                                    type: integer
+                                required:
+                                - profile
+                                - size
+                                - start
+                                type: object
+                              processMemoryLimit:
+                                description: Under MPS, the most that one process may allocate.
+                                nullable: true
+                                type: string
+                            required:
+                            - memory
+                            type: object
+                          type: object
+                        to:
+                          additionalProperties:
+                            description: What a request holds of one GPU.
+                            properties:
+                              bookable:
+                                description: The GPU's bookable memory, of which budgets count `memory` as a part.
+                                nullable: true
+                                type: string
+                              compute:
+                                description: A whole percentage from 1 to 100.
+                                format: int32
+                                maximum: 100.0
+                                minimum: 1.0
+                                nullable: true
+                                type: integer
+                              managed:
+                                description: What a request with managed memory may use of one GPU.
+                                nullable: true
+                                properties:
+                                  memory:
+                                    description: All of its memory, whether on the GPU or paged out.
+                                    type: string
+                                  quantumSeconds:
+                                    format: int64
+                                    type: integer
+                                required:
+                                - memory
+                                - quantumSeconds
+                                type: object
+                              maxMemory:
+                                description: >-
+                                  The most that it may use while the GPU has room. What is above `memory` is
+                                  borrowed.
+                                nullable: true
+                                type: string
+                              memory:
+                                description: Real memory. With managed memory, it bounds only what cannot page.
+                                type: string
+                              mig:
+                                description: >-
+                                  The MIG instance that it has to itself. `memory` and `compute` are then its
+                                  profile's.
+                                nullable: true
+                                properties:
+                                  profile:
+                                    type: string
+                                  size:
+                                    format: int32
+                                    type: integer
+                                  start:
+                                    format: int32
+                                    type: integer
+                                required:
+                                - profile
+                                - size
+                                - start
+                                type: object
+                              processMemoryLimit:
+                                description: Under MPS, the most that one process may allocate.
+                                nullable: true
+                                type: string
+                            required:
+                            - memory
+                            type: object
+                          type: object
+                      required:
+                      - from
+                      - to
+                      type: object
                   required:
                   - claim
                   - requests
@@ -438,6 +587,14 @@ spec:
                   - uuid
                   type: object
                 type: array
+              idle:
+                additionalProperties:
+                  format: int64
+                  type: integer
+                description: |-
+                  The grants that have been idle for their `idleTimeout`, each with when it was last seen at
+                  work, in seconds since the epoch.
+                type: object
               migProfiles:
                 additionalProperties:
                   items:
@@ -512,6 +669,22 @@ spec:
                     the next.
                   type: string
                 type: array
+              resized:
+                additionalProperties:
+                  description: What a node has made of one attempt to resize a grant.
+                  properties:
+                    attempt:
+                      format: int64
+                      type: integer
+                    refusal:
+                      description: Why the grant keeps its old size, if it does.
+                      nullable: true
+                      type: string
+                  required:
+                  - attempt
+                  type: object
+                description: The answers for the grants that are being resized.
+                type: object
               vacating:
                 description: The NVIDIA driver is to be unloaded, so the pods that hold GPUs have to go.
                 type: boolean

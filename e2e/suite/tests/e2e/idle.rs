@@ -17,9 +17,13 @@ const RESTING: &str = "command: [cuda-probe, --kernels=100, --hold]";
 /// The name of each pod whose grant the node reports as idle, with when it last worked.
 fn idle_pods(node: &Node) -> BTreeMap<String, i64> {
     let ledger = node.ledger();
-    let idle = ledger.status.unwrap().idle.into_iter();
+    let idle = ledger
+        .status
+        .expect("the node has reported")
+        .idle
+        .into_iter();
     let claims = idle.filter_map(|(id, at)| Some((&ledger.spec.grants.get(&id)?.claim.name, at)));
-    let pod = |claim: &str| claim.split('-').next().unwrap().to_owned();
+    let pod = |claim: &str| claim.chars().take_while(|it| *it != '-').collect();
     claims.map(|(claim, at)| (pod(claim), at)).collect()
 }
 

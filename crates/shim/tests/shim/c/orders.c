@@ -16,7 +16,10 @@ static CUresult drop(void) {
     if (next->kind == 'v') return cuMemRelease(next->handle);
     if (next->kind == 'a') return cuArrayDestroy((CUarray)next->handle);
     if (next->kind == 'l') return cuMemFree(next->handle);
-    return cuMemFreeAsync(next->handle, stream) ?: cuStreamSynchronize(stream);
+    // Without the trim, the pool would stay charged to the share until the next audit.
+    CUmemoryPool pool;
+    OK(cuDeviceGetDefaultMemPool(&pool, 0));
+    return cuMemFreeAsync(next->handle, stream) ?: cuStreamSynchronize(stream) ?: cuMemPoolTrimTo(pool, 0);
 }
 
 // The graph's memory is given back at once.

@@ -1,4 +1,5 @@
-//! Counts how many notebooks one H100 serves, with fixed shares and with elastic ones.
+//! Counts how many notebooks one H100 serves, with fixed shares and with elastic ones, and times a
+//! resize.
 //!
 //! A notebook is a pod that runs one session after another. A session holds 4Gi, and now and then
 //! 30Gi for a few seconds. Between sessions it holds nothing, so others can borrow its guarantee, and
@@ -7,15 +8,18 @@
 use std::fmt::Write;
 use std::time::Duration;
 
-use aliquot_e2e::{Node, Pod, allocation_condition, eventually, gpu, within};
+use aliquot_e2e::{Node, Pod, aliquot, allocation_condition, eventually, gpu, within};
 use fastrand::Rng;
 use serde_json::json;
 
 use crate::mix::SEED;
-use crate::table::{Limit, Table};
+use crate::table::{Limit, Table, number};
+use crate::times::Times;
 
 const FIXED: &str = "{memory: 30Gi}";
 const ELASTIC: &str = "{memory: 4Gi, maxMemory: 30Gi}";
+
+const ENDING: &str = "aliquot: ending";
 
 /// With its context, a session's process holds just under 4Gi, and a peak's adds just under 26Gi.
 const SESSION_MIB: u32 = 3500;
@@ -74,9 +78,8 @@ pub fn run(args: &Args) -> bool {
             sessions.to_string(),
             table.judge(no_session as f64, Limit::AtMost(0.0)),
             peaks.to_string(),
-            no_peak.to_string(),
-            run.count(|line| line.contains("aliquot: ending"))
-                .to_string(),
+            table.judge(no_peak as f64, Limit::Under(peaks as f64 / 2.0)),
+            run.count(|line| line.contains(ENDING)).to_string(),
         ];
         table.row(cells);
     };
@@ -85,6 +88,23 @@ pub fn run(args: &Args) -> bool {
         let elastic = play(&node, ELASTIC, *notebooks, args.seconds);
         add("Elastic", &elastic, Some(Limit::AtLeast(4.0)));
     }
+    table.print() & resize(&node)
+}
+
+/// Times the command from its start to its end, growing and shrinking a share in turn.
+fn resize(node: &Node) -> bool {
+    let namespace = node.namespace();
+    let pod = namespace.pod("notebook").gpu(ELASTIC);
+    let pod = pod.main("command: [cuda-probe, --hold]").start();
+    let mut times = Times::default();
+    for gib in [20, 4].repeat(20) {
+        let line = format!("resize notebook -n {} --memory {gib}Gi", namespace.name());
+        assert!(times.time(|| aliquot(&line)).succeeded, "{line} has failed");
+    }
+    assert_eq!(pod.restarts(), 0);
+    let mut table = Table::new("kubectl aliquot resize", &["Median, s", "Slowest, s"]);
+    let slowest = table.judge(times.percentile(100), Limit::Under(2.0));
+    table.row([number(times.median()), slowest]);
     table.print()
 }
 
@@ -150,7 +170,7 @@ impl Run {
     /// How often a session or a peak asked for its memory, and how often it did not get it.
     fn tries(&self, kind: &str) -> [usize; 2] {
         let said = |what| self.count(|line| line.starts_with(kind) && line.contains(what));
-        let refused = said("CUDA_ERROR");
-        [said("allocatedMiB") + refused, refused]
+        let tries = said("") - said(ENDING);
+        [tries, tries - said("allocatedMiB")]
     }
 }

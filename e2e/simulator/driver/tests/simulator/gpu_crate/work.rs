@@ -55,8 +55,9 @@ fn only_a_hopper_says_which_of_its_instances_have_worked() {
     assert_eq!(look().map(|it| it.seen_for), [Duration::ZERO; 2]);
     let state = node.state();
     let uuid = &state.gpus[0].mig.instances[1].compute_instances[0].uuid;
-    let container = node.container(1000).env("CUDA_VISIBLE_DEVICES", uuid);
-    assert_eq!(container.run("cuda-probe --kernels 1").0, 0);
+    let container = node.container(0).env("CUDA_VISIBLE_DEVICES", uuid);
+    let (code, said) = container.run("cuda-probe --kernels 1");
+    assert_eq!(code, 0, "{said}");
     sleep(MOMENT);
     assert_eq!(look().map(|it| it.is_busy), [false, true]);
     sleep(MOMENT);
