@@ -31,10 +31,13 @@ test-rest: export RUNTIME_CONFIG := resource.k8s.io/v1alpha3=true,resource.k8s.i
 # These mostly wait, and need a whole cluster meanwhile, so they get one of their own.
 disruptive := cluster_faults:: node_faults:: helm:: platform:: restarts:: serving:: managed_memory:: host_drivers::
 # These join them, so that both clusters take about as long.
-disruptive += convert:: docs:: examples:: binding:: mps_faults::
-# Each takes about a minute or more, and with them `make test` would not end within half an hour on two cores.
+disruptive += convert:: docs:: binding:: mps_faults::
+# These take longest, and with them `make test` would not end within half an hour on two cores.
 slow := soak:: conformance:: from_a_reboot api_server_is_away scheduler_nobody_runs convert::nvidias_classic
 slow += whose_plugin_hangs under_a_hung_kubelet ended_without_the_plugin idle_time_outlasts
+slow += every_example_runs paused_past_its_lease the_switch_rolls registers_again_keeps however_it_fails
+slow += among_200_nodes in_three_siblings seven_namespaces daemons_for_several_gpus while_the_driver_hangs
+slow += three_processes_in_two_pods waited_for_is_deleted_by_force mps_mounts::
 scripts = $(shell grep -rIlE '^\#(!.*\b(ba)?sh$$| shellcheck shell=)' .ci deploy e2e)
 
 help: ## List the targets

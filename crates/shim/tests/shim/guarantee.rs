@@ -130,7 +130,9 @@ impl Share<'_> {
             _ => self.memory.saturating_sub(self.used()) + 256,
         };
         // These are multiples of a pool's step.
-        let mib = rng.u64(most / 64..=most / 32).max(1) * 32;
+        let takes_all = self.habit == Habit::Greedy && rng.bool();
+        let least = if takes_all { most / 32 } else { most / 64 };
+        let mib = rng.u64(least..=most / 32).max(1) * 32;
         let kinds = ["linear", "pitched", "pooled", "virtual", "array", "graph"];
         let kind = rng.choice(kinds).unwrap();
         if self.ask(mib, |share| share.members[at].process.order(kind, mib)) && kind != "graph" {

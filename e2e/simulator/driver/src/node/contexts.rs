@@ -119,10 +119,13 @@ impl Node {
                 .iter_mut()
                 .filter(|((on, _), _)| *on == target);
             let queues = Vec::from_iter(on_it.map(|(_, context)| &mut context.queue));
-            if let Some(instance) = target.instance {
-                let backlog: Duration = queues.iter().map(|queue| queue.backlog).sum();
-                let instances = &mut self.meters[target.gpu].instances;
-                *instances.entry(instance.gi).or_default() += backlog.min(time);
+            let backlog: Duration = queues.iter().map(|queue| queue.backlog).sum();
+            let meter = &mut self.meters[target.gpu];
+            match target.instance {
+                Some(instance) => {
+                    *meter.instances.entry(instance.gi).or_default() += backlog.min(time)
+                }
+                None => meter.worked += backlog.min(time),
             }
             self.thrashed[target.gpu] += engine::run(queues, room, time);
         }

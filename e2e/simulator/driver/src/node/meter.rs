@@ -13,6 +13,8 @@ pub struct Meter {
     periods: VecDeque<(u32, Option<u32>)>,
     /// The percentage points that each busy process has used and has not been credited with.
     owed: BTreeMap<u32, i64>,
+    /// For how long the GPU has worked in this period, also for processes that have exited since.
+    pub worked: Duration,
     pub instances: BTreeMap<u32, Duration>,
 }
 
@@ -24,7 +26,9 @@ impl Meter {
         for (pid, percent) in busy {
             *self.owed.entry(*pid).or_default() += i64::from(*percent);
         }
-        let percent = busy.values().sum::<u32>().min(100);
+        let worked = std::mem::take(&mut self.worked) * 100;
+        let worked = u32::try_from(worked.as_micros() / SAMPLE_PERIOD.as_micros()).unwrap_or(100);
+        let percent = busy.values().sum::<u32>().max(worked).min(100);
         let credited = self.owed.iter_mut().max_by_key(|(_, owed)| **owed);
         let pid = credited.map(|(pid, owed)| {
             *owed -= i64::from(percent);
