@@ -22,7 +22,7 @@ kubeadmConfigPatches:
   apiServer: {certSANs: [127.0.0.1]}
   # On a busy host they would lose their leases.
   controllerManager: {extraArgs: {leader-elect: "false", kube-api-qps: "2000", kube-api-burst: "2000"}}
-  scheduler: {extraArgs: {leader-elect: "false"}}
+  scheduler: {extraArgs: {leader-elect: "false", kube-api-qps: "2000", kube-api-burst: "2000"}}
 - |
   kind: KubeletConfiguration
   featureGates: {ResourceHealthStatus: true}

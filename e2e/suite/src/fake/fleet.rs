@@ -13,6 +13,7 @@ use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams};
 use kube::{Api, Resource, ResourceExt};
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
+use tokio::time::{Instant, interval_at};
 
 use super::FakeNode;
 use crate::cluster::{call, concurrently, spawn, unique_name};
@@ -23,7 +24,7 @@ use crate::{Node, SYSTEM_NAMESPACE, block_on, client, create_all};
 const FLEET: &str = "e2e.aliquot.dev/fleet";
 
 /// Kubernetes gives up on a node after 50 s of silence.
-const HEARTBEAT: Duration = Duration::from_secs(25);
+const HEARTBEAT: Duration = Duration::from_secs(15);
 
 /// Nodes that stay Ready, take only pods that [tolerate](Self::tolerations) them, and go when
 /// dropped.
@@ -143,8 +144,10 @@ async fn keep_ready(nodes: Api<core::Node>, label: String) -> Infallible {
         ListParams::default().labels(&label),
         PatchParams::apply("e2e"),
     );
+    // On a busy machine a round takes long, and that time must not add to the period.
+    let mut rounds = interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
     loop {
-        tokio::time::sleep(HEARTBEAT).await;
+        rounds.tick().await;
         for node in nodes.list(&ours).await.expect("nodes can be listed") {
             let lease = Patch::Apply(json!({
                 "apiVersion": "coordination.k8s.io/v1",

@@ -36,7 +36,9 @@ fn setting(name: &str, default: usize) -> usize {
 #[test]
 #[ignore = "needs a cluster"]
 fn aliquot_satisfies_the_claims_that_the_scheduler_does_and_no_others() {
-    let node = Node::lease();
+    // Other tests' pods would wait behind these in the scheduler's queue.
+    let nodes = Node::lease_all();
+    let node = &nodes[0];
     let _class = DeviceClass::of_driver(REFERENCE);
     let consumable = keeps_capacity_requests(&node.namespace());
     let first = setting("CONFORMANCE_SEED", 0);
@@ -50,7 +52,7 @@ fn aliquot_satisfies_the_claims_that_the_scheduler_does_and_no_others() {
     let cases = Vec::from_iter(cases.take(setting("CONFORMANCE_CASES", BATCH)));
     eprintln!("Excluded for the scheduler's bugs: {excluded:#?}");
 
-    let satisfied: usize = cases.chunks(BATCH).map(|cases| compare(&node, cases)).sum();
+    let satisfied: usize = cases.chunks(BATCH).map(|cases| compare(node, cases)).sum();
     eprintln!(
         "Agreed on {} claims, {satisfied} of them satisfiable",
         cases.len()
