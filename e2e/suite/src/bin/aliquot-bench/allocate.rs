@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 use std::time::{Duration, Instant};
 
 use aliquot_api::{Allocated, Bytes};
-use aliquot_e2e::{DeviceClass, Namespace, block_on, client};
+use aliquot_e2e::{DeviceClass, Namespace, SYSTEM_NAMESPACE, block_on, client};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::resource::v1::{ResourceClaim, ResourceClaimTemplate};
 use kube::api::{ListParams, PartialObjectMeta};
@@ -140,10 +140,12 @@ pub fn measure(case: &Case, plane: &control_plane::Args) -> Outcome {
     wait_until_quiet();
 
     let (wanted, limit) = (case.size.pods, Duration::from_secs(case.size.limit));
+    // Each node's plugin has a pod too.
+    let is_bound = format!("spec.nodeName!=,metadata.namespace!={SYSTEM_NAMESPACE}");
     let (writes, cpu, start) = (Writes::so_far(), cpu_millis_of_each(), Instant::now());
     let ((), (bound, last)) = block_on(futures::future::join(
         create_each::<Pod>(client(), pods),
-        count_done(watched, "spec.nodeName!=", |_| true, wanted, limit),
+        count_done(watched, &is_bound, |_| true, wanted, limit),
     ));
     let (seconds, cpu_after) = ((last - start).as_secs_f64(), cpu_millis_of_each());
     let writes = Writes::so_far().since(&writes);
