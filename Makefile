@@ -31,7 +31,7 @@ test-rest: export RUNTIME_CONFIG := resource.k8s.io/v1alpha3=true,resource.k8s.i
 # These mostly wait, and need a whole cluster meanwhile, so they get one of their own.
 disruptive := cluster_faults:: node_faults:: helm:: platform:: restarts:: serving:: managed_memory:: host_drivers::
 # These join them, so that both clusters take about as long.
-disruptive += convert:: docs:: binding:: mps_faults::
+disruptive += convert:: docs:: binding:: mps_faults:: shm:: time_slicing::
 # These take longest, and with them `make test` would not end within half an hour on two cores.
 slow := soak:: conformance:: from_a_reboot api_server_is_away scheduler_nobody_runs convert::nvidias_classic
 slow += whose_plugin_hangs under_a_hung_kubelet ended_without_the_plugin idle_time_outlasts
